@@ -1,0 +1,1 @@
+"""Forward-mode derivatives that can be trained on."""

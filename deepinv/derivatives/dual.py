@@ -1,0 +1,81 @@
+"""One forward pass with dual tensors, on one replica."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from deepinv.derivatives.mode import TrainableForwardMode
+from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, synchronize
+from deepinv.distributed.group import ProcessGroup
+from deepinv.runtime.modules import named_weights, shadow
+from deepinv.runtime.shared import dual_level, eager
+
+Transform = Callable[[Callable[..., Any], Tensor], Any]
+
+
+class DualPass(nn.Module):
+    """Maps ``(x, tangent)`` to ``(output, output tangent)``, and lets no dual tensor out.
+
+    It is a module, and parameter directions are its buffers, so that DataParallel can
+    replicate it with both. With ``constant``, the model's parameters get no gradient.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        directions: dict[str, Tensor],
+        transform: Transform | None,
+        process_group: "ProcessGroup | None",
+        sync: bool,
+        constant: bool,
+    ) -> None:
+        super().__init__()
+        self.model = model
+        self.names = list(directions)
+        for index, direction in enumerate(directions.values()):
+            self.register_buffer(f"direction{index}", direction)
+        self.options = (transform, process_group, sync, constant)
+
+    def forward(self, x: Tensor, tangent: Tensor | None) -> tuple[Any, Any]:
+        transform, process_group, sync, constant = self.options
+        with dual_level.hold(), eager.hold():
+            weights = named_weights(self.model)
+            swaps = {id(one): one.detach() for one in weights.values() if constant}
+            for index, name in enumerate(self.names):
+                direction = getattr(self, f"direction{index}")
+                swaps[id(weights[name])] = forward_ad.make_dual(weights[name], direction)
+            model = shadow(self.model, swaps)
+            for layer in model.modules():
+                if isinstance(layer, nn.SyncBatchNorm | SyncBatchNorm):
+                    group = layer.process_group or process_group
+                    synchronize(layer, group, sync and getattr(layer, "sync", True))
+            # Copies, because a model may overwrite its input.
+            x = x.clone() if tangent is None else forward_ad.make_dual(x.clone(), tangent.clone())
+            with TrainableForwardMode(swaps):
+                output = model(x) if transform is None else transform(model, x)
+            return _unpack(output, needs_tangent=tangent is not None and x.numel() > 0)
+
+
+def _unpack(output: Any, needs_tangent: bool) -> tuple[Any, Any]:
+    leaves, structure = tree_flatten(output)
+    pairs = [forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None) for x in leaves]
+    if not any(isinstance(x, Tensor) for x in leaves):
+        raise TypeError(
+            f"the output, a {type(output).__name__}, holds no tensor that a jvp can find. "
+            "Select one, as in transform=lambda f, x: f(x).logits"
+        )
+    if needs_tangent and all(tangent is None for _, tangent in pairs):
+        raise RuntimeError(
+            "no tangent reached the output: the model or the transform detaches its input, "
+            "leaves PyTorch, or runs in inference mode"
+        )
+    tangents = [
+        torch.zeros_like(value) if tangent is None and isinstance(value, Tensor) else tangent
+        for value, tangent in pairs
+    ]
+    values = [value for value, _ in pairs]
+    return tree_unflatten(values, structure), tree_unflatten(tangents, structure)

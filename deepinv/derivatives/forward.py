@@ -1,0 +1,125 @@
+"""The Jacobian-vector product of a user's model, through whatever wraps it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
+
+from deepinv.derivatives.directions import Tangent, by_parameter_name, matched
+from deepinv.derivatives.dual import DualPass, Transform
+from deepinv.distributed.group import ProcessGroup
+from deepinv.runtime.modules import shallow_copy
+from deepinv.runtime.shared import dual_level
+
+
+class _Tie(torch.autograd.Function):
+    """Puts parameters into the graph without giving them a gradient.
+
+    DDP waits for every parameter, and a tangent does not depend on all: not on the last bias.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.count = len(parameters)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * ctx.count
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def push_forward(
+    model: Callable[..., Any],
+    x: Tensor,
+    tangent: Tangent,
+    transform: Transform | None,
+    process_group: "ProcessGroup | None",
+    sync: bool,
+    constant: bool = False,
+) -> tuple[Any, Any]:
+    """``jvp``; with ``constant``, the model's parameters get no gradient."""
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError("inference mode turns forward mode off. Use torch.no_grad() instead")
+    if dual_level.held_here():
+        raise RuntimeError("one jvp cannot run inside another: PyTorch has one forward-mode level")
+    wrapper = model if isinstance(model, nn.Module) else _Function(model)
+    if "_orig_mod" in wrapper._modules:
+        wrapper = wrapper.get_submodule("_orig_mod")
+    is_parallel = isinstance(wrapper, nn.DataParallel | DistributedDataParallel)
+    inner = wrapper.get_submodule("module") if is_parallel else wrapper
+    if any(isinstance(module, torch.jit.ScriptModule) for module in inner.modules()):
+        raise ValueError("a jvp cannot see into TorchScript modules. Pass the eager model")
+    if isinstance(tangent, Tensor):
+        inputs, directions = (x, matched(tangent, x, "the input")), {}
+    else:
+        inputs, directions = (x, None), by_parameter_name(inner, tangent)  # type: ignore[assignment]
+    dual_pass = DualPass(inner, directions, transform, process_group, sync, constant)
+
+    if isinstance(wrapper, nn.DataParallel):
+        parallel = shallow_copy(wrapper)
+        parallel.module = dual_pass
+        return parallel(*inputs)
+    if isinstance(wrapper, DistributedDataParallel) and sync and not constant:
+        return _under_ddp(wrapper, dual_pass, inputs)
+    return dual_pass(*inputs)
+
+
+def _under_ddp(ddp: DistributedDataParallel, dual_pass: DualPass, inputs: Any) -> tuple[Any, Any]:
+    """One forward pass in DDP's books, however often the transform calls the model."""
+    trainable = [weight for weight in ddp.parameters() if weight.requires_grad]
+    inputs, _ = ddp._pre_forward(*inputs)
+    result = tree_map_only(
+        Tensor,
+        lambda x: _Tie.apply(x, *trainable) if x.is_floating_point() else x,
+        dual_pass(*inputs),
+    )
+    return ddp._post_forward(result)
+
+
+def jvp(
+    model: Callable[..., Any],
+    x: Tensor,
+    tangent: Tangent,
+    *,
+    transform: Transform | None = None,
+    process_group: "ProcessGroup | None" = None,
+    sync: bool = True,
+) -> tuple[Any, Any]:
+    """The output ``model(x)`` and its derivative along ``tangent``, in one forward pass.
+
+    Both results can be differentiated again. The model is left as it was, apart from the pass's
+    ordinary update of running statistics. If it has SyncBatchNorm in train mode, ours or
+    PyTorch's, or is wrapped in DDP, every rank must call this, and call ``backward``, even with
+    an empty shard.
+
+    Args:
+        model: A module, plain or wrapped in DDP, DataParallel or ``torch.compile``.
+        x: The batch.
+        tangent: A tensor like ``x``, for a direction in input space. For one in parameter space,
+            a dict by the unwrapped model's parameter names, in which missing ones stay fixed, or
+            a sequence in ``parameters()`` order.
+        transform: ``transform(f, x)`` returns the quantity to differentiate, where ``f`` maps a
+            batch to the model's output.
+        process_group: The ranks for SyncBatchNorm layers that name none; by default all.
+        sync: ``False`` keeps the layers to this process, and bypasses DDP.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> _ = nn.init.constant_(model.weight, 3.0)
+        >>> _, slope = jvp(model, torch.zeros(1, 2), torch.ones(1, 2))
+        >>> slope.item()
+        6.0
+    """
+    return push_forward(model, x, tangent, transform, process_group, sync)

@@ -1,0 +1,59 @@
+"""Swap stock functions for their primitive forms while a jvp runs on this thread."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from deepinv.derivatives.batchnorm import update_buffers
+from deepinv.derivatives.primitives import FORMS
+from deepinv.runtime.shared import in_func_transform
+
+# Written in Python around softmax. A mode sees the outer call only, unless it steps inside.
+_COMPOSITES = (F.multi_head_attention_forward, F.softmin, F.gumbel_softmax)
+
+
+@cache
+def _body(function: Any) -> Callable[..., Any]:
+    """``function`` without its opening check, which would hand it back to the mode."""
+    checks = ("has_torch_function", "has_torch_function_unary")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda _: False)
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+class TrainableForwardMode(TorchFunctionMode):
+    """Reaches functional calls as well as modules.
+
+    ``weights`` replaces parameters by ``id`` wherever they are used. That covers the ones a
+    model reaches through a closure or a plain list, which its shadow cannot replace.
+    """
+
+    def __init__(self, weights: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._weights:
+            args, kwargs = tree_map_only(
+                Tensor, lambda x: self._weights.get(id(x), x), (args, kwargs)
+            )
+        if func in _COMPOSITES:
+            with self:
+                return _body(func)(*args, **kwargs)
+        if func is Tensor.add_ and in_func_transform() and _is_counter(*args):
+            update_buffers(lambda counter: counter.add_(1), args[0])
+            return args[0]
+        return FORMS.get(func, func)(*args, **kwargs)
+
+
+def _is_counter(x: Tensor, step: object = None, *_: object) -> bool:
+    """Whether this is BatchNorm's ``num_batches_tracked.add_(1)``."""
+    return x.ndim == 0 and not x.is_floating_point() and type(step) is int and step == 1

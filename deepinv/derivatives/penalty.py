@@ -1,0 +1,81 @@
+"""The Jacobian regularizers: a model's own norm, or its distance from a teacher's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from deepinv.derivatives.directions import Tangent
+from deepinv.derivatives.dual import Transform
+from deepinv.derivatives.forward import push_forward
+from deepinv.distributed.collectives import gather
+from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.runtime.channels import widened
+
+
+def _floats(tree: Any) -> list[Tensor]:
+    return [widened(x) for x in tree_leaves(tree) if torch.is_tensor(x) and x.is_floating_point()]
+
+
+def jvp_penalty(
+    model: Callable[..., Any],
+    x: Tensor,
+    tangent: Tangent | None = None,
+    *,
+    teacher: Callable[..., Any] | None = None,
+    transform: Transform | None = None,
+    generator: torch.Generator | None = None,
+    return_output: bool = False,
+    process_group: "ProcessGroup | None" = None,
+    sync: bool = True,
+) -> Any:
+    """This rank's share of the mean over samples of ``|J v|**2``, or ``|J v - J_teacher v|**2``.
+
+    These are Jacobian regularization (Hoffman et al. 2019) and Jacobian matching (Srinivas and
+    Fleuret 2018). The share is local sum x world size / global count, so that after DDP's
+    averaging the gradients are those of one process. Every rank must call this, and call
+    ``backward``, even with an empty shard.
+
+    Args:
+        model: As in ``jvp``. The penalty covers every floating-point tensor that it returns.
+        x: This rank's shard of the batch.
+        tangent: The direction ``v``, as in ``jvp``. By default it is standard normal, which
+            makes the expectation the squared Frobenius norm of the input Jacobian.
+        teacher: A model whose Jacobian is the target. Its parameters get no gradient.
+        transform: As in ``jvp``; applied to the teacher too.
+        generator: The source of the default tangent.
+        return_output: Return ``(output, penalty)``, from one forward pass.
+        process_group: The ranks that share the batch; by default all.
+        sync: ``False`` keeps to this process, where the result is the local mean.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> _ = torch.nn.init.constant_(model.weight, 3.0)
+        >>> jvp_penalty(model, torch.zeros(4, 2), torch.ones(4, 2)).item()
+        36.0
+    """
+    if tangent is None:
+        if not x.is_floating_point():
+            raise ValueError(f"the input has dtype {x.dtype}, so it cannot have a tangent")
+        device = x.device if generator is None else generator.device
+        tangent = torch.randn(x.shape, generator=generator, dtype=x.dtype, device=device)
+    if teacher is not None and not isinstance(tangent, Tensor):
+        raise ValueError("a teacher needs a tangent in input space: its parameters are its own")
+    options = (transform, process_group, sync)
+    output, output_tangent = push_forward(model, x, tangent, *options)
+    slopes = _floats(output_tangent)
+    if teacher is not None:
+        goals = _floats(push_forward(teacher, x, tangent, *options, constant=True)[1])
+        ours, theirs = ([tuple(one.shape) for one in side] for side in (slopes, goals))
+        if ours != theirs:
+            raise ValueError(f"the model's outputs have shapes {ours}, the teacher's {theirs}")
+        slopes = [slope - goal.to(slope) for slope, goal in zip(slopes, goals, strict=True)]
+    # Empty sums of the outputs give a zero gradient to parameters that move only the values.
+    sums = [slope.square().sum() for slope in slopes]
+    total = torch.stack(sums + [value.flatten()[:0].sum() for value in _floats(output)]).sum()
+    group = Group.of(process_group, sync)
+    count = gather(torch.full((1,), len(x), device=total.device), group).sum()
+    penalty = total * group.size / count.clamp(min=1)
+    return (output, penalty) if return_output else penalty

@@ -1,0 +1,177 @@
+"""Primitive forms of the functions whose stock forward rules cannot be trained through.
+
+The stock rules of the normalisations treat the batch's moments as constants in a later backward
+pass, which gives wrong gradients without an error. The others raise.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from deepinv.derivatives.batchnorm import batch_norm, functional_arguments, update_buffers
+from deepinv.runtime.channels import per_channel, widened
+
+
+def _standardise(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    x = widened(x)
+    centred = x - x.mean(axes, keepdim=True)
+    return centred * ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt()
+
+
+def _scale_and_shift(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    axes = list(range(-len(normalized_shape), 0))
+    return _scale_and_shift(_standardise(input, axes, eps), weight, bias).to(input.dtype)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    x = widened(input)
+    power = (x * x).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
+    x = x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return _scale_and_shift(x, weight, None).to(input.dtype)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    groups = input.unflatten(1, (num_groups, input.shape[1] // num_groups))
+    x = _standardise(groups, list(range(2, groups.ndim)), eps).flatten(1, 2)
+    weight, bias = (None if vector is None else per_channel(vector, x) for vector in (weight, bias))
+    return _scale_and_shift(x, weight, bias).to(input.dtype)
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    if running_mean is not None and len(input):
+        update_buffers(
+            lambda x: F.instance_norm(x, running_mean, running_var, momentum=momentum), input
+        )
+    return group_norm(input, input.shape[1], weight, bias, eps)
+
+
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    peak = input.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+    total = (input - peak).exp().sum(dim, keepdim=True).log() + peak
+    return total if keepdim else total.squeeze(dim)
+
+
+def _below_peak(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> tuple[Tensor, int]:
+    if dim is None:
+        dim = 0 if input.ndim in (0, 1, 3) else 1  # the rule of the stock functions
+    x = widened(input.to(dtype or input.dtype))
+    return (x - x.detach().amax(dim, keepdim=True) if x.numel() else x), dim
+
+
+def softmax(
+    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, **_: Any
+) -> Tensor:
+    x, dim = _below_peak(input, dim, dtype)
+    powers = x.exp()
+    return (powers / powers.sum(dim, keepdim=True)).to(dtype or input.dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, **_: Any
+) -> Tensor:
+    x, dim = _below_peak(input, dim, dtype)
+    return (x - x.exp().sum(dim, keepdim=True).log()).to(dtype or input.dtype)
+
+
+def cross_entropy(
+    input: Tensor, target: Tensor, label_smoothing: float = 0.0, **options: Any
+) -> Tensor:
+    if label_smoothing or target.is_floating_point():
+        return F.cross_entropy(input, target, label_smoothing=label_smoothing, **options)
+    return F.nll_loss(log_softmax(input, min(1, input.ndim - 1)), target, **options)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    value, gate = input.unflatten(dim, (2, input.shape[dim] // 2)).unbind(dim % input.ndim)
+    return value * gate.sigmoid()
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    output = F.relu6(input + 3) / 6
+    return input.copy_(output) if inplace else output
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    scores = widened(query @ key.mT) * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        causal = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+        scores = scores.masked_fill(~causal, -math.inf)
+    if attn_mask is not None:
+        is_flags = attn_mask.dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
+    blind = scores.detach().isneginf().all(-1, keepdim=True)  # such queries give 0, as stock
+    weights = softmax(scores.masked_fill(blind, 0), -1).masked_fill(blind, 0)
+    return F.dropout(weights, dropout_p).to(value.dtype) @ value
+
+
+def _from_low_level(form: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda *args, **kwargs: form(*functional_arguments(*args, **kwargs))
+
+
+_STOCK: dict[Callable[..., Tensor], tuple[Callable[..., Any], ...]] = {
+    batch_norm: (F.batch_norm,),
+    _from_low_level(batch_norm): (torch.batch_norm,),
+    instance_norm: (F.instance_norm,),
+    _from_low_level(instance_norm): (torch.instance_norm,),
+    layer_norm: (F.layer_norm, torch.layer_norm),
+    rms_norm: (F.rms_norm, torch.rms_norm),
+    group_norm: (F.group_norm, torch.group_norm),
+    softmax: (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax),
+    log_softmax: (F.log_softmax, torch.log_softmax, Tensor.log_softmax, torch.special.log_softmax),
+    logsumexp: (torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp),
+    cross_entropy: (F.cross_entropy,),
+    glu: (F.glu,),
+    hardsigmoid: (F.hardsigmoid,),
+    attention: (F.scaled_dot_product_attention,),
+}
+FORMS = {stock: form for form, functions in _STOCK.items() for stock in functions}

@@ -1,0 +1,1 @@
+"""Process groups, shards and differentiable collectives: all use of ``torch.distributed``."""

@@ -1,0 +1,89 @@
+"""Collectives that forward mode, reverse mode of any order and ``vmap`` can pass through.
+
+Everything rests on gathering and on its adjoint. Ranks gather moments instead of summing powers,
+because a variance taken from sums of squares cancels when the mean is large.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from deepinv.distributed.group import Group
+
+
+class _Linear(torch.autograd.Function):
+    """A linear map over ranks, which needs no more context than its group."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Group], output: Tensor) -> None:
+        ctx.group = inputs[1]
+
+
+class _Gather(_Linear):
+    @staticmethod
+    def forward(x: Tensor, group: Group) -> Tensor:
+        rows = x.new_empty(group.size, *x.shape)
+        dist.all_gather(list(rows), x.contiguous(), group=group.handle)
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _SumOwnRow.apply(grad, ctx.group), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return _Gather.apply(tangent, ctx.group)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int, None], x: Tensor, group: Group) -> tuple[Tensor, int]:
+        return _Gather.apply(x.movedim(in_dims[0], 0), group), 1
+
+
+class _SumOwnRow(_Linear):
+    @staticmethod
+    def forward(rows: Tensor, group: Group) -> Tensor:
+        received = rows.new_empty(rows.shape)
+        dist.all_to_all_single(received, rows.contiguous(), group=group.handle)
+        return received.sum(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Gather.apply(grad, ctx.group), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return _SumOwnRow.apply(tangent, ctx.group)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int, None], x: Tensor, group: Group) -> tuple[Tensor, int]:
+        return _SumOwnRow.apply(x.movedim(in_dims[0], 1), group), 0
+
+
+def gather(x: Tensor, group: Group) -> Tensor:
+    """Every rank's ``x``, stacked in rank order. A tangent travels with its value."""
+    if group.size == 1:
+        return x.unsqueeze(0)
+    value, tangent = forward_ad.unpack_dual(x)
+    if tangent is None:
+        return _Gather.apply(x, group)
+    both = _Gather.apply(torch.stack((value, tangent)), group)
+    return forward_ad.make_dual(both[:, 0].clone(), both[:, 1].clone())
+
+
+def gather_shards(shard: Tensor, total: int, group: Group) -> Tensor:
+    """The whole batch of ``total`` samples, from each rank's ``group.shard(total)``."""
+    sizes = group.shard_sizes(total)
+    padding = shard.new_zeros(sizes[0] - len(shard), *shard.shape[1:])
+    rows = gather(torch.cat((shard, padding)), group)
+    return torch.cat([row[:size] for row, size in zip(rows, sizes, strict=True)])
+
+
+def gather_objects(value: Any, group: Group) -> list[Any]:
+    """Every rank's small Python value, in rank order."""
+    values = [value] * group.size
+    if group.size > 1:
+        dist.all_gather_object(values, value, group=group.handle)
+    return values

@@ -1,0 +1,42 @@
+"""The ranks that work together, and how a batch is split among them."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch.distributed as dist
+
+ProcessGroup: TypeAlias = "dist.ProcessGroup"
+
+
+@dataclass(frozen=True)
+class Group:
+    """A set of ranks. One process is a group of size one, whose collectives send nothing."""
+
+    rank: int = 0
+    size: int = 1
+    handle: "ProcessGroup | None" = None
+
+    @classmethod
+    def of(cls, process_group: "ProcessGroup | None" = None, sync: bool = True) -> "Group":
+        """Resolve the ``process_group`` and ``sync`` options of the public functions."""
+        if not (sync and dist.is_available() and dist.is_initialized()):
+            return cls()
+        rank = dist.get_rank(process_group)
+        if rank < 0:
+            raise ValueError(f"rank {dist.get_rank()} is not a member of the given process_group")
+        return cls(rank, dist.get_world_size(process_group), process_group)
+
+    def shard_sizes(self, total: int) -> list[int]:
+        """Every rank's share of ``total`` samples. They differ by at most one, and may be 0."""
+        base, extra = divmod(total, self.size)
+        return [base + (rank < extra) for rank in range(self.size)]
+
+    def shard(self, total: int) -> slice:
+        """This rank's consecutive part of ``range(total)``."""
+        sizes = self.shard_sizes(total)
+        start = sum(sizes[: self.rank])
+        return slice(start, start + sizes[self.rank])
+
+    def share(self, total: int) -> float:
+        """The factor that turns a local sum into this rank's share of a mean over ``total``."""
+        return self.size / max(total, 1)

@@ -1,0 +1,1 @@
+"""Modules, random draws, precision and the process-wide state of PyTorch."""

@@ -1,0 +1,40 @@
+"""Per-channel arithmetic on tensors of shape (N, C, ...)."""
+
+import torch
+from torch import Tensor
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widened(x: Tensor) -> Tensor:
+    """``x`` in at least float32."""
+    return x.to(accumulation_dtype(x.dtype))
+
+
+def other_axes(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def values_per_channel(x: Tensor) -> int:
+    return x.numel() // x.shape[1]
+
+
+def per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    """A vector of length C, shaped to broadcast against ``x``."""
+    return vector.view(-1, *[1] * (x.ndim - 2))
+
+
+def affine(x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """``(x - centre) * scale + shift`` from primitive operations, in the dtype of ``x``."""
+    centred = widened(x) - per_channel(centre, x)
+    return torch.addcmul(per_channel(shift, x), centred, per_channel(scale, x)).to(x.dtype)
+
+
+def fused_affine(x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """``affine`` in one pass over memory. Not for differentiating."""
+    if not x.numel():
+        return torch.empty_like(x)
+    ones = torch.ones_like(centre)
+    return torch.native_batch_norm(x, scale, shift, centre, ones, False, 0.0, 0.0)[0]

@@ -1,0 +1,84 @@
+"""Look inside a user's model, and vary it, without changing it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def wrapped(module: nn.Module) -> nn.Module | None:
+    """The module inside a parallel, compiled or checkpointing wrapper; otherwise ``None``."""
+    if isinstance(module, nn.DataParallel | DistributedDataParallel):
+        return module.module
+    for name in ("_orig_mod", "_checkpoint_wrapped_module"):
+        if name in module._modules:
+            return module._modules[name]
+    return None
+
+
+def named_layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module by every path to it, with no wrapper in the names."""
+    while (inner := wrapped(model)) is not None:
+        model = inner
+    yield prefix, model
+    for name, child in model._modules.items():
+        if child is not None:
+            yield from named_layers(child, f"{prefix}.{name}" if prefix else name)
+
+
+def named_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters by every path to them, also on DataParallel replicas, which hide theirs."""
+    return {
+        f"{prefix}.{name}" if prefix else name: weight
+        for prefix, layer in named_layers(model)
+        for name, weight in vars(layer).get("_former_parameters", layer._parameters).items()
+        if weight is not None
+    }
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """A second handle on ``module``, with its own table of children."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules))
+    return twin
+
+
+def shadow(model: nn.Module, weights: Mapping[int, Tensor]) -> nn.Module:
+    """A copy of the module tree that shares hooks, buffers and parameters with ``model``.
+
+    ``weights`` replaces parameters, by their ``id``. ``torch.func.functional_call`` would put
+    them into the model itself, where other threads see them.
+    """
+    twins: dict[int, nn.Module] = {}
+
+    def visit(module: nn.Module) -> nn.Module:
+        if "_orig_mod" in module._modules:
+            return visit(module.get_submodule("_orig_mod"))
+        if id(module) not in twins:
+            twin = twins[id(module)] = shallow_copy(module)
+            state = vars(twin)
+            state.pop("_compiled_call_impl", None)
+            state.update({k: weights[id(v)] for k, v in state.items() if id(v) in weights})
+            state["_parameters"] = {k: weights.get(id(v), v) for k, v in module._parameters.items()}
+            state["_modules"] = {
+                name: None if child is None else visit(child)
+                for name, child in module._modules.items()
+            }
+        return twins[id(module)]
+
+    return visit(model)
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[nn.Module]:
+    """Evaluation mode and no parameter gradients, with every flag put back afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    flags = [(weight, weight.requires_grad) for weight in model.parameters()]
+    try:
+        yield model.eval().requires_grad_(False)
+    finally:
+        for module, training in modes:
+            module.training = training
+        for weight, requires_grad in flags:
+            weight.requires_grad_(requires_grad)

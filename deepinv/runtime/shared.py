@@ -1,0 +1,77 @@
+"""Process-wide modes of PyTorch, held by any number of overlapping threads."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+class SharedMode:
+    """A context that the first thread to arrive enters and the last one to leave exits."""
+
+    def __init__(self, factory: Callable[[], AbstractContextManager[Any]]) -> None:
+        self._factory = factory
+        self._lock = threading.Lock()
+        self._stack = ExitStack()
+        self.holders: list[int] = []
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        with self._lock:
+            if not self.holders:
+                self._stack.enter_context(self._factory())
+            self.holders.append(thread)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.holders.remove(thread)
+                if not self.holders:
+                    self._stack.close()
+
+    def held_here(self) -> bool:
+        return threading.get_ident() in self.holders
+
+
+def _open_level() -> AbstractContextManager[Any]:
+    return forward_ad.dual_level() if forward_ad._current_level < 0 else nullcontext()
+
+
+def _force_eager() -> AbstractContextManager[Any]:
+    # Nothing can be compiled before Dynamo is imported, and importing it takes seconds.
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
+# Closing a forward-mode level erases the tangents of every thread.
+dual_level = SharedMode(_open_level)
+
+# Compiled code skips hooks that were added after it was traced, and drops tangents.
+eager = SharedMode(_force_eager)
+
+
+def is_transformed(*tensors: Tensor | None) -> bool:
+    """Whether a ``torch.func`` transform is running, or one of the tensors has a tangent."""
+    return in_func_transform() or any(
+        forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def without_stale_tangent(x: Tensor) -> Tensor:
+    """Drop a tangent left from this thread's finished jvp, which another thread keeps alive."""
+    if dual_level.holders and not dual_level.held_here():
+        return forward_ad.unpack_dual(x, level=0).primal
+    return x

@@ -1,0 +1,1 @@
+"""Per-channel moments of BatchNorm inputs, and their distance from a target."""

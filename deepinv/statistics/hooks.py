@@ -1,0 +1,86 @@
+"""Forward hooks that hand each call of a layer to the recording it belongs to."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from deepinv.statistics.layers import Layer
+from deepinv.statistics.recording import Recording
+
+
+class Hook:
+    """A forward pre-hook. Copying or saving a model leaves an orphan, which does nothing.
+
+    Saved models name this class, so it keeps its name and its module.
+    """
+
+    def __init__(self, router: "Router | None" = None, layer: Layer | None = None) -> None:
+        self.router, self.layer = router, layer
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self.router is not None and self.layer is not None and self.router.open:
+            self.router.route(self.layer, module, args[0] if args else next(iter(kwargs.values())))
+
+    def __reduce__(self) -> tuple[Callable[[], "Hook"], tuple[()]]:
+        return Hook, ()
+
+
+def _remove_orphans(module: nn.Module) -> None:
+    for key, hook in list(module._forward_pre_hooks.items()):
+        if isinstance(hook, Hook) and hook.router is None:
+            del module._forward_pre_hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+class Router:
+    """The hooks and the open recordings of one recorder. A copy of it starts empty."""
+
+    def __init__(self) -> None:
+        self.open: tuple[Recording, ...] = ()
+        self.per_thread = threading.local()
+        self._hooked: dict[tuple[str, nn.Module], RemovableHandle] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Callable[[], "Router"], tuple[()]]:
+        return Router, ()
+
+    @property
+    def is_attached(self) -> bool:
+        return bool(self._hooked)
+
+    def attach(self, layers: list[Layer]) -> None:
+        """Leave one hook on each of ``layers``, and none on layers that the model has lost."""
+        wanted = {(layer.name, layer.module): layer for layer in layers}
+        with self._lock:
+            for key in self._hooked.keys() - wanted.keys():
+                self._hooked.pop(key).remove()
+            for key, layer in wanted.items():
+                if key not in self._hooked:
+                    _remove_orphans(layer.module)
+                    hook = Hook(self, layer)
+                    handle = layer.module.register_forward_pre_hook(hook, with_kwargs=True)
+                    self._hooked[key] = handle
+
+    def detach(self, model: nn.Module) -> None:
+        self.attach([])
+        for module in model.modules():
+            _remove_orphans(module)
+
+    def start(self, recording: Recording) -> None:
+        with self._lock:
+            self.open = (*self.open, recording)
+
+    def stop(self, recording: Recording) -> None:
+        with self._lock:
+            self.open = tuple(other for other in self.open if other is not recording)
+
+    def route(self, layer: Layer, module: nn.Module, x: Tensor) -> None:
+        """Record in this thread's own recordings or, if it has none, in those of the others."""
+        thread, recordings = threading.current_thread(), self.open
+        recordings = tuple(one for one in recordings if one.owner is thread) or recordings
+        contested = len({one.owner for one in recordings}) > 1
+        for recording in recordings:
+            recording.add(layer, module, x, contested)

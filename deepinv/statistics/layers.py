@@ -1,0 +1,114 @@
+"""Find a model's BatchNorm layers, and the channel axis of what they are given."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from deepinv.runtime.modules import named_layers, shadow
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    """True of all BatchNorm that tracks them, frozen kinds included, whatever their class."""
+    return not isinstance(module, _InstanceNorm) and all(
+        isinstance(getattr(module, name, None), Tensor) for name in ("running_mean", "running_var")
+    )
+
+
+@dataclass(eq=False)
+class Layer:
+    """One layer of the original model. Its replicas and shadows run the same hook."""
+
+    name: str
+    module: nn.Module
+    _axes: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def channels(self) -> int:
+        if isinstance(self.module, _BatchNorm):
+            return self.module.num_features
+        return running_statistics(self.module).shape[1]
+
+    @property
+    def eps(self) -> float:
+        # DETR's frozen layers keep 1e-5 inside their forward. With 0, a dead channel is infinite.
+        return float(getattr(self.module, "eps", 1e-5)) or 1e-12
+
+    def channels_first(self, x: Tensor) -> Tensor:
+        """``x`` as (N, C, ...), safe to keep until the backward pass."""
+        author = type(self.module).forward.__module__.partition(".")[0]
+        if isinstance(self.module, _BatchNorm) and author in ("torch", "timm", "deepinv"):
+            if x.ndim < 2 or x.shape[1] != self.channels:
+                raise self._no_axis(x)
+            return x
+        # Layers that do not save their input leave the model free to overwrite it.
+        return x.movedim(self._axis(x), 1).clone()
+
+    def _axis(self, x: Tensor) -> int:
+        axes = [axis for axis in range(1, x.ndim) if x.shape[axis] == self.channels]
+        if len(axes) == 1 or (axes and self.channels == 1):
+            return axes[0]
+        if self._axes.get(x.ndim) not in axes:
+            axes = [axis for axis in axes if self._accepts(x, axis)]
+            if len(axes) != 1:
+                raise self._no_axis(x)
+            self._axes[x.ndim] = axes[0]
+        return self._axes[x.ndim]
+
+    def _accepts(self, x: Tensor, axis: int) -> bool:
+        """Whether the layer runs on a small tensor in which only ``axis`` has its channels."""
+        shape = [3 if self.channels == 2 else 2] * x.ndim
+        shape[axis] = self.channels
+        probe = torch.zeros(shape, dtype=x.dtype, device=device_of(self.module))
+        try:
+            with torch.no_grad():
+                shadow(self.module, {}).eval().forward(probe)
+        except (RuntimeError, ValueError, TypeError, AssertionError):
+            return False
+        return True
+
+    def _no_axis(self, x: Tensor) -> ValueError:
+        return ValueError(
+            f"cannot tell which axis holds the {self.channels} channels of layer {self.name!r} "
+            f"({type(self.module).__name__}) in its input of shape {tuple(x.shape)}"
+        )
+
+
+def running_statistics(module: nn.Module) -> Tensor:
+    """A copy of the running mean and variance, shaped (2, C)."""
+    buffers = [getattr(module, name) for name in ("running_mean", "running_var")]
+    return torch.stack(buffers).detach().flatten(1)
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensors = (*module.buffers(), *module.parameters())
+    return tensors[0].device if tensors else torch.device("cpu")
+
+
+def find_layers(model: nn.Module, with_targets: Collection[str]) -> list[Layer]:
+    """Layers that have running statistics or a given target, each once, in the model's order."""
+    found: dict[nn.Module, str] = {}
+    untracked = False
+    for name, module in named_layers(model):
+        is_batchnorm = isinstance(module, _BatchNorm)
+        if has_running_statistics(module) or (is_batchnorm and name in with_targets):
+            if isinstance(module, torch.jit.ScriptModule):
+                raise ValueError(
+                    f"layer {name!r} is TorchScript, which runs no hooks. Pass the eager model"
+                )
+            found.setdefault(module, name)
+        untracked |= is_batchnorm
+    if found:
+        return [Layer(name, module) for module, name in found.items()]
+    if untracked:
+        raise ValueError(
+            f"the BatchNorm layers of {type(model).__name__} keep no running statistics "
+            "(track_running_stats=False). Pass moments measured on data as targets"
+        )
+    raise ValueError(
+        f"{type(model).__name__} has no BatchNorm layer, so it holds no running statistics to "
+        "match. Use a model with BatchNorm, as it was before any folding into convolutions"
+    )

@@ -1,0 +1,130 @@
+"""What the hooks see between entering and leaving a recorder, sorted by replica."""
+
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from deepinv.runtime.shared import in_func_transform
+from deepinv.statistics.layers import Layer, device_of, running_statistics
+from deepinv.statistics.moments import Moments, measure
+
+
+class ReplicaKey(NamedTuple):
+    """A replica's device, and its place among the replicas there, in order of arrival."""
+
+    device: torch.device
+    index: int  # type: ignore[assignment]
+
+
+@dataclass(eq=False)
+class Replica:
+    """The calls of one copy of the model."""
+
+    device: torch.device
+    thread: threading.Thread
+    is_copy: bool
+    samples: int = 0
+    calls: dict[str, list[Moments]] = field(default_factory=dict)
+    # Buffer tables tell copies of a layer apart: replicas have their own, a jvp's shadows do not.
+    tables: dict[str, object] = field(default_factory=dict)
+
+
+def _own_saved_tensors() -> AbstractContextManager[Any]:
+    """Keep what the moments save out of activation checkpointing, which would not recompute it.
+
+    PyTorch skips its check for in-place writes under saved-tensor hooks, so these repeat it.
+    """
+
+    def unpack(packed: tuple[Tensor, int]) -> Tensor:
+        tensor, version = packed
+        if tensor._version != version:
+            raise RuntimeError(
+                "the input of a BatchNorm layer was modified by an in-place operation before "
+                "the backward pass of its statistics"
+            )
+        return tensor
+
+    if in_func_transform() or not torch.is_grad_enabled():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), unpack)
+
+
+class Recording:
+    """One ``with`` block. Any thread may add to it."""
+
+    def __init__(self, layers: list[Layer], targets: Mapping[str, Moments]) -> None:
+        self.layers = layers
+        self.owner = threading.current_thread()
+        self.grad_enabled = torch.is_grad_enabled()
+        self.targets = dict(targets)
+        self.cache: Any = None
+        self.reentrant_layer: str | None = None
+        self.contested = False
+        self._graph_task = torch._C._current_graph_task_id()
+        self._replicas: list[Replica] = []
+        self._lock = threading.Lock()
+
+    def add(self, layer: Layer, module: nn.Module, x: Tensor, contested: bool) -> None:
+        """Count a call of ``module``, which is ``layer`` or a copy of it."""
+        if torch._C._current_graph_task_id() not in (-1, self._graph_task):
+            return  # a backward pass is recomputing a checkpointed segment
+        # Forward mode is off only inside an autograd.Function, and in inference mode.
+        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        with _own_saved_tensors():
+            moments = measure(layer.channels_first(x))
+        with self._lock:
+            if in_function and self.grad_enabled and not torch.is_grad_enabled():
+                self.reentrant_layer = layer.name
+            self.contested |= contested
+            self.cache = None
+            self.keep_target(layer, module)
+            replica = self._replica(layer.name, module, x.device)
+            replica.tables[layer.name] = module._buffers
+            replica.calls.setdefault(layer.name, []).append(moments)
+            if layer.name == next(iter(replica.calls)):
+                replica.samples += len(x)
+
+    def keep_target(self, layer: Layer, module: nn.Module) -> None:
+        if layer.name not in self.targets:
+            self.targets[layer.name] = Moments(0, *running_statistics(module))
+
+    def _replica(self, name: str, module: nn.Module, device: torch.device) -> Replica:
+        thread, table = threading.current_thread(), module._buffers
+        is_copy = getattr(module, "_is_replica", False)
+        for replica in self._replicas:
+            if replica.tables.get(name) is table and (is_copy or replica.thread is thread):
+                replica.thread = thread
+                return replica
+        for replica in reversed(self._replicas):
+            if replica.thread is thread and name not in replica.tables:
+                return replica
+        self._replicas.append(Replica(device, thread, is_copy))
+        return self._replicas[-1]
+
+    def replicas(self) -> dict[ReplicaKey, Replica]:
+        """The replicas that count. Inside a DataParallel worker, that is the worker alone."""
+        replicas = self._replicas
+        own = [replica for replica in replicas if replica.thread is self.owner]
+        if self.owner is not threading.main_thread() and any(replica.is_copy for replica in own):
+            replicas = own
+        elif self.contested:
+            raise RuntimeError(
+                "a thread with no recording ran the model while several threads had one open, so "
+                "its calls have no owner. Enter the recorder on every thread, or on one only"
+            )
+        keyed: dict[ReplicaKey, Replica] = {}
+        for replica in replicas:
+            index = sum(key.device == replica.device for key in keyed)
+            keyed[ReplicaKey(replica.device, index)] = replica
+        return keyed
+
+    @property
+    def device(self) -> torch.device:
+        """Where the entering thread computed, or else where the model is."""
+        own = (replica.device for replica in self._replicas if replica.thread is self.owner)
+        return next(own, None) or device_of(self.layers[0].module)

@@ -1,0 +1,116 @@
+"""Turn a recording into losses and global moments, with one collective for all layers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from deepinv.distributed.collectives import gather
+from deepinv.distributed.group import Group
+from deepinv.runtime.shared import without_stale_tangent
+from deepinv.statistics.divergences import Divergence, Layout, Table, layer_losses
+from deepinv.statistics.moments import Moments, merge, pool
+from deepinv.statistics.recording import Recording, Replica, ReplicaKey
+
+
+@dataclass(frozen=True)
+class Merged:
+    """What all ranks agree on after the collective."""
+
+    table: Table
+    layer_losses: Tensor
+
+
+class Reduction:
+    """Arithmetic on a recording's per-channel vectors, all in float64.
+
+    Results are cached, so they always carry their graph, even if first read under ``no_grad``.
+    """
+
+    def __init__(
+        self,
+        recording: Recording,
+        divergence: str | Divergence,
+        scope: str,
+        weights: Mapping[str, float],
+        group: Group,
+    ) -> None:
+        layers = recording.layers
+        for layer in layers:
+            recording.keep_target(layer, layer.module)
+        self._divergence, self._scope, self._group = divergence, scope, group
+        self._grad_enabled = recording.grad_enabled
+        self._replicas = recording.replicas()
+        self._device = recording.device
+        self.names = [layer.name for layer in layers]
+        targets = [recording.targets[name] for name in self.names]
+        seen = [calls[0] for one in self._replicas.values() for calls in one.calls.values()]
+        is_double = any(part.mean.dtype == torch.float64 for part in seen or targets)
+        self.dtype = torch.float64 if is_double else torch.float32
+        with torch.inference_mode(False):
+            self.layout = Layout(
+                [layer.channels for layer in layers],
+                [layer.eps for layer in layers],
+                [weights.get(name, 1.0) for name in self.names],
+                self._device,
+            )
+            self._target = Table(*(column.detach() for column in self._table(targets)))
+
+    def _table(self, layers: Sequence[Moments]) -> Table:
+        counts = [float(layer.count) for layer in layers]
+        return Table(
+            torch.tensor(counts, dtype=torch.float64, device=self._device),
+            torch.cat([layer.mean.to(self._device) for layer in layers]).double(),
+            torch.cat([layer.var.to(self._device) for layer in layers]).double(),
+        )
+
+    def _measured(self, replicas: Sequence[Replica]) -> Table:
+        layers = []
+        for name, size in zip(self.names, self.layout.sizes, strict=True):
+            calls = [
+                Moments(count, without_stale_tangent(mean), without_stale_tangent(var))
+                for replica in replicas
+                for count, mean, var in replica.calls.get(name, ())
+            ]
+            calls = calls or [Moments(0, *torch.zeros(2, size, device=self._device))]
+            layers.append(pool(calls, self._device))
+        return self._table(layers)
+
+    def _losses(self, measured: Table) -> Tensor:
+        return layer_losses(self._divergence, measured, self._target, self.layout, self.dtype)
+
+    @cached_property
+    def replica_losses(self) -> dict[ReplicaKey, Tensor]:
+        """Each local replica's loss per layer."""
+        with torch.inference_mode(False), torch.enable_grad():
+            return {key: self._losses(self._measured([one])) for key, one in self._replicas.items()}
+
+    @cached_property
+    def merged(self) -> Merged:
+        with torch.inference_mode(False), torch.enable_grad():
+            columns = list(self._measured(list(self._replicas.values())))
+            if self._scope == "replica":
+                columns += self._sample_weighted_losses()
+            message = torch.cat(columns)
+            if self._group.size > 1 and self._grad_enabled and not message.requires_grad:
+                message.requires_grad_()  # the other ranks wait for this one in backward
+            rows = gather(message, self._group).split([len(column) for column in columns], dim=1)
+            counts = rows[0].detach()
+            if not self._replicas and not counts.any():
+                raise RuntimeError(
+                    "no BatchNorm layer ran during the recording. Call the model inside "
+                    "`with stats:`, as model(x) and not as layer.forward(x)"
+                )
+            _, mean, var = merge(counts[:, self.layout.layer], rows[1], rows[2])
+            table = Table(counts.sum(0), mean, var)
+            if self._scope == "global":
+                return Merged(table, self._losses(table))
+            return Merged(table, rows[3].sum(0) / rows[4].detach().sum().clamp(min=1))
+
+    def _sample_weighted_losses(self) -> list[Tensor]:
+        total = torch.zeros_like(self.layout.weight)
+        for key, losses in self.replica_losses.items():
+            total = total + losses * self._replicas[key].samples
+        return [total, total.new_tensor([sum(one.samples for one in self._replicas.values())])]
