@@ -1,6 +1,9 @@
 import pytest
 import torch
 
+from deepinv.data.idx import read_idx
+from deepinv.models import fashion
+from tests.jobs import write_idx
 from tests.ranks import Ranks
 
 
@@ -15,3 +18,15 @@ def ranks(tmp_path_factory):
 def _seeded():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def idx_folder(tmp_path):
+    """Forty bundled images, as both the training and the test split."""
+    folder = tmp_path / "idx"
+    folder.mkdir()
+    images, labels = read_idx(fashion.TEST_IMAGES, "t10k")
+    for split in ("train", "t10k"):
+        write_idx(folder / f"{split}-images-idx3-ubyte.gz", images[:40, 0])
+        write_idx(folder / f"{split}-labels-idx1-ubyte.gz", labels[:40])
+    return folder

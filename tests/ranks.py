@@ -15,7 +15,7 @@ subgroups = {}
 
 
 def _serve(rank, store, connection):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
     dist.init_process_group(
         "gloo", f"file://{store}", timeout=timedelta(seconds=120), world_size=SIZE, rank=rank

@@ -16,7 +16,7 @@ from deepinv.derivatives.batchnorm import batch_norm, functional_arguments, upda
 from deepinv.runtime.channels import per_channel, widened
 
 
-def _standardise(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+def _standardise(x: Tensor, axes: list[int], eps: float) -> Tensor:
     x = widened(x)
     centred = x - x.mean(axes, keepdim=True)
     return centred * ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt()

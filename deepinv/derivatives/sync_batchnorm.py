@@ -124,7 +124,7 @@ def synchronize(layer: nn.Module, process_group: "ProcessGroup | None", sync: bo
     if type(layer) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
         layer.__class__ = SyncBatchNorm
     elif not isinstance(layer, SyncBatchNorm):
-        layer.__class__ = _synchronized(type(layer))
+        layer.__class__ = _synchronized(type(layer))  # type: ignore[arg-type]
     vars(layer).update(process_group=process_group, sync=sync)
 
 

@@ -33,9 +33,13 @@ class World:
         """
         if self.group.size == 1:
             return model
-        return DistributedDataParallel(
-            model, process_group=self.group.handle, broadcast_buffers=False
-        )
+        parallel = DistributedDataParallel(model, process_group=self.group.handle)
+        parallel.broadcast_buffers = False  # as an argument, it is deprecated from torch 2.13
+        return parallel
+
+    def wait(self) -> None:
+        """Return once every rank has come."""
+        gather_objects(None, self.group)
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -36,7 +36,7 @@ class _Measure(torch.autograd.Function):
         # the mean. Such channels are measured again around one of their own values.
         ctx.offset = x.is_cpu and bool((mean.square() > 1e3 * var + 1e-8).any())
         if ctx.offset:
-            origin = channels.widened(x[(0, slice(None), *[0] * (x.ndim - 2))])
+            origin = channels.widened(x[0].reshape(x.shape[1], -1)[:, 0])
             mean, var = _one_pass(x - channels.per_channel(origin, x))
             mean = mean + origin
         ctx.save_for_backward(x, mean)

@@ -1,0 +1,16 @@
+FROM pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime
+
+ENV PYTHONUNBUFFERED=1
+
+WORKDIR /opt/deepinv
+COPY pyproject.toml README.md LICENSE train.py ./
+COPY conf conf
+COPY deepinv deepinv
+COPY scripts scripts
+RUN python -m pip install --no-cache-dir . \
+    && useradd --create-home --uid 10001 deepinv \
+    && install -d -o deepinv /home/deepinv/outputs
+
+USER 10001
+WORKDIR /home/deepinv
+CMD ["torchrun", "--standalone", "--nproc_per_node=gpu", "-m", "deepinv"]

@@ -1,0 +1,46 @@
+# Every key is checked against deepinv/config.py before any work starts.
+defaults:
+  - _self_
+  - task: distill
+  - model: fashion
+  - student: fashion
+  - synthesis: generator
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+output_dir: null # null: a new folder under outputs/
+seed: 0
+precision: auto # auto (today fp32), fp64, fp32, bf16, or fp16 with loss scaling
+log_every: 50 # in steps; the first and the last step are logged too
+
+statistics:
+  scope: global # global: merge moments over ranks first. replica: average the ranks' losses
+  divergence: kl # kl is scale-free. l2 is the paper's, and needs its weight tuned per model
+
+jvp:
+  kind: norm # norm of the student's Jacobian, match with the teacher's, or none
+  weight: 0.004
+  every: 4 # the penalty runs on every k-th step, at k times the weight
+
+eval:
+  data: null # a folder with the t10k IDX files. null: the 1,000 bundled test images
+  every: 500 # steps between scores and image grids
+  batch_size: 250 # per rank
+
+wandb:
+  mode: auto # auto: WANDB_MODE if set, else online when logged in. Or online, offline, disabled
+  project: deepinv
+  entity: null
+  name: null
+
+# The run folder is output_dir, so Hydra writes nothing of its own.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: outputs
+    subdir: .
+  job:
+    name: deepinv
+    chdir: false

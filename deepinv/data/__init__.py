@@ -1,0 +1,1 @@
+"""Real images, which score a result and never shape it."""

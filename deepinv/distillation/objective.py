@@ -1,0 +1,46 @@
+"""The student's loss: the teacher's soft labels, and a Jacobian regularizer."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from deepinv.derivatives.penalty import jvp_penalty
+from deepinv.runtime.channels import widened
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Distillation (Hinton et al. 2015), with the jvp penalty on every ``jvp_every``-th step."""
+
+    teacher: nn.Module
+    temperature: float
+    jvp_kind: Literal["norm", "match", "none"]
+    jvp_weight: float
+    jvp_every: int
+
+    def uses_jvp(self, step: int) -> bool:
+        return self.jvp_kind != "none" and self.jvp_weight > 0 and step % self.jvp_every == 0
+
+    def __call__(
+        self, student: nn.Module, images: Tensor, tangent: Tensor | None, share: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """This rank's loss, and its weighted terms as they count per step on average."""
+        terms = {}
+        if tangent is None:
+            logits = student(images)
+        else:
+            guide = self.teacher if self.jvp_kind == "match" else None
+            logits, penalty = jvp_penalty(
+                student, images, tangent, teacher=guide, return_output=True
+            )
+            terms["jvp"] = self.jvp_weight * penalty
+        with torch.no_grad():
+            targets = self.teacher(images)
+        ours, theirs = ((widened(x) / self.temperature).log_softmax(1) for x in (logits, targets))
+        gap = F.kl_div(ours, theirs, log_target=True, reduction="sum")
+        terms["distillation"] = gap * self.temperature**2 * share
+        loss = terms["distillation"] + self.jvp_every * terms.get("jvp", 0)
+        return loss, {name: term.detach() for name, term in terms.items()}

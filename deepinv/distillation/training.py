@@ -1,0 +1,35 @@
+"""Data-parallel training of a classifier, with one optimiser recipe for every task."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from deepinv.derivatives.sync_batchnorm import convert_sync_batchnorm
+from deepinv.runtime.context import Context
+from deepinv.runtime.precision import Descent
+
+
+def schedule(step: int, steps: int) -> float:
+    """The learning rate's factor at ``step``, from 0: a tenth of warm-up, then half a cosine."""
+    warmup = math.ceil(steps / 10)
+    if step < warmup:
+        return (step + 1) / warmup
+    return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+
+
+class Trainer:
+    """AdamW on ``model``, which is converted to SyncBatchNorm. Call it through ``parallel``."""
+
+    def __init__(
+        self, model: nn.Module, context: Context, *, steps: int, lr: float, weight_decay: float
+    ) -> None:
+        self.parallel = context.world.data_parallel(convert_sync_batchnorm(model).train())
+        optimiser = torch.optim.AdamW(model.parameters(), lr, weight_decay=weight_decay)
+        self._descent = Descent(optimiser, context.precision)
+        self._steps, self._lr = steps, lr
+
+    def update(self, step: int, loss: Tensor) -> None:
+        for group in self._descent.optimiser.param_groups:
+            group["lr"] = self._lr * schedule(step, self._steps)
+        self._descent.step(loss)

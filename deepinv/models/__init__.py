@@ -1,0 +1,1 @@
+"""Networks, and the weights and metadata that make them classifiers."""

@@ -1,0 +1,133 @@
+"""Merge the ranks' figures, and hand them to the folder, wandb and the terminal on rank 0."""
+
+import math
+import platform
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import fmean
+from types import TracebackType
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+import deepinv
+from deepinv.config import Config
+from deepinv.distributed.collectives import gather_objects
+from deepinv.errors import JobError
+from deepinv.run.folder import RunFolder
+from deepinv.run.progress import Progress
+from deepinv.run.tracker import Tracker
+from deepinv.runtime.context import Context
+
+
+class Reporter:
+    """Every rank makes the same calls. Steps count from 1."""
+
+    def __init__(self, config: Config, context: Context) -> None:
+        self._config, self._context = config, context
+        self._is_main = context.world.is_main
+        self._summary: dict[str, Any] | None = None
+        self._closing = ExitStack()
+
+    def __enter__(self) -> "Reporter":
+        config, context = self._config, self._context
+        resolved = config.model_dump(mode="json", by_alias=True)
+        with context.world.together():
+            if self._is_main:
+                self._folder = RunFolder.create(config.output_dir, resolved)
+        if self._is_main:
+            where = f"{context.group.size} rank(s), {context.world.device.type}"
+            print(
+                f"{config.task.name} on {where}, {context.precision.name}: {self.path}", flush=True
+            )
+            self._tracker = Tracker(config.wandb, self.path, resolved)
+            self._closing.callback(lambda: self._tracker.finish(self._summary))
+            self._progress = Progress(config.task.name, config.task.steps)
+            self._closing.callback(self._progress.close)
+        self._started = time.perf_counter()
+        self._last = 0, self._started
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._closing.close()
+
+    @property
+    def path(self) -> Path:
+        """The run folder, on rank 0."""
+        return self._folder.path
+
+    def evaluates(self, step: int) -> bool:
+        return step % self._config.eval.every == 0 or step == self._config.task.steps
+
+    def advance(self, step: int) -> bool:
+        """Count a finished step, and say whether it is one to log."""
+        if self._is_main:
+            self._progress.advance()
+        return step == 1 or step % self._config.log_every == 0 or self.evaluates(step)
+
+    def log(
+        self, step: int, values: Mapping[str, Tensor | float], grid: Image | None = None
+    ) -> None:
+        """Record, for each name, the mean over the ranks that report it."""
+        ranks = gather_objects({k: float(v) for k, v in values.items()}, self._context.group)
+        names = dict.fromkeys(name for rank in ranks for name in rank)
+        reports = {name: [rank[name] for rank in ranks if name in rank] for name in names}
+        broken = [name for name, seen in reports.items() if not all(map(math.isfinite, seen))]
+        if broken:
+            terms = [name for name in broken if name.startswith("loss/")] or broken
+            raise JobError(
+                f"{', '.join(terms)} not finite at step {step}. Lower the learning rates, or use "
+                "a wider precision"
+            )
+        if not self._is_main:
+            return
+        row = {
+            name: seen[0] if len(set(seen)) == 1 else fmean(seen) for name, seen in reports.items()
+        }
+        (before, then), now = self._last, time.perf_counter()
+        row["throughput/steps_per_second"] = rate = (step - before) / (now - then)
+        row["throughput/images_per_second"] = rate * self._config.task.batch_size
+        self._last = step, now
+        self._folder.append_metrics({"step": step, **row})
+        self._progress.show({"step": step, **row})
+        self._tracker.log(step, row, {} if grid is None else {"images": grid})
+        if grid is not None:
+            grid.save(self.path / "grid.png")
+
+    def finish(self, results: Mapping[str, Any], lines: Mapping[str, str]) -> None:
+        """Write ``results`` to the summary, and close with ``lines`` and where everything is."""
+        if not self._is_main:
+            return
+        config, context = self._config, self._context
+        seconds = time.perf_counter() - self._started
+        self._summary = {
+            "task": config.task.name,
+            **results,
+            "steps": config.task.steps,
+            "seconds": round(seconds, 1),
+            "seed": config.seed,
+            "world_size": context.group.size,
+            "device": context.world.device.type,
+            "precision": context.precision.name,
+            "versions": {
+                "deepinv": deepinv.__version__,
+                "torch": str(torch.__version__),
+                "python": platform.python_version(),
+            },
+        }
+        self._folder.write_summary(self._summary)
+        self._closing.close()
+        files = ", ".join(sorted(path.name for path in self.path.iterdir() if path.is_file()))
+        places = {"results": self.path, "files": files, "wandb": self._tracker.location or "off"}
+        print(f"\nFinished {config.task.steps} steps in {seconds:.0f} s.")
+        for name, text in {**lines, **places}.items():
+            print(f"  {name:<9}{text}", flush=True)

@@ -1,0 +1,67 @@
+"""The job's one wandb run. It never prompts, and its failures never end the job."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from deepinv.config import Wandb
+
+
+class Tracker:
+    def __init__(self, options: Wandb, folder: Path, config: dict[str, Any]) -> None:
+        self._run: Any = None
+        self._failed = False
+        self.location: str | None = None
+        mode: Any = os.environ.get("WANDB_MODE", "auto") if options.mode == "auto" else options.mode
+        if mode == "disabled":
+            return
+        with self._guarded():
+            import wandb  # takes a second, which only rank 0 should pay
+
+            settings = wandb.Settings(silent=True, console="off")
+            start: dict[str, Any] = options.model_dump(exclude={"mode"})
+            start |= {"dir": folder, "config": config, "settings": settings}
+            if mode != "offline":
+                try:
+                    if wandb.login(prompt=False, verify=False):
+                        self._run = wandb.init(mode="online", **start)
+                    elif mode == "online":
+                        _warn("you are not logged in (run `wandb login`), so the run is offline")
+                except wandb.Error as error:
+                    _warn(f"cannot go online, so the run is offline: {error}")
+            self._run = self._run or wandb.init(mode="offline", **start)
+            offline = f"offline; upload with `wandb sync {Path(self._run.dir).parent}`"
+            self.location = offline if self._run.offline else self._run.url
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._failed:
+                _warn(f"{error}. The job goes on, and metrics.jsonl holds every figure")
+            self._failed = True
+
+    def log(self, step: int, values: Mapping[str, float], images: Mapping[str, Image]) -> None:
+        if self._run is not None and not self._failed:
+            with self._guarded():
+                import wandb
+
+                pictures = {name: wandb.Image(image) for name, image in images.items()}
+                self._run.log({**values, **pictures}, step=step, commit=True)
+
+    def finish(self, summary: Mapping[str, Any] | None) -> None:
+        """Close the run; without a summary, as failed."""
+        if self._run is not None:
+            with self._guarded():
+                self._run.summary.update(dict(summary or {}))
+                self._run.finish(exit_code=int(summary is None))
+
+
+def _warn(message: str) -> None:
+    print(f"warning: wandb: {message}", file=sys.stderr)

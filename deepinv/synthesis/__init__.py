@@ -1,0 +1,1 @@
+"""Make images that a trained model takes for its training data."""

@@ -1,0 +1,60 @@
+"""``task=pretrain``: train a teacher on real, labelled images."""
+
+from functools import lru_cache
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from deepinv.config import Config, Pretrain
+from deepinv.data.scoring import Score, accuracy
+from deepinv.distillation.training import Trainer
+from deepinv.models.weights import save_weights
+from deepinv.run.reporter import Reporter
+from deepinv.runtime.channels import widened
+from deepinv.runtime.context import Context
+from deepinv.synthesis.augment import jitter
+from deepinv.tasks.inputs import build_model, evaluation_images, read_images
+
+
+def run(config: Config, context: Context) -> None:
+    task = config.task
+    assert isinstance(task, Pretrain)
+    with context.world.together():
+        model = build_model("model", config.model.model_copy(update={"pretrained": False}), context)
+        images, labels = read_images("task.data", task.data, "train", model)
+        held_out = evaluation_images(config.eval, model)
+    shard, share = context.group.shard(task.batch_size), context.group.share(task.batch_size)
+
+    @lru_cache(maxsize=2)
+    def order(epoch: int) -> list[int]:
+        return context.draws.at("epoch", epoch).permutation(len(labels)).tolist()
+
+    with Reporter(config, context) as reporter:
+        trainer = Trainer(
+            model, context, steps=task.steps, lr=task.lr, weight_decay=task.weight_decay
+        )
+        for step in range(task.steps):
+            draws = context.begin("pretrain", step)
+            positions = range(step * task.batch_size, (step + 1) * task.batch_size)[shard]
+            chosen = [order(i // len(labels))[i % len(labels)] for i in positions]
+            batch = context.precision.place(images[chosen]) / 255
+            batch = jitter(batch, draws, shard, shift=task.shift, flip=task.flip)
+            with context.precision.autocast():
+                logits = widened(trainer.parallel(batch))
+            loss = (
+                F.cross_entropy(logits, labels[chosen].to(logits.device), reduction="sum") * share
+            )
+            trainer.update(step, loss)
+            if reporter.advance(step + 1):
+                values: dict[str, Tensor | float] = dict.fromkeys(
+                    ("loss", "loss/class"), loss.detach()
+                )
+                if reporter.evaluates(step + 1):
+                    values["accuracy"] = score = accuracy(
+                        model, held_out, context, config.eval.batch_size
+                    )
+                reporter.log(step + 1, values)
+        if context.world.is_main:
+            save_weights(model.network, reporter.path / "model.safetensors")
+        result = Score(score, len(held_out.labels), model.parameter_count())
+        reporter.finish(result._asdict(), {"model": str(result)})

@@ -1,0 +1,89 @@
+"""Run the command line, in this process or as a user does, and read what it wrote."""
+
+import gzip
+import json
+import os
+import struct
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+from deepinv import cli
+
+ROOT = Path(__file__).resolve().parents[1]
+SMALL = [
+    "task.steps=4",
+    "task.batch_size=7",
+    "log_every=1",
+    "synthesis.batch_size=5",
+    "synthesis.steps=2",
+    "synthesis.every=2",
+    "synthesis.warmup_rounds=1",
+    "jvp.every=2",
+]
+
+
+def train(folder, *overrides, export=False):
+    """The job in this process, or on this rank. Exporting is slow, so it is off unless asked."""
+    argv = ["train.py", f"output_dir='{folder}'", "wandb.mode=disabled", *overrides]
+    with mock.patch.object(sys, "argv", argv), mock.patch.dict(os.environ):
+        if export:
+            return cli.main()
+        with mock.patch("deepinv.tasks.distill.export_program"):
+            return cli.main()
+
+
+def launch(script, *args, cwd, ranks=None, gpus=False):
+    """A real command on loopback, by a user who has no terminal and no wandb login."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
+    env |= {"HOME": str(cwd), "NETRC": str(cwd / "none"), "WANDB_ERROR_REPORTING": "false"}
+    env |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
+    env |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return subprocess.run(
+        [sys.executable, *(torchrun if ranks else []), str(ROOT / script), *args],
+        cwd=cwd,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def shared_figures(folder):
+    """Every logged value that must not depend on the world size."""
+    own = ("replica/", "throughput/")
+    return [{k: v for k, v in row.items() if not k.startswith(own)} for row in metrics(folder)]
+
+
+def wandb_records(path):
+    """The records of a ``.wandb`` file, which is a LevelDB log after a 7-byte header."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, at, message = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) and left < 7:
+            at += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        message += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # a whole record, or the last fragment of one
+            yield Record.FromString(message)
+            message = b""
+
+
+def write_idx(path, values):
+    header = bytes([0, 0, 8, values.ndim]) + struct.pack(f">{values.ndim}I", *values.shape)
+    path.write_bytes(gzip.compress(header + values.byte().numpy().tobytes()))

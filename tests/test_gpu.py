@@ -1,0 +1,104 @@
+"""Real DataParallel, mixed devices and NCCL. One GPU is enough; more are used when present."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import deepinv
+from deepinv import FeatureStatistics
+from tests import reference as ref
+from tests.jobs import SMALL, launch, shared_figures, summary
+from tests.reference import close, gradients, network, randn
+from tests.test_jvp import LAYERS
+from tests.test_recording import Owner
+from tests.threads import race, replicate
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPUS = torch.cuda.device_count()
+
+
+def parallel(model):
+    return nn.DataParallel(model.cuda(), device_ids=[0, 1 % GPUS])
+
+
+@pytest.mark.parametrize("scope", ["global", "replica"])
+def test_statistics_under_data_parallel(scope):
+    model, plain = parallel(network().eval()), network().eval()
+    x = randn(7, 2, 3, 3).requires_grad_()
+    parts = [x] if scope == "global" else x.chunk(2)
+    expected = sum(len(part) * ref.statistics_loss(plain, part) for part in parts) / 7
+    with FeatureStatistics(model, scope=scope) as stats:
+        model(x.cuda())
+    assert len(stats.replica_losses()) == 2
+    assert stats.loss().device == torch.device("cuda", 0)
+    close(stats.loss(), expected)
+    close(
+        gradients(stats.loss(), [x, *model.parameters()]),
+        gradients(expected, [x, *plain.parameters()]),
+    )
+
+
+@pytest.mark.filterwarnings("ignore:Was asked to gather")
+def test_replicas_read_their_own_loss():
+    model, plain = parallel(Owner(network()).eval()), network().eval()
+    for step in range(50):
+        x = randn(8, 2, 3, 3, seed=step).requires_grad_()
+        losses = model(x.cuda())[1]
+        expected = torch.stack([ref.statistics_loss(plain, part) for part in x.chunk(2)])
+        close(losses, expected)
+        close(gradients(losses.sum(), [x]), gradients(expected.sum(), [x]))
+
+
+def test_replicas_on_mixed_devices():
+    model, x = network().eval(), randn(7, 2, 3, 3).requires_grad_()
+    on_gpu = replicate(model)
+    for layer in on_gpu.modules():
+        for table in (vars(layer), layer._buffers):
+            table.update({k: v.cuda() for k, v in table.items() if torch.is_tensor(v)})
+    with FeatureStatistics(model) as stats:
+        race(lambda: on_gpu(x[:4].cuda()), lambda: replicate(model)(x[4:]))
+    expected = ref.statistics_loss(model, x)
+    assert {key.device.type for key in stats.replica_losses()} == {"cpu", "cuda"}
+    assert all(key.device == loss.device for key, loss in stats.replica_losses().items())
+    close(stats.loss(), expected)
+    close(gradients(stats.loss(), [x]), gradients(expected, [x]))
+
+
+@pytest.mark.parametrize("space", ["input", "parameters"])
+def test_penalty_under_data_parallel(space):
+    model, plain, x = parallel(network().eval()), ref.primitive(network().eval()), randn(7, 2, 3, 3)
+    tangent = x.cos() if space == "input" else [randn(*w.shape) for w in plain.parameters()]
+    penalty, expected = (
+        deepinv.jvp_penalty(model, x.cuda(), tangent),
+        ref.penalty(plain, x, tangent),
+    )
+    close(penalty, expected)
+    close(gradients(penalty, model.parameters()), gradients(expected, plain.parameters()))
+
+
+@pytest.mark.parametrize("name", ["batch", "sync", "ours", "layer", "attention", "multihead"])
+def test_the_penalty_equals_the_cpu(name):
+    layers = nn.Sequential(nn.Conv2d(2, 4, 1), copy.deepcopy(LAYERS[name]), nn.Tanh())
+    results = []
+    for device in ("cuda", "cpu"):
+        model, x = ref.trained(copy.deepcopy(layers)).to(device), randn(3, 2, 4, 4).to(device)
+        penalty = deepinv.jvp_penalty(model, x, x.cos())
+        results.append((penalty, gradients(penalty + model(x).sum(), model.parameters())))
+    close(*results)
+
+
+def test_selfcheck_over_nccl(tmp_path):
+    result = launch("scripts/selfcheck.py", cwd=tmp_path, ranks=GPUS, gpus=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "on cuda agree" in result.stdout
+
+
+def test_the_job_over_nccl_equals_the_cpu(tmp_path):
+    for name, ranks in (("cuda", GPUS), ("cpu", None)):
+        overrides = [*SMALL, "precision=fp64", f"output_dir={name}"]
+        result = launch("train.py", *overrides, cwd=tmp_path, ranks=ranks, gpus=name == "cuda")
+        assert result.returncode == 0, result.stderr
+        assert summary(tmp_path / name)["device"] == name
+    close(shared_figures(tmp_path / "cuda"), shared_figures(tmp_path / "cpu"), 1e-6)
