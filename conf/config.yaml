@@ -19,7 +19,7 @@ statistics:
 
 jvp:
   kind: norm # norm of the student's Jacobian, match with the teacher's, or none
-  weight: 0.004
+  weight: 0.001
   every: 4 # the penalty runs on every k-th step, at k times the weight
 
 eval:

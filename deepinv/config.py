@@ -78,7 +78,7 @@ class Terms(Section):
 class Synthesis(Section):
     every: Count
     steps: Count
-    warmup_rounds: Count
+    warmup_rounds: Annotated[int, Field(strict=True, ge=0)]
     batch_size: Annotated[Count, Field(ge=2)]
     width: Count
     lr: Positive

@@ -1,6 +1,6 @@
 every: 25 # student steps between rounds; a round adds one batch to the pool
-steps: 10 # Adam steps in a round, on fresh latents and the generator
-warmup_rounds: 2 # rounds before the first, whose images are not kept
+steps: 16 # Adam steps in a round, on fresh latents and the generator
+warmup_rounds: 1 # rounds before the first, whose images are not kept
 batch_size: 64 # over all ranks
 width: 32 # the generator's channels
 lr: 0.01
@@ -11,4 +11,4 @@ terms:
   class:
     weight: 0.5
   disagreement:
-    weight: 1.0
+    weight: 0.2

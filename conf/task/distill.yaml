@@ -1,9 +1,9 @@
 name: distill
-steps: 3000 # student updates; the schedule scales to it
+steps: 2500 # student updates; the schedule scales to it
 batch_size: 64 # over all ranks
 lr: 0.01 # the peak of AdamW's schedule
 weight_decay: 0.02
-temperature: 3.0
+temperature: 6.0
 shift: 0.04 # images move by up to this share of their size, in synthesis too
 flip: true # mirror half of the images, in synthesis too
 mix: 0.5 # each image is blended with up to this much of another

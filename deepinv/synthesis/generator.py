@@ -34,6 +34,7 @@ class Generator(nn.Module):
                 nn.LeakyReLU(0.2, inplace=True),
             ]
         self.body = nn.Sequential(*layers, nn.ConvTranspose2d(width, channels, 4, 2, 1))
+        self.body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def restart(self, draws: Draws) -> list[Tensor]:
         """Draw fresh latents, keep the weights, and return the parameters that were redrawn."""

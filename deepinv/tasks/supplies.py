@@ -56,7 +56,8 @@ class SyntheticSupply(Supply):
         source = context.place(Generator(teacher.input_size, options.batch_size, options.width))
         weights = [weight for weight in source.parameters() if weight is not source.latents]
         groups = [{"params": weights}, {"params": [source.latents], "lr": options.latent_lr}]
-        optimiser = torch.optim.Adam(groups, options.lr, betas=(0.5, 0.99))  # type: ignore[arg-type]
+        # With less momentum, rounding errors grow some hundredfold per round instead of tenfold.
+        optimiser = torch.optim.Adam(groups, options.lr, betas=(0.8, 0.99))  # type: ignore[arg-type]
         augment = partial(jitter, shift=task.shift, flip=task.flip)
         self._synthesis = Synthesis(teacher, self._statistics, source, optimiser, augment, context)
         self._terms: dict[str, tuple[float, terms.Term]] = {
