@@ -30,6 +30,10 @@ def grads(model):
     return [weight.grad for weight in model.parameters()]
 
 
+def grads_or_zeros(model):
+    return [torch.zeros_like(w) if w.grad is None else w.grad for w in model.parameters()]
+
+
 def check_statistics(sizes, scope, kind):
     group, model, whole = subgroups[len(sizes)], network().eval(), batch(sizes).requires_grad_()
     parts = [whole] if scope == "global" else [part for part in whole.split(sizes) if len(part)]
@@ -99,7 +103,7 @@ def check_skipped_branch(divergence):
     close(stats.moments(), moments)
     close(stats.layer_losses(), losses)
     stats.loss().backward()
-    actual = [torch.zeros_like(w) if w.grad is None else w.grad for w in model.parameters()]
+    actual = grads_or_zeros(model)
     close([average(one) for one in actual], gradients(sum(losses.values()), model.parameters()))
 
 
@@ -188,7 +192,7 @@ def test_double_backward_and_torch_func(ranks, sizes):
 def check_training(terms, find_unused):
     sizes, twin, teacher = (5, 1, 0), ref.primitive(network()), network(seed=1).eval()
     model = DDP(convert_sync_batchnorm(network()), find_unused_parameters=find_unused)
-    stats = FeatureStatistics(model)
+    stats = FeatureStatistics(model.module if find_unused else model)
     optimisers = [torch.optim.SGD(one.parameters(), lr=0.05) for one in (model, twin)]
     for step in range(3):
         whole, tangent = batch(sizes, step), batch(sizes, step + 10)
@@ -199,8 +203,8 @@ def check_training(terms, find_unused):
                 expected += twin(whole).square().sum() / 6
             elif term == "statistics":
                 with stats:
-                    output = model(x)
-                loss += stats.loss() + 0 * output.sum()
+                    model(x)
+                loss += stats.loss()
                 expected += ref.statistics_loss(twin, whole)
             else:
                 guide = teacher if term == "match" else None
@@ -212,7 +216,7 @@ def check_training(terms, find_unused):
             twin.parameters(), gradients(expected, twin.parameters()), strict=True
         ):
             weight.grad = grad
-        close(grads(model), grads(twin))
+        close(grads_or_zeros(model), grads(twin))
         for optimiser in optimisers:
             optimiser.step()
             optimiser.zero_grad()

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import deepinv
 from tests import reference as ref
@@ -58,6 +59,10 @@ LAYERS = {
     "cross-entropy": Call(
         lambda x: F.cross_entropy(x, torch.ones(3, 4, 4).long(), reduction="none")
     ),
+    "numpy-names": Call(
+        lambda x: torch.softmax(x, axis=-1) + x.log_softmax(axis=2) + x.logsumexp(axis=0)
+    ),
+    "checkpoint": Call(lambda x, f: checkpoint(f, x.sin(), use_reentrant=False), nn.LayerNorm(4)),
     "hardsigmoid": nn.Hardsigmoid(),
     "hardsigmoid-in-place": nn.Hardsigmoid(inplace=True),
     "attention": attend(),
@@ -130,6 +135,48 @@ def test_the_penalty_trains_through_timm(name):
     options = {"img_size": 32} if "vit" in name else {}
     model = pytest.importorskip("timm").create_model(name, num_classes=3, **options).double()
     check_against_differences(model, randn(8, 3, 32, 32), step=1e-9, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("soft", [False, True])
+def test_cross_entropy_with_its_options(reduction, smoothing, soft):
+    target = randn(3, 4, 2).softmax(1) if soft else torch.tensor([[0, 3], [-100, 1], [2, 2]])
+    options = {"weight": randn(4).exp(), "reduction": reduction, "label_smoothing": smoothing}
+    model = Call(lambda x, f: F.cross_entropy(f(x), target, **options), nn.Conv1d(2, 4, 1))
+    check_against_differences(trained(model), randn(3, 2, 2))
+
+
+def test_a_normalisation_out_of_sight_raises_in_backward():
+    model = trained(
+        Call(lambda x, f: torch.native_layer_norm(f(x), [3], None, None, 0.1)[0], nn.Linear(3, 3))
+    )
+    penalty = deepinv.jvp_penalty(model, randn(4, 3))
+    with pytest.raises(RuntimeError, match="would be wrong"):
+        penalty.backward()
+
+
+def test_a_stock_normalisation_before_the_jvp_is_fine():
+    x = randn(4, 3).requires_grad_()
+    assert torch.autograd.gradcheck(
+        lambda x: deepinv.jvp_penalty(torch.sin, F.layer_norm(x, [3]), torch.ones(4, 3)), x
+    )
+
+
+def test_features_that_the_model_keeps_as_attributes():
+    class Keeping(nn.Module):
+        def forward(self, x):
+            self.features = 2 * x
+            return x
+
+    model, x = Keeping(), randn(4, 3)
+    close(deepinv.jvp(model, x, x, transform=lambda f, x: f(x) + model.features)[1], 3 * x)
+
+
+def test_a_parameter_direction_through_weight_norm():
+    model, x = trained(nn.utils.parametrizations.weight_norm(nn.Linear(3, 2))), randn(4, 3)
+    tangent = [randn(*weight.shape) for weight in model.parameters()]
+    close(deepinv.jvp(model, x, tangent), ref.jvp(model, x, tangent), 1e-7)
 
 
 def test_stock_forward_mode_is_wrong_through_batchnorm():

@@ -228,7 +228,7 @@ def test_input_of_a_stock_layer_overwritten_later_raises_as_it_does_in_pytorch()
     model = trained(Overwriting(nn.BatchNorm2d))
     with FeatureStatistics(model) as stats:
         model(batch())
-    with pytest.raises(RuntimeError, match="in-place"):
+    with pytest.raises(RuntimeError, match="inplace"):
         stats.loss().backward()
 
 

@@ -96,9 +96,12 @@ class Reshaping(nn.BatchNorm1d):
 
 
 @pytest.mark.parametrize("length", [3, 6])
-def test_a_subclass_with_channels_last(length):
+@pytest.mark.parametrize("convert", [lambda layer: layer, deepinv.convert_sync_batchnorm])
+def test_a_subclass_with_channels_last(length, convert):
     x = randn(4, length, 3)
-    close(recorded(trained(Transposing(3)), x).moments()[""], ref.moments(x.transpose(1, 2)))
+    close(
+        recorded(convert(trained(Transposing(3))), x).moments()[""], ref.moments(x.transpose(1, 2))
+    )
 
 
 def test_an_axis_that_cannot_be_told_names_the_layer():
@@ -107,10 +110,23 @@ def test_an_axis_that_cannot_be_told_names_the_layer():
 
 
 def test_input_given_by_keyword():
-    layer, x = trained(nn.BatchNorm1d(3)), randn(4, 3)
+    class Masked(nn.BatchNorm1d):
+        def forward(self, x, mask):
+            return super().forward(x) * mask
+
+    layer, x = trained(Masked(3)), randn(4, 3)
     with FeatureStatistics(layer) as stats:
-        layer(input=x)
+        layer(mask=x > 0, x=x)
     close(stats.moments()[""], ref.moments(x))
+
+
+def test_a_later_hook_that_changes_the_input():
+    layer, x = trained(nn.BatchNorm1d(3)), randn(4, 3)
+    stats = recorded(layer, x)
+    layer.register_forward_pre_hook(lambda _, args: 5 * args[0])
+    with stats:
+        layer(x)
+    close(stats.moments()[""], ref.moments(5 * x))
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

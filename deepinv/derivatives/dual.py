@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from deepinv.derivatives.mode import TrainableForwardMode
+from deepinv.derivatives.mode import TrainableForwardMode, guard_stock_norms
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, synchronize
 from deepinv.distributed.group import ProcessGroup
 from deepinv.runtime.modules import named_weights, shadow
 from deepinv.runtime.shared import dual_level, eager
 
 Transform = Callable[[Callable[..., Any], Tensor], Any]
+_SYNCHRONIZED = (nn.SyncBatchNorm, SyncBatchNorm)
 
 
 class DualPass(nn.Module):
@@ -48,16 +49,23 @@ class DualPass(nn.Module):
             for index, name in enumerate(self.names):
                 direction = getattr(self, f"direction{index}")
                 swaps[id(weights[name])] = forward_ad.make_dual(weights[name], direction)
-            model = shadow(self.model, swaps)
-            for layer in model.modules():
-                if isinstance(layer, nn.SyncBatchNorm | SyncBatchNorm):
-                    group = layer.process_group or process_group
-                    synchronize(layer, group, sync and getattr(layer, "sync", True))
+            model = self.model
+            synced = [one for one in model.modules() if isinstance(one, _SYNCHRONIZED)]
+            as_asked = sync and process_group is None
+            if swaps or not all(as_asked and isinstance(one, SyncBatchNorm) for one in synced):
+                model = shadow(model, swaps)
+                for layer in model.modules():
+                    if isinstance(layer, _SYNCHRONIZED):
+                        group = layer.process_group or process_group
+                        synchronize(layer, group, sync and getattr(layer, "sync", True))
+            first_node = torch.autograd._get_sequence_nr()
             # Copies, because a model may overwrite its input.
             x = x.clone() if tangent is None else forward_ad.make_dual(x.clone(), tangent.clone())
             with TrainableForwardMode(swaps):
                 output = model(x) if transform is None else transform(model, x)
-            return _unpack(output, needs_tangent=tangent is not None and x.numel() > 0)
+            values, tangents = _unpack(output, needs_tangent=tangent is not None and x.numel() > 0)
+        guard_stock_norms(values, tangents, first_node)
+        return values, tangents
 
 
 def _unpack(output: Any, needs_tangent: bool) -> tuple[Any, Any]:

@@ -10,25 +10,10 @@ from torch.utils._pytree import tree_map_only
 
 from deepinv.derivatives.directions import Tangent, by_parameter_name, matched
 from deepinv.derivatives.dual import DualPass, Transform
+from deepinv.distributed.ddp import tie
 from deepinv.distributed.group import ProcessGroup
 from deepinv.runtime.modules import shallow_copy
 from deepinv.runtime.shared import dual_level
-
-
-class _Tie(torch.autograd.Function):
-    """Puts parameters into the graph without giving them a gradient.
-
-    DDP waits for every parameter, and a tangent does not depend on all: not on the last bias.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.count = len(parameters)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, *[None] * ctx.count
 
 
 class _Function(nn.Module):
@@ -78,11 +63,12 @@ def push_forward(
 
 def _under_ddp(ddp: DistributedDataParallel, dual_pass: DualPass, inputs: Any) -> tuple[Any, Any]:
     """One forward pass in DDP's books, however often the transform calls the model."""
+    # A tangent does not depend on every parameter: not on the last bias, for one.
     trainable = [weight for weight in ddp.parameters() if weight.requires_grad]
     inputs, _ = ddp._pre_forward(*inputs)
     result = tree_map_only(
         Tensor,
-        lambda x: _Tie.apply(x, *trainable) if x.is_floating_point() else x,
+        lambda x: tie(x, trainable) if x.is_floating_point() else x,
         dual_pass(*inputs),
     )
     return ddp._post_forward(result)

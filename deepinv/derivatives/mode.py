@@ -1,5 +1,6 @@
 """Swap stock functions for their primitive forms while a jvp runs on this thread."""
 
+import re
 from collections.abc import Callable, Mapping
 from functools import cache
 from types import FunctionType
@@ -8,14 +9,16 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from deepinv.derivatives.batchnorm import update_buffers
 from deepinv.derivatives.primitives import FORMS
+from deepinv.runtime.saving import outside_checkpoints
 from deepinv.runtime.shared import in_func_transform
 
 # Written in Python around softmax. A mode sees the outer call only, unless it steps inside.
 _COMPOSITES = (F.multi_head_attention_forward, F.softmin, F.gumbel_softmax)
+_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
 
 
 @cache
@@ -51,9 +54,39 @@ class TrainableForwardMode(TorchFunctionMode):
         if func is Tensor.add_ and in_func_transform() and _is_counter(*args):
             update_buffers(lambda counter: counter.add_(1), args[0])
             return args[0]
-        return FORMS.get(func, func)(*args, **kwargs)
+        if func in FORMS:
+            func, kwargs = FORMS[func], {_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items()}
+        with outside_checkpoints():  # recomputation would run without tangents
+            return func(*args, **kwargs)
 
 
 def _is_counter(x: Tensor, step: object = None, *_: object) -> bool:
     """Whether this is BatchNorm's ``num_batches_tracked.add_(1)``."""
     return x.ndim == 0 and not x.is_floating_point() and type(step) is int and step == 1
+
+
+_STOCK_NORM = re.compile(r"(Batch|Layer|Group)Norm\w*Backward\d")
+
+
+def _refuse(_: Tensor) -> None:
+    raise RuntimeError(
+        "the gradient of this jvp would be wrong: a normalisation ran through TorchScript or "
+        "a native operator. Call it through torch.nn or torch.nn.functional"
+    )
+
+
+def guard_stock_norms(values: Any, tangents: Any, first_node: int) -> None:
+    """Forbid backward through ``tangents`` if a stock normalisation ran out of the mode's sight.
+
+    ``first_node`` is autograd's sequence number at the start of the pass.
+    """
+    waiting, seen = [x.grad_fn for x in tree_leaves(values) if isinstance(x, Tensor)], set()
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen and node._sequence_nr() >= first_node:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    if any(_STOCK_NORM.search(node.name()) for node in seen):
+        for tangent in tree_leaves(tangents):
+            if isinstance(tangent, Tensor) and tangent.requires_grad:
+                tangent.register_hook(_refuse)

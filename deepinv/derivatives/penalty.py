@@ -71,6 +71,8 @@ def jvp_penalty(
         ours, theirs = ([tuple(one.shape) for one in side] for side in (slopes, goals))
         if ours != theirs:
             raise ValueError(f"the model's outputs have shapes {ours}, the teacher's {theirs}")
+        if isinstance(tangent, Tensor) and not (x.requires_grad or tangent.requires_grad):
+            goals = [goal.detach() for goal in goals]
         slopes = [slope - goal.to(slope) for slope, goal in zip(slopes, goals, strict=True)]
     # Empty sums of the outputs give a zero gradient to parameters that move only the values.
     sums = [slope.square().sum() for slope in slopes]

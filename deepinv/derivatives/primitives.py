@@ -98,7 +98,7 @@ def _below_peak(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> tu
 
 
 def softmax(
-    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, **_: Any
+    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 3
 ) -> Tensor:
     x, dim = _below_peak(input, dim, dtype)
     powers = x.exp()
@@ -106,18 +106,45 @@ def softmax(
 
 
 def log_softmax(
-    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, **_: Any
+    input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 3
 ) -> Tensor:
     x, dim = _below_peak(input, dim, dtype)
     return (x - x.exp().sum(dim, keepdim=True).log()).to(dtype or input.dtype)
 
 
 def cross_entropy(
-    input: Tensor, target: Tensor, label_smoothing: float = 0.0, **options: Any
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
 ) -> Tensor:
-    if label_smoothing or target.is_floating_point():
-        return F.cross_entropy(input, target, label_smoothing=label_smoothing, **options)
-    return F.nll_loss(log_softmax(input, min(1, input.ndim - 1)), target, **options)
+    if size_average is not None or reduce is not None:
+        raise ValueError("under a jvp, cross_entropy takes reduction, not size_average or reduce")
+    axis = min(1, input.ndim - 1)
+    logs = log_softmax(widened(input), axis).movedim(axis, -1)
+    classes = logs.size(-1)
+    weight = logs.new_ones(classes) if weight is None else weight
+    if target.is_floating_point():
+        wanted, count = target.movedim(axis, -1), logs.new_tensor(logs[..., 0].numel())
+        losses = -(logs * weight * wanted).sum(-1)
+        kept = torch.ones_like(losses, dtype=torch.bool)
+    else:
+        kept = target != ignore_index
+        index = target.masked_fill(~kept, 0)
+        losses = -logs.gather(-1, index.unsqueeze(-1)).squeeze(-1) * weight[index]
+        count = (weight[index] * kept).sum()
+    if label_smoothing:
+        losses = (1 - label_smoothing) * losses - label_smoothing * (logs * weight).mean(-1)
+    losses = losses.masked_fill(~kept, 0)
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
@@ -171,6 +198,7 @@ _STOCK: dict[Callable[..., Tensor], tuple[Callable[..., Any], ...]] = {
     logsumexp: (torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp),
     cross_entropy: (F.cross_entropy,),
     glu: (F.glu,),
+    weight_norm: (torch._weight_norm,),
     hardsigmoid: (F.hardsigmoid,),
     attention: (F.scaled_dot_product_attention,),
 }

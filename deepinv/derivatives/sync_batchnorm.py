@@ -103,6 +103,7 @@ def _synchronized(base: Any) -> type:
 
     members = {
         "forward": forward,
+        "converted_from": base,
         "_check_input_dim": base._check_input_dim,
         "__init__": base.__init__,
         "__module__": __name__,

@@ -7,20 +7,19 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def wrapped(module: nn.Module) -> nn.Module | None:
-    """The module inside a parallel, compiled or checkpointing wrapper; otherwise ``None``."""
+def unwrap(module: nn.Module) -> nn.Module:
+    """The module inside any parallel, compiled or checkpointing wrappers."""
     if isinstance(module, nn.DataParallel | DistributedDataParallel):
-        return module.module
+        return unwrap(module.module)
     for name in ("_orig_mod", "_checkpoint_wrapped_module"):
         if name in module._modules:
-            return module._modules[name]
-    return None
+            return unwrap(module.get_submodule(name))
+    return module
 
 
 def named_layers(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Every module by every path to it, with no wrapper in the names."""
-    while (inner := wrapped(model)) is not None:
-        model = inner
+    model = unwrap(model)
     yield prefix, model
     for name, child in model._modules.items():
         if child is not None:

@@ -1,5 +1,6 @@
 """Forward hooks that hand each call of a layer to the recording it belongs to."""
 
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -22,10 +23,16 @@ class Hook:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.router is not None and self.layer is not None and self.router.open:
-            self.router.route(self.layer, module, args[0] if args else next(iter(kwargs.values())))
+            x = args[0] if args else kwargs[_input_name(self.layer.module)]
+            self.router.route(self.layer, module, x)
 
     def __reduce__(self) -> tuple[Callable[[], "Hook"], tuple[()]]:
         return Hook, ()
+
+
+def _input_name(module: nn.Module) -> str:
+    kind = getattr(module, "converted_from", type(module))
+    return list(inspect.signature(kind.forward).parameters)[1]
 
 
 def _remove_orphans(module: nn.Module) -> None:
@@ -63,6 +70,10 @@ class Router:
                     hook = Hook(self, layer)
                     handle = layer.module.register_forward_pre_hook(hook, with_kwargs=True)
                     self._hooked[key] = handle
+                # Hooks that were added since may change the layer's input.
+                table = layer.module._forward_pre_hooks
+                if not isinstance(next(reversed(table.values())), Hook):
+                    table[self._hooked[key].id] = table.pop(self._hooked[key].id)
 
     def detach(self, model: nn.Module) -> None:
         self.attach([])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from deepinv.runtime.modules import named_layers, shadow
 
 def has_running_statistics(module: nn.Module) -> bool:
     """True of all BatchNorm that tracks them, frozen kinds included, whatever their class."""
+    buffers = (getattr(module, name, None) for name in ("running_mean", "running_var"))
     return not isinstance(module, _InstanceNorm) and all(
-        isinstance(getattr(module, name, None), Tensor) for name in ("running_mean", "running_var")
+        isinstance(buffer, Tensor) and buffer.ndim > 0 for buffer in buffers
     )
 
 
@@ -28,9 +30,8 @@ class Layer:
 
     @property
     def channels(self) -> int:
-        if isinstance(self.module, _BatchNorm):
-            return self.module.num_features
-        return running_statistics(self.module).shape[1]
+        mean: Any = self.module.running_mean
+        return cast(_BatchNorm, self.module).num_features if mean is None else mean.numel()
 
     @property
     def eps(self) -> float:
@@ -39,7 +40,8 @@ class Layer:
 
     def channels_first(self, x: Tensor) -> Tensor:
         """``x`` as (N, C, ...), safe to keep until the backward pass."""
-        author = type(self.module).forward.__module__.partition(".")[0]
+        kind = getattr(self.module, "converted_from", type(self.module))
+        author = kind.forward.__module__.partition(".")[0]
         if isinstance(self.module, _BatchNorm) and author in ("torch", "timm", "deepinv"):
             if x.ndim < 2 or x.shape[1] != self.channels:
                 raise self._no_axis(x)

@@ -9,8 +9,10 @@ from types import TracebackType
 import torch
 from torch import Tensor, nn
 
+from deepinv.distributed.ddp import tie, watch_outputs
 from deepinv.distributed.group import Group, ProcessGroup
-from deepinv.runtime.shared import eager
+from deepinv.runtime.modules import unwrap
+from deepinv.runtime.shared import eager, is_transformed
 from deepinv.statistics.divergences import NAMED, Divergence
 from deepinv.statistics.hooks import Router
 from deepinv.statistics.layers import Layer, find_layers, running_statistics
@@ -24,7 +26,8 @@ class FeatureStatistics:
 
     This is the loss of DeepInversion (Yin et al. 2020, arXiv 1912.08795), merged exactly over
     DataParallel replicas and distributed ranks. Every rank must call ``loss()``, and
-    ``backward``, even with an empty shard. All get the same value, and after DDP's averaging
+    ``backward``, even with an empty shard. All get the same value if they hold the same running
+    statistics, and after DDP's averaging
     the parameter gradients are those of one process on the whole batch.
 
     Args:
@@ -114,7 +117,7 @@ class FeatureStatistics:
         recording = router.per_thread.latest = Recording(layers, self._targets)
         router.start(recording)
         try:
-            with eager.hold():
+            with eager.hold(), watch_outputs(unwrap(self._model), recording.ddp_outputs):
                 yield
         except BaseException:
             router.per_thread.latest = None
@@ -164,7 +167,9 @@ class FeatureStatistics:
     def loss(self) -> Tensor:
         """The weighted sum of the layers' divergences, on the caller's device."""
         reduction = self._reduction(for_gradient=True)
-        return reduction.merged.layer_losses.sum().to(reduction.dtype)
+        loss = reduction.merged.layer_losses.sum().to(reduction.dtype)
+        # Parameters after the last BatchNorm do not move the loss, but DDP waits for them.
+        return loss if is_transformed(loss) else tie(loss, self._recording().ddp_outputs)
 
     def moments(self) -> dict[str, Moments]:
         """Differentiable moments over all replicas and ranks, for each layer that saw values.

@@ -2,14 +2,13 @@
 
 import threading
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from deepinv.runtime.shared import in_func_transform
+from deepinv.runtime.saving import outside_checkpoints
 from deepinv.statistics.layers import Layer, device_of, running_statistics
 from deepinv.statistics.moments import Moments, measure
 
@@ -34,26 +33,6 @@ class Replica:
     tables: dict[str, object] = field(default_factory=dict)
 
 
-def _own_saved_tensors() -> AbstractContextManager[Any]:
-    """Keep what the moments save out of activation checkpointing, which would not recompute it.
-
-    PyTorch skips its check for in-place writes under saved-tensor hooks, so these repeat it.
-    """
-
-    def unpack(packed: tuple[Tensor, int]) -> Tensor:
-        tensor, version = packed
-        if tensor._version != version:
-            raise RuntimeError(
-                "the input of a BatchNorm layer was modified by an in-place operation before "
-                "the backward pass of its statistics"
-            )
-        return tensor
-
-    if in_func_transform() or not torch.is_grad_enabled():
-        return nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), unpack)
-
-
 class Recording:
     """One ``with`` block. Any thread may add to it."""
 
@@ -65,6 +44,7 @@ class Recording:
         self.cache: Any = None
         self.reentrant_layer: str | None = None
         self.contested = False
+        self.ddp_outputs: list[Tensor] = []
         self._graph_task = torch._C._current_graph_task_id()
         self._replicas: list[Replica] = []
         self._lock = threading.Lock()
@@ -75,7 +55,7 @@ class Recording:
             return  # a backward pass is recomputing a checkpointed segment
         # Forward mode is off only inside an autograd.Function, and in inference mode.
         in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        with _own_saved_tensors():
+        with outside_checkpoints():
             moments = measure(layer.channels_first(x))
         with self._lock:
             if in_function and self.grad_enabled and not torch.is_grad_enabled():
