@@ -13,6 +13,19 @@ seed: 0
 precision: auto # auto (today fp32), fp64, fp32, bf16, or fp16 with loss scaling
 log_every: 50 # in steps; the first and the last step are logged too
 
+# model= and student= choose a source: fashion, timm, torchvision, huggingface or custom.
+model: &network
+  name: null # the architecture or checkpoint, as the source calls it
+  factory: null # for custom: file.py:function or module:function
+  options: {} # keywords for the source or factory, as in +student.options.dropout=0.1
+  weights: null # a checkpoint, in place of the source's own weights
+  trust_pickle: false # true lets that checkpoint run code as it loads
+  input_size: null # [channels, height, width]. null, here and below: from the model's metadata
+  mean: null # per channel, of images in [0, 1]
+  std: null
+  classes: null # their names, in the order of the outputs
+student: *network
+
 statistics:
   scope: global # global: merge moments over ranks first. replica: average the ranks' losses
   divergence: kl # kl is scale-free. l2 is the paper's, and needs its weight tuned per model
@@ -23,7 +36,7 @@ jvp:
   every: 4 # the penalty runs on every k-th step, at k times the weight
 
 eval:
-  data: null # a folder with the t10k IDX files. null: the 1,000 bundled test images
+  data: null # a folder with the t10k IDX files. null: for model=fashion, 1,000 bundled ones
   every: 500 # steps between scores and image grids
   batch_size: 250 # per rank
 

@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import warnings
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -69,8 +68,6 @@ def _one_line(error: Exception) -> str:
 def main() -> None:
     sys.argv = [word for word in sys.argv if not re.fullmatch(r"--local[-_]rank=\d+", word)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or every rank prints Hydra's errors by itself
-    # PyTorch's forward mode sets off PyTorch's own deprecation warning.
-    warnings.filterwarnings("ignore", message=".*torch.jit.script.* is deprecated")
     # Ranks leave the group only after the message is out: torchrun kills all once one exits.
     with ExitStack() as stack:
         world = None

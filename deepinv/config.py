@@ -35,11 +35,17 @@ class Section(BaseModel):
 
 
 class Model(Section):
-    source: Literal["fashion"]
-    name: Literal["teacher", "student"]
+    source: Literal["fashion", "timm", "torchvision", "huggingface", "custom"]
+    name: str | None
+    factory: str | None
+    options: dict[str, Any]
     pretrained: StrictBool
     weights: Location | None
-    dropout: Annotated[Weight, Field(lt=1)]
+    trust_pickle: StrictBool
+    input_size: tuple[Count, Count, Count] | None
+    mean: Annotated[list[Number], Field(min_length=1)] | None
+    std: Annotated[list[Positive], Field(min_length=1)] | None
+    classes: Annotated[list[str], Field(min_length=2)] | None
 
 
 class Training(Section):

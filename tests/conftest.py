@@ -1,9 +1,11 @@
+import re
+
 import pytest
 import torch
 
 from deepinv.data.idx import read_idx
 from deepinv.models import fashion
-from tests.jobs import write_idx
+from tests.jobs import train, write_idx
 from tests.ranks import Ranks
 
 
@@ -30,3 +32,16 @@ def idx_folder(tmp_path):
         write_idx(folder / f"{split}-images-idx3-ubyte.gz", images[:40, 0])
         write_idx(folder / f"{split}-labels-idx1-ubyte.gz", labels[:40])
     return folder
+
+
+@pytest.fixture
+def refused(tmp_path, capsys):
+    def check(message, *overrides):
+        with pytest.raises(SystemExit) as exit:
+            train(tmp_path / "run", *overrides)
+        assert exit.value.code == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert re.search(message, line), line
+        assert not (tmp_path / "run").exists()
+
+    return check

@@ -9,7 +9,17 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import torch
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
 from deepinv import cli
+from deepinv.config import parse
+from deepinv.distributed.group import Group
+from deepinv.distributed.launch import World
+from deepinv.runtime.context import Context
+from deepinv.runtime.draws import Draws
+from deepinv.runtime.precision import Precision
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = [
@@ -87,3 +97,13 @@ def wandb_records(path):
 def write_idx(path, values):
     header = bytes([0, 0, 8, values.ndim]) + struct.pack(f">{values.ndim}I", *values.shape)
     path.write_bytes(gzip.compress(header + values.byte().numpy().tobytes()))
+
+
+def composed(*overrides):
+    with initialize_config_dir(str(cli.config_folder()), version_base="1.3"):
+        return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
+
+
+def cpu_context():
+    cpu = torch.device("cpu")
+    return Context(World(Group(), cpu), Precision("fp32", cpu), Draws(0))

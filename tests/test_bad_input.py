@@ -15,19 +15,6 @@ from tests.jobs import SMALL, launch, metrics, summary, train, write_idx
 from tests.reference import close
 
 
-@pytest.fixture
-def refused(tmp_path, capsys):
-    def check(message, *overrides):
-        with pytest.raises(SystemExit) as exit:
-            train(tmp_path / "run", *overrides)
-        assert exit.value.code == 2
-        (line,) = capsys.readouterr().err.splitlines()
-        assert re.search(message, line), line
-        assert not (tmp_path / "run").exists()
-
-    return check
-
-
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -54,7 +41,14 @@ def refused(tmp_path, capsys):
         ("eval.data=/no/such/folder", "eval.data: .*/no/such/folder"),
         ("model.weights=/no/such/file", "/no/such/file"),
         (f"student.weights={fashion.TEACHER_WEIGHTS}", "does not fit.*stage4"),
-        ("student.pretrained=true", "student.pretrained=true"),
+        ("student.pretrained=true", "student.name=student: pretrained=true"),
+        ("model.pretrained=false", "still 0 and 1"),
+        ("model.std=[0]", "model.std.0=0: .* greater than 0"),
+        ("model.mean=[0,0]", "does not fit 1 input channel"),
+        ("model.input_size=[1,9,9]", r"model cannot classify images of size \[1, 9, 9\]"),
+        ("model.classes=[a,b]", "10 outputs, but model.classes names 2"),
+        ("model=custom", "needs model.factory"),
+        ("student=timm", "needs student.name"),
         ("task.control=real", "task.control=real with task.data=null"),
         ("task.data=/some/folder", "task.control=none with task.data"),
     ],

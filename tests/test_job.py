@@ -7,31 +7,29 @@ import re
 import pytest
 import torch
 import yaml
-from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
 from PIL import Image
 from safetensors.torch import load_file
 
 from deepinv import cli
 from deepinv.config import parse
 from deepinv.data.idx import read_idx
-from deepinv.distributed.group import Group
-from deepinv.distributed.launch import World
 from deepinv.models import fashion
 from deepinv.models.weights import load_weights
-from deepinv.runtime.context import Context
-from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Precision
 from deepinv.tasks import distill
-from tests.jobs import SMALL, launch, metrics, shared_figures, summary, train, wandb_records
+from tests.jobs import (
+    SMALL,
+    composed,
+    cpu_context,
+    launch,
+    metrics,
+    shared_figures,
+    summary,
+    train,
+    wandb_records,
+)
 from tests.reference import close
 
 TERMS = ["statistics", "class", "disagreement", "distillation", "jvp"]
-
-
-def composed(*overrides):
-    with initialize_config_dir(str(cli.config_folder()), version_base="1.3"):
-        return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
 
 
 @pytest.fixture(scope="module")
@@ -179,7 +177,7 @@ def test_replica_scope_averages_the_ranks_by_sample_count(ranks, tmp_path):
 
 def test_dropout_repeats_on_one_world_size(ranks, one_rank, tmp_path):
     for name in "ab":
-        ranks.run(train, tmp_path / name, *SMALL, "precision=fp64", "student.dropout=0.5")
+        ranks.run(train, tmp_path / name, *SMALL, "precision=fp64", "+student.options.dropout=0.5")
     assert shared_figures(tmp_path / "a") == shared_figures(tmp_path / "b")
     assert metrics(tmp_path / "a")[0]["loss"] != pytest.approx(metrics(one_rank)[0]["loss"])
 
@@ -199,13 +197,12 @@ def test_pretraining_on_any_world_size_makes_a_teacher(ranks, tmp_path, idx_fold
 
 def test_a_teacher_in_train_mode_is_left_as_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr(distill, "export_program", lambda *_: None)
-    teacher, cpu = fashion.build("teacher").train(), torch.device("cpu")
+    teacher = fashion.build("teacher").train()
     load_weights(teacher.network, fashion.TEACHER_WEIGHTS)
     teacher.network.stage2.eval().requires_grad_(False)
     before = copy.deepcopy(teacher)
     config = composed(*SMALL, f"output_dir={tmp_path}", "wandb.mode=disabled", "jvp.kind=match")
-    context = Context(World(Group(), cpu), Precision("fp32", cpu), Draws(0))
-    distill.distil(teacher, fashion.build("student"), config, context)
+    distill.distil(teacher, fashion.build("student"), config, cpu_context())
     close(teacher.state_dict(), before.state_dict(), 0)
     for ours, theirs in zip(teacher.modules(), before.modules(), strict=True):
         assert (type(ours), ours.training) == (type(theirs), theirs.training)

@@ -1,6 +1,3 @@
-defaults:
-  - /model@_here_: fashion
-  - _self_
-
+source: fashion
 name: student
 pretrained: false

@@ -12,19 +12,28 @@ from deepinv.runtime.modules import frozen
 
 
 class Score(NamedTuple):
-    accuracy: float
+    accuracy: float | None
     eval_images: int
     parameters: int
 
     def __str__(self) -> str:
-        return (
-            f"{self.accuracy:.2f}% on {self.eval_images:,} images, {self.parameters:,} parameters"
-        )
+        size = f"{self.parameters:,} parameters"
+        if self.accuracy is None:
+            return f"not scored, for lack of eval.data; {size}"
+        return f"{self.accuracy:.2f}% on {self.eval_images:,} images, {size}"
+
+    def figures(self) -> dict[str, float]:
+        return {} if self.accuracy is None else {"accuracy": self.accuracy}
 
 
 @torch.no_grad()
-def accuracy(model: nn.Module, data: LabelledImages, context: Context, batch_size: int) -> float:
-    """The percentage that ``model`` gets right. Every rank must call this."""
+def score(
+    model: nn.Module, data: LabelledImages | None, context: Context, batch_size: int
+) -> Score:
+    """The percentage that ``model`` gets right, and its size. Every rank must call this."""
+    parameters = sum(weight.numel() for weight in model.parameters())
+    if data is None:
+        return Score(None, 0, parameters)
     shard, device = context.group.shard(len(data.labels)), context.world.device
     batches = (column[shard].split(batch_size) for column in data)
     correct = torch.zeros(1, dtype=torch.long, device=device)
@@ -32,4 +41,5 @@ def accuracy(model: nn.Module, data: LabelledImages, context: Context, batch_siz
         for images, labels in zip(*batches, strict=True):
             logits = model(context.precision.place(images) / 255)
             correct += (logits.argmax(1) == labels.to(device)).sum()
-    return 100 * int(gather(correct, context.group).sum()) / len(data.labels)
+    count = len(data.labels)
+    return Score(100 * int(gather(correct, context.group).sum()) / count, count, parameters)

@@ -1,9 +1,26 @@
 """A network together with what is needed to feed it and to read its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from deepinv.errors import JobError
+
+
+def _logits(output: Any) -> Tensor:
+    """The logits among a network's outputs: so named, alone in a dict, or first in a tuple."""
+    logits = getattr(output, "logits", output)
+    if isinstance(logits, Mapping):
+        logits = next(iter(logits.values())) if len(logits) == 1 else logits.get("logits")
+    elif isinstance(logits, tuple | list):
+        logits = logits[0]
+    if not isinstance(logits, Tensor):
+        raise JobError(f"its output, a {type(output).__name__}, has no tensor called logits")
+    if logits.ndim != 2 or logits.shape[1] < 2:
+        raise JobError(f"its output has shape {tuple(logits.shape)}, not (images, 2+ classes)")
+    return logits
 
 
 class Classifier(nn.Module):
@@ -26,7 +43,4 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network((images - self.mean) / self.std)
-
-    def parameter_count(self) -> int:
-        return sum(weight.numel() for weight in self.parameters())
+        return _logits(self.network((images - self.mean) / self.std))

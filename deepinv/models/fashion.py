@@ -11,6 +11,7 @@ from deepinv.models.classifier import Classifier
 _ASSETS = Path(__file__).resolve().parents[1] / "assets"
 TEACHER_WEIGHTS = _ASSETS / "fashion-teacher.safetensors"
 TEST_IMAGES = _ASSETS / "fashion-test"
+MEAN, STD = [0.286], [0.353]
 CLASSES = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
     "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
@@ -54,8 +55,11 @@ def _student(dropout: float) -> OrderedDict[str, nn.Module]:
     )
 
 
+NETWORKS = {"teacher": _teacher, "student": _student}
+
+
 def build(name: str, dropout: float = 0.0) -> Classifier:
-    """The ``"teacher"`` or the ``"student"``, with random weights."""
-    network = nn.Sequential({"teacher": _teacher, "student": _student}[name](dropout))
+    """One of ``NETWORKS``, with random weights."""
+    network = nn.Sequential(NETWORKS[name](dropout))
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Classifier(network, (1, 28, 28), mean=[0.286], std=[0.353], classes=CLASSES)
+    return Classifier(network, (1, 28, 28), MEAN, STD, CLASSES)

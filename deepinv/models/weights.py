@@ -1,13 +1,14 @@
-"""Read and write weights as safetensors, which hold no code."""
+"""Fit a checkpoint's tensors to a network, and save a network's own."""
 
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import nn
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from deepinv.errors import JobError
+from deepinv.models.checkpoints import read_checkpoint
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
@@ -17,11 +18,64 @@ def save_weights(network: nn.Module, path: Path) -> None:
     )
 
 
-def load_weights(network: nn.Module, path: Path) -> None:
+def _without(key: str, wrappers: Collection[str]) -> str:
+    return ".".join(part for part in key.split(".") if part not in wrappers)
+
+
+def _readings(saved: dict[str, Tensor], names: Collection[str]) -> Iterator[dict[str, Tensor]]:
+    """``saved`` under the network's ``names``, by ever freer readings of its keys.
+
+    Wrappers are dropped from both sides, so a layer that is really called ``module`` still meets
+    its tensors. A reading under which two keys would become one is skipped.
+    """
+    for wrappers in ((), ("_orig_mod",), ("_orig_mod", "module")):
+        own = {_without(name, wrappers): name for name in names}
+        state = {_without(key, wrappers): tensor for key, tensor in saved.items()}
+        while (len(own), len(state)) == (len(names), len(saved)):
+            yield {own.get(key, key): tensor for key, tensor in state.items()}
+            if len({key.partition(".")[0] for key in state}) > 1 or any(
+                "." not in k for k in state
+            ):
+                break
+            state = {key.partition(".")[2]: tensor for key, tensor in state.items()}
+
+
+def _faults(state: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, list[str]]:
+    filled = {id(own[key]) for key in state if key in own}  # one name suffices for a tied tensor
+    faults = {
+        "missing": [key for key, tensor in own.items() if id(tensor) not in filled],
+        "surplus": [key for key in state if key not in own],
+        "misshapen": [
+            f"{key} {tuple(tensor.shape)} for {tuple(own[key].shape)}"
+            for key, tensor in state.items()
+            if key in own and tensor.shape != own[key].shape
+        ],
+    }
+    return {kind: keys for kind, keys in faults.items() if keys}
+
+
+def _weights_only(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Without BatchNorm's step counters, which old checkpoints and frozen layers lack."""
+    return {
+        key: tensor
+        for key, tensor in state.items()
+        if isinstance(tensor, Tensor) and not key.endswith("num_batches_tracked")
+    }
+
+
+def load_weights(
+    network: nn.Module, path: Path, *, trust: bool = False, opt_in: str = "trust"
+) -> None:
     """Fill every tensor of ``network`` from ``path``, or name the file and what does not fit."""
-    try:
-        network.load_state_dict(load_file(path))
-    except (OSError, SafetensorError) as error:
-        raise JobError(f"cannot read {path} as safetensors: {error}") from error
-    except RuntimeError as error:
-        raise JobError(f"{path} does not fit the model. {' '.join(str(error).split())}") from error
+    own = _weights_only(network.state_dict(keep_vars=True))
+    saved = _weights_only(read_checkpoint(path, trust=trust, opt_in=opt_in))
+    state = min(_readings(saved, own), key=lambda one: sum(map(len, _faults(one, own).values())))
+    if faults := _faults(state, own):
+        lists = [
+            f"{len(keys)} {kind}: {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}"
+            for kind, keys in faults.items()
+        ]
+        raise JobError(f"{path} does not fit the model. {'; '.join(lists)}")
+    with torch.no_grad():
+        for key, tensor in state.items():
+            own[key].copy_(tensor)

@@ -2,8 +2,10 @@
 
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -39,7 +41,16 @@ class SharedMode:
         return threading.get_ident() in self.holders
 
 
+@cache
+def _load_forward_rules() -> None:
+    """PyTorch loads these at the first dual tensor, and warns about its own use of TorchScript."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*torch.jit.script")
+        forward_ad._maybe_load_decompositions()
+
+
 def _open_level() -> AbstractContextManager[Any]:
+    _load_forward_rules()
     return forward_ad.dual_level() if forward_ad._current_level < 0 else nullcontext()
 
 

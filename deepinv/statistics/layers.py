@@ -85,6 +85,12 @@ def running_statistics(module: nn.Module) -> Tensor:
     return torch.stack(buffers).detach().flatten(1)
 
 
+def are_untrained(layers: list[Layer]) -> bool:
+    """Whether there are layers, and their running statistics are all still 0 and 1."""
+    held = (running_statistics(layer.module) for layer in layers)
+    return bool(layers) and all((mean == 0).all() and (var == 1).all() for mean, var in held)
+
+
 def device_of(module: nn.Module) -> torch.device:
     tensors = (*module.buffers(), *module.parameters())
     return tensors[0].device if tensors else torch.device("cpu")

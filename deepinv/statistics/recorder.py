@@ -15,7 +15,7 @@ from deepinv.runtime.modules import unwrap
 from deepinv.runtime.shared import eager, is_transformed
 from deepinv.statistics.divergences import NAMED, Divergence
 from deepinv.statistics.hooks import Router
-from deepinv.statistics.layers import Layer, find_layers, running_statistics
+from deepinv.statistics.layers import Layer, are_untrained, find_layers
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.recording import Recording, ReplicaKey
 from deepinv.statistics.reduction import Reduction
@@ -98,8 +98,7 @@ class FeatureStatistics:
                 )
 
     def _warn_if_untrained(self, layers: list[Layer]) -> None:
-        held = [running_statistics(one.module) for one in layers if one.name not in self._targets]
-        if held and all((mean == 0).all() and (var == 1).all() for mean, var in held):
+        if are_untrained([layer for layer in layers if layer.name not in self._targets]):
             warnings.warn(
                 "all running statistics are still 0 and 1, so the model has seen no data. "
                 "Were its trained weights loaded?",

@@ -6,9 +6,10 @@ from functools import partial
 from torch import Tensor
 
 from deepinv.config import Config, Distill
-from deepinv.data.scoring import Score, accuracy
+from deepinv.data.scoring import score
 from deepinv.distillation.objective import Objective
 from deepinv.distillation.training import Trainer
+from deepinv.errors import blaming
 from deepinv.models.classifier import Classifier
 from deepinv.models.export import export_program
 from deepinv.models.weights import save_weights
@@ -16,14 +17,15 @@ from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
 from deepinv.runtime.modules import frozen
 from deepinv.synthesis.augment import jitter
-from deepinv.tasks.inputs import build_model, evaluation_images
+from deepinv.tasks.images import evaluation_images
+from deepinv.tasks.models import build_model
 from deepinv.tasks.supplies import Supply, SyntheticSupply, control_supply
 
 
 def run(config: Config, context: Context) -> None:
     with context.world.together():
         teacher = build_model("model", config.model, context)
-        student = build_model("student", config.student, context)
+        student = build_model("student", config.student, context, teacher)
     distil(teacher, student, config, context)
 
 
@@ -32,9 +34,9 @@ def distil(teacher: Classifier, student: Classifier, config: Config, context: Co
     task = config.task
     assert isinstance(task, Distill)
     with context.world.together():
-        held_out = evaluation_images(config.eval, teacher)
+        held_out = evaluation_images(config, teacher)
         control = control_supply(task, teacher, context)
-    score = partial(accuracy, data=held_out, context=context, batch_size=config.eval.batch_size)
+    evaluate = partial(score, data=held_out, context=context, batch_size=config.eval.batch_size)
     supply = control or SyntheticSupply(teacher, student, config, context)
     jvp = config.jvp
     objective = Objective(teacher, task.temperature, jvp.kind, jvp.weight, jvp.every)
@@ -59,17 +61,16 @@ def distil(teacher: Classifier, student: Classifier, config: Config, context: Co
                 values |= supply.figures()
                 grid = None
                 if reporter.evaluates(step + 1):
-                    values["accuracy"] = final = score(student)
+                    ours = evaluate(student)
+                    values |= ours.figures()
                     grid = supply.grid() if context.world.is_main else None
                 reporter.log(step + 1, values, grid)
-        if context.world.is_main:
-            save_weights(student.network, reporter.path / "student.safetensors")
-            export_program(student, reporter.path / "student.pt2")
-        count = len(held_out.labels)
-        ours, theirs = (
-            Score(final, count, student.parameter_count()),
-            Score(score(teacher), count, teacher.parameter_count()),
-        )
+        with context.world.together():
+            if context.world.is_main:
+                save_weights(student.network, reporter.path / "student.safetensors")
+                with blaming("student.safetensors is saved, but torch.export failed"):
+                    export_program(student, reporter.path / "student.pt2")
+        theirs = evaluate(teacher)
         results = {"teacher_accuracy": theirs.accuracy, "teacher_parameters": theirs.parameters}
         label = "" if control is None else f" (control: trained on {task.control} images)"
         reporter.finish(

@@ -6,14 +6,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from deepinv.config import Config, Pretrain
-from deepinv.data.scoring import Score, accuracy
+from deepinv.data.scoring import score
 from deepinv.distillation.training import Trainer
 from deepinv.models.weights import save_weights
 from deepinv.run.reporter import Reporter
 from deepinv.runtime.channels import widened
 from deepinv.runtime.context import Context
 from deepinv.synthesis.augment import jitter
-from deepinv.tasks.inputs import build_model, evaluation_images, read_images
+from deepinv.tasks.images import evaluation_images, read_images
+from deepinv.tasks.models import build_model
 
 
 def run(config: Config, context: Context) -> None:
@@ -22,7 +23,7 @@ def run(config: Config, context: Context) -> None:
     with context.world.together():
         model = build_model("model", config.model.model_copy(update={"pretrained": False}), context)
         images, labels = read_images("task.data", task.data, "train", model)
-        held_out = evaluation_images(config.eval, model)
+        held_out = evaluation_images(config, model)
     shard, share = context.group.shard(task.batch_size), context.group.share(task.batch_size)
 
     @lru_cache(maxsize=2)
@@ -50,11 +51,9 @@ def run(config: Config, context: Context) -> None:
                     ("loss", "loss/class"), loss.detach()
                 )
                 if reporter.evaluates(step + 1):
-                    values["accuracy"] = score = accuracy(
-                        model, held_out, context, config.eval.batch_size
-                    )
+                    result = score(model, held_out, context, config.eval.batch_size)
+                    values |= result.figures()
                 reporter.log(step + 1, values)
         if context.world.is_main:
             save_weights(model.network, reporter.path / "model.safetensors")
-        result = Score(score, len(held_out.labels), model.parameter_count())
         reporter.finish(result._asdict(), {"model": str(result)})

@@ -14,12 +14,13 @@ from deepinv.models.classifier import Classifier
 from deepinv.run.pictures import class_grid
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
+from deepinv.statistics.layers import are_untrained, find_layers
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.synthesis import terms
 from deepinv.synthesis.augment import jitter
 from deepinv.synthesis.generator import Generator
 from deepinv.synthesis.loop import Synthesis, balanced_labels
-from deepinv.tasks.inputs import read_images
+from deepinv.tasks.images import read_images
 
 
 class Supply:
@@ -40,6 +41,20 @@ class Supply:
         pass
 
 
+def _recorder(teacher: Classifier, config: Config) -> FeatureStatistics:
+    try:
+        layers = find_layers(teacher.network, ())
+    except ValueError as error:
+        raise JobError(f"model: {error}") from error
+    if are_untrained(layers):
+        raise JobError(
+            "model: all running statistics are still 0 and 1, so it remembers nothing. Give "
+            "model.weights, or model.pretrained=true"
+        )
+    options = config.statistics
+    return FeatureStatistics(teacher.network, divergence=options.divergence, scope=options.scope)
+
+
 class SyntheticSupply(Supply):
     """A replay pool that gains a batch from the generator every few steps."""
 
@@ -49,9 +64,7 @@ class SyntheticSupply(Supply):
         task, options = config.task, config.synthesis
         assert isinstance(task, Distill)
         self._options, self._classes, self._rank = options, teacher.classes, context.group.rank
-        self._statistics = FeatureStatistics(
-            teacher.network, divergence=config.statistics.divergence, scope=config.statistics.scope
-        )
+        self._statistics = _recorder(teacher, config)
         context.draws.at("weights", "generator").seed_torch()
         source = context.place(Generator(teacher.input_size, options.batch_size, options.width))
         weights = [weight for weight in source.parameters() if weight is not source.latents]
