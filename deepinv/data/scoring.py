@@ -39,7 +39,7 @@ def score(
     correct = torch.zeros(1, dtype=torch.long, device=device)
     with frozen(model):
         for images, labels in zip(*batches, strict=True):
-            logits = model(context.precision.place(images) / 255)
+            logits = model(context.precision.from_bytes(images))
             correct += (logits.argmax(1) == labels.to(device)).sum()
     count = len(data.labels)
     return Score(100 * int(gather(correct, context.group).sum()) / count, count, parameters)

@@ -23,6 +23,10 @@ class Precision:
     def place(self, x: Tensor) -> Tensor:
         return x.to(self.device, self.dtype)
 
+    def from_bytes(self, images: Tensor) -> Tensor:
+        """Stored images as models take them: placed, and in [0, 1]."""
+        return self.place(images) / 255
+
     def autocast(self) -> torch.autocast:
         # Cached casts made under no_grad would cut a later pass off from the weights.
         half = _HALF.get(self.name)

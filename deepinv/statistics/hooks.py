@@ -23,16 +23,15 @@ class Hook:
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self.router is not None and self.layer is not None and self.router.open:
-            x = args[0] if args else kwargs[_input_name(self.layer.module)]
+            x = args[0] if args else kwargs[_input_name(self.layer)]
             self.router.route(self.layer, module, x)
 
     def __reduce__(self) -> tuple[Callable[[], "Hook"], tuple[()]]:
         return Hook, ()
 
 
-def _input_name(module: nn.Module) -> str:
-    kind = getattr(module, "converted_from", type(module))
-    return list(inspect.signature(kind.forward).parameters)[1]
+def _input_name(layer: Layer) -> str:
+    return list(inspect.signature(layer.forward).parameters)[1]
 
 
 def _remove_orphans(module: nn.Module) -> None:

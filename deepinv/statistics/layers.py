@@ -1,6 +1,6 @@
 """Find a model's BatchNorm layers, and the channel axis of what they are given."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -38,10 +38,14 @@ class Layer:
         # DETR's frozen layers keep 1e-5 inside their forward. With 0, a dead channel is infinite.
         return float(getattr(self.module, "eps", 1e-5)) or 1e-12
 
+    @property
+    def forward(self) -> Callable[..., Any]:
+        """The ``forward`` that the layer's author wrote, also after conversion to SyncBatchNorm."""
+        return getattr(self.module, "converted_from", type(self.module)).forward
+
     def channels_first(self, x: Tensor) -> Tensor:
         """``x`` as (N, C, ...), safe to keep until the backward pass."""
-        kind = getattr(self.module, "converted_from", type(self.module))
-        author = kind.forward.__module__.partition(".")[0]
+        author = self.forward.__module__.partition(".")[0]
         if isinstance(self.module, _BatchNorm) and author in ("torch", "timm", "deepinv"):
             if x.ndim < 2 or x.shape[1] != self.channels:
                 raise self._no_axis(x)

@@ -38,7 +38,7 @@ def run(config: Config, context: Context) -> None:
             draws = context.begin("pretrain", step)
             positions = range(step * task.batch_size, (step + 1) * task.batch_size)[shard]
             chosen = [order(i // len(labels))[i % len(labels)] for i in positions]
-            batch = context.precision.place(images[chosen]) / 255
+            batch = context.precision.from_bytes(images[chosen])
             batch = jitter(batch, draws, shard, shift=task.shift, flip=task.flip)
             with context.precision.autocast():
                 logits = widened(trainer.parallel(batch))

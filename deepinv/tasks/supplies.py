@@ -128,7 +128,7 @@ class RealSupply(Supply):
         self._images, self._precision = images, context.precision
 
     def sample(self, draws: Draws, shard: slice) -> Tensor:
-        return self._precision.place(self._images[draws.integers(shard, len(self._images))]) / 255
+        return self._precision.from_bytes(self._images[draws.integers(shard, len(self._images))])
 
 
 def control_supply(task: Distill, teacher: Classifier, context: Context) -> Supply | None:
