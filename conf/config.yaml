@@ -1,19 +1,21 @@
 # Every key is checked against deepinv/config.py before any work starts.
 defaults:
   - _self_
+  - synthesis: generator
   - task: distill
   - model: fashion
   - student: fashion
-  - synthesis: generator
+  - verifier: none
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
 output_dir: null # null: a new folder under outputs/
 seed: 0
-precision: auto # auto (today fp32), fp64, fp32, bf16, or fp16 with loss scaling
+precision: auto # fp64, fp32, bf16, or fp16. auto: fp32, but to invert, bf16 if the hardware has it
 log_every: 50 # in steps; the first and the last step are logged too
 
-# model= and student= choose a source: fashion, timm, torchvision, huggingface or custom.
+# model=, student= and verifier= choose a source: fashion, timm, torchvision, huggingface or custom.
 model: &network
   name: null # the architecture or checkpoint, as the source calls it
   factory: null # for custom: file.py:function or module:function
@@ -24,11 +26,16 @@ model: &network
   mean: null # per channel, of images in [0, 1]
   std: null
   classes: null # their names, in the order of the outputs
+  crop: null # the central share of a photograph to score on, if it needs resizing
 student: *network
+verifier: *network # judges task=invert's images, and has no part in making them
 
 statistics:
   scope: global # global: merge moments over ranks first. replica: average the ranks' losses
   divergence: kl # kl is scale-free. l2 is the paper's, and needs its weight tuned per model
+  first_layer_weight: 1.0
+  targets: null # moments that task=inspect saved, in place of the running statistics
+  carry: 0.0 # the most that earlier batches weigh in the moments. 1: all images count alike
 
 jvp:
   kind: norm # norm of the student's Jacobian, match with the teacher's, or none
@@ -36,8 +43,8 @@ jvp:
   every: 4 # the penalty runs on every k-th step, at k times the weight
 
 eval:
-  data: null # a folder with the t10k IDX files. null: for model=fashion, 1,000 bundled ones
-  every: 500 # steps between scores and image grids
+  data: null # class folders of images, or t10k IDX files. null: for model=fashion, bundled ones
+  every: 500 # training steps between scores and image grids
   batch_size: 250 # per rank
 
 wandb:

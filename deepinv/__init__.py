@@ -1,18 +1,19 @@
-"""Exact feature statistics and forward-mode derivatives, on any number of devices."""
+"""Model inversion, feature statistics and forward-mode derivatives, on any number of devices."""
 
 from deepinv.derivatives.forward import jvp
 from deepinv.derivatives.penalty import jvp_penalty
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
+from deepinv.inversion import invert
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.recorder import FeatureStatistics
-
-__version__ = "0.1.0"
+from deepinv.version import __version__ as __version__
 
 __all__ = [
     "FeatureStatistics",
     "Moments",
     "SyncBatchNorm",
     "convert_sync_batchnorm",
+    "invert",
     "jvp",
     "jvp_penalty",
 ]

@@ -5,28 +5,26 @@ import re
 import sys
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
-from pathlib import Path
 
 import hydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from deepinv.config import parse
+from deepinv.config import config_folder, parse
 from deepinv.distributed.launch import World, is_first_on_machine, join
 from deepinv.errors import JobError
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Precision
-from deepinv.tasks import distill, pretrain
+from deepinv.runtime.precision import Precision, fastest_format
+from deepinv.tasks import distill, inspect, invert, pretrain
 
-TASKS = {"distill": distill.run, "pretrain": pretrain.run}
-
-
-def config_folder() -> Path:
-    """``conf/``, which is inside the package in a wheel and beside it in a checkout."""
-    package = Path(__file__).resolve().parent
-    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+TASKS = {
+    "distill": distill.run,
+    "inspect": inspect.run,
+    "invert": invert.run,
+    "pretrain": pretrain.run,
+}
 
 
 def _run(settings: DictConfig, world: World) -> None:
@@ -34,7 +32,9 @@ def _run(settings: DictConfig, world: World) -> None:
         config = parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise JobError(_one_line(error)) from error
-    precision = Precision("fp32" if config.precision == "auto" else config.precision, world.device)
+    automatic = fastest_format(world.device) if config.task.name == "invert" else "fp32"
+    name = automatic if config.precision == "auto" else config.precision
+    precision = Precision(name, world.device)
     TASKS[config.task.name](config, Context(world, precision, Draws(config.seed)))
 
 

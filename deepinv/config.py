@@ -1,8 +1,12 @@
-"""The types and ranges of the settings. Their defaults and meanings are in ``conf/``."""
+"""The types and ranges of the settings. Their defaults and meanings are in ``conf/``.
+
+A key has a default here only so that the ``config.yaml`` of an older run still parses.
+"""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -17,6 +21,18 @@ from pydantic import (
 from deepinv.errors import JobError
 
 
+def config_folder() -> Path:
+    """``conf/``, which is inside the package in a wheel and beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
+def defaults_of(name: str) -> dict[str, Any]:
+    """The keys of one file in ``conf/``, such as ``task/invert``."""
+    settings = yaml.safe_load((config_folder() / f"{name}.yaml").read_text(encoding="utf-8"))
+    return {key: value for key, value in settings.items() if key != "defaults"}
+
+
 def _path_text(value: Any) -> Any:
     if value == "":
         raise ValueError("a path cannot be empty")
@@ -27,11 +43,16 @@ Count = Annotated[int, Field(strict=True, gt=0)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Weight = Annotated[Number, Field(ge=0)]
+Share = Annotated[Weight, Field(le=1)]
+Shift = Annotated[Weight, Field(lt=1)]
 Location = Annotated[Path, BeforeValidator(_path_text), AfterValidator(Path.expanduser)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+Schema = TypeVar("Schema", bound=Section)
 
 
 class Model(Section):
@@ -46,6 +67,11 @@ class Model(Section):
     mean: Annotated[list[Number], Field(min_length=1)] | None
     std: Annotated[list[Positive], Field(min_length=1)] | None
     classes: Annotated[list[str], Field(min_length=2)] | None
+    crop: Annotated[Share, Field(gt=0)] | None = None
+
+
+class Verifier(Model):
+    source: Literal["none", "fashion", "timm", "torchvision", "huggingface", "custom"]  # type: ignore[assignment]
 
 
 class Training(Section):
@@ -53,7 +79,7 @@ class Training(Section):
     batch_size: Annotated[Count, Field(ge=2)]
     lr: Positive
     weight_decay: Weight
-    shift: Annotated[Weight, Field(lt=1)]
+    shift: Shift
     flip: StrictBool
     data: Location | None
 
@@ -61,7 +87,8 @@ class Training(Section):
 class Distill(Training):
     name: Literal["distill"]
     temperature: Positive
-    mix: Annotated[Weight, Field(le=1)]
+    mix: Share
+    micro_batch: Count | None = None
     pool_size: Count
     control: Literal["none", "noise", "real"]
 
@@ -71,14 +98,56 @@ class Pretrain(Training):
     data: Location
 
 
+class Invert(Section):
+    name: Literal["invert"]
+    images: Count
+    classes: Annotated[list[StrictInt | str], Field(min_length=1)] | None
+    steps: Count
+    batch_size: Count
+    micro_batch: Count | None
+    shift: Shift
+    flip: StrictBool
+
+
+class Inspect(Section):
+    name: Literal["inspect"]
+    data: Location | None
+    batch_size: Count
+    micro_batch: Count | None
+
+
 class Term(Section):
     weight: Weight
 
 
+class StatisticsTerm(Term):
+    layers: Literal["sum", "mean"] = "sum"
+
+
+class ClassTerm(Term):
+    margin: Weight = 0.0
+
+
+class PriorTerm(Term):
+    form: Literal["scale_free", "published"] = "scale_free"
+
+
+class OwnTerm(Term):
+    """Further keys are the arguments of ``_target_``."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str = Field(alias="_target_")
+
+
 class Terms(Section):
-    statistics: Term
-    class_: Term = Field(alias="class")
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, OwnTerm]
+    statistics: StatisticsTerm
+    class_: ClassTerm = Field(alias="class")
     disagreement: Term
+    total_variation: PriorTerm = PriorTerm(weight=0)
+    image_norm: PriorTerm = PriorTerm(weight=0)
+    jvp: Term = Term(weight=0)
 
 
 class Synthesis(Section):
@@ -86,15 +155,53 @@ class Synthesis(Section):
     steps: Count
     warmup_rounds: Annotated[int, Field(strict=True, ge=0)]
     batch_size: Annotated[Count, Field(ge=2)]
-    width: Count
     lr: Positive
-    latent_lr: Weight
     terms: Terms
+
+
+class Generator(Synthesis):
+    source: Literal["generator"] = "generator"
+    width: Count
+    latent_lr: Weight
+
+
+def _ends_at_full_size(stages: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    if not stages or stages[-1][0] != 1:
+        raise ValueError("the last stage must have scale 1")
+    return stages
+
+
+class Staged(Synthesis):
+    stages: Annotated[list[tuple[Share, Positive]], AfterValidator(_ends_at_full_size)]
+    min_size: Count
+
+
+class Pixels(Staged):
+    source: Literal["pixels"]
+    weight_decay: Weight
+    zoom: Shift
+    rotation: Weight
+    colour: Share
+    noise: Weight
+
+
+class PlainPixels(Staged):
+    source: Literal["plain_pixels"]
+
+
+AnySynthesis = Annotated[
+    Generator | Pixels | PlainPixels,
+    Field(discriminator="source"),
+    BeforeValidator(lambda keys: {"source": "generator", **keys} if type(keys) is dict else keys),
+]
 
 
 class Statistics(Section):
     scope: Literal["global", "replica"]
     divergence: Literal["kl", "l2"]
+    first_layer_weight: Weight = 1.0
+    targets: Location | None = None
+    carry: Share = 0.0
 
 
 class Jvp(Section):
@@ -117,10 +224,11 @@ class Wandb(Section):
 
 
 class Config(Section):
-    task: Annotated[Distill | Pretrain, Field(discriminator="name")]
+    task: Annotated[Distill | Pretrain | Invert | Inspect, Field(discriminator="name")]
     model: Model
     student: Model
-    synthesis: Synthesis
+    verifier: Verifier | None = None
+    synthesis: AnySynthesis
     statistics: Statistics
     jvp: Jvp
     eval: Eval
@@ -131,18 +239,22 @@ class Config(Section):
     log_every: Count
 
 
-def parse(settings: Any) -> Config:
-    """Check plain nested dicts against the schema, and name every key and value that fails."""
+def checked(schema: type[Schema], settings: Any) -> Schema:
+    """Check plain nested dicts against a schema, and name every key and value that fails."""
     try:
-        return Config.model_validate(settings)
+        return schema.model_validate(settings)
     except ValidationError as error:
         faults = []
         for fault in error.errors():
             path = [str(part) for part in fault["loc"]]
-            if path[:1] == ["task"]:
-                del path[1:2]  # the task's name, by which pydantic chose the schema
+            if path[:1] in (["task"], ["synthesis"]):
+                del path[1:2]  # the name by which pydantic chose the schema
             key = ".".join(path)
             reason = "no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
             setting = key if fault["type"] == "missing" else f"{key}={fault['input']}"
             faults.append(f"{setting}: {reason[0].lower()}{reason[1:]}")
         raise JobError("; ".join(faults)) from error
+
+
+def parse(settings: Any) -> Config:
+    return checked(Config, settings)

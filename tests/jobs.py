@@ -6,12 +6,15 @@ import os
 import struct
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
+from PIL import Image
 
 from deepinv import cli
 from deepinv.config import parse
@@ -34,14 +37,28 @@ SMALL = [
 ]
 
 
-def train(folder, *overrides, export=False):
-    """The job in this process, or on this rank. Exporting is slow, so it is off unless asked."""
+INVERT = ["task=invert", "task.images=7", "task.batch_size=4", "task.steps=3", "log_every=1"]
+
+
+def train(folder, *overrides, export=False, report=False):
+    """The job in this process, or on this rank. Its two slow last steps are off unless asked."""
     argv = ["train.py", f"output_dir='{folder}'", "wandb.mode=disabled", *overrides]
-    with mock.patch.object(sys, "argv", argv), mock.patch.dict(os.environ):
-        if export:
-            return cli.main()
-        with mock.patch("deepinv.tasks.distill.export_program"):
-            return cli.main()
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(sys, "argv", argv))
+        stack.enter_context(mock.patch.dict(os.environ))
+        if not export:
+            stack.enter_context(mock.patch("deepinv.tasks.distill.export_program"))
+        if not report:
+            stack.enter_context(mock.patch("deepinv.run.reporter.write_report", return_value={}))
+        return cli.main()
+
+
+def saved_images(folder):
+    """The bytes and labels of an inversion's files, in the order in which they were made."""
+    paths = sorted(folder.glob("images/*/*.png"), key=lambda path: path.name)
+    pixels = torch.stack([torch.tensor(np.atleast_3d(Image.open(path))) for path in paths])
+    labels = [int(path.parent.name.partition("_")[0]) for path in paths]
+    return pixels.permute(0, 3, 1, 2), torch.tensor(labels)
 
 
 def launch(script, *args, cwd, ranks=None, gpus=False):
@@ -104,6 +121,6 @@ def composed(*overrides):
         return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
 
 
-def cpu_context():
+def cpu_context(precision="fp32", group=None):
     cpu = torch.device("cpu")
-    return Context(World(Group(), cpu), Precision("fp32", cpu), Draws(0))
+    return Context(World(group or Group(), cpu), Precision(precision, cpu), Draws(0))

@@ -42,7 +42,6 @@ from tests.reference import close
         ("model.weights=/no/such/file", "/no/such/file"),
         (f"student.weights={fashion.TEACHER_WEIGHTS}", "does not fit.*stage4"),
         ("student.pretrained=true", "student.name=student: pretrained=true"),
-        ("model.pretrained=false", "still 0 and 1"),
         ("model.std=[0]", "model.std.0=0: .* greater than 0"),
         ("model.mean=[0,0]", "does not fit 1 input channel"),
         ("model.input_size=[1,9,9]", r"model cannot classify images of size \[1, 9, 9\]"),

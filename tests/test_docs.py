@@ -17,9 +17,9 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_ends_with_gradients(name):
+def test_an_example_ends_with_gradients_or_images(name):
     scope = {}
     exec(EXAMPLES[name], scope)
-    gradient = next(scope["model"].parameters()).grad
-    assert torch.isfinite(gradient).all()
-    assert gradient.any()
+    result = scope["images"] if "labels" in scope else next(scope["model"].parameters()).grad
+    assert torch.isfinite(result).all()
+    assert result.std() > 0

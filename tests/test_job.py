@@ -17,6 +17,7 @@ from deepinv.models import fashion
 from deepinv.models.weights import load_weights
 from deepinv.tasks import distill
 from tests.jobs import (
+    ROOT,
     SMALL,
     composed,
     cpu_context,
@@ -112,6 +113,7 @@ def test_the_offline_wandb_run_holds_the_metrics_and_images(eight_ranks):
         "throughput/images_per_second",
     }
     assert history[-1].keys() >= expected | {f"loss/{term}" for term in TERMS}
+    assert history[-1].keys() >= {"curves.path", "layer_gaps.path"}
     picture = Image.open(path.parent / "files" / history[-1]["images.path"])
     assert picture.tobytes() == Image.open(folder / "grid.png").tobytes()
 
@@ -215,6 +217,21 @@ def test_a_teacher_in_train_mode_is_left_as_it_was(tmp_path, monkeypatch):
     "path", sorted(cli.config_folder().glob("*/*.yaml")), ids=lambda p: f"{p.parent.name}={p.stem}"
 )
 def test_every_config_file_meets_the_schema(path):
-    section = getattr(composed(f"{path.parent.name}={path.stem}"), path.parent.name)
+    settings = composed(f"{path.parent.name}={path.stem}")
+    section = getattr(settings, path.parent.name, settings)
     keys = yaml.safe_load(path.read_text()).keys() - {"defaults"}
     assert section.model_dump().keys() >= keys
+
+
+@pytest.mark.parametrize("name", sorted(p.stem for p in cli.config_folder().glob("experiment/*")))
+def test_every_experiment_runs_two_steps(tmp_path, name):
+    small = ["model=fashion", "model.name=teacher", "task.steps=2", "task.batch_size=3"]
+    train(tmp_path, f"experiment={name}", *small, "task.images=3")
+    assert [row["step"] for row in metrics(tmp_path)] == [1, 2]
+
+
+def test_the_settings_of_the_first_release_still_parse():
+    path = ROOT / "tests" / "files" / "config-0.1.yaml"
+    settings = parse(yaml.safe_load(path.read_text()))
+    assert (settings.synthesis.source, settings.verifier) == ("generator", None)
+    assert settings.synthesis.terms == composed().synthesis.terms

@@ -1,6 +1,7 @@
 name: distill
 steps: 2500 # student updates; the schedule scales to it
 batch_size: 64 # over all ranks
+micro_batch: null # the most images that synthesis passes through the teacher at once on a rank
 lr: 0.01 # the peak of AdamW's schedule
 weight_decay: 0.02
 temperature: 6.0
@@ -9,4 +10,4 @@ flip: true # mirror half of the images, in synthesis too
 mix: 0.5 # each image is blended with up to this much of another
 pool_size: 50000 # the latest images to keep
 control: none # noise or real: a labelled control, which trains on those instead
-data: null # for control=real: a folder with the train IDX files
+data: null # for control=real: class folders of images, or the train IDX files

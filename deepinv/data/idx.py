@@ -4,6 +4,7 @@ import gzip
 import math
 import re
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,13 @@ class LabelledImages(NamedTuple):
 
     images: Tensor
     labels: Tensor
+
+    def read(self, indices: Sequence[int]) -> Tensor:
+        return self.images[list(indices)]
+
+
+def has_idx_files(folder: Path) -> bool:
+    return folder.is_dir() and any("ubyte" in path.name.lower() for path in folder.iterdir())
 
 
 def _find(folder: Path, stem: str) -> Path:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from deepinv.data.idx import LabelledImages
+from deepinv.data.images import Images, batches
 from deepinv.distributed.collectives import gather
 from deepinv.runtime.context import Context
 from deepinv.runtime.modules import frozen
@@ -27,19 +27,15 @@ class Score(NamedTuple):
 
 
 @torch.no_grad()
-def score(
-    model: nn.Module, data: LabelledImages | None, context: Context, batch_size: int
-) -> Score:
+def score(model: nn.Module, data: Images | None, context: Context, batch_size: int) -> Score:
     """The percentage that ``model`` gets right, and its size. Every rank must call this."""
     parameters = sum(weight.numel() for weight in model.parameters())
     if data is None:
         return Score(None, 0, parameters)
-    shard, device = context.group.shard(len(data.labels)), context.world.device
-    batches = (column[shard].split(batch_size) for column in data)
-    correct = torch.zeros(1, dtype=torch.long, device=device)
+    correct = torch.zeros(1, dtype=torch.long, device=context.world.device)
     with frozen(model):
-        for images, labels in zip(*batches, strict=True):
-            logits = model(context.precision.from_bytes(images))
-            correct += (logits.argmax(1) == labels.to(device)).sum()
+        for images, labels in batches(data, batch_size, context):
+            if len(images):
+                correct += (model(images).argmax(1) == labels).sum()
     count = len(data.labels)
     return Score(100 * int(gather(correct, context.group).sum()) / count, count, parameters)

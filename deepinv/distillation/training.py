@@ -30,6 +30,5 @@ class Trainer:
         self._steps, self._lr = steps, lr
 
     def update(self, step: int, loss: Tensor) -> None:
-        for group in self._descent.optimiser.param_groups:
-            group["lr"] = self._lr * schedule(step, self._steps)
+        self._descent.set_lr(self._lr * schedule(step, self._steps))
         self._descent.step(loss)

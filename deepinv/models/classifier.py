@@ -24,7 +24,10 @@ def _logits(output: Any) -> Tensor:
 
 
 class Classifier(nn.Module):
-    """Maps images in [0, 1], NCHW, to logits. Normalisation is inside."""
+    """Maps images in [0, 1], NCHW, to logits. Normalisation is inside.
+
+    ``crop`` is the central share of a photograph that the network is meant to be scored on.
+    """
 
     mean: Tensor
     std: Tensor
@@ -36,9 +39,11 @@ class Classifier(nn.Module):
         mean: Sequence[float],
         std: Sequence[float],
         classes: Sequence[str],
+        crop: float = 1.0,
     ) -> None:
         super().__init__()
         self.network, self.input_size, self.classes = network, input_size, tuple(classes)
+        self.crop = crop
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 

@@ -1,11 +1,8 @@
 """Where networks come from, and what each source knows of their inputs and classes."""
 
 import importlib
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -13,6 +10,7 @@ from torch import nn
 from deepinv.errors import JobError
 from deepinv.models import fashion
 from deepinv.models.weights import load_weights
+from deepinv.runtime.imports import resolve
 from deepinv.runtime.modules import unwrap
 
 
@@ -38,6 +36,7 @@ class Found(NamedTuple):
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     classes: Sequence[str] | None = None
+    crop: float | None = None
 
 
 def _optional(package: str) -> Any:
@@ -45,6 +44,15 @@ def _optional(package: str) -> Any:
         return importlib.import_module(package)
     except ImportError as error:
         raise JobError(f"{error}. Install it with `pip install {package}`") from error
+
+
+def wordnet_ids(classes: int) -> Sequence[str]:
+    """The ids of the ImageNet variant with that many classes, in its usual order."""
+    if classes < 1000:
+        return []
+    data = _optional("timm").data
+    subset = data.infer_imagenet_subset({"num_classes": classes})
+    return data.ImageNetInfo(subset).label_names() if subset else []
 
 
 def _fashion(request: Request) -> Found:
@@ -67,7 +75,7 @@ def _timm(request: Request) -> Found:
         info = timm.data.ImageNetInfo(subset)
         names = [info.index_to_description(i).split(",")[0] for i in range(info.num_classes())]
     names = network.pretrained_cfg.get("label_names") or names
-    return Found(network, data["input_size"], data["mean"], data["std"], names)
+    return Found(network, data["input_size"], data["mean"], data["std"], names, data["crop_pct"])
 
 
 def _torchvision(request: Request) -> Found:
@@ -81,7 +89,8 @@ def _torchvision(request: Request) -> Found:
     )
     steps = weights.transforms()
     size = (3, steps.crop_size[0], steps.crop_size[-1])
-    return Found(network, size, steps.mean, steps.std, weights.meta["categories"])
+    crop = steps.crop_size[0] / steps.resize_size[0]
+    return Found(network, size, steps.mean, steps.std, weights.meta["categories"], crop)
 
 
 def _huggingface(request: Request) -> Found:
@@ -112,28 +121,14 @@ def _huggingface(request: Request) -> Found:
         size = size.get("shortest_edge") or (size["height"], size["width"])
     sides = (size, size) if isinstance(size, int) else size
     input_size = sides and (getattr(config, "num_channels", 3), *sides)
+    mean, std = steps.get("image_mean"), steps.get("image_std")
     if not steps.get("do_normalize", True):
-        return Found(network, input_size, [0.0], [1.0], names)
-    return Found(network, input_size, steps.get("image_mean"), steps.get("image_std"), names)
+        mean, std = [0.0], [1.0]
+    return Found(network, input_size, mean, std, names, steps.get("crop_pct"))
 
 
 def _custom(request: Request) -> Found:
-    """``name`` is ``file.py:function`` or ``module:function``."""
-    place, _, function = request.name.rpartition(":")
-    if not (place and function):
-        raise JobError("write it as file.py:function or module:function")
-    path = Path(place).expanduser().resolve()
-    is_file = path.suffix == ".py"
-    # As if the user's script were run there, so that it finds its neighbours.
-    if (folder := str(path.parent if is_file else Path.cwd())) not in sys.path:
-        sys.path.insert(0, folder)
-    if is_file:
-        spec: Any = spec_from_file_location(f"_factory_{path.stem}", path)
-        module = sys.modules[spec.name] = module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        module = importlib.import_module(place)
-    network = getattr(module, function)(**request.options)
+    network = resolve(request.name)(**request.options)
     if not isinstance(network, nn.Module):
         raise JobError(f"it returned a {type(network).__name__}, not a torch.nn.Module")
     return Found(unwrap(network))

@@ -17,6 +17,9 @@ _RESULTS = (
     "summary.json",
     "metrics.jsonl",
     "grid.png",
+    "report.html",
+    "images",
+    "moments.safetensors",
     "student.safetensors",
     "student.pt2",
     "model.safetensors",
@@ -50,6 +53,17 @@ class RunFolder:
     def append_metrics(self, row: Mapping[str, float]) -> None:
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
+
+    def read_metrics(self, most: int) -> list[dict[str, float]]:
+        """About ``most`` evenly spaced rows, with the last and all that have an accuracy."""
+        with (self.path / "metrics.jsonl").open(encoding="utf-8") as file:
+            count = sum(1 for _ in file)
+            file.seek(0)
+            return [
+                json.loads(line)
+                for index, line in enumerate(file)
+                if index % -(-count // most) == 0 or index == count - 1 or '"accuracy"' in line
+            ]
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2)

@@ -1,35 +1,69 @@
-"""Grids of images, a column for each class."""
+"""A bounded selection of labelled images, and its grid."""
 
 from collections.abc import Sequence
+from importlib.resources import files
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-_CAPTION, _GAP, _MIN_SIDE = 18, 2, 84
+from deepinv.data.folders import to_picture
+
+_CAPTION, _GAP, _MIN_SIDE, _MAX_SIDE, _WIDTH = 18, 2, 96, 256, 1800
+_IMAGES, _CLASSES, _PER_CLASS = 100, 32, 6
 
 
-def _picture(image: Tensor) -> Image.Image:
-    pixels = (image.float().clamp(0, 1) * 255).round().byte().cpu()
-    pixels = pixels if len(pixels) == 3 else pixels[:1].expand(3, -1, -1)
-    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+class Gallery:
+    """The first images of the first classes to arrive. ``caption`` formats a class's name."""
+
+    def __init__(self, classes: Sequence[str], caption: str = "{}") -> None:
+        self._classes, self._caption = classes, caption
+        self._kept: dict[int, list[Image.Image]] = {}
+
+    def add(self, pixels: Tensor, labels: Tensor) -> bool:
+        """Keep what there is room for, of bytes shaped (N, C, H, W). Says whether any was."""
+        before = len(self)
+        for image, label in zip(pixels, labels.tolist(), strict=True):
+            if len(self) < _IMAGES and (label in self._kept or len(self._kept) < _CLASSES):
+                members = self._kept.setdefault(label, [])
+                if len(members) < _PER_CLASS:
+                    members.append(_shown(image))
+        return len(self) > before
+
+    def __len__(self) -> int:
+        return sum(map(len, self._kept.values()))
+
+    def columns(self) -> list[tuple[str, list[Image.Image]]]:
+        """Each class's caption and pictures, in the order of the classes."""
+        ordered = sorted(self._kept.items())
+        return [(self._caption.format(self._classes[label]), kept) for label, kept in ordered]
+
+    def grid(self) -> Image.Image:
+        """A column for each class, in as many bands as it takes."""
+        columns = self.columns()
+        width, height = (side + _GAP for side in columns[0][1][0].size)
+        width = max(width, _MIN_SIDE)
+        across = min(len(columns), 10, max(1, _WIDTH // (width - _GAP)))
+        band = _CAPTION + height * max(len(kept) for _, kept in columns)
+        grid = Image.new("RGB", (across * width, -(-len(columns) // across) * band), "white")
+        # Pillow's own font has no accented letters.
+        font = ImageFont.truetype(
+            str(files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"), 13
+        )
+        for index, (caption, kept) in enumerate(columns):
+            left, top = index % across * width, index // across * band
+            strip = Image.new("RGB", (width - _GAP, _CAPTION), "white")
+            ImageDraw.Draw(strip).text((2, 1), caption, "black", font)
+            grid.paste(strip, (left, top))
+            for row, picture in enumerate(kept):
+                grid.paste(picture, (left, top + _CAPTION + row * height))
+        return grid
 
 
-def class_grid(
-    images: Tensor, labels: Tensor, names: Sequence[str], rows: int = 6, columns: int = 10
-) -> Image.Image:
-    """The first images, in [0, 1], of the first classes present, under their names."""
-    classes = labels.unique()[:columns].tolist()
-    members = [images[labels == label][:rows] for label in classes]
-    zoom = max(1, _MIN_SIDE // max(images.shape[2:]))
-    height, width = (side * zoom for side in images.shape[2:])
-    size = len(classes) * (width + _GAP), _CAPTION + max(map(len, members)) * (height + _GAP)
-    grid = Image.new("RGB", size, "white")
-    for column, (label, group) in enumerate(zip(classes, members, strict=True)):
-        left = column * (width + _GAP)
-        caption = Image.new("RGB", (width, _CAPTION), "white")
-        ImageDraw.Draw(caption).text((2, 1), names[label], fill="black", font_size=13)
-        grid.paste(caption, (left, 0))
-        for row, image in enumerate(group):
-            picture = _picture(image).resize((width, height), Image.Resampling.NEAREST)
-            grid.paste(picture, (left, _CAPTION + row * (height + _GAP)))
-    return grid
+def _shown(pixels: Tensor) -> Image.Image:
+    picture = to_picture(pixels if len(pixels) == 3 else pixels[: 3 if len(pixels) == 4 else 1])
+    zoom = max(1, _MIN_SIDE // max(picture.size))
+    picture = picture.resize(
+        (picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST
+    )
+    picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
+    return picture

@@ -11,24 +11,28 @@ from types import TracebackType
 from typing import Any
 
 import torch
-from PIL.Image import Image
 from torch import Tensor
 
-import deepinv
 from deepinv.config import Config
 from deepinv.distributed.collectives import gather_objects
 from deepinv.errors import JobError
 from deepinv.run.folder import RunFolder
+from deepinv.run.pictures import Gallery
 from deepinv.run.progress import Progress
+from deepinv.run.report import write_report
 from deepinv.run.tracker import Tracker
 from deepinv.runtime.context import Context
+from deepinv.version import __version__
 
 
 class Reporter:
     """Every rank makes the same calls. Steps count from 1."""
 
-    def __init__(self, config: Config, context: Context) -> None:
+    def __init__(self, config: Config, context: Context, steps: int, batch_size: float) -> None:
         self._config, self._context = config, context
+        self._steps, self._batch_size = steps, batch_size
+        self._gallery: Gallery | None = None
+        self._gaps: dict[str, float] = {}
         self._is_main = context.world.is_main
         self._summary: dict[str, Any] | None = None
         self._closing = ExitStack()
@@ -46,7 +50,7 @@ class Reporter:
             )
             self._tracker = Tracker(config.wandb, self.path, resolved)
             self._closing.callback(lambda: self._tracker.finish(self._summary))
-            self._progress = Progress(config.task.name, config.task.steps)
+            self._progress = Progress(config.task.name, self._steps)
             self._closing.callback(self._progress.close)
         self._started = time.perf_counter()
         self._last = 0, self._started
@@ -66,7 +70,7 @@ class Reporter:
         return self._folder.path
 
     def evaluates(self, step: int) -> bool:
-        return step % self._config.eval.every == 0 or step == self._config.task.steps
+        return step % self._config.eval.every == 0 or step == self._steps
 
     def advance(self, step: int) -> bool:
         """Count a finished step, and say whether it is one to log."""
@@ -75,7 +79,7 @@ class Reporter:
         return step == 1 or step % self._config.log_every == 0 or self.evaluates(step)
 
     def log(
-        self, step: int, values: Mapping[str, Tensor | float], grid: Image | None = None
+        self, step: int, values: Mapping[str, Tensor | float], gallery: Gallery | None = None
     ) -> None:
         """Record, for each name, the mean over the ranks that report it."""
         ranks = gather_objects({k: float(v) for k, v in values.items()}, self._context.group)
@@ -95,16 +99,27 @@ class Reporter:
         }
         (before, then), now = self._last, time.perf_counter()
         row["throughput/steps_per_second"] = rate = (step - before) / (now - then)
-        row["throughput/images_per_second"] = rate * self._config.task.batch_size
+        row["throughput/images_per_second"] = rate * self._batch_size
         self._last = step, now
         self._folder.append_metrics({"step": step, **row})
         self._progress.show({"step": step, **row})
-        self._tracker.log(step, row, {} if grid is None else {"images": grid})
-        if grid is not None:
-            grid.save(self.path / "grid.png")
+        self._gaps = {name[4:]: gap for name, gap in row.items() if name.startswith("gap/")}
+        pictures = {}
+        if gallery:
+            self._gallery, pictures["images"] = gallery, gallery.grid()
+            pictures["images"].save(self.path / "grid.png")
+        self._tracker.log(step, row, pictures, commit=step < self._steps)
 
-    def finish(self, results: Mapping[str, Any], lines: Mapping[str, str]) -> None:
-        """Write ``results`` to the summary, and close with ``lines`` and where everything is."""
+    def finish(
+        self,
+        results: Mapping[str, Any],
+        lines: Mapping[str, str],
+        gaps: Mapping[str, Mapping[str, float]] | None = None,
+    ) -> None:
+        """Write the report and ``results``, and close with ``lines`` and where everything is.
+
+        ``gaps`` holds the gap per layer of each set of images; by default, the last one logged.
+        """
         if not self._is_main:
             return
         config, context = self._config, self._context
@@ -112,22 +127,25 @@ class Reporter:
         self._summary = {
             "task": config.task.name,
             **results,
-            "steps": config.task.steps,
+            "steps": self._steps,
             "seconds": round(seconds, 1),
             "seed": config.seed,
             "world_size": context.group.size,
             "device": context.world.device.type,
             "precision": context.precision.name,
             "versions": {
-                "deepinv": deepinv.__version__,
+                "deepinv": __version__,
                 "torch": str(torch.__version__),
                 "python": platform.python_version(),
             },
         }
+        gaps = gaps or ({"synthetic": self._gaps} if self._gaps else {})
+        charts = write_report(self._folder, self._summary, lines, self._gallery, gaps)
+        self._tracker.log(self._steps, {}, charts, commit=True)
         self._folder.write_summary(self._summary)
         self._closing.close()
         files = ", ".join(sorted(path.name for path in self.path.iterdir() if path.is_file()))
         places = {"results": self.path, "files": files, "wandb": self._tracker.location or "off"}
-        print(f"\nFinished {config.task.steps} steps in {seconds:.0f} s.")
+        print(f"\nFinished {self._steps} steps in {seconds:.0f} s.")
         for name, text in {**lines, **places}.items():
-            print(f"  {name:<9}{text}", flush=True)
+            print(f"  {name:<11}{text}", flush=True)

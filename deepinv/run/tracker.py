@@ -1,7 +1,6 @@
 """The job's one wandb run. It never prompts, and its failures never end the job."""
 
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from PIL.Image import Image
 
 from deepinv.config import Wandb
+from deepinv.errors import warn
 
 
 class Tracker:
@@ -47,13 +47,16 @@ class Tracker:
                 _warn(f"{error}. The job goes on, and metrics.jsonl holds every figure")
             self._failed = True
 
-    def log(self, step: int, values: Mapping[str, float], images: Mapping[str, Image]) -> None:
+    def log(
+        self, step: int, values: Mapping[str, float], images: Mapping[str, Image], commit: bool
+    ) -> None:
+        """Without ``commit``, a later call may add to the same step."""
         if self._run is not None and not self._failed:
             with self._guarded():
                 import wandb
 
                 pictures = {name: wandb.Image(image) for name, image in images.items()}
-                self._run.log({**values, **pictures}, step=step, commit=True)
+                self._run.log({**values, **pictures}, step=step, commit=commit)
 
     def finish(self, summary: Mapping[str, Any] | None) -> None:
         """Close the run; without a summary, as failed."""
@@ -64,4 +67,4 @@ class Tracker:
 
 
 def _warn(message: str) -> None:
-    print(f"warning: wandb: {message}", file=sys.stderr)
+    warn(f"wandb: {message}")

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from deepinv.distributed.collectives import gather
+from deepinv.distributed.group import Group
+
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def fastest_format(device: torch.device) -> str:
+    """bf16 where the hardware computes in it. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+    is_native = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if device.type == "cpu" and is_native else "fp32"
 
 
 @dataclass(frozen=True)
@@ -34,19 +45,48 @@ class Precision:
 
 
 class Descent:
-    """An optimiser, with loss scaling where the precision needs it."""
+    """An optimiser, with loss scaling where the precision needs it.
 
-    def __init__(self, optimiser: torch.optim.Optimizer, precision: Precision) -> None:
-        self.optimiser = optimiser
+    ``sharded`` is the group of an optimiser whose parameters are this rank's alone. They get world
+    size times their one-process gradient, which is divided out.
+    """
+
+    def __init__(
+        self, optimiser: torch.optim.Optimizer, precision: Precision, sharded: Group | None = None
+    ) -> None:
+        self.optimiser, self._sharded = optimiser, sharded or Group()
         self._scaler = torch.amp.GradScaler(
             precision.device.type, init_scale=2.0**10, enabled=precision.name == "fp16"
         )
+        # The ranks' gradients mix, so they must keep one scale: this overflows on all or on none.
+        self._alarm = None
+        if self._scaler.is_enabled() and self._sharded.size > 1:
+            self._alarm = precision.place(torch.zeros(1))
+            optimiser.add_param_group({"params": [self._alarm]})
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss)
 
     def step(self, loss: Tensor) -> None:
-        self._scaler.scale(loss).backward()
+        self.scaled(loss).backward()
+        self.update()
+
+    def update(self) -> None:
+        """Step along the gradients that scaled losses have left."""
+        if self._sharded.size > 1:
+            weights = (one for group in self.optimiser.param_groups for one in group["params"])
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            torch._foreach_div_(gradients, self._sharded.size)
+            if self._alarm is not None:
+                zero_or_nan = torch.stack([(0 * gradient).sum() for gradient in gradients]).sum()
+                self._alarm.grad = gather(zero_or_nan[None], self._sharded).sum(0)
         self._scaler.step(self.optimiser)
         self._scaler.update()
         self.optimiser.zero_grad()
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.optimiser.param_groups:
+            group["lr"] = lr
 
     def forget(self, parameters: Iterable[Tensor]) -> None:
         """Drop the momentum of parameters that were drawn anew."""

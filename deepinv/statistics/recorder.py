@@ -27,8 +27,8 @@ class FeatureStatistics:
     This is the loss of DeepInversion (Yin et al. 2020, arXiv 1912.08795), merged exactly over
     DataParallel replicas and distributed ranks. Every rank must call ``loss()``, and
     ``backward``, even with an empty shard. All get the same value if they hold the same running
-    statistics, and after DDP's averaging
-    the parameter gradients are those of one process on the whole batch.
+    statistics, and after DDP's averaging the parameter gradients are those of one process on the
+    whole batch.
 
     Args:
         model: A module, plain or wrapped in DataParallel, DDP or ``torch.compile``.
@@ -157,11 +157,11 @@ class FeatureStatistics:
                 "its statistics get no gradient. Pass use_reentrant=False to checkpoint"
             )
         if recording.cache is None:
-            group = Group.of(self._process_group, self._sync)
-            recording.cache = Reduction(
-                recording, self._divergence, self._scope, self._weights, group
-            )
+            recording.cache = self._reduce(recording, Group.of(self._process_group, self._sync))
         return recording.cache
+
+    def _reduce(self, recording: Recording, group: Group) -> Reduction:
+        return Reduction(recording, self._divergence, self._scope, self._weights, group)
 
     def loss(self) -> Tensor:
         """The weighted sum of the layers' divergences, on the caller's device."""

@@ -1,6 +1,6 @@
 """Turn a recording into losses and global moments, with one collective for all layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,6 +45,7 @@ class Reduction:
         self._replicas = recording.replicas()
         self._device = recording.device
         self.names = [layer.name for layer in layers]
+        self.adjust: Callable[[Table], Table] | None = None
         targets = [recording.targets[name] for name in self.names]
         seen = [calls[0] for one in self._replicas.values() for calls in one.calls.values()]
         is_double = any(part.mean.dtype == torch.float64 for part in seen or targets)
@@ -66,26 +67,36 @@ class Reduction:
             torch.cat([layer.var.to(self._device) for layer in layers]).double(),
         )
 
+    def table_of(self, moments: Mapping[str, Moments]) -> Table:
+        """Layers that ``moments`` lacks have seen no values."""
+        return self._table(
+            [
+                moments.get(name) or Moments(0, *torch.zeros(2, size, device=self._device))
+                for name, size in zip(self.names, self.layout.sizes, strict=True)
+            ]
+        )
+
     def _measured(self, replicas: Sequence[Replica]) -> Table:
-        layers = []
-        for name, size in zip(self.names, self.layout.sizes, strict=True):
+        layers = {}
+        for name in self.names:
             calls = [
                 Moments(count, without_stale_tangent(mean), without_stale_tangent(var))
                 for replica in replicas
                 for count, mean, var in replica.calls.get(name, ())
             ]
-            calls = calls or [Moments(0, *torch.zeros(2, size, device=self._device))]
-            layers.append(pool(calls, self._device))
-        return self._table(layers)
+            if calls:
+                layers[name] = pool(calls, self._device)
+        return self.table_of(layers)
 
-    def _losses(self, measured: Table) -> Tensor:
+    def losses(self, measured: Table) -> Tensor:
+        measured = self.adjust(measured) if self.adjust else measured
         return layer_losses(self._divergence, measured, self._target, self.layout, self.dtype)
 
     @cached_property
     def replica_losses(self) -> dict[ReplicaKey, Tensor]:
         """Each local replica's loss per layer."""
         with torch.inference_mode(False), torch.enable_grad():
-            return {key: self._losses(self._measured([one])) for key, one in self._replicas.items()}
+            return {key: self.losses(self._measured([one])) for key, one in self._replicas.items()}
 
     @cached_property
     def merged(self) -> Merged:
@@ -106,7 +117,7 @@ class Reduction:
             _, mean, var = merge(counts[:, self.layout.layer], rows[1], rows[2])
             table = Table(counts.sum(0), mean, var)
             if self._scope == "global":
-                return Merged(table, self._losses(table))
+                return Merged(table, self.losses(table))
             return Merged(table, rows[3].sum(0) / rows[4].detach().sum().clamp(min=1))
 
     def _sample_weighted_losses(self) -> list[Tensor]:

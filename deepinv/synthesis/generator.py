@@ -6,7 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm
+from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.precision import Descent
+from deepinv.synthesis.schedule import Tick
+from deepinv.synthesis.source import Source
 
 LATENT_SIZE = 64
 
@@ -36,13 +40,46 @@ class Generator(nn.Module):
         self.body = nn.Sequential(*layers, nn.ConvTranspose2d(width, channels, 4, 2, 1))
         self.body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def restart(self, draws: Draws) -> list[Tensor]:
-        """Draw fresh latents, keep the weights, and return the parameters that were redrawn."""
-        with torch.no_grad():
-            self.latents.copy_(draws.normal(slice(0, len(self.latents)), [LATENT_SIZE]))
-        return [self.latents]
-
     def forward(self, shard: slice) -> Tensor:
         seeds = self.project(self.latents[shard]).unflatten(1, self.seed_shape).permute(0, 3, 1, 2)
         logits = self.body(seeds)[..., : self.height, : self.width]
         return logits.to(self.latents.dtype).sigmoid()
+
+
+class GeneratorSource(Source):
+    """Each batch has fresh latents, and goes on with the weights that the last one left."""
+
+    def __init__(
+        self,
+        size: tuple[int, int, int],
+        batch_size: int,
+        context: Context,
+        *,
+        width: int,
+        lr: float,
+        latent_lr: float,
+    ) -> None:
+        context.draws.at("weights", "generator").seed_torch()
+        network = context.place(Generator(size, batch_size, width))
+        self._latents, self._precision = network.latents, context.precision
+        self._parallel = context.world.data_parallel(network)
+        weights = [weight for weight in network.parameters() if weight is not self._latents]
+        groups = [{"params": weights}, {"params": [self._latents], "lr": latent_lr}]
+        # With less momentum, rounding errors grow some hundredfold per round instead of tenfold.
+        optimiser = torch.optim.Adam(groups, lr, betas=(0.8, 0.99))  # type: ignore[arg-type]
+        self.descent = Descent(optimiser, context.precision)
+
+    def restart(self, draws: Draws, shard: slice) -> None:
+        with torch.no_grad():
+            self._latents.copy_(draws.normal(slice(0, len(self._latents)), [LATENT_SIZE]))
+        self.descent.forget([self._latents])
+        self._shard = shard
+
+    def render(self, tick: Tick) -> Tensor:
+        with self._precision.autocast():
+            images = self._parallel(self._shard)
+        self._latest = images.detach()
+        return images
+
+    def result(self) -> Tensor:
+        return self._latest

@@ -1,21 +1,18 @@
-"""The synthesis loop: optimise an image source against weighted terms, a batch at a time."""
+"""The synthesis loop: optimise an image source against an objective, a batch at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from deepinv.distributed.collectives import gather_shards
-from deepinv.runtime.channels import widened
-from deepinv.runtime.context import Context
-from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Descent
-from deepinv.statistics.recorder import FeatureStatistics
-from deepinv.synthesis.generator import Generator
-from deepinv.synthesis.terms import Batch, Term
-
-Augment = Callable[[Tensor, Draws, slice], Tensor]
+from deepinv.distributed.collectives import gather_objects, gather_shards
+from deepinv.errors import JobError
+from deepinv.statistics.tally import Tally
+from deepinv.synthesis.augment import View
+from deepinv.synthesis.objective import Losses, Objective
+from deepinv.synthesis.schedule import Schedule
+from deepinv.synthesis.source import Source
 
 
 class Round(NamedTuple):
@@ -23,48 +20,85 @@ class Round(NamedTuple):
 
     images: Tensor
     labels: Tensor
-    losses: dict[str, Tensor]
+    losses: Losses
 
 
 class Synthesis:
-    """``teacher`` is frozen, maps images in [0, 1] to logits, and is watched by ``statistics``."""
+    """With a ``history``, each batch is matched together with those before it."""
 
     def __init__(
         self,
-        teacher: nn.Module,
-        statistics: FeatureStatistics,
-        source: Generator,
-        optimiser: torch.optim.Optimizer,
-        augment: Augment,
-        context: Context,
+        source: Source,
+        view: View,
+        schedule: Schedule,
+        objective: Objective,
+        history: Tally | None = None,
     ) -> None:
-        self._teacher, self._statistics, self._source = teacher, statistics, source
-        self._augment, self._context = augment, context
-        self._parallel = context.world.data_parallel(source)
-        self._descent = Descent(optimiser, context.precision)
+        self._source, self._view, self._schedule = source, view, schedule
+        self.objective, self._history, self._made = objective, history, 0
 
     def run(
-        self, index: int, labels: Tensor, steps: int, terms: Mapping[str, tuple[float, Term]]
+        self,
+        index: int,
+        labels: Tensor,
+        steps: int,
+        watch: Callable[[int, Losses], None] | None = None,
     ) -> Round:
         """Make batch number ``index``, with one image for each of ``labels``, on all ranks."""
-        context, total = self._context, len(labels)
-        shard, share = context.group.shard(total), context.group.share(total)
-        targets = labels[shard].to(context.world.device)
-        self._descent.forget(self._source.restart(context.draws.at("source", index)))
-        for step in range(steps):
-            draws = context.begin("synthesis", index, step)
-            with context.precision.autocast():
-                images = self._parallel(shard)
-                views = self._augment(images, draws, shard)
-                with self._statistics:
-                    logits = widened(self._teacher(views))
-                batch = Batch(views, targets, logits, self._statistics, share)
-                losses = {name: weight * term(batch) for name, (weight, term) in terms.items()}
-            self._descent.step(torch.stack(list(losses.values())).sum())
-        whole = gather_shards(images.detach(), total, context.group)
-        return Round(whole, labels, {name: loss.detach() for name, loss in losses.items()})
+        source, objective, context = self._source, self.objective, self.objective.context
+        shard = context.group.shard(len(labels))
+        source.restart(context.draws.at("source", index), shard)
+        if self._history is not None:
+            share = min(self._history.memory, self._made / (self._made + len(labels)))
+            objective.statistics.carry(self._history.moments, share)
+        for tick in self._schedule.ticks(steps):
+            draws = context.begin("synthesis", index, tick.step)
+            images = source.render(tick)
+            views = self._view(images, draws, shard, tick)
+            losses = objective.backward(images, views, labels, draws, source.descent)
+            source.update(tick)
+            if watch is not None:
+                watch(tick.step, losses)
+        images = source.result()
+        self._check(images, losses, index)
+        self._remember(images, len(labels))
+        return Round(gather_shards(images, len(labels), context.group), labels, losses)
+
+    def _check(self, images: Tensor, losses: Losses, index: int) -> None:
+        values = {f"loss/{name}": loss for name, loss in losses.items()} | {"images": images}
+        own = {name for name, value in values.items() if not value.isfinite().all()}
+        if broken := set().union(*gather_objects(own, self.objective.context.group)):
+            raise JobError(
+                f"{', '.join(sorted(broken))} not finite at the end of batch {index + 1}. Lower "
+                "the learning rates, or use a wider precision"
+            )
+
+    def _remember(self, images: Tensor, total: int) -> None:
+        self._made += total
+        if self._history is not None:
+            with self._history.record():
+                for part in images.split(self.objective.micro_batch or total)[: len(images)]:
+                    self.objective.teacher(part)
+
+    def figures(self, losses: Losses) -> dict[str, Tensor | float]:
+        """What to log of the latest step, whose ``losses`` these are."""
+        stats, rank = self.objective.statistics, self.objective.context.group.rank
+        values: dict[str, Tensor | float] = {f"loss/{name}": one for name, one in losses.items()}
+        values |= {f"gap/{name}": gap for name, gap in stats.layer_losses().items()}
+        for loss in stats.replica_losses().values():
+            values[f"replica/{rank}/statistics"] = loss.detach()
+        return values
+
+    def close(self) -> None:
+        self.objective.statistics.close()
 
 
-def balanced_labels(start: int, count: int, classes: int) -> Tensor:
+def balanced_labels(start: int, count: int, classes: Sequence[int]) -> Tensor:
     """Labels for images ``start`` to ``start + count`` of a run: the classes in turn."""
-    return torch.arange(start, start + count) % classes
+    return torch.tensor([classes[index % len(classes)] for index in range(start, start + count)])
+
+
+def even_batches(count: int, batch_size: int) -> list[range]:
+    """The fewest batches that hold ``count`` images. None is left with a few stragglers."""
+    batches = -(-count // batch_size)
+    return [range(count * i // batches, count * (i + 1) // batches) for i in range(batches)]

@@ -1,35 +1,54 @@
-"""The named terms of the synthesis loss. Each maps a ``Batch`` to this rank's share."""
+"""The terms of the synthesis loss that look at the model's answer, image by image."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from deepinv.derivatives.forward import jvp
 from deepinv.runtime.channels import widened
+from deepinv.runtime.draws import Draws
 from deepinv.runtime.modules import frozen
-from deepinv.statistics.recorder import FeatureStatistics
 
 
 class Batch(NamedTuple):
-    """One rank's shard after the teacher's pass. A local sum times ``share`` is a term."""
+    """Some images as the model saw them, their target classes, and its logits.
+
+    ``indices`` is their place in the whole batch, and ``draws`` the step's random numbers.
+    """
 
     images: Tensor
     labels: Tensor
     logits: Tensor
-    statistics: FeatureStatistics
-    share: float
+    draws: Draws
+    indices: slice
 
 
 Term = Callable[[Batch], Tensor]
 
 
-def statistics(batch: Batch) -> Tensor:
-    return batch.statistics.loss()
+def summed(term: Term, batch: Batch) -> Tensor:
+    """A term gives one value for each image, or their mean."""
+    values, count = term(batch), len(batch.labels)
+    if not isinstance(values, Tensor) or values.shape not in ((), (count,)):
+        got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(f"a term must return one value per image, or their mean, not {got}")
+    return widened(values).sum() if values.ndim else widened(values) * count
 
 
-def class_targets(batch: Batch) -> Tensor:
-    return F.cross_entropy(batch.logits, batch.labels, reduction="sum") * batch.share
+def class_targets(margin: float) -> Term:
+    """Softplus of ``margin`` minus the log-odds of the target class. At 0 it is cross-entropy.
+
+    Cross-entropy stops pulling once the model is sure, long before a second model would be.
+    """
+
+    def term(batch: Batch) -> Tensor:
+        handicap = margin * F.one_hot(batch.labels, batch.logits.shape[1]).to(batch.logits)
+        return F.cross_entropy(batch.logits - handicap, batch.labels, reduction="none")
+
+    return term
 
 
 def disagreement(student: nn.Module) -> Term:
@@ -44,7 +63,18 @@ def disagreement(student: nn.Module) -> Term:
         gaps = F.kl_div(
             logits.log_softmax(1), batch.logits.log_softmax(1), log_target=True, reduction="none"
         )
-        agreed = logits.argmax(1) == batch.logits.argmax(1)
-        return -(gaps.sum(1) * agreed).sum() * batch.share
+        return -gaps.sum(1) * (logits.argmax(1) == batch.logits.argmax(1))
+
+    return term
+
+
+def sensitivity(teacher: nn.Module) -> Term:
+    """The squared jvp along a random unit direction: low where noise leaves the logits alone."""
+
+    def term(batch: Batch) -> Tensor:
+        noise = batch.draws.at("tangent").normal(batch.indices, batch.images.shape[1:])
+        direction = F.normalize(noise.to(batch.images).flatten(1)).view_as(batch.images)
+        slope = jvp(teacher, batch.images, direction, sync=False)[1]
+        return torch.sum(widened(slope).square(), dim=1)
 
     return term

@@ -34,14 +34,15 @@ def distil(teacher: Classifier, student: Classifier, config: Config, context: Co
     task = config.task
     assert isinstance(task, Distill)
     with context.world.together():
-        held_out = evaluation_images(config, teacher)
+        held_out = evaluation_images(config, teacher, context)
         control = control_supply(task, teacher, context)
     evaluate = partial(score, data=held_out, context=context, batch_size=config.eval.batch_size)
     supply = control or SyntheticSupply(teacher, student, config, context)
     jvp = config.jvp
     objective = Objective(teacher, task.temperature, jvp.kind, jvp.weight, jvp.every)
 
-    with frozen(teacher), closing(supply), Reporter(config, context) as reporter:
+    reporter = Reporter(config, context, task.steps, task.batch_size)
+    with frozen(teacher), closing(supply), reporter:
         trainer = Trainer(
             student, context, steps=task.steps, lr=task.lr, weight_decay=task.weight_decay
         )
@@ -59,12 +60,12 @@ def distil(teacher: Classifier, student: Classifier, config: Config, context: Co
                 values: dict[str, Tensor | float] = {"loss": sum(terms.values())}
                 values |= {f"loss/{name}": term for name, term in terms.items()}
                 values |= supply.figures()
-                grid = None
+                gallery = None
                 if reporter.evaluates(step + 1):
                     ours = evaluate(student)
                     values |= ours.figures()
-                    grid = supply.grid() if context.world.is_main else None
-                reporter.log(step + 1, values, grid)
+                    gallery = supply.gallery() if context.world.is_main else None
+                reporter.log(step + 1, values, gallery)
         with context.world.together():
             if context.world.is_main:
                 save_weights(student.network, reporter.path / "student.safetensors")

@@ -1,0 +1,113 @@
+"""Image files in a folder for each class: reading people's, and writing ours."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from deepinv.data.labels import folder_name
+from deepinv.errors import JobError, blaming
+
+MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".heic"}
+_SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"}
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    return (images.detach().float().clamp(0, 1) * 255).round().byte()
+
+
+def to_picture(pixels: Tensor) -> Image.Image:
+    """From bytes of shape (C, H, W)."""
+    return Image.fromarray(pixels.cpu().permute(1, 2, 0).squeeze(2).numpy())
+
+
+def write_images(
+    folder: Path, images: Tensor, labels: Tensor, start: int, classes: Sequence[str]
+) -> None:
+    """Save bytes as PNG files, numbered from ``start``."""
+    for index, (pixels, label) in enumerate(zip(images, labels.tolist(), strict=True), start):
+        path = folder / folder_name(label, classes) / f"{index:07d}.png"
+        with blaming(f"cannot write {path}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            to_picture(pixels).save(path)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name != "__MACOSX"
+
+
+def find_images(folder: Path) -> dict[str, list[Path]]:
+    """Image files at any depth, by the subfolder they are in; under "" if directly in it."""
+
+    def fail(error: OSError) -> None:
+        raise JobError(f"cannot read {error.filename}: {error.strerror}")
+
+    found: dict[str, list[Path]] = {}
+    for place, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        here = Path(place)
+        # A link to a folder above would list its images again and again.
+        folders[:] = sorted(
+            name
+            for name in filter(_is_visible, folders)
+            if not here.resolve().is_relative_to((here / name).resolve())
+        )
+        paths = [here / name for name in sorted(filter(_is_visible, files))]
+        if paths := [path for path in paths if path.suffix.lower() in _SUFFIXES]:
+            found.setdefault((*here.relative_to(folder).parts, "")[0], []).extend(paths)
+    if not found:
+        raise JobError(f"{folder} has neither image files nor IDX files")
+    return found
+
+
+@dataclass(frozen=True)
+class ImageFolder:
+    """Files that are decoded when asked for.
+
+    An image of another size than ``size`` is scaled, and its central share ``crop`` is kept.
+    """
+
+    paths: Sequence[Path]
+    labels: Tensor
+    size: tuple[int, int, int]
+    crop: float = 1.0
+
+    @classmethod
+    def of(
+        cls,
+        found: dict[str, list[Path]],
+        match: Callable[[Sequence[str]], Sequence[int]],
+        size: tuple[int, int, int],
+        crop: float,
+    ) -> "ImageFolder":
+        """Images in the order of their classes, whatever the folders are called."""
+        groups = sorted(zip(match(list(found)), found.values(), strict=True))
+        labels = torch.tensor([label for label, paths in groups for _ in paths])
+        return cls([path for _, paths in groups for path in paths], labels, size, crop)
+
+    def read(self, indices: Sequence[int]) -> Tensor:
+        channels, height, width = self.size
+        batch = np.empty((len(indices), height, width, channels), np.uint8)
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            for row, pixels in enumerate(threads.map(self._decode, indices)):
+                batch[row] = pixels.reshape(height, width, channels)
+        return torch.from_numpy(batch).permute(0, 3, 1, 2)
+
+    def _decode(self, index: int) -> np.ndarray:
+        channels, height, width = self.size
+        with blaming(f"cannot read {self.paths[index]}"), Image.open(self.paths[index]) as file:
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # converting would clip 16 bits instead of scaling
+                image = image.convert("I").point(lambda value: value / 257 + 0.5)
+            # By way of RGBA, which takes every mode, a palette's transparency included.
+            image = image.convert("RGBA").convert(MODES[channels])
+        if image.size != (width, height):
+            bleed = max(0.0, 1 - self.crop) / 2
+            image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC, bleed)
+        return np.asarray(image)

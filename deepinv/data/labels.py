@@ -1,0 +1,107 @@
+"""Which of a model's classes a folder's name stands for."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from deepinv.errors import JobError, warn
+
+_WORDNET_ID = re.compile(r"(n\d{8})(?![a-z0-9])", re.IGNORECASE)
+_INDEX = re.compile(r"(?:class[ _-]?)?([0-9]+)(?:[ _.-]+(.*))?", re.IGNORECASE | re.DOTALL)
+
+
+def _plain(name: str) -> str:
+    """Without letter case, accents, spaces and punctuation."""
+    letters = unicodedata.normalize("NFKD", name).casefold()
+    return "".join(filter(str.isalnum, letters)) or name
+
+
+def folder_name(label: int, classes: Sequence[str]) -> str:
+    """The zero-padded index, then as much of the class name as any file system takes."""
+    index, name = str(label).zfill(max(3, len(str(len(classes) - 1)))), classes[label]
+    words = re.sub(r"[\W_]+", "_", unicodedata.normalize("NFC", name))[:48].strip("_")
+    return f"{index}_{words}" if words and name != str(label) else index
+
+
+class ClassNames:
+    def __init__(self, classes: Sequence[str]) -> None:
+        self._classes = classes
+        self.are_given = list(classes) != [str(index) for index in range(len(classes))]
+        self._by_plain = defaultdict(list)
+        for index, name in enumerate(classes):
+            self._by_plain[_plain(name)].append(index)
+
+    def find(self, name: str) -> list[int]:
+        """The classes of that name, or of the first of its synonyms. An exact spelling wins."""
+        if not self.are_given:
+            return []
+        found = self._by_plain.get(_plain(name)) or self._by_plain.get(_plain(name.split(",")[0]))
+        return [index for index in found or () if self._classes[index] == name] or found or []
+
+
+def match_folders(
+    folders: Sequence[str], classes: Sequence[str], wordnet_ids: Callable[[], Sequence[str]]
+) -> list[int]:
+    """The class of each folder, by class name, WordNet id or index, in that order."""
+    names = ClassNames(classes)
+    ids: dict[str, int] = {}
+    if any(_WORDNET_ID.match(folder) and not names.find(folder) for folder in folders):
+        ids = {name: index for index, name in enumerate(wordnet_ids())}
+    readings = [_readings(folder, names, ids, len(classes)) for folder in folders]
+    if not (names.are_given or any(readings)) and len(folders) == len(classes):
+        return _in_sorted_order(folders)
+    if unknown := [folder for folder, found in zip(folders, readings, strict=True) if not found]:
+        raise JobError(
+            f"{len(unknown)} folder(s) name none of the model's {len(classes)} classes: "
+            f"{', '.join(unknown[:8])}. Name folders by class index from 0, WordNet id or class "
+            "name, or give the model's names as model.classes"
+        )
+    for folder, found in zip(folders, readings, strict=True):
+        if len(found) > 1:
+            options = " or ".join(f"{index} ({classes[index]})" for index in found)
+            raise JobError(f"folder {folder} could be class {options}. Name it by its index")
+    labels = [found[0] for found in readings]
+    _check_numbers(folders, labels, names)
+    return labels
+
+
+def _readings(folder: str, names: ClassNames, ids: dict[str, int], count: int) -> list[int]:
+    if found := names.find(folder):
+        return found
+    if match := _WORDNET_ID.match(folder):
+        known = ids.get(match[1].lower())
+        return names.find(match[1]) if known is None else [known]
+    if (match := _INDEX.fullmatch(folder)) and (index := int(match[1])) < count:
+        named = names.find(match[2]) if match[2] else []
+        return [index] if index in named else [index, *named]
+    return []
+
+
+def _check_numbers(folders: Sequence[str], labels: Sequence[int], names: ClassNames) -> None:
+    """Classes that are named by numbers make a numbered folder mean two things."""
+    numbered = [pair for pair in zip(folders, labels, strict=True) if pair[0].isdecimal()]
+    if not (moved := [(folder, label) for folder, label in numbered if int(folder) != label]):
+        return
+    folder, label = moved[0]
+    if others := [other for other, _ in numbered if not names.find(other)]:
+        raise JobError(
+            f"folder {folder} is the name of class {label}, but {others[0]} is only an index. "
+            "Name all folders the same way"
+        )
+    warn(f"folders are read as class names, not as indices: {folder} is class {label}")
+
+
+def _in_sorted_order(folders: Sequence[str]) -> list[int]:
+    """The labels that torchvision's ImageFolder gives, if letter case does not change them."""
+    order = sorted(folders)
+    if order != sorted(folders, key=str.casefold):
+        raise JobError(
+            "the model has no class names, and the order of the folders depends on letter case. "
+            "Give the names as model.classes"
+        )
+    warn(
+        "the model has no class names, so folders count in sorted order, from "
+        f"{order[0]} to {order[-1]}. Give model.classes if it was trained on another order"
+    )
+    return [order.index(folder) for folder in folders]

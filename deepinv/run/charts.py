@@ -1,0 +1,59 @@
+"""The charts of a run, as pictures that the report and wandb both show."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from PIL import Image
+
+Gaps = Mapping[str, Mapping[str, float]]
+
+_COLOURS = {"noise": "tab:gray", "real": "tab:green"}
+_MOST_TICKS = 60
+
+
+def _picture(figure: Figure) -> Image.Image:
+    buffer = BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the report's table has the names
+        figure.savefig(buffer, format="png", dpi=100)
+    return Image.open(buffer).convert("RGB")
+
+
+def curves(rows: Sequence[Mapping[str, float]]) -> Image.Image:
+    """A panel for the loss, for each of its terms and for the accuracy."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    shown = [name for name in names if name.partition("/")[0] in ("loss", "accuracy")]
+    across = min(len(shown), 3)
+    down = -(-len(shown) // across)
+    figure = Figure((3.7 * across, 2.5 * down), layout="constrained")
+    for index, name in enumerate(shown, start=1):
+        axes = figure.add_subplot(down, across, index)
+        steps, values = zip(*((row["step"], row[name]) for row in rows if name in row), strict=True)
+        axes.plot(steps, values, marker="." if len(steps) < 50 else None)
+        axes.set_title(name, fontsize=11, parse_math=False)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+    return _picture(figure)
+
+
+def layer_gaps(gaps: Gaps) -> Image.Image:
+    """A line for each set of images, along the layers of the first."""
+    layers = list(next(iter(gaps.values())))
+    figure = Figure((11.1, 4.5), layout="constrained")
+    axes = figure.add_subplot()
+    for name, values in gaps.items():
+        line = [values.get(layer, float("nan")) for layer in layers]
+        axes.plot(line, marker=".", label=name, color=_COLOURS.get(name))
+    ticks = range(0, len(layers), -(-len(layers) // _MOST_TICKS))
+    names = [layers[i] if len(layers[i]) <= 32 else f"…{layers[i][-31:]}" for i in ticks]
+    axes.set_xticks(ticks, names, rotation=90, fontsize=8, parse_math=False)
+    if all(gap > 0 for values in gaps.values() for gap in values.values()):
+        axes.set_yscale("log")
+    axes.set_ylabel("gap")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return _picture(figure)

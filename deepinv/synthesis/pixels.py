@@ -1,0 +1,112 @@
+"""Sources that optimise each image by itself. A rank holds only its own shard."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from deepinv.runtime.context import Context
+from deepinv.runtime.draws import Draws
+from deepinv.runtime.precision import Descent
+from deepinv.synthesis.schedule import Size, Tick
+from deepinv.synthesis.source import GREY, Source
+
+
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
+
+
+class Pyramid(Source):
+    """An image is the sigmoid of a sum of pixel grids, each twice as fine as the one before.
+
+    Adam moves every grid equally fast, which gives the falling spectrum of a photograph, and
+    weight decay erases what the loss has stopped asking for. Colour moves slower than brightness.
+    A window hides the border at first, so that objects form whole and near the centre.
+    """
+
+    def __init__(
+        self, size: tuple[int, int, int], context: Context, *, lr: float, weight_decay: float
+    ) -> None:
+        self._context, self._lr, self._weight_decay = context, lr, weight_decay
+        channels, height, width = size
+        levels = max(4, math.ceil(math.log2(max(height, width) / 16)) + 1)
+        self._shapes = [
+            (channels, math.ceil(height / 2**level), math.ceil(width / 2**level))
+            for level in reversed(range(levels))
+        ]
+
+    def restart(self, draws: Draws, shard: slice) -> None:
+        precision = self._context.precision
+        self._grids = [
+            (0.02 * precision.place(draws.at(level).normal(shard, shape))).requires_grad_()
+            for level, shape in enumerate(self._shapes)
+        ]
+        optimiser = torch.optim.AdamW(
+            self._grids, self._lr, (0.8, 0.99), eps=1e-12, weight_decay=self._weight_decay
+        )
+        self.descent = Descent(optimiser, precision, self._context.group)
+
+    def _images(self, size: Size, progress: float) -> Tensor:
+        x = self._grids[0]
+        for grid in self._grids[1:]:
+            if x.shape[2] >= size[0] and x.shape[3] >= size[1]:
+                break
+            x = F.interpolate(x, grid.shape[2:], mode="bilinear") + grid
+        x = 0.85 * (x + x.mean(1, keepdim=True))
+        if (closed := 1 - progress / 0.8) > 0:
+            rows, columns = (
+                torch.linspace(-1, 1, side, dtype=x.dtype, device=x.device).square()
+                for side in x.shape[2:]
+            )
+            x = x * (-(2.5 * closed * (rows[:, None] + columns)).square()).exp()
+        return (x + math.log(GREY / (1 - GREY))).sigmoid()
+
+    def render(self, tick: Tick) -> Tensor:
+        return self._images(tick.size, tick.progress)
+
+    def update(self, tick: Tick) -> None:
+        warmup = min(1, (tick.step + 1) / 5)
+        self.descent.set_lr(self._lr * warmup * (0.1 + 0.9 * _cosine(tick.step / tick.steps)))
+        self.descent.update()
+
+    @torch.no_grad()
+    def result(self) -> Tensor:
+        return self._images(self._shapes[-1][1:], 1.0)
+
+
+class Pixels(Source):
+    """DeepInversion's source: normalised pixels that start as noise, and are clipped each step.
+
+    Coarse stages see them through average pooling. Each stage has a new Adam, which warms up for
+    a thirtieth of all steps (100 of the paper's 3,000) and then follows a cosine.
+    """
+
+    def __init__(
+        self, size: tuple[int, int, int], mean: Tensor, std: Tensor, context: Context, *, lr: float
+    ) -> None:
+        self._size, self._mean, self._std, self._context, self._lr = size, mean, std, context, lr
+
+    def restart(self, draws: Draws, shard: slice) -> None:
+        precision = self._context.precision
+        self._pixels = precision.place(draws.normal(shard, self._size)).requires_grad_()
+        optimiser = torch.optim.Adam([self._pixels], self._lr, (0.5, 0.9))
+        self.descent = Descent(optimiser, precision, self._context.group)
+
+    def render(self, tick: Tick) -> Tensor:
+        return F.adaptive_avg_pool2d(self._pixels, tick.size) * self._std + self._mean
+
+    def update(self, tick: Tick) -> None:
+        step, steps = tick.step - tick.stage.start, len(tick.stage)
+        warmup = math.ceil(tick.steps / 30)
+        if step == 0:
+            self.descent.forget([self._pixels])
+        rising = step < warmup
+        factor = (step + 1) / warmup if rising else _cosine((step - warmup) / (steps - warmup))
+        self.descent.set_lr(self._lr * factor)
+        self.descent.update()
+        with torch.no_grad():
+            self._pixels.clamp_(-self._mean / self._std, (1 - self._mean) / self._std)
+
+    def result(self) -> Tensor:
+        return (self._pixels.detach() * self._std + self._mean).clamp(0, 1)

@@ -1,0 +1,3 @@
+"""The version, where every floor may read it."""
+
+__version__ = "0.2.0"
