@@ -1,0 +1,188 @@
+"""Folders of images as people keep them, and ``task=inspect``."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from deepinv.data.folders import to_picture
+from deepinv.data.idx import read_idx
+from deepinv.data.labels import folder_name, match_folders
+from deepinv.errors import JobError
+from deepinv.models import fashion
+from deepinv.models.classifier import Classifier
+from deepinv.models.moments import load_moments
+from deepinv.tasks.images import read_images
+from tests import reference
+from tests.jobs import INVERT, SMALL, cpu_context, saved_images, summary, train
+from tests.reference import close
+from tests.test_invert import teacher
+
+CLASSES = ["tench", "crane", "Crème brûlée", "T-shirt/top", "crane", "sea lion"]
+CLASSES += [f"thing {letter}" for letter in "abcdef"]
+IDS = [f"n0144076{index}" for index in range(10)]
+AWKWARD = ["../../up", "a/b\\c", "<script>alert(1)</script>", "Crème brûlée", "..", "", "CON"]
+AWKWARD += ["日本" * 90, "$x^$", "a\nb\0"]
+
+
+def read(folder, size=(3, 4, 6), classes=CLASSES, crop=1.0):
+    model = Classifier(torch.nn.Identity(), size, [0.0], [1.0], classes, crop)
+    data = read_images("eval.data", folder, "t10k", model, cpu_context())
+    return data.read(range(len(data.labels))), data.labels.tolist()
+
+
+def save(path, image=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image or Image.new("RGB", (6, 4))).save(path, **options)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    """The images of ``idx_folder`` as PNG files, in folders named by class."""
+    images, labels = read_idx(fashion.TEST_IMAGES, "t10k")
+    for index in range(40):
+        name = fashion.CLASSES[labels[index]].replace("/", "_").upper()
+        save(tmp_path / "photos" / name / f"{index}.png", to_picture(images[index]))
+    return tmp_path / "photos"
+
+
+@pytest.mark.parametrize(
+    ("folders", "labels"),
+    [
+        (["10", "2", "005"], [10, 2, 5]),
+        (["n01440765", "N01440761", "n01440760-tench"], [5, 1, 0]),
+        (["Sea_Lion", "TENCH", "t-shirt_top", "creme-brulee"], [5, 0, 3, 2]),
+        (["Cre\u0300me bru\u0302le\u0301e", "sea lion, seal"], [2, 5]),
+        (["004_crane", "class_1", "5-sea-lion"], [4, 1, 5]),
+    ],
+)
+def test_folder_names(folders, labels):
+    assert match_folders(folders, CLASSES, lambda: IDS) == labels
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        (["crane"], r"crane could be class 1 \(crane\) or 4"),
+        (["1_tench"], "1_tench could be class 1"),
+        (["tench", "dog"], "none of the model's 12 classes: dog"),
+        ([str(number) for number in range(1, 13)], "classes: 12"),
+        (["n09999999"], "n09999999"),
+    ],
+)
+def test_folder_names_that_do_not_settle_it(folders, message):
+    with pytest.raises(JobError, match=message):
+        match_folders(folders, CLASSES, lambda: IDS)
+
+
+def test_a_model_with_no_class_names(capsys):
+    assert match_folders(["dog", "cat"], "01", list) == [1, 0]
+    assert "sorted order" in capsys.readouterr().err
+    with pytest.raises(JobError, match="letter case"):
+        match_folders(["Dog", "cat"], "01", list)
+    with pytest.raises(JobError, match=r"model\.classes"):
+        match_folders(["dog", "cat"], "012", list)
+
+
+def test_imagenet_ids(tmp_path):
+    pytest.importorskip("timm")
+    for name in ("n01443537", "n15075141"):
+        save(tmp_path / name / "a.JPEG")
+    assert read(tmp_path, classes=[str(index) for index in range(1000)])[1] == [1, 999]
+
+
+@pytest.mark.parametrize("classes", [AWKWARD, CLASSES, ["3", "0", "1"], ["1_a", "a", "0_a"]])
+def test_our_folder_names_are_safe_and_read_back(tmp_path, classes):
+    for label in range(len(classes)):
+        name = folder_name(label, classes)
+        assert name.replace("_", "").isalnum()
+        save(tmp_path / name / "a.png", Image.new("L", (6, 4), label))
+    pixels, labels = read(tmp_path, classes=classes)
+    assert pixels[:, 0, 0, 0].tolist() == labels == list(range(len(classes)))
+
+
+def test_every_kind_of_file_gives_the_same_pixels(tmp_path):
+    grey = np.arange(24, dtype=np.uint8).reshape(4, 6) * 10
+    upright, turned = Image.fromarray(grey), Image.Exif()
+    turned[0x0112] = 6
+    for name, mode in [("a.PNG", "L"), ("b.png", "RGBA"), ("c.Gif", "P"), ("d.TIF", "CMYK")]:
+        save(tmp_path / "tench" / name, upright.convert(mode))
+    save(tmp_path / "tench" / "deeper" / "e.bmp", upright.convert("RGB"))
+    save(tmp_path / "tench" / "f.png", upright.rotate(90, expand=True), exif=turned)
+    save(tmp_path / "tench" / "g.png", Image.fromarray(grey.astype(np.uint16) * 257))
+    for stray in ("tench/Thumbs.db", "tench/._a.png", "notes.txt", "__MACOSX/a.png", ".git/a.png"):
+        (tmp_path / stray).parent.mkdir(exist_ok=True)
+        (tmp_path / stray).write_text("not an image")
+    save(tmp_path / "preview.png")
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "tench" / "loop").symlink_to(tmp_path)
+    for channels in (1, 3):
+        pixels, labels = read(tmp_path, (channels, 4, 6))
+        assert labels == [0] * 7
+        close(pixels, torch.tensor(grey).expand(7, channels, 4, 6), 0)
+
+
+def test_a_photograph_is_scaled_and_cropped_at_the_centre(tmp_path):
+    image = Image.new("L", (400, 200))
+    image.paste(255, (135, 35, 265, 165))
+    save(tmp_path / "tench" / "a.png", image)
+    assert read(tmp_path, (1, 20, 20), crop=0.5)[0].min() == 255
+    assert read(tmp_path, (1, 20, 20))[0].float().mean() == pytest.approx(255 * 0.65**2, abs=2)
+
+
+def test_files_score_and_train_like_idx(photos, idx_folder, tmp_path):
+    for name, folder in (("files", photos), ("packed", idx_folder)):
+        control = ["task.control=real", f"task.data={folder}"]
+        train(tmp_path / name, *SMALL, *control, f"eval.data={folder}")
+    files, packed = summary(tmp_path / "files"), summary(tmp_path / "packed")
+    assert (files["eval_images"], files["teacher_accuracy"]) == (40, packed["teacher_accuracy"])
+
+
+def check_stops(folder, *overrides):
+    with pytest.raises(SystemExit):
+        train(folder, *overrides)
+
+
+def test_an_unreadable_image_is_named_before_any_work(photos, refused, ranks, tmp_path):
+    path = next(photos.glob("TROUSER/*"))
+    path.write_bytes(path.read_bytes()[:60])
+    refused(f"eval.data: cannot read {path}", *INVERT, f"eval.data={photos}")
+    ranks.run(check_stops, tmp_path / "run", *INVERT, f"eval.data={photos}")
+    ranks.run(check_stops, tmp_path / "late", "task=inspect", f"task.data={photos}")
+
+
+def test_folders_that_cannot_score(photos, refused, tmp_path):
+    refused("have no labels", f"eval.data={photos}/BAG")
+    (tmp_path / "empty").mkdir()
+    refused("neither image files nor IDX", f"eval.data={tmp_path}/empty")
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 43])
+def test_inspect_measures_the_whole_folder(photos, ranks, tmp_path, batch_size):
+    (photos / "BAG").rename(photos / "not a class")
+    overrides = ["task=inspect", f"task.data={photos}", f"task.batch_size={batch_size}"]
+    train(tmp_path / "one", *overrides, "precision=fp64")
+    ranks.run(train, tmp_path / "three", *overrides, "precision=fp64", "task.micro_batch=4")
+    model, images = teacher().double(), read_idx(fashion.TEST_IMAGES, "t10k").images[:40]
+    moments, gaps = reference.statistics(model.network, lambda _: model(images.double() / 255))
+    for run in (tmp_path / "one", tmp_path / "three"):
+        close({name: tuple(one) for name, one in load_moments(run).items()}, moments)
+        close(summary(run)["gaps"], {name: gap.item() for name, gap in gaps.items()})
+
+
+def test_inspect_shows_wrong_preprocessing(tmp_path):
+    train(tmp_path / "right", "task=inspect")
+    train(tmp_path / "wrong", "task=inspect", "model.mean=[0]", "model.std=[1]")
+    assert summary(tmp_path / "wrong")["gap"] > 5 * summary(tmp_path / "right")["gap"]
+
+
+def test_inversion_aims_at_inspected_moments(tmp_path):
+    save(tmp_path / "bright" / "a.png", Image.effect_noise((28, 28), 20).point(lambda v: v + 70))
+    train(tmp_path / "seen", "task=inspect", f"task.data={tmp_path}/bright")
+    aim, short = f"statistics.targets={tmp_path}/seen", ["task.steps=20", "task.images=4"]
+    train(tmp_path / "plain", *INVERT, *short)
+    train(tmp_path / "aimed", *INVERT, *short, aim)
+    assert saved_images(tmp_path / "aimed")[0].float().mean() > 160
+    assert saved_images(tmp_path / "plain")[0].float().mean() < 120
+    train(tmp_path / "again", "task=inspect", f"task.data={tmp_path}/aimed", aim)
+    close(summary(tmp_path / "again")["gaps"], summary(tmp_path / "aimed")["gaps"], 1e-3)

@@ -1,0 +1,76 @@
+"""``report.html``, as a browser shows it."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+import torch
+
+from deepinv.run.pictures import Gallery
+from tests.jobs import INVERT, SMALL, summary, train
+
+NAMES = ["<script>document.title='run'</script>", '"><img src=x>', "Crème & $x^$", "../up"]
+NAMES += list("efghij")
+
+# The report forbids scripts, so a page around it looks inside.
+PROBE = """<iframe src="report.html" width="1200" height="900" onload="
+const page = this.contentDocument;
+document.body.textContent = JSON.stringify({
+  title: page.title,
+  scripts: page.scripts.length,
+  captions: [...page.querySelectorAll('figcaption')].map(one => one.textContent),
+  images: [...page.images].map(one => [one.src.slice(0, 5), one.naturalWidth > 0]),
+  charts: page.querySelectorAll('.chart').length,
+  layers: [...page.querySelectorAll('#gaps td:first-child')].map(one => one.textContent),
+  results: page.querySelector('#results').innerText,
+  overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+})"></iframe>"""
+
+
+def shown(report, folder):
+    """What Chromium finds in ``report``, once it is alone in another folder."""
+    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+    if browser is None:
+        pytest.skip("Chromium is not installed")
+    shutil.copy(report, folder)
+    (folder / "probe.html").write_text(PROBE)
+    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-sync"]
+    flags += ["disable-background-networking", "disable-component-update", "dump-dom"]
+    flags += ["allow-file-access-from-files", f"user-data-dir={folder / 'profile'}"]
+    flags += ["no-sandbox"] * (os.geteuid() == 0)
+    command = [browser, *(f"--{flag}" for flag in flags), (folder / "probe.html").as_uri()]
+    page = subprocess.run(command, capture_output=True, timeout=300, check=True, encoding="utf-8")
+    return json.loads(html.unescape(re.search("<body>(.*)</body>", page.stdout, re.DOTALL)[1]))
+
+
+@pytest.mark.parametrize("task", ["invert", "distill", "inspect", "pretrain"])
+def test_the_report_of_each_task(tmp_path, idx_folder, task):
+    overrides = {
+        "invert": [*INVERT, "task.classes=[0,1,2,3]"],
+        "distill": SMALL,
+        "inspect": ["task=inspect"],
+        "pretrain": ["task=pretrain", "task.steps=2", f"task.data={idx_folder}"],
+    }[task]
+    names = ",".join("'" + name.replace("'", "\\'") + "'" for name in NAMES)
+    run = tmp_path / "run"
+    train(run, *overrides, f"model.classes=[{names}]", f"eval.data={idx_folder}", report=True)
+    page = shown(run / "report.html", tmp_path)
+    assert (page["title"], page["scripts"], page["overflows"]) == (f"deepinv: {task}", 0, False)
+    assert all(image == ["data:", True] for image in page["images"])
+    assert all(any(name in caption for caption in page["captions"]) for name in NAMES[1:3])
+    assert (page["charts"], len(page["layers"])) == ((1, 0) if task == "pretrain" else (2, 5))
+    figures = summary(run)
+    headline = f"{figures['gap']:.3f}" if "gap" in figures else f"{figures['accuracy']:.2f}%"
+    assert headline in page["results"]
+
+
+def test_a_gallery_stays_small():
+    gallery = Gallery([str(label) for label in range(1000)])
+    pixels = torch.zeros(1, 3, 300, 900, dtype=torch.uint8).expand(500, -1, -1, -1)
+    grew = [gallery.add(pixels, torch.arange(500)) for _ in range(5)]
+    assert (grew[0], grew[-1], len(gallery)) == (True, False, 100)
+    assert max(gallery.grid().size) < 2000
