@@ -14,7 +14,7 @@ from deepinv.errors import JobError
 from deepinv.models.classifier import Classifier
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
-from deepinv.runtime.modules import unwrap
+from deepinv.runtime.modules import frozen, unwrap
 from deepinv.runtime.precision import Precision, fastest_format
 from deepinv.statistics.layers import device_of
 from deepinv.statistics.moments import Moments
@@ -114,6 +114,7 @@ def invert(
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(device.type, enabled=False),
+            frozen(model),  # a closure in the copy may still call the original's layers
         ):
             fed = Classifier(model, checked.input_size, checked.mean, checked.std, ())
             fed = cast(Classifier, frozen_copy(fed, context.precision))

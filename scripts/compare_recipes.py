@@ -1,6 +1,6 @@
 """The default inversion against experiment=deepinversion at equal time, judged from the files.
 
-    python scripts/compare_recipes.py FOLDER model=timm model.name=... verifier=timm verifier.name=...
+    python scripts/compare_recipes.py FOLDER model=... verifier=... [overrides]
 
 The paper's recipe gets as many steps as fit into the default's time. Run nothing beside it.
 """
@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def invert(folder: Path, *overrides: str) -> dict[str, Any]:
     wall = time.perf_counter() - started
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     # The first step also warms up, and the last also saves and judges.
-    timed = list(zip(rows[:-2], rows[1:-1], strict=True))
+    timed = pairwise(rows[:-1])
     seconds = sum((b["step"] - a["step"]) / b["throughput/steps_per_second"] for a, b in timed)
     per_step = seconds / (rows[-2]["step"] - 1)
     return json.loads((folder / "summary.json").read_text()) | {"wall": wall, "step": per_step}

@@ -84,6 +84,16 @@ def test_a_model_with_no_class_names(capsys):
         match_folders(["dog", "cat"], "012", list)
 
 
+def test_folders_that_training_may_have_counted_otherwise(capsys):
+    numbers = [str(index) for index in range(12)]
+    assert match_folders(numbers, numbers, list) == list(range(12))
+    assert "ImageFolder" in capsys.readouterr().err
+    assert match_folders(["001.Albatross", "002.Auklet"], numbers, list) == [1, 2]
+    assert "from 0" in capsys.readouterr().err
+    with pytest.raises(JobError, match="Train, val"):
+        match_folders(["Train", "val"], "01", list)
+
+
 def test_imagenet_ids(tmp_path):
     pytest.importorskip("timm")
     for name in ("n01443537", "n15075141"):

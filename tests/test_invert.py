@@ -12,6 +12,8 @@ from torch import nn
 
 import deepinv
 from deepinv.data.folders import to_bytes
+from deepinv.data.judging import Judge
+from deepinv.distributed.group import Group
 from deepinv.models import fashion
 from deepinv.models.weights import load_weights, save_weights
 from deepinv.tasks.batches import Batches
@@ -61,6 +63,10 @@ class Brightness(nn.Module):
 
 def unreduced(batch):
     return batch.images
+
+
+def full_size(batch):
+    return (batch.images - torch.ones(28, 28)).mean()
 
 
 def detached(batch):
@@ -170,6 +176,11 @@ def test_a_term_of_ones_own(one_rank, tmp_path, target):
     assert saved_images(tmp_path)[0].float().mean() > saved_images(one_rank)[0].float().mean() + 5
 
 
+def test_the_jvp_term_moves_the_images_of_a_relu_network(one_rank, tmp_path):
+    train(tmp_path, *EXACT, "synthesis.terms.jvp.weight=100")
+    assert not torch.equal(saved_images(tmp_path)[0], saved_images(one_rank)[0])
+
+
 def test_distilling_from_pixels(ranks, tmp_path):
     overrides = [*SMALL, "synthesis=pixels", "precision=fp64", "synthesis.min_size=8"]
     overrides += ["synthesis.terms.disagreement.weight=1"]
@@ -196,13 +207,14 @@ def test_distilling_from_pixels(ranks, tmp_path):
         (OWN % ("brightness", ",size:1"), "term mine.*size"),
         (OWN % ("unreduced", ""), "term mine.*one value per image"),
         (OWN % ("detached", ""), "term mine.*no gradient"),
+        (OWN % ("full_size", "") + " synthesis.min_size=8", r"term mine, .* size \[\d+, "),
         ("statistics.carry=1 statistics.scope=replica", "needs statistics.scope=global"),
         ("statistics.targets=/no/such", "statistics.targets: .*/no/such"),
         (f"statistics.targets={fashion.TEACHER_WEIGHTS}", "task=inspect"),
         ("verifier.name=resnet50", "verifier=timm"),
         (
             "verifier=fashion model.classes=[a,b,c,d,e,f,g,h,i,j] "
-            "verifier.classes=[b,a,c,d,e,f,g,h,i,j]",
+            "verifier.classes=[B,A,c,d,e,f,g,h,i,j]",
             "another order",
         ),
     ],
@@ -218,7 +230,7 @@ def test_random_weights_that_were_asked_for_give_a_warning(tmp_path):
 
 @pytest.mark.parametrize(("images", "warned"), [(127, True), (128, False)])
 def test_a_gpu_with_few_images_is_named(capsys, images, warned):
-    context = cpu_context(group=deepinv.distributed.group.Group(0, 8))
+    context = cpu_context(group=Group(0, 8))
     world = dataclasses.replace(context.world, device=torch.device("cuda"))
     task = composed("experiment=invert_8gpu", f"task.images={images}").task
     Batches(task, "ab", dataclasses.replace(context, world=world))
@@ -283,6 +295,41 @@ def check_rigid():
 
 def test_a_model_that_takes_only_its_own_size(ranks):
     ranks.run(check_rigid)
+
+
+class Squeezing(nn.Sequential):
+    def forward(self, x):
+        return self[-1](input=nn.Sequential(*list(self)[:-1])(x).squeeze())
+
+
+@pytest.mark.parametrize("habit", ["softmax", "squeeze", "method", "closure"])
+def test_habits_of_models_change_nothing(habit):
+    model = reference.network().train()
+    expected, before = deepinv.invert(model, 3, **FED), copy.deepcopy(model.state_dict())
+    if habit == "softmax":
+        model.append(nn.Softmax(1))
+    elif habit == "squeeze":
+        model = Squeezing(*model)
+    else:
+        forward = model.forward
+        model.forward = forward if habit == "method" else lambda x: forward(x)
+    close(deepinv.invert(model, 3, **FED, micro_batch=2), expected, 1e-7)
+    close(model.state_dict(), before, 0)
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_the_judge_takes_a_head_that_is_called_by_keyword():
+    model, x = reference.network().eval(), reference.randn(4, 2, 6, 9)
+    judges = [Judge(one, (2, 6, 9)) for one in (model, Squeezing(*model))]
+    for judge in judges:
+        judge.add(x, torch.tensor([0, 0, 1, 1]))
+    assert judges[0].verdict(Group()) == judges[1].verdict(Group())
+
+
+def test_the_library_warns_of_an_untrained_model():
+    model = nn.Sequential(nn.Conv2d(2, 2, (6, 9)), nn.BatchNorm2d(2), nn.Flatten())
+    with pytest.warns(UserWarning, match="still 0 and 1"):
+        deepinv.invert(model, 2, **FED)
 
 
 def test_the_library_takes_terms_and_targets():

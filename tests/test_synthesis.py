@@ -54,6 +54,7 @@ def expected_losses(model, student, images, labels, kind, history):
     kl = (logits.softmax(1) * (logits.log_softmax(1) - theirs.log_softmax(1))).sum(1)
     noise = Draws(0).at("tangent").normal(slice(0, len(views)), views.shape[1:]).double()
     direction = noise / noise.flatten(1).norm(dim=1).view(-1, 1, 1, 1)
+    slope = reference.jvp(model, views, direction, reference.log_softmax)[1]
     x = (views - MEAN) / STD
     pairs = [(x[..., 1:, :], x[..., :-1, :]), (x[..., 1:], x[..., :-1])]
     pairs += [(x[..., 1:, 1:], x[..., :-1, :-1]), (x[..., 1:, :-1], x[..., :-1, 1:])]
@@ -62,7 +63,7 @@ def expected_losses(model, student, images, labels, kind, history):
         "statistics": 0.7 * sum(gaps.values()),
         "class": 2 * (1 + (3 - odds).exp()).log().mean(),
         "disagreement": -3 * (kl * (logits.argmax(1) == theirs.argmax(1))).mean(),
-        "jvp": 4 * reference.penalty(model, views, direction),
+        "jvp": 4 * slope.square().sum(1).mean(),
         "mean": 5 * views.mean(),
         "total_variation": 6 * steps * (5 * 6) ** 0.25,
         "image_norm": 7 * (images - 0.45).square().mean(),

@@ -1,18 +1,18 @@
 source: pixels
-lr: 0.24
+lr: 0.15
 weight_decay: 0.3
 stages: [[0.5, 0.78], [0.72, 0.16], [1.0, 0.06]] # a scale, and its share of the steps
 min_size: 96 # no stage has a shorter side, unless the images do
-zoom: 0.3 # a view loses up to this share of each side
+zoom: 0.2 # a view loses up to this share of each side
 rotation: 0.2 # in radians
 colour: 0.3 # contrast changes by up to this share, and the tint with it
-noise: 0.04 # its standard deviation
+noise: 0.08 # its standard deviation
 terms: # described in docs/inversion.md
-  statistics: { weight: 40.0, layers: mean }
+  statistics: { weight: 20.0, layers: mean }
   class: { weight: 1.0, margin: 12.0 }
   disagreement: { weight: 0.0 }
-  total_variation: { weight: 10.0, form: scale_free }
-  image_norm: { weight: 40.0, form: scale_free }
+  total_variation: { weight: 6.0, form: scale_free }
+  image_norm: { weight: 20.0, form: scale_free }
   jvp: { weight: 0.0 }
 
 # The rounds of task=distill. task=invert has task.steps and task.batch_size instead.

@@ -4,7 +4,7 @@ defaults:
 name: invert
 images: 32 # in all
 classes: null # indices or names, which take turns. null: all, in an order drawn from the seed
-steps: 300 # per batch; the schedule scales to it
+steps: 500 # per batch; the schedule scales to it
 batch_size: 32 # over all ranks
 micro_batch: null # the most images that a rank passes through the model at once
 shift: 0.1 # images move by up to this share of their size

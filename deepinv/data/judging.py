@@ -15,11 +15,12 @@ from deepinv.distributed.group import Group
 def _head_inputs(model: nn.Module) -> Iterator[dict[int, Tensor]]:
     """The latest input of a linear layer, by the layer's number of outputs."""
     seen: dict[int, Tensor] = {}
-    handles = [
-        layer.register_forward_pre_hook(lambda one, args: seen.update({one.out_features: args[0]}))
-        for layer in model.modules()
-        if isinstance(layer, nn.Linear)
-    ]
+
+    def keep(layer: nn.Linear, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        seen[layer.out_features] = (*args, *kwargs.values())[0]
+
+    heads = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    handles = [layer.register_forward_pre_hook(keep, with_kwargs=True) for layer in heads]
     try:
         yield seen
     finally:
@@ -48,7 +49,9 @@ class Judge:
             images = F.interpolate(images, self._size[1:], mode="bilinear", antialias=True)
         with _head_inputs(self._model) as seen:
             logits = self._model(images)
-        features = seen.get(logits.shape[1], logits).flatten(1)
+        features = seen.get(logits.shape[1], logits)
+        if features.ndim != 2 or len(features) != len(images):
+            features = logits
         features, labels = F.normalize(features.cpu().double()), labels.cpu()
         self._correct += int((logits.argmax(1).cpu() == labels).sum())
         self._count += len(labels)

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from deepinv.errors import JobError, warn
 
 _WORDNET_ID = re.compile(r"(n\d{8})(?![a-z0-9])", re.IGNORECASE)
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _INDEX = re.compile(r"(?:class[ _-]?)?([0-9]+)(?:[ _.-]+(.*))?", re.IGNORECASE | re.DOTALL)
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     """Without letter case, accents, spaces and punctuation."""
     letters = unicodedata.normalize("NFKD", name).casefold()
     return "".join(filter(str.isalnum, letters)) or name
@@ -30,13 +31,13 @@ class ClassNames:
         self.are_given = list(classes) != [str(index) for index in range(len(classes))]
         self._by_plain = defaultdict(list)
         for index, name in enumerate(classes):
-            self._by_plain[_plain(name)].append(index)
+            self._by_plain[plain(name)].append(index)
 
     def find(self, name: str) -> list[int]:
         """The classes of that name, or of the first of its synonyms. An exact spelling wins."""
         if not self.are_given:
             return []
-        found = self._by_plain.get(_plain(name)) or self._by_plain.get(_plain(name.split(",")[0]))
+        found = self._by_plain.get(plain(name)) or self._by_plain.get(plain(name.split(",")[0]))
         return [index for index in found or () if self._classes[index] == name] or found or []
 
 
@@ -49,6 +50,8 @@ def match_folders(
     if any(_WORDNET_ID.match(folder) and not names.find(folder) for folder in folders):
         ids = {name: index for index, name in enumerate(wordnet_ids())}
     readings = [_readings(folder, names, ids, len(classes)) for folder in folders]
+    if not any(readings) and (splits := [one for one in folders if plain(one) in _SPLITS]):
+        raise JobError(f"it holds the split(s) {', '.join(splits)}. Name the folder of one of them")
     if not (names.are_given or any(readings)) and len(folders) == len(classes):
         return _in_sorted_order(folders)
     if unknown := [folder for folder, found in zip(folders, readings, strict=True) if not found]:
@@ -63,6 +66,8 @@ def match_folders(
             raise JobError(f"folder {folder} could be class {options}. Name it by its index")
     labels = [found[0] for found in readings]
     _check_numbers(folders, labels, names)
+    if not (names.are_given or ids):
+        _doubt_indices(folders, labels, len(classes))
     return labels
 
 
@@ -90,6 +95,18 @@ def _check_numbers(folders: Sequence[str], labels: Sequence[int], names: ClassNa
             "Name all folders the same way"
         )
     warn(f"folders are read as class names, not as indices: {folder} is class {label}")
+
+
+def _doubt_indices(folders: Sequence[str], labels: Sequence[int], count: int) -> None:
+    """With no class names to check against, say where training may have counted otherwise."""
+    in_text_order = [label for _, label in sorted(zip(folders, labels, strict=True))]
+    if len(folders) == count and in_text_order != sorted(labels):
+        warn(
+            "folders are read as class indices. If the model was trained on them in sorted order "
+            "(0, 1, 10, 11, 2), as by torchvision's ImageFolder, give that as model.classes"
+        )
+    elif min(labels) == 1:
+        warn("folders are read as class indices from 0, and the first here is 1")
 
 
 def _in_sorted_order(folders: Sequence[str]) -> list[int]:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.errors import JobError
+from deepinv.runtime.channels import widened
 
 
-def _logits(output: Any) -> Tensor:
+def _logits(output: Any, images: Tensor) -> Tensor:
     """The logits among a network's outputs: so named, alone in a dict, or first in a tuple."""
     logits = getattr(output, "logits", output)
     if isinstance(logits, Mapping):
@@ -18,6 +19,8 @@ def _logits(output: Any) -> Tensor:
         logits = logits[0]
     if not isinstance(logits, Tensor):
         raise JobError(f"its output, a {type(output).__name__}, has no tensor called logits")
+    if logits.ndim == 1 and len(images) == 1:  # the network ends in squeeze()
+        logits = logits[None]
     if logits.ndim != 2 or logits.shape[1] < 2:
         raise JobError(f"its output has shape {tuple(logits.shape)}, not (images, 2+ classes)")
     return logits
@@ -43,9 +46,10 @@ class Classifier(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.input_size, self.classes = network, input_size, tuple(classes)
-        self.crop = crop
+        self.crop, self.ends_in_softmax = crop, False
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return _logits(self.network((images - self.mean) / self.std))
+        logits = _logits(self.network((images - self.mean) / self.std), images)
+        return widened(logits).clamp(min=1e-30).log() if self.ends_in_softmax else logits

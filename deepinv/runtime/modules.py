@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MethodType
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -57,9 +58,12 @@ def shadow(model: nn.Module, weights: Mapping[int, Tensor]) -> nn.Module:
         if id(module) not in twins:
             twin = twins[id(module)] = shallow_copy(module)
             state = vars(twin)
-            state.pop("_compiled_call_impl", None)
             state.update({k: weights[id(v)] for k, v in state.items() if id(v) in weights})
+            for key, value in vars(module).items():
+                if isinstance(value, MethodType) and value.__self__ is module:
+                    state[key] = MethodType(value.__func__, twin)
             state["_parameters"] = {k: weights.get(id(v), v) for k, v in module._parameters.items()}
+            state.pop("_compiled_call_impl", None)
             state["_modules"] = {
                 name: None if child is None else visit(child)
                 for name, child in module._modules.items()

@@ -1,6 +1,6 @@
 """The number formats of a job, and the optimiser step that goes with them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -71,8 +71,8 @@ class Descent:
         self.scaled(loss).backward()
         self.update()
 
-    def update(self) -> None:
-        """Step along the gradients that scaled losses have left."""
+    def update(self, adjust: Callable[[], None] | None = None) -> None:
+        """Step along the gradients that scaled losses have left. ``adjust`` sees them unscaled."""
         if self._sharded.size > 1:
             weights = (one for group in self.optimiser.param_groups for one in group["params"])
             gradients = [weight.grad for weight in weights if weight.grad is not None]
@@ -80,6 +80,9 @@ class Descent:
             if self._alarm is not None:
                 zero_or_nan = torch.stack([(0 * gradient).sum() for gradient in gradients]).sum()
                 self._alarm.grad = gather(zero_or_nan[None], self._sharded).sum(0)
+        if adjust is not None:
+            self._scaler.unscale_(self.optimiser)
+            adjust()
         self._scaler.step(self.optimiser)
         self._scaler.update()
         self.optimiser.zero_grad()

@@ -66,6 +66,7 @@ class Distortion:
     rotation: float
     colour: float
     noise: float
+    fill: float = GREY
 
     def __call__(self, images: Tensor, draws: Draws, shard: slice, tick: Tick) -> Tensor:
         count, channels, height, width = images.shape
@@ -86,7 +87,8 @@ class Distortion:
         matrices = torch.stack(across + down, dim=1).view(-1, 2, 3).to(images)
         grid = F.affine_grid(matrices, [count, channels, *tick.size], align_corners=False)
         mode = "nearest" if exact else "bilinear"
-        views = F.grid_sample(images - GREY, grid, mode, align_corners=False)
+        views = F.grid_sample(images - self.fill, grid, mode, align_corners=False)
+        views = views + (self.fill - GREY)
 
         strength = min(1.0, (1 - tick.progress) / 0.15)
         contrast = 1 + strength * self.colour * signed("contrast").view(-1, 1, 1, 1)

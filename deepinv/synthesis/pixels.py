@@ -10,7 +10,7 @@ from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Descent
 from deepinv.synthesis.schedule import Size, Tick
-from deepinv.synthesis.source import GREY, Source
+from deepinv.synthesis.source import GREY, Source, freedom
 
 
 def _cosine(progress: float) -> float:
@@ -28,7 +28,8 @@ class Pyramid(Source):
     def __init__(
         self, size: tuple[int, int, int], context: Context, *, lr: float, weight_decay: float
     ) -> None:
-        self._context, self._lr, self._weight_decay = context, lr, weight_decay
+        self._context, self._lr = context, lr * freedom(size[1:])
+        self._weight_decay, self._window = weight_decay, 2.5 * freedom(size[1:])
         channels, height, width = size
         levels = max(4, math.ceil(math.log2(max(height, width) / 16)) + 1)
         self._shapes = [
@@ -59,16 +60,23 @@ class Pyramid(Source):
                 torch.linspace(-1, 1, side, dtype=x.dtype, device=x.device).square()
                 for side in x.shape[2:]
             )
-            x = x * (-(2.5 * closed * (rows[:, None] + columns)).square()).exp()
+            x = x * (-(self._window * closed * (rows[:, None] + columns)).square()).exp()
         return (x + math.log(GREY / (1 - GREY))).sigmoid()
 
     def render(self, tick: Tick) -> Tensor:
         return self._images(tick.size, tick.progress)
 
+    def _equalise(self) -> None:
+        """Give each image's gradient unit length, or one spike would stall Adam for many steps."""
+        gradients = [grid.grad for grid in self._grids if grid.grad is not None]
+        lengths = gradients[-1].flatten(1).norm(dim=1)
+        for gradient in gradients:
+            gradient /= lengths.clamp(min=1e-30).view(-1, 1, 1, 1)
+
     def update(self, tick: Tick) -> None:
         warmup = min(1, (tick.step + 1) / 5)
         self.descent.set_lr(self._lr * warmup * (0.1 + 0.9 * _cosine(tick.step / tick.steps)))
-        self.descent.update()
+        self.descent.update(self._equalise)
 
     @torch.no_grad()
     def result(self) -> Tensor:

@@ -1,14 +1,24 @@
 """What the synthesis loop optimises."""
 
+import math
 from abc import ABC, abstractmethod
 
 from torch import Tensor
 
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Descent
-from deepinv.synthesis.schedule import Tick
+from deepinv.synthesis.schedule import Size, Tick
 
 GREY = 0.45  # the mean brightness of photographs
+
+
+def freedom(size: Size) -> float:
+    """How much an image needs regularising: 1 from 224 pixels up, and 0.38 at 32.
+
+    Small images have little room for patterns that fool a model. Held as tightly as large ones,
+    all of a class become one prototype.
+    """
+    return min(1.0, math.sqrt(math.sqrt(math.prod(size)) / 224))
 
 
 class Source(ABC):

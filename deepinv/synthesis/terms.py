@@ -68,13 +68,20 @@ def disagreement(student: nn.Module) -> Term:
     return term
 
 
+def _log_probabilities(f: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    return widened(f(images)).log_softmax(1)
+
+
 def sensitivity(teacher: nn.Module) -> Term:
-    """The squared jvp along a random unit direction: low where noise leaves the logits alone."""
+    """The squared jvp of the log-probabilities along a random unit direction.
+
+    That of a ReLU network's logits is piecewise constant, and would give the images no gradient.
+    """
 
     def term(batch: Batch) -> Tensor:
         noise = batch.draws.at("tangent").normal(batch.indices, batch.images.shape[1:])
         direction = F.normalize(noise.to(batch.images).flatten(1)).view_as(batch.images)
-        slope = jvp(teacher, batch.images, direction, sync=False)[1]
+        slope = jvp(teacher, batch.images, direction, transform=_log_probabilities, sync=False)[1]
         return torch.sum(widened(slope).square(), dim=1)
 
     return term

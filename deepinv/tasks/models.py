@@ -3,6 +3,7 @@
 import torch
 
 from deepinv import config
+from deepinv.data.labels import plain
 from deepinv.errors import JobError, blaming
 from deepinv.models.classifier import Classifier
 from deepinv.models.moments import load_moments
@@ -35,7 +36,7 @@ def _find(role: str, options: config.Model, teacher: Classifier | None, context:
 
 
 def count_classes(role: str, model: Classifier, context: Context) -> int:
-    """Run ``model`` once, which also shows that it takes its input size."""
+    """Run ``model`` once, which shows that it takes its input size, and if it ends in softmax."""
     size, channels = model.input_size, model.input_size[0]
     for key, values in (("mean", model.mean), ("std", model.std)):
         if len(values) not in (1, channels):
@@ -45,7 +46,10 @@ def count_classes(role: str, model: Classifier, context: Context) -> int:
             )
     failure = f"{role} cannot classify images of size {list(size)}"
     with blaming(failure), torch.no_grad(), frozen(model):
-        return model(context.precision.place(torch.zeros(2, *size))).shape[1]
+        images = torch.rand(2, *size, generator=torch.Generator().manual_seed(0))
+        answer = model(context.precision.place(images))
+    model.ends_in_softmax = bool((answer >= 0).all() and ((answer.sum(1) - 1).abs() < 1e-4).all())
+    return answer.shape[1]
 
 
 def _classifier(role: str, options: config.Model, found: Found, context: Context) -> Classifier:
@@ -75,7 +79,8 @@ def _check_classes(role: str, model: Classifier, teacher: Classifier) -> None:
             f"{role} has {len(model.classes)} outputs, but the teacher has "
             f"{len(teacher.classes)} classes"
         )
-    if model.classes != teacher.classes and sorted(model.classes) == sorted(teacher.classes):
+    ours, theirs = (list(map(plain, one.classes)) for one in (model, teacher))
+    if ours != theirs and sorted(ours) == sorted(theirs):
         raise JobError(f"{role} has the teacher's classes in another order")
 
 

@@ -20,7 +20,7 @@ from deepinv.synthesis.loop import Synthesis
 from deepinv.synthesis.objective import Objective
 from deepinv.synthesis.pixels import Pixels, Pyramid
 from deepinv.synthesis.schedule import Schedule
-from deepinv.synthesis.source import Source
+from deepinv.synthesis.source import GREY, Source, freedom
 from deepinv.synthesis.teacher import AnySize, answer_shape, frozen_copy
 from deepinv.tasks.terms import Terms, built_in_priors, built_in_terms, own_terms, try_out
 
@@ -37,9 +37,13 @@ def _source(
         keywords = options.model_dump(include={"width", "lr", "latent_lr"})
         return GeneratorSource(size, batch_size, context, **keywords), Jitter(task.shift, task.flip)
     if isinstance(options, config.Pixels):
-        keywords = options.model_dump(include={"zoom", "rotation", "colour", "noise"})
+        reaches = options.model_dump(include={"zoom", "rotation", "colour", "noise"})
+        keywords = {name: reach * freedom(size[1:]) for name, reach in reaches.items()}
+        # Models of small images are trained on crops with black padding. Unless the views have
+        # it too, its edges turn up as bars inside the images.
+        fill = 0.0 if max(size[1:]) <= 64 else GREY
         pyramid = Pyramid(size, context, lr=options.lr, weight_decay=options.weight_decay)
-        return pyramid, Distortion(task.shift, task.flip, **keywords)
+        return pyramid, Distortion(task.shift, task.flip, **keywords, fill=fill)
     return Pixels(size, model.mean, model.std, context, lr=options.lr), Roll(task.shift, task.flip)
 
 
@@ -81,7 +85,7 @@ def build_synthesis(
     with context.world.together():
         context.draws.at("weights", "terms").seed_torch()
         own = own_terms(options.terms) | (more_terms or {})
-        try_out(own, model, context)
+        try_out(own, model, dict.fromkeys(schedule.sizes()), context)
     if statistics.carry and statistics.scope != "global":
         raise JobError(f"statistics.carry={statistics.carry} needs statistics.scope=global")
     if (task.micro_batch or group.size > 1) and any(

@@ -71,7 +71,9 @@ class SyntheticSupply(Supply):
 
     def figures(self) -> dict[str, Tensor | float]:
         """Those of the last synthesis step."""
-        return self._synthesis.figures(self._latest.losses) | {"pool/images": len(self._pool)}
+        taken = ("jvp", "distillation")  # by the student's own terms
+        losses = {f"synthesis_{k}" if k in taken else k: v for k, v in self._latest.losses.items()}
+        return self._synthesis.figures(losses) | {"pool/images": len(self._pool)}
 
     def gallery(self) -> Gallery:
         gallery = Gallery(self._classes)

@@ -1,8 +1,9 @@
 """Turn the settings under ``synthesis.terms`` into weighted callables."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from deepinv.runtime.context import Context
 from deepinv.runtime.imports import resolve
 from deepinv.synthesis import priors, terms
 from deepinv.synthesis.priors import Prior
+from deepinv.synthesis.schedule import Size
+from deepinv.synthesis.source import freedom
 from deepinv.synthesis.terms import Batch, Term
 
 Terms = dict[str, tuple[float, Term]]
@@ -41,7 +44,12 @@ def built_in_priors(options: config.Terms, model: Classifier) -> dict[str, tuple
         },
     }
     given: dict[str, config.PriorTerm] = {name: getattr(options, name) for name in forms}
-    return {name: (one.weight, forms[name][one.form]) for name, one in given.items() if one.weight}
+    factors = {"scale_free": freedom(model.input_size[1:]), "published": 1.0}
+    return {
+        name: (one.weight * factors[one.form], forms[name][one.form])
+        for name, one in given.items()
+        if one.weight
+    }
 
 
 def _instantiate(target: Any, keywords: dict[str, Any]) -> Term:
@@ -65,16 +73,14 @@ def own_terms(options: config.Terms) -> Terms:
     return found
 
 
-def try_out(chosen: Mapping[str, tuple[float, Term]], model: Classifier, context: Context) -> None:
-    """Place a user's terms, and run each once, so that a fault shows before the work starts."""
-    shapes = (3, *model.input_size), (3, len(model.classes))
-    images, logits = (context.precision.place(torch.rand(shape)) for shape in shapes)
-    labels = torch.tensor([0, 1, 0], device=images.device)
-    batch = Batch(
-        images.requires_grad_(), labels, logits.requires_grad_(), context.draws, slice(0, 3)
-    )
-    for name, (_, term) in chosen.items():
-        with blaming(f"term {name}"), context.precision.autocast():
+def try_out(chosen: Terms, model: Classifier, sizes: Iterable[Size], context: Context) -> None:
+    """Place a user's terms and run them at each size, so that a fault shows before the work."""
+    for (name, (_, term)), size in product(chosen.items(), sizes):
+        shapes = (3, model.input_size[0], *size), (3, len(model.classes))
+        images, logits = (context.precision.place(torch.rand(s)).requires_grad_() for s in shapes)
+        labels = torch.tensor([0, 1, 0], device=images.device)
+        batch = Batch(images, labels, logits, context.draws, slice(0, 3))
+        with blaming(f"term {name}, on images of size {list(size)}"), context.precision.autocast():
             if isinstance(term, nn.Module):
                 context.place(term)
             if not terms.summed(term, batch).requires_grad:
