@@ -12,7 +12,8 @@ defaults:
 
 output_dir: null # null: a new folder under outputs/
 seed: 0
-precision: auto # fp64, fp32, bf16, or fp16. auto: fp32, but to invert, bf16 if the hardware has it
+precision: auto # fp64, fp32, bf16, or fp16. auto: fp32, but invert and quantize synthesise in native bf16
+controls: false # true repeats a distillation or quantization from noise, and from real images
 log_every: 50 # in steps; the first and the last step are logged too
 
 # model=, student= and verifier= choose a source: fashion, timm, torchvision, huggingface or custom.
@@ -27,7 +28,9 @@ model: &network
   std: null
   classes: null # their names, in the order of the outputs
   crop: null # the central share of a photograph to score on, if it needs resizing
-student: *network
+student: # also student=pruned
+  <<: *network
+  ratio: null
 verifier: *network # judges task=invert's images, and has no part in making them
 
 statistics:

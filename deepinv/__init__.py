@@ -4,6 +4,7 @@ from deepinv.derivatives.forward import jvp
 from deepinv.derivatives.penalty import jvp_penalty
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
 from deepinv.inversion import invert
+from deepinv.models.weights import load_pruned
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.version import __version__ as __version__
@@ -16,4 +17,5 @@ __all__ = [
     "invert",
     "jvp",
     "jvp_penalty",
+    "load_pruned",
 ]

@@ -17,13 +17,14 @@ from deepinv.errors import JobError
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Precision, fastest_format
-from deepinv.tasks import distill, inspect, invert, pretrain
+from deepinv.tasks import distill, inspect, invert, pretrain, quantize
 
 TASKS = {
     "distill": distill.run,
     "inspect": inspect.run,
     "invert": invert.run,
     "pretrain": pretrain.run,
+    "quantize": quantize.run,
 }
 
 
@@ -32,7 +33,9 @@ def _run(settings: DictConfig, world: World) -> None:
         config = parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise JobError(_one_line(error)) from error
-    automatic = fastest_format(world.device) if config.task.name == "invert" else "fp32"
+    automatic = (
+        fastest_format(world.device) if config.task.name in ("invert", "quantize") else "fp32"
+    )
     name = automatic if config.precision == "auto" else config.precision
     precision = Precision(name, world.device)
     TASKS[config.task.name](config, Context(world, precision, Draws(config.seed)))

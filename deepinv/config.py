@@ -74,6 +74,11 @@ class Verifier(Model):
     source: Literal["none", "fashion", "timm", "torchvision", "huggingface", "custom"]  # type: ignore[assignment]
 
 
+class Student(Model):
+    source: Literal["pruned", "fashion", "timm", "torchvision", "huggingface", "custom"]  # type: ignore[assignment]
+    ratio: Annotated[Number, Field(gt=0, lt=1)] | None = None
+
+
 class Training(Section):
     steps: Count
     batch_size: Annotated[Count, Field(ge=2)]
@@ -90,6 +95,8 @@ class Distill(Training):
     mix: Share
     micro_batch: Count | None = None
     pool_size: Count
+    images: Count | None = None
+    feature_weight: Weight = 0.0
     control: Literal["none", "noise", "real"]
 
 
@@ -98,8 +105,7 @@ class Pretrain(Training):
     data: Location
 
 
-class Invert(Section):
-    name: Literal["invert"]
+class Making(Section):
     images: Count
     classes: Annotated[list[StrictInt | str], Field(min_length=1)] | None
     steps: Count
@@ -107,6 +113,18 @@ class Invert(Section):
     micro_batch: Count | None
     shift: Shift
     flip: StrictBool
+
+
+class Invert(Making):
+    name: Literal["invert"]
+
+
+class Quantize(Making):
+    name: Literal["quantize"]
+    weight_bits: Literal[4, 8]
+    activation_bits: Literal[8]
+    control: Literal["none", "noise", "real"]
+    data: Location | None
 
 
 class Inspect(Section):
@@ -128,6 +146,11 @@ class ClassTerm(Term):
     margin: Weight = 0.0
 
 
+class DisagreementTerm(Term):
+    form: Literal["kl", "js"] = "kl"
+    temperature: Positive = 1.0
+
+
 class PriorTerm(Term):
     form: Literal["scale_free", "published"] = "scale_free"
 
@@ -144,7 +167,7 @@ class Terms(Section):
     __pydantic_extra__: dict[str, OwnTerm]
     statistics: StatisticsTerm
     class_: ClassTerm = Field(alias="class")
-    disagreement: Term
+    disagreement: DisagreementTerm
     total_variation: PriorTerm = PriorTerm(weight=0)
     image_norm: PriorTerm = PriorTerm(weight=0)
     jvp: Term = Term(weight=0)
@@ -163,6 +186,7 @@ class Generator(Synthesis):
     source: Literal["generator"] = "generator"
     width: Count
     latent_lr: Weight
+    meta_lr: Weight = 0.0
 
 
 def _ends_at_full_size(stages: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -189,8 +213,13 @@ class PlainPixels(Staged):
     source: Literal["plain_pixels"]
 
 
+class Folder(Section):
+    source: Literal["folder"]
+    data: Location | None
+
+
 AnySynthesis = Annotated[
-    Generator | Pixels | PlainPixels,
+    Generator | Pixels | PlainPixels | Folder,
     Field(discriminator="source"),
     BeforeValidator(lambda keys: {"source": "generator", **keys} if type(keys) is dict else keys),
 ]
@@ -224,9 +253,9 @@ class Wandb(Section):
 
 
 class Config(Section):
-    task: Annotated[Distill | Pretrain | Invert | Inspect, Field(discriminator="name")]
+    task: Annotated[Distill | Pretrain | Invert | Inspect | Quantize, Field(discriminator="name")]
     model: Model
-    student: Model
+    student: Student
     verifier: Verifier | None = None
     synthesis: AnySynthesis
     statistics: Statistics
@@ -237,6 +266,7 @@ class Config(Section):
     seed: StrictInt
     precision: Literal["auto", "fp64", "fp32", "bf16", "fp16"]
     log_every: Count
+    controls: StrictBool = False
 
 
 def checked(schema: type[Schema], settings: Any) -> Schema:

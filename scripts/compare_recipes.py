@@ -6,43 +6,18 @@ The paper's recipe gets as many steps as fit into the default's time. Run nothin
 """
 
 import argparse
-import json
-import subprocess
-import sys
-import time
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
-import yaml
+from benchmarking import job, opened, seconds_per_step
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.config import parse
 from deepinv.data.judging import Judge
-from deepinv.distributed.launch import join
-from deepinv.runtime.context import Context
-from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Precision
 from deepinv.tasks.images import read_images
-from deepinv.tasks.models import build_model, build_verifier
+from deepinv.tasks.models import build_verifier
 
 TRIAL_STEPS = 30
-
-
-def invert(folder: Path, *overrides: str) -> dict[str, Any]:
-    """The summary of a job, with the seconds of its whole command and of its steps alone."""
-    command = [sys.executable, "-m", "deepinv", "task=invert", "wandb.mode=disabled", "log_every=5"]
-    started = time.perf_counter()
-    subprocess.run([*command, *overrides, f"output_dir='{folder}'"], check=True, stdout=sys.stderr)
-    wall = time.perf_counter() - started
-    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    # The first step also warms up, and the last also saves and judges.
-    timed = pairwise(rows[:-1])
-    seconds = sum((b["step"] - a["step"]) / b["throughput/steps_per_second"] for a, b in timed)
-    per_step = seconds / (rows[-2]["step"] - 1)
-    return json.loads((folder / "summary.json").read_text()) | {"wall": wall, "step": per_step}
 
 
 def closest_pair(images: Tensor) -> float:
@@ -52,15 +27,14 @@ def closest_pair(images: Tensor) -> float:
     return float(torch.maximum(plain @ plain.T, plain @ mirrored.T).fill_diagonal_(-1).max())
 
 
-def judge(folder: Path, context: Context) -> tuple[float, float]:
-    config = parse(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
-    model = build_model("model", config.model, context).eval()
-    verifier = build_verifier(config.verifier, model, context) or model
-    data = read_images("images", folder, "t10k", model, context)
-    images = context.precision.from_bytes(data.read(range(len(data.labels))))
-    tally = Judge(verifier, verifier.input_size)
-    tally.add(images, data.labels)
-    return tally.verdict(context.group)[0], closest_pair(images)
+def judge(folder: Path) -> tuple[float, float]:
+    with opened(folder) as (config, model, context):
+        verifier = build_verifier(config.verifier, model, context) or model
+        data = read_images("images", folder, "t10k", model, context)
+        images = context.precision.from_bytes(data.read(range(len(data.labels))))
+        tally = Judge(verifier, verifier.input_size)
+        tally.add(images, data.labels)
+        return tally.verdict(context.group)[0], closest_pair(images)
 
 
 def main() -> None:
@@ -68,24 +42,27 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
-    folder, paper = options.folder, [*options.overrides, "experiment=deepinversion"]
-    runs = {"default": invert(folder / "default", *options.overrides)}
-    trial = invert(folder / "trial", *paper, f"task.steps={TRIAL_STEPS}", "eval.data=null")
+    folder, settings = options.folder, ["task=invert", "log_every=5", *options.overrides]
+    ours = job(folder / "default", *settings)
+    paper = [*settings, "experiment=deepinversion"]
+    trial = job(folder / "trial", *paper, f"task.steps={TRIAL_STEPS}")
     batches = trial["steps"] // TRIAL_STEPS
-    steps = round(runs["default"]["steps"] / batches * runs["default"]["step"] / trial["step"])
-    runs["deepinversion"] = invert(folder / "deepinversion", *paper, f"task.steps={steps}")
+    steps = round(ours["steps"] / batches * seconds_per_step(ours) / seconds_per_step(trial))
+    theirs = job(folder / "deepinversion", *paper, f"task.steps={steps}")
+    if (spare := ours["wall"] - theirs["wall"]) > 0.1 * theirs["wall"]:
+        (folder / "deepinversion").rename(folder / "too_short")
+        steps += round(spare / seconds_per_step(theirs) / batches)
+        theirs = job(folder / "deepinversion", *paper, f"task.steps={steps}")
 
     print("| recipe | steps | seconds | verifier | gap | diversity | closest pair |")
     print("| --- " * 7 + "|")
-    with join() as world:
-        context = Context(world, Precision("fp32", world.device), Draws(0))
-        for name, run in runs.items():
-            accuracy, closest = judge(folder / name, context)
-            diversity = "" if run["diversity"] is None else f"{run['diversity']:.3f}"
-            print(
-                f"| {name} | {run['steps']} | {run['wall']:.0f} | {accuracy:.1f}% | "
-                f"{run['gap']:.3f} | {diversity} | {closest:.2f} |"
-            )
+    for name, run in {"default": ours, "deepinversion": theirs}.items():
+        accuracy, closest = judge(folder / name)
+        diversity = "" if run["diversity"] is None else f"{run['diversity']:.3f}"
+        print(
+            f"| {name} | {run['steps']} | {run['wall']:.0f} | {accuracy:.1f}% | "
+            f"{run['gap']:.3f} | {diversity} | {closest:.2f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -24,13 +24,13 @@ def _seeded():
 
 @pytest.fixture
 def idx_folder(tmp_path):
-    """Forty bundled images, as both the training and the test split."""
+    """Forty bundled images as the test split, and forty others for training."""
     folder = tmp_path / "idx"
     folder.mkdir()
     images, labels = read_idx(fashion.TEST_IMAGES, "t10k")
-    for split in ("train", "t10k"):
-        write_idx(folder / f"{split}-images-idx3-ubyte.gz", images[:40, 0])
-        write_idx(folder / f"{split}-labels-idx1-ubyte.gz", labels[:40])
+    for split, part in (("t10k", slice(40)), ("train", slice(40, 80))):
+        write_idx(folder / f"{split}-images-idx3-ubyte.gz", images[part, 0])
+        write_idx(folder / f"{split}-labels-idx1-ubyte.gz", labels[part])
     return folder
 
 

@@ -141,9 +141,12 @@ def test_a_photograph_is_scaled_and_cropped_at_the_centre(tmp_path):
 
 
 def test_files_score_and_train_like_idx(photos, idx_folder, tmp_path):
-    for name, folder in (("files", photos), ("packed", idx_folder)):
-        control = ["task.control=real", f"task.data={folder}"]
-        train(tmp_path / name, *SMALL, *control, f"eval.data={folder}")
+    for name, scored, seen in (("files", photos, idx_folder), ("packed", idx_folder, idx_folder)):
+        train(
+            tmp_path / name, *SMALL, "task.control=real", f"task.data={seen}", f"eval.data={scored}"
+        )
+    train(tmp_path / "trained", *SMALL, "task.control=real", f"task.data={photos}")
+    assert summary(tmp_path / "trained")["eval_images"] == 960
     files, packed = summary(tmp_path / "files"), summary(tmp_path / "packed")
     assert (files["eval_images"], files["teacher_accuracy"]) == (40, packed["teacher_accuracy"])
 

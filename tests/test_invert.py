@@ -365,6 +365,6 @@ def test_bad_arguments(changes, message):
 
 
 def test_importing_the_library_loads_no_application():
-    heavy = {"hydra", "omegaconf", "wandb", "timm", "transformers", "matplotlib"}
+    heavy = {"hydra", "omegaconf", "wandb", "timm", "transformers", "matplotlib", "onnx"}
     code = f"import sys, deepinv; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -198,7 +198,7 @@ def test_pretraining_on_any_world_size_makes_a_teacher(ranks, tmp_path, idx_fold
 
 
 def test_a_teacher_in_train_mode_is_left_as_it_was(tmp_path, monkeypatch):
-    monkeypatch.setattr(distill, "export_program", lambda *_: None)
+    monkeypatch.setattr(distill, "export_program", lambda *_, **__: None)
     teacher = fashion.build("teacher").train()
     load_weights(teacher.network, fashion.TEACHER_WEIGHTS)
     teacher.network.stage2.eval().requires_grad_(False)
@@ -224,9 +224,17 @@ def test_every_config_file_meets_the_schema(path):
 
 
 @pytest.mark.parametrize("name", sorted(p.stem for p in cli.config_folder().glob("experiment/*")))
+@pytest.mark.filterwarnings("ignore:all running statistics")
 def test_every_experiment_runs_two_steps(tmp_path, name):
-    small = ["model=fashion", "model.name=teacher", "task.steps=2", "task.batch_size=3"]
-    train(tmp_path, f"experiment={name}", *small, "task.images=3")
+    settings, small = composed(f"experiment={name}"), ["task.steps=2", "task.batch_size=2"]
+    if settings.model.source == "timm":
+        pytest.importorskip("timm")
+        small += ["model.input_size=[3,32,32]"]
+    if settings.model.source != "fashion":
+        small += ["model.pretrained=false"]
+    if settings.task.name == "distill":
+        small += ["synthesis.batch_size=2", "synthesis.steps=1", "synthesis.warmup_rounds=0"]
+    train(tmp_path, f"experiment={name}", *small, "task.images=2", "precision=fp32")
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2]
 
 

@@ -47,12 +47,13 @@ def shown(report, folder):
     return json.loads(html.unescape(re.search("<body>(.*)</body>", page.stdout, re.DOTALL)[1]))
 
 
-@pytest.mark.parametrize("task", ["invert", "distill", "inspect", "pretrain"])
+@pytest.mark.parametrize("task", ["invert", "distill", "inspect", "pretrain", "quantize"])
 def test_the_report_of_each_task(tmp_path, idx_folder, task):
     overrides = {
         "invert": [*INVERT, "task.classes=[0,1,2,3]"],
         "distill": SMALL,
         "inspect": ["task=inspect"],
+        "quantize": [*INVERT[1:], "task=quantize", "task.classes=[0,1,2,3]"],
         "pretrain": ["task=pretrain", "task.steps=2", f"task.data={idx_folder}"],
     }[task]
     names = ",".join("'" + name.replace("'", "\\'") + "'" for name in NAMES)

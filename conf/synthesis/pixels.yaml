@@ -10,13 +10,13 @@ noise: 0.08 # its standard deviation
 terms: # described in docs/inversion.md
   statistics: { weight: 20.0, layers: mean }
   class: { weight: 1.0, margin: 12.0 }
-  disagreement: { weight: 0.0 }
+  disagreement: { weight: 0.0, form: kl, temperature: 1.0 }
   total_variation: { weight: 6.0, form: scale_free }
   image_norm: { weight: 20.0, form: scale_free }
   jvp: { weight: 0.0 }
 
-# The rounds of task=distill. task=invert has task.steps and task.batch_size instead.
+# The rounds of task=distill. Other tasks have task.steps and task.batch_size instead.
 every: 100 # student steps between rounds; a round adds one batch to the pool
-steps: 50 # Adam steps in a round
+steps: 100 # Adam steps in a round
 warmup_rounds: 0
 batch_size: 64 # over all ranks

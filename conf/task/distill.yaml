@@ -8,6 +8,8 @@ temperature: 6.0
 shift: 0.04 # images move by up to this share of their size, in synthesis too
 flip: true # mirror half of the images, in synthesis too
 mix: 0.5 # each image is blended with up to this much of another
+feature_weight: 0.0 # for student=pruned: the weight of matching features as well as logits
+images: null # make this many before the first step, and no more. null: a batch every synthesis.every
 pool_size: 50000 # the latest images to keep
 control: none # noise or real: a labelled control, which trains on those instead
-data: null # for control=real: class folders of images, or the train IDX files
+data: null # real images for the real control: a folder, or the train IDX files

@@ -25,8 +25,9 @@ class LabelledImages(NamedTuple):
         return self.images[list(indices)]
 
 
-def has_idx_files(folder: Path) -> bool:
-    return folder.is_dir() and any("ubyte" in path.name.lower() for path in folder.iterdir())
+def has_idx_files(folder: Path, split: str = "") -> bool:
+    names = (path.name.lower() for path in (folder.iterdir() if folder.is_dir() else ()))
+    return any(name.startswith(split) and "ubyte" in name for name in names)
 
 
 def _find(folder: Path, stem: str) -> Path:

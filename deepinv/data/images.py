@@ -17,6 +17,14 @@ class Images(Protocol):
         """Bytes of shape (N, C, H, W)."""
 
 
+class Subset:
+    def __init__(self, data: Images, indices: list[int]) -> None:
+        self._data, self._indices, self.labels = data, indices, data.labels[indices]
+
+    def read(self, indices: Sequence[int]) -> Tensor:
+        return self._data.read([self._indices[index] for index in indices])
+
+
 def batches(data: Images, batch_size: int, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
     """This rank's images in [0, 1] and their labels, at most ``batch_size`` at a time.
 

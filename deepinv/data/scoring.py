@@ -16,11 +16,14 @@ class Score(NamedTuple):
     eval_images: int
     parameters: int
 
-    def __str__(self) -> str:
-        size = f"{self.parameters:,} parameters"
+    @property
+    def text(self) -> str:
         if self.accuracy is None:
-            return f"not scored, for lack of eval.data; {size}"
-        return f"{self.accuracy:.2f}% on {self.eval_images:,} images, {size}"
+            return "not scored for lack of eval.data"
+        return f"{self.accuracy:.2f}% on {self.eval_images:,} images"
+
+    def __str__(self) -> str:
+        return f"{self.text}, {self.parameters:,} parameters"
 
     def figures(self) -> dict[str, float]:
         return {} if self.accuracy is None else {"accuracy": self.accuracy}

@@ -87,3 +87,9 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
     if group.size > 1:
         dist.all_gather_object(values, value, group=group.handle)
     return values
+
+
+def sum_over_ranks(x: Tensor, group: Group) -> None:
+    """In place, and not differentiable."""
+    if group.size > 1:
+        dist.all_reduce(x, group=group.handle)

@@ -1,21 +1,38 @@
 """Fit a checkpoint's tensors to a network, and save a network's own."""
 
+import copy
+import json
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from deepinv.errors import JobError
+from deepinv.errors import JobError, blaming
 from deepinv.models.checkpoints import read_checkpoint
+from deepinv.pruning.plan import cut, plans_of
+from deepinv.runtime.modules import unwrap
+
+_PLANS = "channel_plans"
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
     state = network.state_dict()
-    save_file(
-        {k: v.cpu().clone(memory_format=torch.contiguous_format) for k, v in state.items()}, path
-    )
+    tensors = {k: v.cpu().clone(memory_format=torch.contiguous_format) for k, v in state.items()}
+    plans = plans_of(network)
+    save_file(tensors, path, {_PLANS: json.dumps(plans)} if plans else None)
+
+
+def _cut_as_saved(network: nn.Module, path: Path) -> None:
+    if path.suffix.lower() == ".safetensors":
+        with blaming(f"the channel plan in {path} does not fit the model"):
+            with safe_open(path, "pt") as file:
+                plans = json.loads((file.metadata() or {}).get(_PLANS, "[]"))
+            for plan in plans[len(plans_of(network)) :]:
+                cut(network, plan)
 
 
 def _without(key: str, wrappers: Collection[str]) -> str:
@@ -66,9 +83,13 @@ def _weights_only(state: dict[str, Tensor]) -> dict[str, Tensor]:
 def load_weights(
     network: nn.Module, path: Path, *, trust: bool = False, opt_in: str = "trust"
 ) -> None:
-    """Fill every tensor of ``network`` from ``path``, or name the file and what does not fit."""
-    own = _weights_only(network.state_dict(keep_vars=True))
+    """Fill every tensor of ``network`` from ``path``, or name the file and what does not fit.
+
+    If the file is of a pruned network, ``network`` is cut to its channel plan first.
+    """
     saved = _weights_only(read_checkpoint(path, trust=trust, opt_in=opt_in))
+    _cut_as_saved(network, path)
+    own = _weights_only(network.state_dict(keep_vars=True))
     state = min(_readings(saved, own), key=lambda one: sum(map(len, _faults(one, own).values())))
     if faults := _faults(state, own):
         lists = [
@@ -79,3 +100,17 @@ def load_weights(
     with torch.no_grad():
         for key, tensor in state.items():
             own[key].copy_(tensor)
+
+
+def load_pruned(original: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
+    """A copy of ``original``, cut to the channel plan in a ``student.safetensors``, and loaded.
+
+    ``original`` is the architecture that was pruned, plain or wrapped, with any weights. The copy
+    is in evaluation mode, and takes the same normalised images. No code in the file is run.
+    """
+    network = copy.deepcopy(unwrap(original))
+    try:
+        load_weights(network, Path(path).expanduser())
+    except JobError as error:
+        raise ValueError(str(error)) from error
+    return network.eval()

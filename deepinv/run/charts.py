@@ -11,6 +11,7 @@ from PIL import Image
 Gaps = Mapping[str, Mapping[str, float]]
 
 _COLOURS = {"noise": "tab:gray", "real": "tab:green"}
+_CURVES = ("loss", "accuracy", "quantization")
 _MOST_TICKS = 60
 
 
@@ -25,7 +26,7 @@ def _picture(figure: Figure) -> Image.Image:
 def curves(rows: Sequence[Mapping[str, float]]) -> Image.Image:
     """A panel for the loss, for each of its terms and for the accuracy."""
     names = dict.fromkeys(name for row in rows for name in row)
-    shown = [name for name in names if name.partition("/")[0] in ("loss", "accuracy")]
+    shown = [name for name in names if name.partition("/")[0] in _CURVES]
     across = min(len(shown), 3)
     down = -(-len(shown) // across)
     figure = Figure((3.7 * across, 2.5 * down), layout="constrained")

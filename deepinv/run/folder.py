@@ -19,6 +19,8 @@ _RESULTS = (
     "grid.png",
     "report.html",
     "images",
+    "controls",
+    "model.onnx",
     "moments.safetensors",
     "student.safetensors",
     "student.pt2",

@@ -15,14 +15,17 @@ class Progress:
         self._bar.update()
 
     def show(self, row: Mapping[str, float]) -> None:
-        text = f"loss {row['loss']:.4f}"
-        if "accuracy" in row:
-            text += f"  accuracy {row['accuracy']:.2f}%"
+        forms = {"loss": "loss {:.4f}", "accuracy": "accuracy {:.2f}%"}
+        text = "  ".join(form.format(row[name]) for name, form in forms.items() if name in row)
         if self._bar.disable:
             speed = f"{row['throughput/images_per_second']:.0f} images/s"
             print(f"step {row['step']}/{self._steps}  {text}  {speed}", flush=True)
         else:
             self._bar.set_postfix_str(text)
+
+    def say(self, text: str) -> None:
+        self._bar.write(text)
+        sys.stdout.flush()
 
     def close(self) -> None:
         self._bar.close()

@@ -69,6 +69,16 @@ class Reporter:
         """The run folder, on rank 0."""
         return self._folder.path
 
+    def control_path(self, name: str) -> Path:
+        """The folder for a control's model, on rank 0."""
+        (path := self.path / "controls" / name).mkdir(parents=True, exist_ok=True)
+        return path
+
+    def say(self, text: str) -> None:
+        """Tell of work that has no steps."""
+        if self._is_main:
+            self._progress.say(text)
+
     def evaluates(self, step: int) -> bool:
         return step % self._config.eval.every == 0 or step == self._steps
 
@@ -127,6 +137,7 @@ class Reporter:
         self._summary = {
             "task": config.task.name,
             **results,
+            "targets": "running" if config.statistics.targets is None else "measured",
             "steps": self._steps,
             "seconds": round(seconds, 1),
             "seed": config.seed,
@@ -139,6 +150,8 @@ class Reporter:
                 "python": platform.python_version(),
             },
         }
+        if config.statistics.targets is not None:
+            lines = {**lines, "targets": "measured on images, so this run is not data-free"}
         gaps = gaps or ({"synthetic": self._gaps} if self._gaps else {})
         charts = write_report(self._folder, self._summary, lines, self._gallery, gaps)
         self._tracker.log(self._steps, {}, charts, commit=True)

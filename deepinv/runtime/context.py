@@ -1,16 +1,12 @@
 """Where, in what precision and with which random numbers a method runs."""
 
 from dataclasses import dataclass
-from typing import TypeVar
-
-from torch import nn
 
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.modules import Model
 from deepinv.runtime.precision import Precision
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,16 @@
 """Look inside a user's model, and vary it, without changing it."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import MethodType
+from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -71,6 +76,12 @@ def shadow(model: nn.Module, weights: Mapping[int, Tensor]) -> nn.Module:
         return twins[id(module)]
 
     return visit(model)
+
+
+def portable(model: Model) -> Model:
+    """A copy to export: float32, contiguous, on the CPU and in evaluation mode."""
+    model = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)
+    return model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 
 @contextmanager

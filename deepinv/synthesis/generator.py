@@ -46,8 +46,33 @@ class Generator(nn.Module):
         return logits.to(self.latents.dtype).sigmoid()
 
 
+class MetaWeights:
+    """Starting weights from which a few steps fit a batch (Fang et al. 2022).
+
+    Their first-order gradient is the way back from the adapted weights, plus the last gradient.
+    """
+
+    def __init__(self, weights: list[nn.Parameter], lr: float) -> None:
+        self._weights, self._last = weights, [torch.zeros_like(weight) for weight in weights]
+        self._starts = [weight.detach().clone() for weight in weights]
+        self._optimiser = torch.optim.Adam(self._starts, lr, betas=(0.5, 0.999))
+
+    def see_gradients(self) -> None:
+        for weight, last in zip(self._weights, self._last, strict=True):
+            if weight.grad is not None:
+                last.copy_(weight.grad.nan_to_num(0, 0, 0))  # fp16 skips such a step
+
+    @torch.no_grad()
+    def learn_and_reset(self) -> None:
+        for start, weight, last in zip(self._starts, self._weights, self._last, strict=True):
+            start.grad = start - weight + last
+        self._optimiser.step()
+        for start, weight in zip(self._starts, self._weights, strict=True):
+            weight.copy_(start)
+
+
 class GeneratorSource(Source):
-    """Each batch has fresh latents, and goes on with the weights that the last one left."""
+    """Each batch has fresh latents. It starts from the last weights, or from meta-learned ones."""
 
     def __init__(
         self,
@@ -58,6 +83,7 @@ class GeneratorSource(Source):
         width: int,
         lr: float,
         latent_lr: float,
+        meta_lr: float,
     ) -> None:
         context.draws.at("weights", "generator").seed_torch()
         network = context.place(Generator(size, batch_size, width))
@@ -68,12 +94,19 @@ class GeneratorSource(Source):
         # With less momentum, rounding errors grow some hundredfold per round instead of tenfold.
         optimiser = torch.optim.Adam(groups, lr, betas=(0.8, 0.99))  # type: ignore[arg-type]
         self.descent = Descent(optimiser, context.precision)
+        self._weights, self._meta = weights, MetaWeights(weights, meta_lr) if meta_lr else None
 
     def restart(self, draws: Draws, shard: slice) -> None:
         with torch.no_grad():
             self._latents.copy_(draws.normal(slice(0, len(self._latents)), [LATENT_SIZE]))
         self.descent.forget([self._latents])
         self._shard = shard
+        if self._meta is not None:
+            self._meta.learn_and_reset()
+            self.descent.forget(self._weights)
+
+    def update(self, tick: Tick) -> None:
+        self.descent.update(None if self._meta is None else self._meta.see_gradients)
 
     def render(self, tick: Tick) -> Tensor:
         with self._precision.autocast():

@@ -1,5 +1,6 @@
 """The terms of the synthesis loss that look at the model's answer, image by image."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -51,19 +52,37 @@ def class_targets(margin: float) -> Term:
     return term
 
 
-def disagreement(student: nn.Module) -> Term:
+def _answers(student: nn.Module, batch: Batch, temperature: float) -> tuple[Tensor, Tensor]:
+    """The student's log-probabilities, and the teacher's."""
+    with frozen(student):
+        logits = widened(student(batch.images))
+    return (logits / temperature).log_softmax(1), (batch.logits / temperature).log_softmax(1)
+
+
+def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
+    return F.kl_div(ours, theirs, log_target=True, reduction="none").sum(1)
+
+
+def disagreement(student: nn.Module, temperature: float = 1.0) -> Term:
     """Minus the teacher-student KL divergence, on images whose class the two still agree on.
 
     The mask (Fang et al. 2022) stops the push at the student's decision boundary.
     """
 
     def term(batch: Batch) -> Tensor:
-        with frozen(student):
-            logits = widened(student(batch.images))
-        gaps = F.kl_div(
-            logits.log_softmax(1), batch.logits.log_softmax(1), log_target=True, reduction="none"
-        )
-        return -gaps.sum(1) * (logits.argmax(1) == batch.logits.argmax(1))
+        ours, theirs = _answers(student, batch, temperature)
+        return -_divergence(ours, theirs) * (ours.argmax(1) == theirs.argmax(1))
+
+    return term
+
+
+def competition(student: nn.Module, temperature: float) -> Term:
+    """One minus the Jensen-Shannon divergence of teacher and student (Yin et al. 2020)."""
+
+    def term(batch: Batch) -> Tensor:
+        ours, theirs = _answers(student, batch, temperature)
+        middle = torch.logaddexp(ours, theirs) - math.log(2)
+        return 1 - (_divergence(middle, ours) + _divergence(middle, theirs)) / 2
 
     return term
 

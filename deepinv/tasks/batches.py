@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from deepinv.config import Invert
+from deepinv.config import Making
 from deepinv.data.labels import ClassNames
 from deepinv.errors import JobError, warn
 from deepinv.runtime.context import Context
@@ -30,7 +30,7 @@ def _class_index(given: int | str, classes: Sequence[str]) -> int:
 class Batches:
     """Which images each batch holds. The classes take turns, so any count is balanced."""
 
-    def __init__(self, task: Invert, classes: Sequence[str], context: Context) -> None:
+    def __init__(self, task: Making, classes: Sequence[str], context: Context) -> None:
         self._steps, self.spans = task.steps, even_batches(task.images, task.batch_size)
         self._order = context.draws.at("classes").permutation(len(classes)).tolist()
         if task.classes is not None:

@@ -1,106 +1,125 @@
 """``task=distill``: train a student on images recovered from the teacher's statistics."""
 
+import copy
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
-from deepinv.config import Config, Distill
+from deepinv.config import Config, Distill, Folder, Student
 from deepinv.data.scoring import score
-from deepinv.distillation.objective import Objective
-from deepinv.distillation.training import Trainer
-from deepinv.errors import blaming
+from deepinv.errors import JobError, blaming
 from deepinv.models.classifier import Classifier
 from deepinv.models.export import export_program
-from deepinv.models.weights import save_weights
+from deepinv.models.weights import load_weights, save_weights
+from deepinv.pruning.pruner import Pruner
 from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
+from deepinv.runtime.costs import count_macs, latencies
 from deepinv.runtime.modules import frozen
-from deepinv.synthesis.augment import jitter
-from deepinv.tasks.images import evaluation_images
+from deepinv.tasks.controls import Controls
+from deepinv.tasks.images import noise_images
+from deepinv.tasks.lessons import Lessons
 from deepinv.tasks.models import build_model
-from deepinv.tasks.supplies import Supply, SyntheticSupply, control_supply
+from deepinv.tasks.supplies import Supply, SyntheticSupply, folder_supply
 
 
 def run(config: Config, context: Context) -> None:
     with context.world.together():
         teacher = build_model("model", config.model, context)
-        student = build_model("student", config.student, context, teacher)
+        if config.student.source == "pruned":
+            with blaming("student=pruned cannot copy the model"):
+                student = copy.deepcopy(teacher).requires_grad_()
+        else:
+            student = build_model("student", config.student, context, teacher)
     distil(teacher, student, config, context)
+
+
+def _pruner(teacher: Classifier, example: Tensor, options: Student, task: Distill) -> Pruner | None:
+    if options.source == "pruned":
+        with blaming(f"student.ratio={options.ratio}"):
+            if options.ratio is None or options.name or options.factory or options.weights:
+                raise JobError("student=pruned is cut from the model, and takes only a ratio")
+            return Pruner(teacher, options.ratio, example)
+    for key, value in (
+        ("student.ratio", options.ratio),
+        ("task.feature_weight", task.feature_weight),
+    ):
+        if value:
+            raise JobError(f"{key}={value} is for student=pruned")
+    return None
 
 
 def distil(teacher: Classifier, student: Classifier, config: Config, context: Context) -> None:
     """Train ``student`` and write the run folder. ``teacher`` is left as it was."""
-    task = config.task
+    task, world = config.task, context.world
     assert isinstance(task, Distill)
-    with context.world.together():
-        held_out = evaluation_images(config, teacher, context)
-        control = control_supply(task, teacher, context)
-    evaluate = partial(score, data=held_out, context=context, batch_size=config.eval.batch_size)
-    supply = control or SyntheticSupply(teacher, student, config, context)
-    jvp = config.jvp
-    objective = Objective(teacher, task.temperature, jvp.kind, jvp.weight, jvp.every)
+    example = noise_images(teacher, context.draws.at("example"), slice(0, 2), context)
+    controls = Controls.of(config, teacher, context)
+    with world.together():
+        lessons = Lessons(teacher, _pruner(teacher, example, config.student, task), config, context)
+        supply = controls.own
+        if supply is None and isinstance(config.synthesis, Folder):
+            supply = folder_supply(config.synthesis, teacher, context)
+    supply = supply or SyntheticSupply(teacher, student, config, context)
+    evaluate = partial(
+        score, data=controls.held_out, context=context, batch_size=config.eval.batch_size
+    )
+    untrained = copy.deepcopy(student)
 
     reporter = Reporter(config, context, task.steps, task.batch_size)
     with frozen(teacher), closing(supply), reporter:
-        trainer = Trainer(
-            student, context, steps=task.steps, lr=task.lr, weight_decay=task.weight_decay
-        )
-        terms: dict[str, Tensor] = {}
-        for step in range(task.steps):
-            supply.refill(step)
-            images, tangent = _batch(supply, student, step, objective.uses_jvp(step), task, context)
-            with context.precision.autocast():
-                loss, latest = objective(
-                    trainer.parallel, images, tangent, context.group.share(task.batch_size)
-                )
-            trainer.update(step, loss)
-            terms |= latest
-            if reporter.advance(step + 1):
+        for step, terms in lessons.give(student, supply, reporter.say):
+            if reporter.advance(step):
                 values: dict[str, Tensor | float] = {"loss": sum(terms.values())}
                 values |= {f"loss/{name}": term for name, term in terms.items()}
                 values |= supply.figures()
                 gallery = None
-                if reporter.evaluates(step + 1):
+                if reporter.evaluates(step):
                     ours = evaluate(student)
                     values |= ours.figures()
-                    gallery = supply.gallery() if context.world.is_main else None
-                reporter.log(step + 1, values, gallery)
-        with context.world.together():
-            if context.world.is_main:
+                    gallery = supply.gallery() if world.is_main else None
+                reporter.log(step, values, gallery)
+        with world.together():
+            if world.is_main:
                 save_weights(student.network, reporter.path / "student.safetensors")
+                reloaded = copy.deepcopy(untrained)
+                load_weights(reloaded.network, reporter.path / "student.safetensors")
                 with blaming("student.safetensors is saved, but torch.export failed"):
-                    export_program(student, reporter.path / "student.pt2")
+                    export_program(reloaded, reporter.path / "student.pt2", like=student)
+
+        def rerun(name: str, images: Supply) -> Classifier:
+            reporter.say(f"control: the same student on {name} images")
+            control = copy.deepcopy(untrained)
+            for _ in lessons.give(control, images, reporter.say):
+                pass
+            if world.is_main:
+                save_weights(control.network, reporter.control_path(name) / "student.safetensors")
+            return control
+
+        compared, control_line = controls.compare(student, rerun, config, context)
         theirs = evaluate(teacher)
+        costs = _costs(student, teacher, example)
         results = {"teacher_accuracy": theirs.accuracy, "teacher_parameters": theirs.parameters}
-        label = "" if control is None else f" (control: trained on {task.control} images)"
+        label = "" if controls.own is None else f" (control: trained on {task.control} images)"
+        cost = "{:,} multiply-accumulates, {:.2f} ms".format
         reporter.finish(
-            {**ours._asdict(), **results, "control": task.control},
-            {"student": f"{ours}{label}", "teacher": str(theirs)},
+            {**ours._asdict(), **results, **costs, "control": task.control, **compared},
+            {
+                "student": f"{ours}, {cost(costs['macs'], costs['latency_ms'])}{label}",
+                "teacher": f"{theirs}, {cost(costs['teacher_macs'], costs['teacher_latency_ms'])}",
+                **control_line,
+            },
         )
 
 
-def _batch(
-    supply: Supply,
-    student: Classifier,
-    step: int,
-    with_tangent: bool,
-    task: Distill,
-    context: Context,
-) -> tuple[Tensor, Tensor | None]:
-    """This rank's shard of a step's images, and of its tangents."""
-    draws, shard = context.begin("student", step), context.group.shard(task.batch_size)
-
-    def view(name: str) -> Tensor:
-        images = supply.sample(draws.at(name), shard)
-        return jitter(images, draws.at(name), shard, shift=task.shift, flip=task.flip)
-
-    images = view("first")
-    if task.mix:
-        amounts = task.mix * context.precision.place(draws.at("mix").uniform(shard))
-        images = images.lerp(view("second"), amounts.view(-1, 1, 1, 1))
-    if not with_tangent:
-        return images, None
-    # Unit variance after normalisation, so that one weight suits any input scale.
-    noise = draws.at("tangent").normal(shard, student.input_size)
-    return images, context.precision.place(noise) * student.std
+def _costs(student: Classifier, teacher: Classifier, example: Tensor) -> dict[str, Any]:
+    with frozen(student):
+        ours, theirs = latencies([student, teacher], example[:1])
+        return {
+            "macs": count_macs(student, example),
+            "teacher_macs": count_macs(teacher, example),
+            "latency_ms": ours,
+            "teacher_latency_ms": theirs,
+        }

@@ -8,14 +8,12 @@ from deepinv.config import Config, Inspect
 from deepinv.data.images import batches
 from deepinv.errors import JobError
 from deepinv.models.moments import save_moments
-from deepinv.run.pictures import Gallery
 from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
 from deepinv.tasks.images import evaluation_folder, noise_images, read_images
 from deepinv.tasks.measuring import Assessment
 from deepinv.tasks.models import build_model, statistics_targets
-
-_SHOWN = 24
+from deepinv.tasks.supplies import seen_gallery
 
 
 def run(config: Config, context: Context) -> None:
@@ -30,7 +28,7 @@ def run(config: Config, context: Context) -> None:
         key = "task.data" if task.data else "eval.data"
         data = read_images(key, folder, "t10k", model, context, labelled=False)
         count = len(data.labels)
-        sample = data.read(range(0, count, math.ceil(count / _SHOWN)))
+        gallery = seen_gallery(data, model, context.precision.from_bytes)
     each = math.ceil(task.batch_size / group.size)
     each = min(each, task.micro_batch or each)
     ours, noise = (
@@ -42,10 +40,6 @@ def run(config: Config, context: Context) -> None:
     shard = group.shard(task.batch_size)
     images = noise_images(model, context.draws.at("noise"), shard, context)
     noise.add(images, torch.full([len(images)], -1))
-    gallery = Gallery(model.classes, caption="seen as {}")
-    with torch.no_grad():
-        answers = [model(context.precision.from_bytes(part)) for part in sample.split(each)]
-    gallery.add(sample, torch.cat(answers).argmax(1))
 
     steps = math.ceil(count / (each * group.size))
     with Reporter(config, context, steps, count / steps) as reporter:

@@ -27,14 +27,14 @@ from deepinv.tasks.terms import Terms, built_in_priors, built_in_terms, own_term
 
 def _source(
     options: config.Synthesis,
-    task: config.Distill | config.Invert,
+    task: config.Distill | config.Making,
     batch_size: int,
     model: Classifier,
     context: Context,
 ) -> tuple[Source, View]:
     size = model.input_size
     if isinstance(options, config.Generator):
-        keywords = options.model_dump(include={"width", "lr", "latent_lr"})
+        keywords = options.model_dump(include={"width", "lr", "latent_lr", "meta_lr"})
         return GeneratorSource(size, batch_size, context, **keywords), Jitter(task.shift, task.flip)
     if isinstance(options, config.Pixels):
         reaches = options.model_dump(include={"zoom", "rotation", "colour", "noise"})
@@ -66,7 +66,7 @@ def _any_size(model: Classifier, schedule: Schedule, context: Context) -> nn.Mod
 
 def build_synthesis(
     model: Classifier,
-    task: config.Distill | config.Invert,
+    task: config.Distill | config.Making,
     options: config.Synthesis,
     statistics: config.Statistics,
     context: Context,
@@ -77,7 +77,7 @@ def build_synthesis(
 ) -> Synthesis:
     """Every rank must call this. ``model`` is left as it is."""
     model, group = _fastest_copy(model, context), context.group
-    batch_size = task.batch_size if isinstance(task, config.Invert) else options.batch_size
+    batch_size = task.batch_size if isinstance(task, config.Making) else options.batch_size
     schedule = Schedule(model.input_size[1:])
     if isinstance(options, config.Staged):
         schedule = Schedule(model.input_size[1:], options.stages, options.min_size)

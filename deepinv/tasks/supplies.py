@@ -1,28 +1,39 @@
-"""Where a student's images come from: synthesis, or the noise and real data of a control."""
+"""Where a compression's images come from: synthesis, a folder, or a control's noise or data."""
 
 import math
+from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 
-from deepinv.config import Config, Distill
+from deepinv.config import Config, Distill, Folder, Synthesis
 from deepinv.data.folders import to_bytes
+from deepinv.data.idx import LabelledImages
 from deepinv.data.images import Images
 from deepinv.distillation.pool import ReplayPool
-from deepinv.errors import JobError
+from deepinv.errors import JobError, warn
+from deepinv.fitting.regression import Views
 from deepinv.models.classifier import Classifier
 from deepinv.run.pictures import Gallery
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.modules import frozen
 from deepinv.synthesis.loop import balanced_labels
 from deepinv.tasks.images import noise_images, read_images
 from deepinv.tasks.models import statistics_targets
 from deepinv.tasks.recipes import build_synthesis
+
+_KEPT_IN_MEMORY = 2**31  # bytes
+_PIXELS_AT_ONCE = 2**19
 
 
 class Supply:
     def sample(self, draws: Draws, shard: slice) -> Tensor:
         """Images in [0, 1] for the global indices in ``shard``."""
         raise NotImplementedError
+
+    def prepare(self, say: Callable[[str], None]) -> None:
+        """Called on every rank before the first sample."""
 
     def refill(self, step: int) -> None:
         """Called on every rank before each of the student's steps."""
@@ -37,41 +48,72 @@ class Supply:
         pass
 
 
+def views_of(
+    supply: Supply,
+    view: Callable[[Tensor, Draws, slice], Tensor],
+    model: Classifier,
+    context: Context,
+) -> Views:
+    """The same views whenever they are asked for, and on any number of ranks."""
+    most = max(1, min(64, _PIXELS_AT_ONCE // math.prod(model.input_size[1:])))
+
+    def views(count: int) -> Iterator[Tensor]:
+        draws, own = context.draws.at("calibration"), context.group.shard(count)
+        for start in range(own.start, own.stop, most):
+            part = slice(start, min(start + most, own.stop))
+            yield view(supply.sample(draws, part), draws, part)
+
+    return views
+
+
 class SyntheticSupply(Supply):
-    """A replay pool that gains a synthetic batch every few steps."""
+    """A replay pool that gains a batch every few steps, or ``task.images`` before the first."""
 
     def __init__(
         self, teacher: Classifier, student: Classifier, config: Config, context: Context
     ) -> None:
         task, options = config.task, config.synthesis
-        assert isinstance(task, Distill)
-        self._options, self._classes = options, teacher.classes
+        assert isinstance(task, Distill) and isinstance(options, Synthesis)
+        self._options, self._classes, self._total = options, teacher.classes, task.images
         with context.world.together():
             targets = statistics_targets(config, teacher)
         self._synthesis = build_synthesis(
             teacher, task, options, config.statistics, context, targets=targets, student=student
         )
-        rounds = math.ceil(task.steps / options.every)
-        self._pool = ReplayPool(min(task.pool_size, rounds * options.batch_size))
+        made = task.images or math.ceil(task.steps / options.every) * options.batch_size
+        self._pool = ReplayPool(min(task.pool_size, made))
+        # The first rounds would otherwise hold only the first of many classes.
+        self._order: list[int] = list(range(len(self._classes)))
+        if len(self._order) > options.batch_size:
+            self._order = context.draws.at("classes").permutation(len(self._order)).tolist()
         self._rounds = 0
 
+    def _round(self) -> Tensor:
+        size = self._options.batch_size
+        labels = balanced_labels(self._rounds * size, size, self._order)
+        self._latest = self._synthesis.run(self._rounds, labels, self._options.steps)
+        self._rounds += 1
+        return self._latest.images
+
+    def prepare(self, say: Callable[[str], None]) -> None:
+        size = self._options.batch_size
+        for _ in range(self._options.warmup_rounds):
+            self._round()
+        for made in range(0, self._total or 1, size):
+            self._pool.add(self._round())
+            if self._total:
+                say(f"synthesised {min(made + size, self._total)}/{self._total} images")
+
     def refill(self, step: int) -> None:
-        options = self._options
-        if step % options.every:
-            return
-        for _ in range(1 + (options.warmup_rounds if step == 0 else 0)):
-            start = self._rounds * options.batch_size
-            labels = balanced_labels(start, options.batch_size, range(len(self._classes)))
-            self._latest = self._synthesis.run(self._rounds, labels, options.steps)
-            self._rounds += 1
-        self._pool.add(self._latest.images)
+        if step and not self._total and step % self._options.every == 0:
+            self._pool.add(self._round())
 
     def sample(self, draws: Draws, shard: slice) -> Tensor:
         return self._pool.sample(draws, shard)
 
     def figures(self) -> dict[str, Tensor | float]:
         """Those of the last synthesis step."""
-        taken = ("jvp", "distillation")  # by the student's own terms
+        taken = ("jvp", "distillation", "features")  # by the student's own terms
         losses = {f"synthesis_{k}" if k in taken else k: v for k, v in self._latest.losses.items()}
         return self._synthesis.figures(losses) | {"pool/images": len(self._pool)}
 
@@ -92,22 +134,39 @@ class NoiseSupply(Supply):
         return noise_images(self._teacher, draws, shard, self._context)
 
 
-class RealSupply(Supply):
-    def __init__(self, data: Images, context: Context) -> None:
-        self._data, self._precision = data, context.precision
+class StoredSupply(Supply):
+    """Images that exist already. Their labels are not used."""
+
+    def __init__(self, data: Images, teacher: Classifier, context: Context) -> None:
+        count = len(data.labels)
+        if count * math.prod(teacher.input_size) <= _KEPT_IN_MEMORY:
+            data = LabelledImages(data.read(range(count)), data.labels)
+        self._data, self._teacher, self._precision = data, teacher, context.precision
 
     def sample(self, draws: Draws, shard: slice) -> Tensor:
         chosen = draws.integers(shard, len(self._data.labels)).tolist()
         return self._precision.from_bytes(self._data.read(chosen))
 
+    def gallery(self) -> Gallery:
+        return seen_gallery(self._data, self._teacher, self._precision.from_bytes)
 
-def control_supply(task: Distill, teacher: Classifier, context: Context) -> Supply | None:
-    if (task.control == "real") != (task.data is not None):
-        raise JobError(
-            f"task.control={task.control} with task.data={task.data or 'null'}: real training "
-            "images are for task.control=real, and it needs them. To score on a folder, set "
-            "eval.data"
+
+def seen_gallery(data: Images, model: Classifier, placed: Callable[[Tensor], Tensor]) -> Gallery:
+    """Evenly spaced images, under the class that ``model`` gives them."""
+    count, gallery = len(data.labels), Gallery(model.classes, caption="seen as {}")
+    with torch.no_grad(), frozen(model):
+        for pixels in data.read(range(0, count, math.ceil(count / 24))).split(4):
+            gallery.add(pixels, model(placed(pixels)).argmax(1))
+    return gallery
+
+
+def folder_supply(options: Folder, teacher: Classifier, context: Context) -> Supply:
+    if options.data is None:
+        raise JobError("synthesis=folder needs the run folder of a task=invert as synthesis.data")
+    data = read_images("synthesis.data", options.data, "train", teacher, context, labelled=False)
+    if not any((run / "config.yaml").is_file() for run in (options.data, options.data / "..")):
+        warn(
+            f"synthesis.data={options.data} is not a run folder. The result is data-free only if "
+            "its images are synthetic"
         )
-    if task.data is not None:
-        return RealSupply(read_images("task.data", task.data, "train", teacher, context), context)
-    return NoiseSupply(teacher, context) if task.control == "noise" else None
+    return StoredSupply(data, teacher, context)

@@ -26,7 +26,9 @@ Terms = dict[str, tuple[float, Term]]
 def built_in_terms(options: config.Terms, teacher: nn.Module, student: nn.Module | None) -> Terms:
     chosen = {"class": (options.class_.weight, terms.class_targets(options.class_.margin))}
     if student is not None:
-        chosen["disagreement"] = options.disagreement.weight, terms.disagreement(student)
+        given = options.disagreement
+        form = terms.disagreement if given.form == "kl" else terms.competition
+        chosen["disagreement"] = given.weight, form(student, given.temperature)
     if options.jvp.weight:
         chosen["jvp"] = options.jvp.weight, terms.sensitivity(teacher)
     return chosen

@@ -1,0 +1,17 @@
+defaults:
+  - override /synthesis@_global_.synthesis: pixels
+
+name: quantize
+weight_bits: 8 # or 4. The first and the last layer keep 8
+activation_bits: 8
+control: none # noise or real: a labelled control, which calibrates on those instead
+data: null # real images for the real control
+
+# The calibration images, as in task=invert.
+images: 64
+classes: null
+steps: 200
+batch_size: 32
+micro_batch: null
+shift: 0.1
+flip: true

@@ -1,0 +1,1 @@
+"""Remove whole channels from a network, and mend the layers that read them."""

@@ -1,0 +1,85 @@
+"""The convolutions and linear layers of a network: what they cost, and which can be refitted."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from deepinv.fitting.patches import Geometry
+from deepinv.fitting.regression import WIDEST, Regression
+
+Weighted = _ConvNd | nn.Linear
+
+
+@contextmanager
+def watching(
+    layers: Mapping[str, nn.Module], see: Callable[[str, Tensor, Tensor], None]
+) -> Iterator[None]:
+    """Call ``see(name, input, output)`` after each call of one of ``layers``."""
+
+    def hook(
+        name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor
+    ) -> None:
+        see(name, (*args, *kwargs.values())[0], output)
+
+    with ExitStack() as stack:
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
+        yield
+
+
+def geometry(layer: Weighted) -> Geometry:
+    if isinstance(layer, nn.Linear):
+        return Geometry()
+    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
+    padding = layer._reversed_padding_repeated_twice
+    return Geometry(layer.kernel_size, layer.stride, layer.dilation, padding, layer.groups, mode)
+
+
+def regression(layer: Weighted) -> Regression:
+    return Regression(geometry(layer).matrix(layer.weight, layer.bias), layer.bias is not None)
+
+
+def patches(layer: Weighted, x: Tensor) -> Tensor:
+    return geometry(layer).patches(x, layer.bias is not None)
+
+
+class Traced(NamedTuple):
+    """``is_plain``: it runs once, and is the matrix product that its settings describe."""
+
+    module: Weighted
+    macs: int
+    is_plain: bool
+
+
+def _is_plain(layer: Weighted, x: Tensor, output: Tensor) -> bool:
+    if "weight" not in layer._parameters or layer.weight[0].numel() > WIDEST:
+        return False
+    shape = geometry(layer)
+    try:
+        product = patches(layer, x) @ shape.matrix(layer.weight, layer.bias).mT
+        return bool((product - shape.rows(output)).norm() <= 1e-2 * output.norm())
+    except RuntimeError:  # a subclass that pads or reshapes by itself, or a transposed convolution
+        return False
+
+
+@torch.no_grad()
+def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, Traced]:
+    """The layers of ``network``, in the order in which ``model`` runs them."""
+    layers = {name: one for name, one in network.named_modules() if isinstance(one, Weighted)}
+    traced: dict[str, Traced] = {}
+
+    def see(name: str, x: Tensor, output: Tensor) -> None:
+        layer, before = layers[name], traced.get(name)
+        values = x if getattr(layer, "transposed", False) else output
+        macs = values.numel() * layer.weight[0].numel() // len(images)
+        is_plain = before is None and _is_plain(layer, x, output)
+        traced[name] = Traced(layer, macs + (before.macs if before else 0), is_plain)
+
+    with watching(layers, see):
+        model(images)
+    return traced

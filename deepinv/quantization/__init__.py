@@ -1,0 +1,1 @@
+"""Turn a classifier into a QDQ ONNX model with 8-bit or 4-bit weights."""

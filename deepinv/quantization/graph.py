@@ -1,0 +1,97 @@
+"""The float ONNX graph of a model, with BatchNorm folded, and ONNX Runtime to run it."""
+
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from deepinv.runtime.modules import portable
+
+Level = onnxruntime.GraphOptimizationLevel
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """The exporter and the quantizer give advice that is meant for us, not for our users."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+class Runner(nn.Module):
+    """An ONNX model on the CPU, as a module. One with several outputs is read through ``all``."""
+
+    def __init__(
+        self, model: bytes, level: Level = Level.ORT_ENABLE_ALL, save_as: Path | None = None
+    ) -> None:
+        super().__init__()
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level, options.log_severity_level = level, 3
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.optimized_model_filepath = str(save_as or "")
+        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+    def all(self, images: Tensor) -> list[Tensor]:
+        outputs = self._session.run(None, {"images": images.float().cpu().contiguous().numpy()})
+        return [torch.from_numpy(output).to(images.device) for output in outputs]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.all(images)[0]
+
+
+def export_graph(model: nn.Module, images: Tensor) -> onnx.ModelProto:
+    """``model`` for any batch size, checked against it on ``images``."""
+    model, images = portable(model), images.cpu().float()
+    with quiet(), tempfile.TemporaryDirectory() as folder:
+        program = torch.onnx.export(
+            model,
+            (images,),
+            input_names=["images"],
+            output_names=["logits"],
+            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+            opset_version=21,  # the first with 4-bit types
+            dynamo=True,
+            verbose=False,
+        )
+        assert program is not None
+        # The basic level folds BatchNorm and constants, and keeps to standard operators.
+        path = Path(folder, "folded.onnx")
+        Runner(program.model_proto.SerializeToString(), Level.ORT_ENABLE_BASIC, path)
+        folded = onnx.shape_inference.infer_shapes(onnx.load(path))
+    for node in folded.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    runner = Runner(folded.SerializeToString())
+    for batch in (images, images[:1]):
+        expected = model(batch)
+        limit = 1e-3 * (1 + float(expected.abs().max()))
+        torch.testing.assert_close(runner(batch), expected, rtol=0, atol=limit)
+    return folded
+
+
+def runner_up_to(model: onnx.ModelProto, tensors: list[str]) -> Runner:
+    """The part of ``model`` that computes ``tensors``."""
+    needed, nodes = set(tensors), []
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            nodes.append(node)
+    outputs = [onnx.helper.make_tensor_value_info(k, onnx.TensorProto.FLOAT, None) for k in tensors]
+    constants = [one for one in model.graph.initializer if one.name in needed]
+    graph = onnx.helper.make_graph(nodes[::-1], "part", model.graph.input, outputs, constants)
+    part = onnx.helper.make_model(
+        graph, opset_imports=model.opset_import, ir_version=model.ir_version
+    )
+    return Runner(part.SerializeToString())

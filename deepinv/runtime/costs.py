@@ -1,0 +1,29 @@
+"""What one image costs a model."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+
+@torch.no_grad()
+def count_macs(model: nn.Module, images: Tensor) -> int:
+    """The multiply-accumulates of convolutions and matrix products, for each image."""
+    with FlopCounterMode(display=False) as counter:
+        model(images)
+    return counter.get_total_flops() // (2 * len(images))
+
+
+@torch.no_grad()
+def latencies(models: Sequence[Callable[[Tensor], Tensor]], image: Tensor) -> list[float]:
+    """Each model's median milliseconds for one image. They take turns, so all meet one load."""
+    times: list[list[float]] = [[] for _ in models]
+    for _ in range(31):
+        for model, own in zip(models, times, strict=True):
+            started = time.perf_counter()
+            model(image).cpu()
+            own.append(1000 * (time.perf_counter() - started))
+    return [round(statistics.median(own), 3) for own in times]

@@ -1,0 +1,47 @@
+"""What the comparisons in this folder share: run a job as a user does, and open it again."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from deepinv.config import Config, parse
+from deepinv.distributed.launch import join
+from deepinv.models.classifier import Classifier
+from deepinv.runtime.context import Context
+from deepinv.runtime.draws import Draws
+from deepinv.runtime.precision import Precision
+from deepinv.tasks.models import build_model
+
+
+def job(folder: Path, *overrides: str) -> dict[str, Any]:
+    """The summary of a job, with its ``metrics`` and the ``wall`` seconds of the whole command."""
+    command = [sys.executable, "-m", "deepinv", "wandb.mode=disabled", f"output_dir='{folder}'"]
+    started = time.perf_counter()
+    subprocess.run([*command, *overrides], check=True, stdout=sys.stderr)
+    wall = time.perf_counter() - started
+    rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return json.loads((folder / "summary.json").read_text()) | {"wall": wall, "metrics": rows}
+
+
+def seconds_per_step(run: dict[str, Any]) -> float:
+    """Without the first step, which also warms up, and the last, which also saves and scores."""
+    rows = run["metrics"][:-1]
+    spans = ((b["step"] - a["step"]) / b["throughput/steps_per_second"] for a, b in pairwise(rows))
+    return sum(spans) / (rows[-1]["step"] - 1)
+
+
+@contextmanager
+def opened(folder: Path) -> Iterator[tuple[Config, Classifier, Context]]:
+    """The settings and model of a job that this process has just run."""
+    config = parse(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
+    with join() as world:
+        context = Context(world, Precision("fp32", world.device), Draws(config.seed))
+        yield config, build_model("model", config.model, context).eval(), context
