@@ -20,6 +20,7 @@ from deepinv import cli
 from deepinv.config import parse
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
+from deepinv.fitting.views import Views
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Precision
@@ -119,6 +120,11 @@ def write_idx(path, values):
 def composed(*overrides):
     with initialize_config_dir(str(cli.config_folder()), version_base="1.3"):
         return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
+
+
+def views(images):
+    """``images``, all in one batch, however many are asked for."""
+    return Views(lambda _: images.clone(), 10**6, Group())
 
 
 def cpu_context(precision="fp32", group=None):

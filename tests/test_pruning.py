@@ -20,7 +20,7 @@ from deepinv.pruning.bundles import find_bundles
 from deepinv.pruning.pruner import Pruner
 from deepinv.pruning.ranking import Reader
 from deepinv.runtime.costs import count_macs
-from tests.jobs import SMALL, metrics, shared_figures, summary, train
+from tests.jobs import SMALL, metrics, shared_figures, summary, train, views
 from tests.reference import close, randn, relative_error, trained
 
 PRUNED = [*SMALL, "student=pruned", "task.images=10"]
@@ -129,7 +129,7 @@ def test_only_channels_that_can_go_are_cut(kind, readers):
     traced = layers.trace(teacher, teacher.network, images[:2])
     assert [sorted(one.readers) for one in find_bundles(teacher, traced, images[:2])] == readers
     student = copy.deepcopy(teacher)
-    Pruner(teacher, 0.3, images[:2]).prune(student, lambda _: [images.clone()], Group())
+    Pruner(teacher, 0.3, images[:2]).prune(student, views(images))
     assert 0.58 < count_macs(student, images) / count_macs(teacher, images) <= 0.7
     assert relative_error(student(images), teacher(images)) < 0.25
 
@@ -140,7 +140,7 @@ def test_channels_that_repeat_others_go_first_and_cost_nothing():
         if tensor.ndim:
             tensor[6:] = tensor[:6]
     student = copy.deepcopy(teacher)
-    plan = Pruner(teacher, 0.4, images[:2]).prune(student, lambda _: [images.clone()], Group())
+    plan = Pruner(teacher, 0.4, images[:2]).prune(student, views(images))
     assert len(plan["first.0"]["out"]) == 6
     assert relative_error(student(images), teacher(images)) < 0.02
 

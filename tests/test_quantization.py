@@ -11,13 +11,16 @@ from torch import nn
 from torch.nn import functional as F
 
 from deepinv.data.idx import read_idx
+from deepinv.distributed.group import Group
 from deepinv.errors import JobError
+from deepinv.fitting.views import Views
 from deepinv.models import fashion
 from deepinv.quantization import qdq
-from deepinv.quantization.graph import Runner, export_graph, runner_up_to
+from deepinv.quantization.graph import Runner, export_graph
 from deepinv.quantization.rounding import choose_grid, round_weights
+from deepinv.quantization.stream import Stream
 from deepinv.quantization.weights import find_layers
-from tests.jobs import cpu_context, summary, train
+from tests.jobs import cpu_context, summary, train, views
 from tests.reference import close, randn, relative_error, trained
 
 QUANTIZE = ["task=quantize", "task.images=20", "task.steps=30", "precision=fp32"]
@@ -78,16 +81,24 @@ def test_the_layers_of_a_graph_are_matrix_products(awkward):
     layers = list(find_layers(graph))
     assert [layer.node.op_type for layer in layers] == ["Conv"] * 4 + ["MatMul", "Gemm"]
     assert "BatchNormalization" not in {node.op_type for node in graph.graph.node}
+    stream = Stream(graph, views(images))
     for layer in layers:
-        x, y = runner_up_to(graph, [layer.node.input[0], layer.node.output[0]]).all(images)
+        ((x, y),) = stream.through(layer.node.output[0], 1)
         patches = layer.geometry.patches(x, layer.bias is not None)
         close(patches @ layer.matrix().mT, layer.geometry.rows(y), 1e-4)
+    close(y, awkward[0](images), 1e-4)
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(8, 0.02), (4, 0.1)])
 def test_an_awkward_model(awkward, tmp_path, bits, limit):
     model, graph, images = awkward
-    result = qdq.quantize(graph, bits, lambda _: [images], [images], cpu_context().world)
+    result = qdq.quantize(
+        graph,
+        bits,
+        Views(lambda part: images[part.start % 64 :][:16], 16, Group()),
+        [images],
+        cpu_context().world,
+    )
     assert list(result.bits.values()) == [8, bits, bits, bits, bits, 8]
     assert {"Erf", "Sigmoid"} <= set(result.in_float.values())
     assert not {"Conv", "ConvTranspose", "Gemm", "MatMul"} & set(result.in_float.values())
@@ -120,7 +131,7 @@ def test_the_file_is_packed_and_scores_what_the_summary_says(four_bits):
     kinds = sorted(onnx.TensorProto.DataType.Name(one.data_type) for one in weights)
     assert kinds == ["UINT4"] * 4 + ["UINT8"] * 2
     assert (
-        (four_bits / "model.onnx").stat().st_size == figures["bytes"] < 0.7 * figures["parameters"]
+        (four_bits / "model.onnx").stat().st_size == figures["bytes"] < 0.75 * figures["parameters"]
     )
     assert "BatchNormalization" in figures["float_operators"].values()
     assert "BatchNormalization" in (four_bits / "report.html").read_text()

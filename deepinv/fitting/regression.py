@@ -1,15 +1,10 @@
 """The normal equations of one layer, summed over batches and ranks."""
 
-from collections.abc import Callable, Iterable
-
 import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import sum_over_ranks
 from deepinv.distributed.group import Group
-
-# Gives this rank's share of about so many images, in batches that are not empty.
-Views = Callable[[int], Iterable[Tensor]]
 
 WIDEST = 10_000  # the Gram matrix of a wider patch would take over 0.8 GB
 

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.distributed.collectives import gather_objects
-from deepinv.distributed.group import Group
 from deepinv.errors import JobError
-from deepinv.fitting.regression import Views
+from deepinv.fitting.views import Views
 from deepinv.pruning import layers as weighted
 from deepinv.pruning.bundles import find_bundles
 from deepinv.pruning.plan import Plan, cut, kept
@@ -54,20 +53,22 @@ class Pruner:
             )
         self._count = max(64, min(1024, 2**20 // example[0, 0].numel()))
 
-    def prune(self, student: Any, views: Views, group: Group) -> Plan:
+    def prune(self, student: Any, views: Views) -> Plan:
         """Cut ``student``, a copy of the teacher, in place. Every rank must call this."""
         names = {name for bundle in self._bundles for name in bundle.readers}
         layers = {name: one.module for name, one in self._layers.items() if name in names}
-        readers = measure_readers(self._teacher, layers, views(self._count), group)
-        plan = gather_objects(choose(self._bundles, readers, self._layers, self._saving), group)[0]
+        readers = measure_readers(self._teacher, layers, views(self._count), views.group)
+        plan = gather_objects(
+            choose(self._bundles, readers, self._layers, self._saving), views.group
+        )[0]
         cut(student.eval().network, plan)
         for name in dropwhile(lambda name: "in" not in plan.get(name, ()), self._layers):
             if self._layers[name].is_plain:
-                self._refit(student, name, plan, views, group)
+                self._refit(student, name, plan, views)
         return plan
 
     @torch.no_grad()
-    def _refit(self, student: Any, name: str, plan: Plan, views: Views, group: Group) -> None:
+    def _refit(self, student: Any, name: str, plan: Plan, views: Views) -> None:
         """Fit the layer, on what now reaches it, to what the teacher's gives."""
         ours, theirs = student.network.get_submodule(name), self._layers[name].module
         shape, fit = weighted.geometry(ours), weighted.regression(ours)
@@ -77,7 +78,7 @@ class Pruner:
             target = _at_layer(self._teacher, theirs, images)[1]
             target = target.index_select(1 if shape.kernel else -1, outputs)
             fit.add(weighted.patches(ours, x), shape.rows(target - output))
-        fit.finish(group, DAMPING)
+        fit.finish(views.group, DAMPING)
         solution = fit.solution().flatten(0, 1)
         ours.weight.copy_(solution[:, : ours.weight[0].numel()].reshape(ours.weight.shape))
         if ours.bias is not None:

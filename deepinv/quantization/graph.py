@@ -4,14 +4,17 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
 import torch
 from torch import Tensor, nn
 
+from deepinv.errors import JobError
 from deepinv.runtime.modules import portable
 
 Level = onnxruntime.GraphOptimizationLevel
@@ -23,15 +26,19 @@ def quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stderr(StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(before)
 
 
+def feed(images: Tensor) -> dict[str, Any]:
+    return {"images": images.float().cpu().contiguous().numpy()}
+
+
 class Runner(nn.Module):
-    """An ONNX model on the CPU, as a module. One with several outputs is read through ``all``."""
+    """An ONNX model on the CPU, as a module."""
 
     def __init__(
         self, model: bytes, level: Level = Level.ORT_ENABLE_ALL, save_as: Path | None = None
@@ -42,30 +49,29 @@ class Runner(nn.Module):
         options.intra_op_num_threads = torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.optimized_model_filepath = str(save_as or "")
-        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-
-    def all(self, images: Tensor) -> list[Tensor]:
-        outputs = self._session.run(None, {"images": images.float().cpu().contiguous().numpy()})
-        return [torch.from_numpy(output).to(images.device) for output in outputs]
+        self.session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.all(images)[0]
+        return torch.from_numpy(self.session.run(None, feed(images))[0]).to(images.device)
 
 
 def export_graph(model: nn.Module, images: Tensor) -> onnx.ModelProto:
     """``model`` for any batch size, checked against it on ``images``."""
     model, images = portable(model), images.cpu().float()
     with quiet(), tempfile.TemporaryDirectory() as folder:
-        program = torch.onnx.export(
-            model,
-            (images,),
-            input_names=["images"],
-            output_names=["logits"],
-            dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-            opset_version=21,  # the first with 4-bit types
-            dynamo=True,
-            verbose=False,
-        )
+        try:
+            program = torch.onnx.export(
+                model,
+                (images,),
+                input_names=["images"],
+                output_names=["logits"],
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+                opset_version=21,  # the first with 4-bit types
+                dynamo=True,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:  # its own text is a page of advice
+            raise JobError(str(error.__cause__ or error).strip().partition("\n")[0]) from error
         assert program is not None
         # The basic level folds BatchNorm and constants, and keeps to standard operators.
         path = Path(folder, "folded.onnx")
@@ -79,19 +85,3 @@ def export_graph(model: nn.Module, images: Tensor) -> onnx.ModelProto:
         limit = 1e-3 * (1 + float(expected.abs().max()))
         torch.testing.assert_close(runner(batch), expected, rtol=0, atol=limit)
     return folded
-
-
-def runner_up_to(model: onnx.ModelProto, tensors: list[str]) -> Runner:
-    """The part of ``model`` that computes ``tensors``."""
-    needed, nodes = set(tensors), []
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output):
-            needed.update(node.input)
-            nodes.append(node)
-    outputs = [onnx.helper.make_tensor_value_info(k, onnx.TensorProto.FLOAT, None) for k in tensors]
-    constants = [one for one in model.graph.initializer if one.name in needed]
-    graph = onnx.helper.make_graph(nodes[::-1], "part", model.graph.input, outputs, constants)
-    part = onnx.helper.make_model(
-        graph, opset_imports=model.opset_import, ir_version=model.ir_version
-    )
-    return Runner(part.SerializeToString())

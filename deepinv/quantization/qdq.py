@@ -15,9 +15,10 @@ from torch import Tensor
 from deepinv.distributed.collectives import gather_objects
 from deepinv.distributed.launch import World
 from deepinv.errors import JobError, blaming
-from deepinv.fitting.regression import Views
-from deepinv.quantization.graph import Level, Runner, quiet
+from deepinv.fitting.views import Views
+from deepinv.quantization.graph import Level, Runner, feed, quiet
 from deepinv.quantization.rounding import Grid
+from deepinv.quantization.stream import Stream
 from deepinv.quantization.weights import Layer, find_layers, round_layer
 
 _QUANTIZED = ["Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Relu", "Clip", "Concat"]
@@ -38,7 +39,7 @@ class Quantized(NamedTuple):
 
 class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
     def __init__(self, batches: Iterable[Tensor]) -> None:
-        self._batches = ({"images": one.float().cpu().contiguous().numpy()} for one in batches)
+        self._batches = map(feed, batches)
 
     def get_next(self) -> Any:
         return next(self._batches, None)
@@ -103,11 +104,10 @@ def quantize(
     """
     model = copy.deepcopy(original)
     layers = list(find_layers(model))
-    grids = []
+    grids, ours, theirs = [], Stream(model, views), Stream(original, views)
     for index, layer in enumerate(layers):
         own = 8 if len(layers) > 2 and index in (0, len(layers) - 1) else bits
-        grid = round_layer(layer, own, model, original, views, world.group, world.device)
-        grids.append((layer, grid))
+        grids.append((layer, round_layer(layer, own, ours, theirs, world)))
     result = None
     with world.together(), blaming("ONNX Runtime cannot quantize the model"):
         if world.is_main:

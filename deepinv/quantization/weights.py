@@ -8,12 +8,12 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor
 
-from deepinv.distributed.collectives import gather, sum_over_ranks
-from deepinv.distributed.group import Group
+from deepinv.distributed.collectives import gather, gather_objects
+from deepinv.distributed.launch import World
 from deepinv.fitting.patches import Geometry
-from deepinv.fitting.regression import WIDEST, Regression, Views
-from deepinv.quantization.graph import runner_up_to
+from deepinv.fitting.regression import WIDEST, Regression
 from deepinv.quantization.rounding import Grid, choose_grid, round_weights
+from deepinv.quantization.stream import Stream
 
 DAMPING = 0.01
 _ROWS_PER_WEIGHT, _FEWEST_VIEWS, _MOST_VIEWS = 8, 64, 512
@@ -87,39 +87,26 @@ def find_layers(model: onnx.ModelProto) -> Iterator[Layer]:
             yield _layer(node, constants)  # type: ignore[misc]
 
 
-def round_layer(
-    layer: Layer,
-    bits: int,
-    model: onnx.ModelProto,
-    original: onnx.ModelProto,
-    views: Views,
-    group: Group,
-    device: torch.device,
-) -> Grid:
-    """Fit ``layer`` of ``model`` to its output in ``original``, and put its weights on a grid.
+def round_layer(layer: Layer, bits: int, ours: Stream, theirs: Stream, world: World) -> Grid:
+    """Fit ``layer`` in ``ours`` to its output in ``theirs``, and put its weights on a grid.
 
     The fit makes up for the rounding of earlier layers. Every rank must call this.
     """
+    group, device, name = world.group, world.device, layer.node.output[0]
     matrix, with_bias = layer.matrix().to(device).double(), layer.bias is not None
     count = matrix.shape[-1] - with_bias
     fit = Regression(matrix, with_bias) if count <= WIDEST else None
-    ours = runner_up_to(model, [layer.node.input[0], layer.node.output[0]])
-    theirs = runner_up_to(original, [layer.node.output[0]])
     # Deep layers have wide patches and few positions, so they need more views.
-    positions = torch.zeros(2, device=device)
-    for images in views(1):
-        positions += torch.tensor([layer.geometry.rows(theirs(images)).shape[1], len(images)]).to(
-            device
-        )
-    sum_over_ranks(positions, group)
-    wanted = int(_ROWS_PER_WEIGHT * count * positions[1] / positions[0])
+    rows = [layer.geometry.rows(output).shape[1] for _, output in theirs.through(name, 1)]
+    positions = gather_objects(rows, group)[0][0] / theirs.views.batch_size
+    views = min(max(int(_ROWS_PER_WEIGHT * count / positions), _FEWEST_VIEWS), _MOST_VIEWS)
     largest = matrix.new_zeros(())
-    for images in views(min(max(wanted, _FEWEST_VIEWS), _MOST_VIEWS)):
-        x, output = ours.all(images)
-        largest = torch.maximum(largest, x.abs().max())
+    pairs = zip(ours.through(name, views), theirs.through(name, views), strict=True)
+    for (x, output), (_, target) in pairs:
+        largest = largest.clamp(min=float(x.abs().max()))
         if fit is not None:
-            patches = layer.geometry.patches(x, with_bias)
-            fit.add(patches, layer.geometry.rows(theirs(images) - output))
+            patches = layer.geometry.patches(x.to(device), with_bias)
+            fit.add(patches, layer.geometry.rows((target - output).to(device)))
     energy = matrix.new_ones(())
     if fit is not None:
         fit.finish(group, DAMPING)

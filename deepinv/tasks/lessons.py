@@ -43,7 +43,7 @@ class Lessons:
         if self.pruner is not None:
             say("ranking channels and refitting layers")
             views = views_of(supply, self._view, self.teacher, context)
-            channels = self.pruner.features(self.pruner.prune(student, views, context.group))
+            channels = self.pruner.features(self.pruner.prune(student, views))
             if task.feature_weight and channels:
                 features = Features(self.teacher.network, student.network, channels)
         objective = Objective(

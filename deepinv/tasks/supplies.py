@@ -1,7 +1,7 @@
 """Where a compression's images come from: synthesis, a folder, or a control's noise or data."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from deepinv.data.idx import LabelledImages
 from deepinv.data.images import Images
 from deepinv.distillation.pool import ReplayPool
 from deepinv.errors import JobError, warn
-from deepinv.fitting.regression import Views
+from deepinv.fitting.views import Views
 from deepinv.models.classifier import Classifier
 from deepinv.run.pictures import Gallery
 from deepinv.runtime.context import Context
@@ -54,16 +54,9 @@ def views_of(
     model: Classifier,
     context: Context,
 ) -> Views:
-    """The same views whenever they are asked for, and on any number of ranks."""
-    most = max(1, min(64, _PIXELS_AT_ONCE // math.prod(model.input_size[1:])))
-
-    def views(count: int) -> Iterator[Tensor]:
-        draws, own = context.draws.at("calibration"), context.group.shard(count)
-        for start in range(own.start, own.stop, most):
-            part = slice(start, min(start + most, own.stop))
-            yield view(supply.sample(draws, part), draws, part)
-
-    return views
+    size = max(1, min(32, _PIXELS_AT_ONCE // math.prod(model.input_size[1:])))
+    draws = context.draws.at("calibration")
+    return Views(lambda part: view(supply.sample(draws, part), draws, part), size, context.group)
 
 
 class SyntheticSupply(Supply):
