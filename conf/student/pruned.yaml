@@ -1,7 +1,7 @@
 # @package _global_
 # The teacher with whole channels removed. It needs few images, and a gentle recovery.
 defaults:
-  - override /synthesis: pixels
+  - override /synthesis: calibration
 
 student:
   source: pruned
@@ -9,7 +9,7 @@ student:
   ratio: 0.3 # the share of multiply-accumulates to remove
 task:
   images: 1024
-  steps: 2500
+  steps: 1000
   lr: 0.001
   weight_decay: 0.0
   shift: 0.125

@@ -17,6 +17,6 @@ terms: # described in docs/inversion.md
 
 # The rounds of task=distill. Other tasks have task.steps and task.batch_size instead.
 every: 100 # student steps between rounds; a round adds one batch to the pool
-steps: 100 # Adam steps in a round
+steps: 60 # Adam steps in a round
 warmup_rounds: 0
 batch_size: 64 # over all ranks

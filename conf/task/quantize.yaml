@@ -1,5 +1,5 @@
 defaults:
-  - override /synthesis@_global_.synthesis: pixels
+  - override /synthesis@_global_.synthesis: calibration
 
 name: quantize
 weight_bits: 8 # or 4. The first and the last layer keep 8
@@ -10,7 +10,7 @@ data: null # real images for the real control
 # The calibration images, as in task=invert.
 images: 64
 classes: null
-steps: 200
+steps: 150
 batch_size: 32
 micro_batch: null
 shift: 0.1

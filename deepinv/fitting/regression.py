@@ -15,11 +15,13 @@ class Regression:
     def __init__(self, matrix: Tensor, with_bias: bool) -> None:
         groups, outputs, width = matrix.shape
         self.matrix, self.with_bias = matrix.detach().double(), with_bias
+        self.rows = self.matrix.new_zeros(())
         self.gram = self.matrix.new_zeros(groups, width, width)
         self._cross = self.matrix.new_zeros(groups, width, outputs)
 
     def add(self, patches: Tensor, errors: Tensor | None = None) -> None:
         """``errors`` are the rows that the layer should give, less those that it gives."""
+        self.rows += patches.shape[1]
         self.gram += patches.mT @ patches
         if errors is not None:
             self._cross += patches.mT @ errors
@@ -29,8 +31,8 @@ class Regression:
 
         The images may leave a channel quiet that real ones do not. A bias is hardly held.
         """
-        sum_over_ranks(self.gram, group)
-        sum_over_ranks(self._cross, group)
+        for total in (self.rows, self.gram, self._cross):
+            sum_over_ranks(total, group)
         diagonal = self.gram.diagonal(dim1=1, dim2=2)
         weights = diagonal[:, :-1] if self.with_bias else diagonal
         weights += damping * weights.mean(1, keepdim=True) + 1e-12

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from deepinv.fitting.patches import Geometry
 from deepinv.fitting.regression import WIDEST, Regression
+from deepinv.statistics.layers import Layer, has_running_statistics
 
 Weighted = _ConvNd | nn.Linear
 
@@ -49,11 +50,15 @@ def patches(layer: Weighted, x: Tensor) -> Tensor:
 
 
 class Traced(NamedTuple):
-    """``is_plain``: it runs once, and is the matrix product that its settings describe."""
+    """``is_plain``: it runs once, and is the matrix product that its settings describe.
+
+    ``gain`` is the factor on each output channel of a BatchNorm that comes straight after it.
+    """
 
     module: Weighted
     macs: int
     is_plain: bool
+    gain: Tensor | None = None
 
 
 def _is_plain(layer: Weighted, x: Tensor, output: Tensor) -> bool:
@@ -71,7 +76,9 @@ def _is_plain(layer: Weighted, x: Tensor, output: Tensor) -> bool:
 def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, Traced]:
     """The layers of ``network``, in the order in which ``model`` runs them."""
     layers = {name: one for name, one in network.named_modules() if isinstance(one, Weighted)}
+    norms = {name: one for name, one in network.named_modules() if has_running_statistics(one)}
     traced: dict[str, Traced] = {}
+    latest: list[Any] = []
 
     def see(name: str, x: Tensor, output: Tensor) -> None:
         layer, before = layers[name], traced.get(name)
@@ -79,7 +86,15 @@ def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, Tra
         macs = values.numel() * layer.weight[0].numel() // len(images)
         is_plain = before is None and _is_plain(layer, x, output)
         traced[name] = Traced(layer, macs + (before.macs if before else 0), is_plain)
+        latest[:] = name, output
 
-    with watching(layers, see):
+    def see_norm(name: str, x: Tensor, _: Tensor) -> None:
+        norm: Any = norms[name]
+        if latest and x is latest[1] and len(norm.running_var) == len(layers[latest[0]].weight):
+            gain = (norm.running_var + Layer(name, norm).eps).rsqrt()
+            gain = gain if getattr(norm, "weight", None) is None else gain * norm.weight
+            traced[latest[0]] = traced[latest[0]]._replace(gain=gain)
+
+    with watching(layers, see), watching(norms, see_norm):
         model(images)
     return traced

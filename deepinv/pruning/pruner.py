@@ -56,7 +56,7 @@ class Pruner:
     def prune(self, student: Any, views: Views) -> Plan:
         """Cut ``student``, a copy of the teacher, in place. Every rank must call this."""
         names = {name for bundle in self._bundles for name in bundle.readers}
-        layers = {name: one.module for name, one in self._layers.items() if name in names}
+        layers = {name: one for name, one in self._layers.items() if name in names}
         readers = measure_readers(self._teacher, layers, views(self._count), views.group)
         plan = gather_objects(
             choose(self._bundles, readers, self._layers, self._saving), views.group

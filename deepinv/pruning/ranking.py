@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from deepinv.distributed.collectives import sum_over_ranks
 from deepinv.distributed.group import Group
 from deepinv.pruning.bundles import Bundle, plan_for
-from deepinv.pruning.layers import Traced, Weighted, geometry, patches, regression, watching
+from deepinv.pruning.layers import Traced, patches, regression, watching
 from deepinv.pruning.plan import Plan
 
 DAMPING = 0.01
@@ -17,8 +16,8 @@ DAMPING = 0.01
 class Reader:
     """What a layer loses with some inputs, if it is refitted on the rest (Hassibi et al. 1993).
 
-    With inverse Gram matrix P, and weights A that are scaled by the logits' sensitivity to the
-    layer's outputs, losing the columns S costs trace(A_S P_SS^-1 A_S^T).
+    With inverse Gram matrix P, and weights A that are scaled by what each output
+    matters, losing the columns S costs trace(A_S P_SS^-1 A_S^T).
     """
 
     def __init__(self, weights: Tensor, gram: Tensor, kernel: int) -> None:
@@ -46,32 +45,27 @@ class Reader:
 
 
 def measure_readers(
-    model: nn.Module, layers: Mapping[str, Weighted], batches: Iterable[Tensor], group: Group
+    model: nn.Module, layers: Mapping[str, Traced], batches: Iterable[Tensor], group: Group
 ) -> dict[str, Reader]:
-    fits = {name: regression(layer) for name, layer in layers.items()}
-    pulls = {name: fit.gram.new_zeros([fit.matrix.shape[1]] * 2) for name, fit in fits.items()}
+    """Errors count for each value, after the layer's BatchNorm, or else relative to its output.
 
-    def see(name: str, x: Tensor, output: Tensor) -> None:
-        def pulled(gradient: Tensor) -> None:
-            rows = geometry(layers[name]).rows(gradient)[0]
-            pulls[name] += rows.T @ rows
-
-        fits[name].add(patches(layers[name], x.detach()))
-        output.register_hook(pulled)
-
-    with watching(layers, see), torch.enable_grad():
+    Their effect on the logits is a worse guide: synthetic images are all easy for the model, which
+    makes its last layers look redundant.
+    """
+    modules = {name: layer.module for name, layer in layers.items()}
+    fits = {name: regression(module) for name, module in modules.items()}
+    with torch.no_grad(), watching(modules, lambda k, x, _: fits[k].add(patches(modules[k], x))):
         for images in batches:
-            logits = model(images.requires_grad_())
-            # Along the logits' own spread, which weighs the classes that the image is about.
-            direction = (logits - logits.mean(1, keepdim=True)).detach()
-            torch.autograd.grad(logits, images, nn.functional.normalize(direction))
+            model(images)
     readers = {}
     for name, fit in fits.items():
         fit.finish(group, DAMPING)
-        sum_over_ranks(pulls[name], group)
-        values, vectors = torch.linalg.eigh(pulls[name])
-        weights = (vectors * values.clamp(min=0).sqrt()).T @ fit.matrix[0]
-        readers[name] = Reader(weights, fit.gram[0], layers[name].weight[0, 0].numel())
+        (weights,), (gram,), gain = fit.matrix, fit.gram / fit.rows, layers[name].gain
+        if gain is None:
+            weights = weights / ((weights @ gram) * weights).sum().sqrt().clamp(min=1e-30)
+        else:
+            weights = weights * gain[:, None] / len(gain) ** 0.5
+        readers[name] = Reader(weights, gram, modules[name].weight[0, 0].numel())
     return readers
 
 
