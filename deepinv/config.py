@@ -174,6 +174,7 @@ class Terms(Section):
 
 
 class Synthesis(Section):
+    source: str
     every: Count
     steps: Count
     warmup_rounds: Annotated[int, Field(strict=True, ge=0)]

@@ -53,7 +53,7 @@ def main() -> None:
         pace = dict(zip(KINDS, trials, strict=True))
         steps = {kind: round(options.steps * pace["norm"] / pace[kind]) for kind in KINDS}
         pairs = [(kind, seed) for seed in SEEDS for kind in KINDS]
-        runs = pool.map(lambda pair: run(*pair, steps[pair[0]], "run")["seconds"], pairs)
+        runs = pool.map(lambda pair: run(pair[0], pair[1], steps[pair[0]], "run")["seconds"], pairs)
         seconds = dict(zip(pairs, runs, strict=True))
     print("| `jvp.kind` | steps | seconds | clean | noise 0.3 | noise 0.6 |\n" + "| --- " * 6 + "|")
     for kind in KINDS:

@@ -25,7 +25,7 @@ def main() -> None:
     name, count, seconds, file = sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), sys.argv[4]
     torch.manual_seed(0)
     model = timm.create_model(name, pretrained=True).eval()
-    size = model.pretrained_cfg["input_size"][-1]  # type: ignore[index]
+    size = timm.data.resolve_model_data_config(model)["input_size"][-1]
     _, short, long = (generate(model, count, size, steps)[1] for steps in (1, 1, 6))
     steps = max(1, round(seconds / ((long - short) / 5)))  # its set-up is not charged to it
     images, took = generate(model, count, size, steps)

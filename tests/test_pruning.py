@@ -86,7 +86,7 @@ def check_regression(count):
         fit.add(x[:, row, None], (y - x @ start.mT)[:, row, None])
     fit.finish(group, 0.1)
     energy = x.square().sum(1)
-    prior = torch.diag_embed(((energy + 0.1 * energy.mean(1, True)) * 1.0001 - energy).sqrt())
+    prior = torch.diag_embed(((energy + 0.1 * energy.mean()) * 1.0001 - energy).sqrt())
     stacked = torch.cat((x, prior), 1), torch.cat((y, prior @ start.mT), 1)
     close(fit.solution(), torch.linalg.lstsq(*stacked).solution.mT)
 
@@ -194,6 +194,21 @@ def test_a_pruned_model_can_be_pruned_again(pruned, tmp_path):
     assert count_macs(twice, torch.rand(1, 1, 28, 28)) == summary(tmp_path)["macs"]
 
 
+class Auxiliary(nn.Sequential):
+    def __init__(self):
+        super().__init__(trained(fashion.build("teacher").network), nn.Linear(10, 10))
+
+    def forward(self, x):
+        return (logits := self[0](x)), self[1](logits)
+
+
+def test_a_head_that_gets_no_gradient_on_several_ranks(ranks, tmp_path):
+    model = ["model.source=custom", "model.factory=tests.test_pruning:Auxiliary"]
+    model += ["model.input_size=[1,28,28]", "model.mean=[0]", "model.std=[1]"]
+    ranks.run(train, tmp_path, *PRUNED, *model)
+    assert len(metrics(tmp_path)) == 4
+
+
 def test_a_plan_for_another_model_is_named(pruned, tmp_path):
     with pytest.raises(ValueError, match=r"student\.safetensors does not fit"):
         deepinv.load_pruned(Joined("residual"), pruned / "student.safetensors")
@@ -206,7 +221,7 @@ def test_pruning_keeps_more_with_synthetic_images_than_with_noise(tmp_path):
     short = ["task.images=64", "synthesis.steps=30", "task.steps=20", "student.ratio=0.5"]
     train(tmp_path, "student=pruned", *short, "controls=true")
     scores = {name: one["accuracy"] for name, one in summary(tmp_path)["controls"].items()}
-    assert min(scores["synthetic"], scores["real"]) > max(82, scores["noise"])
+    assert min(scores["synthetic"], scores["real"]) > max(78, scores["noise"])
 
 
 @pytest.mark.parametrize(

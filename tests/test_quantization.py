@@ -172,7 +172,10 @@ class Branching(nn.Sequential):
         return super().forward(x if x.sum().item() > 0 else -x)
 
 
-def test_a_model_that_onnx_cannot_hold_is_refused_before_synthesis(refused):
+def test_a_model_that_cannot_be_exported_is_refused_before_synthesis(refused, tmp_path):
     model = ["model.source=custom", "model.factory=tests.test_quantization:Branching"]
     fed = ["model.input_size=[1,28,28]", "model.mean=[0]", "model.std=[1]"]
     refused("cannot be exported to ONNX", *QUANTIZE, *model, *fed)
+    with pytest.raises(SystemExit):
+        train(tmp_path, "student=pruned", *model, *fed, export=True)
+    assert not list(tmp_path.iterdir())

@@ -38,6 +38,9 @@ def test_distilling_from_an_inversion(ranks, tmp_path, capsys):
     shutil.copytree(tmp_path / "made" / "images", tmp_path / "moved")
     train(tmp_path / "copy", *FROM_FOLDER, f"synthesis.data={tmp_path}/moved")
     assert "data-free only if" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        train(tmp_path / "grid", *FROM_FOLDER, f"synthesis.data={tmp_path}/one")
+    assert "run folder with no images" in capsys.readouterr().err
     for other in ("three", "copy"):
         close(shared_figures(tmp_path / other), shared_figures(tmp_path / "one"), 1e-8)
 

@@ -12,6 +12,7 @@ task:
   temperature: 3.0
   shift: 0.134
   mix: 0.0
+  images: null
 statistics:
   divergence: l2
   first_layer_weight: 10.0

@@ -22,6 +22,7 @@ task:
   steps: 80000 # 200 rounds
   batch_size: 256
   mix: 0.0
+  images: null
 statistics:
   divergence: l2
   carry: 0.9

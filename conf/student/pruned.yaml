@@ -9,7 +9,7 @@ student:
   ratio: 0.3 # the share of multiply-accumulates to remove
 task:
   images: 1024
-  steps: 1000
+  steps: 800
   lr: 0.001
   weight_decay: 0.0
   shift: 0.125

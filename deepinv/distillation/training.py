@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from deepinv.derivatives.sync_batchnorm import convert_sync_batchnorm
 from deepinv.runtime.context import Context
+from deepinv.runtime.modules import shadow
 from deepinv.runtime.precision import Descent
 
 
@@ -18,13 +19,35 @@ def schedule(step: int, steps: int) -> float:
     return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
 
+def _freeze_unused(model: nn.Module, example: Tensor) -> None:
+    """DDP waits for every parameter that needs a gradient, an auxiliary head's too."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    trial = shadow(model, {})
+    for layer in trial.modules():
+        layer._buffers = {k: v if v is None else v.clone() for k, v in layer._buffers.items()}
+    gradients = torch.autograd.grad(trial(example).sum(), weights, allow_unused=True)
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.requires_grad_(gradient is not None)
+
+
 class Trainer:
-    """AdamW on ``model``, which is converted to SyncBatchNorm. Call it through ``parallel``."""
+    """AdamW on ``model``, which is converted to SyncBatchNorm. Call it through ``parallel``.
+
+    ``example`` is a batch that it takes. It trains in the mode that it is in.
+    """
 
     def __init__(
-        self, model: nn.Module, context: Context, *, steps: int, lr: float, weight_decay: float
+        self,
+        model: nn.Module,
+        example: Tensor,
+        context: Context,
+        *,
+        steps: int,
+        lr: float,
+        weight_decay: float,
     ) -> None:
-        self.parallel = context.world.data_parallel(convert_sync_batchnorm(model).train())
+        _freeze_unused(model, example)
+        self.parallel = context.world.data_parallel(convert_sync_batchnorm(model))
         optimiser = torch.optim.AdamW(model.parameters(), lr, weight_decay=weight_decay)
         self._descent = Descent(optimiser, context.precision)
         self._steps, self._lr = steps, lr

@@ -29,13 +29,14 @@ class Regression:
     def finish(self, group: Group, damping: float) -> None:
         """Merge the ranks, and hold each weight to its value by ``damping`` x the mean energy.
 
-        The images may leave a channel quiet that real ones do not. A bias is hardly held.
+        The images may leave a channel quiet that real ones do not. So the mean is over all groups,
+        where a depthwise channel would be alone. A bias is hardly held.
         """
         for total in (self.rows, self.gram, self._cross):
             sum_over_ranks(total, group)
         diagonal = self.gram.diagonal(dim1=1, dim2=2)
         weights = diagonal[:, :-1] if self.with_bias else diagonal
-        weights += damping * weights.mean(1, keepdim=True) + 1e-12
+        weights += damping * weights.mean() + 1e-12
         diagonal *= 1 + 1e-4
 
     def solution(self) -> Tensor:

@@ -37,7 +37,7 @@ def _at_layer(model: nn.Module, layer: nn.Module, images: Tensor) -> list[Tensor
 class Pruner:
     """Refuses at once a ``ratio`` that cannot be reached. ``teacher`` has a ``network``."""
 
-    def __init__(self, teacher: nn.Module, ratio: float, example: Tensor) -> None:
+    def __init__(self, teacher: Any, ratio: float, example: Tensor) -> None:
         self._teacher: Any = copy.deepcopy(teacher).eval()
         self._layers = weighted.trace(self._teacher, self._teacher.network, example)
         self._bundles = find_bundles(self._teacher, self._layers, example)
@@ -51,13 +51,22 @@ class Pruner:
                 f"at most {int(1000 * most / max(total, 1)) / 1000} of this model's "
                 "multiply-accumulates can be removed by whole channels"
             )
-        self._count = max(64, min(1024, 2**20 // example[0, 0].numel()))
+        self._fewest_views = max(64, 2**20 // example[0, 0].numel())
+
+    def _views_for(self, name: str) -> int:
+        """Eight rows for each weight, if 1,024 images give that many."""
+        layer = self._layers[name]
+        weight = layer.module.weight
+        return min(
+            1024, max(self._fewest_views, 8 * weight[0].numel() * weight.numel() // layer.macs)
+        )
 
     def prune(self, student: Any, views: Views) -> Plan:
         """Cut ``student``, a copy of the teacher, in place. Every rank must call this."""
         names = {name for bundle in self._bundles for name in bundle.readers}
         layers = {name: one for name, one in self._layers.items() if name in names}
-        readers = measure_readers(self._teacher, layers, views(self._count), views.group)
+        batches = views(max(map(self._views_for, layers)))
+        readers = measure_readers(self._teacher, layers, batches, views.group)
         plan = gather_objects(
             choose(self._bundles, readers, self._layers, self._saving), views.group
         )[0]
@@ -73,7 +82,7 @@ class Pruner:
         ours, theirs = student.network.get_submodule(name), self._layers[name].module
         shape, fit = weighted.geometry(ours), weighted.regression(ours)
         outputs = torch.tensor(kept(plan, name, "out", len(theirs.weight)), device=fit.gram.device)
-        for images in views(self._count):
+        for images in views(self._views_for(name)):
             x, output = _at_layer(student, ours, images)
             target = _at_layer(self._teacher, theirs, images)[1]
             target = target.index_select(1 if shape.kernel else -1, outputs)

@@ -41,7 +41,7 @@ class Runner(nn.Module):
     """An ONNX model on the CPU, as a module."""
 
     def __init__(
-        self, model: bytes, level: Level = Level.ORT_ENABLE_ALL, save_as: Path | None = None
+        self, model: bytes, level: Any = Level.ORT_ENABLE_ALL, save_as: Path | None = None
     ) -> None:
         super().__init__()
         options = onnxruntime.SessionOptions()

@@ -3,6 +3,8 @@
 import copy
 from contextlib import closing
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
@@ -19,7 +21,7 @@ from deepinv.runtime.context import Context
 from deepinv.runtime.costs import count_macs, latencies
 from deepinv.runtime.modules import frozen
 from deepinv.tasks.controls import Controls
-from deepinv.tasks.images import noise_images
+from deepinv.tasks.images import example_images
 from deepinv.tasks.lessons import Lessons
 from deepinv.tasks.models import build_model
 from deepinv.tasks.supplies import Supply, SyntheticSupply, folder_supply
@@ -55,10 +57,13 @@ def distil(teacher: Classifier, student: Classifier, config: Config, context: Co
     """Train ``student`` and write the run folder. ``teacher`` is left as it was."""
     task, world = config.task, context.world
     assert isinstance(task, Distill)
-    example = noise_images(teacher, context.draws.at("example"), slice(0, 2), context)
+    example = example_images(teacher, context)
     controls = Controls.of(config, teacher, context)
     with world.together():
         lessons = Lessons(teacher, _pruner(teacher, example, config.student, task), config, context)
+        if world.is_main and config.student.source != "fashion":
+            with blaming("torch.export cannot write the student"), TemporaryDirectory() as folder:
+                export_program(student, Path(folder, "trial.pt2"), like=student)
         supply = controls.own
         if supply is None and isinstance(config.synthesis, Folder):
             supply = folder_supply(config.synthesis, teacher, context)

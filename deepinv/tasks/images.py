@@ -40,10 +40,20 @@ def _from_idx(folder: Path, split: Split, model: Classifier) -> LabelledImages:
     return data
 
 
+def _is_run(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in ("config.yaml", "metrics.jsonl"))
+
+
+def is_from_inversion(folder: Path) -> bool:
+    return _is_run(folder) or (folder.name == "images" and _is_run(folder.parent))
+
+
 def _from_files(folder: Path, model: Classifier, labelled: bool) -> ImageFolder:
     check_channels(model)
-    if (folder / "config.yaml").is_file() and (folder / "images").is_dir():
-        folder /= "images"  # a run folder
+    if _is_run(folder):
+        if not (folder / "images").is_dir():
+            raise JobError(f"{folder} is a run folder with no images. Only task=invert saves them")
+        folder /= "images"
     found = find_images(folder)
     if not labelled:
         return ImageFolder.of(found, lambda names: [-1] * len(names), model.input_size, model.crop)
@@ -68,16 +78,18 @@ def read_images(
     context: Context,
     *,
     labelled: bool = True,
+    streamed: bool = False,
 ) -> Images:
     """The images that the setting ``key`` points at, checked against ``model``.
 
-    Labelled files are used late in a job, so each rank first decodes its share of them.
+    Files may be used late in a job, so unless they are ``streamed`` at once, each rank first
+    decodes its share of them.
     """
     with blaming(key):
         if has_idx_files(folder):
             return _from_idx(folder, split, model)
         data = _from_files(folder, model, labelled)
-        if labelled:
+        if not streamed:
             own = range(len(data.labels))[context.group.shard(len(data.labels))]
             for start in range(0, len(own), 64):
                 data.read(own[start : start + 64])
@@ -101,3 +113,8 @@ def noise_images(model: Classifier, draws: Draws, shard: slice, context: Context
     """Gaussian noise with the mean and spread of the model's normalisation."""
     noise = context.precision.place(draws.normal(shard, model.input_size))
     return (noise * model.std + model.mean).clamp(0, 1)
+
+
+def example_images(model: Classifier, context: Context) -> Tensor:
+    """A small batch to trace or try a model on, the same on every rank."""
+    return noise_images(model, context.draws.at("example"), slice(0, 3), context)

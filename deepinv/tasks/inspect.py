@@ -26,7 +26,7 @@ def run(config: Config, context: Context) -> None:
         model = build_model("model", config.model, context).eval()
         targets = statistics_targets(config, model)
         key = "task.data" if task.data else "eval.data"
-        data = read_images(key, folder, "t10k", model, context, labelled=False)
+        data = read_images(key, folder, "t10k", model, context, labelled=False, streamed=True)
         count = len(data.labels)
         gallery = seen_gallery(data, model, context.precision.from_bytes)
     each = math.ceil(task.batch_size / group.size)

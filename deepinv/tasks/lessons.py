@@ -14,6 +14,7 @@ from deepinv.pruning.pruner import Pruner
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
 from deepinv.synthesis.augment import jitter
+from deepinv.tasks.images import example_images
 from deepinv.tasks.supplies import Supply, views_of
 
 
@@ -55,11 +56,10 @@ class Lessons:
             features,
             task.feature_weight,
         )
-        trainer = Trainer(
-            student, context, steps=task.steps, lr=task.lr, weight_decay=task.weight_decay
-        )
-        if self.pruner is not None:
-            student.eval()  # its BatchNorm statistics are of real images, and worth keeping
+        # A pruned student's BatchNorm statistics are of real images, and worth keeping.
+        student.train(self.pruner is None)
+        options = task.model_dump(include={"steps", "lr", "weight_decay"})
+        trainer = Trainer(student, example_images(student, context), context, **options)
         terms: dict[str, Tensor] = {}
         for step in range(task.steps):
             supply.refill(step)

@@ -14,7 +14,7 @@ from deepinv.run.reporter import Reporter
 from deepinv.runtime.channels import widened
 from deepinv.runtime.context import Context
 from deepinv.synthesis.augment import jitter
-from deepinv.tasks.images import evaluation_images, read_images
+from deepinv.tasks.images import evaluation_images, example_images, read_images
 from deepinv.tasks.models import build_model
 
 
@@ -33,9 +33,8 @@ def run(config: Config, context: Context) -> None:
         return context.draws.at("epoch", epoch).permutation(len(labels)).tolist()
 
     with Reporter(config, context, task.steps, task.batch_size) as reporter:
-        trainer = Trainer(
-            model, context, steps=task.steps, lr=task.lr, weight_decay=task.weight_decay
-        )
+        options = task.model_dump(include={"steps", "lr", "weight_decay"})
+        trainer = Trainer(model.train(), example_images(model, context), context, **options)
         for step in range(task.steps):
             draws = context.begin("pretrain", step)
             positions = range(step * task.batch_size, (step + 1) * task.batch_size)[shard]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from deepinv.config import Config, Folder, Quantize
 from deepinv.data.idx import LabelledImages
 from deepinv.data.scoring import score
-from deepinv.errors import blaming
+from deepinv.errors import blaming, warn
 from deepinv.models.classifier import Classifier
 from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
@@ -20,12 +20,13 @@ from deepinv.runtime.draws import Draws
 from deepinv.synthesis.augment import Distortion
 from deepinv.synthesis.schedule import Tick
 from deepinv.tasks.controls import Controls
-from deepinv.tasks.images import noise_images
+from deepinv.tasks.images import example_images
 from deepinv.tasks.making import Inversion
 from deepinv.tasks.models import build_model
 from deepinv.tasks.supplies import StoredSupply, Supply, folder_supply, views_of
 
 _RANGE_IMAGES = 256
+_ALARMING = 0.25
 
 
 class Quantizer:
@@ -35,7 +36,7 @@ class Quantizer:
         from deepinv.quantization import graph  # ONNX Runtime loads only for this task
 
         self._model, self._task, self._context = model, task, context
-        example = noise_images(model, context.draws.at("example"), slice(0, 3), context)
+        example = example_images(model, context)
         with blaming("the model cannot be exported to ONNX"):
             self.graph = graph.export_graph(model, example)
 
@@ -96,6 +97,8 @@ def run(config: Config, context: Context) -> None:
         assert supply is not None
         reporter.say(f"fitting and rounding weights to {task.weight_bits} bits")
         quantized, figures = quantizer(supply, reporter.path if world.is_main else None)
+        if (change := figures["logit_error"]) > _ALARMING:
+            warn(f"quantization changes the logits by {change:.0%}. Check its accuracy")
         evaluate = partial(
             score, data=controls.held_out, context=context, batch_size=config.eval.batch_size
         )
@@ -121,6 +124,7 @@ def run(config: Config, context: Context) -> None:
             "weights": ", ".join(
                 f"{count} layer(s) at {bits} bits" for bits, count in widths.items()
             ),
+            "logits": f"off by {figures['logit_error']:.1%} on the calibration images",
             "in float": ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "nothing",
         }
         results = {**results, **figures, "control": task.control, **compared}

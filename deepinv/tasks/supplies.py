@@ -19,7 +19,7 @@ from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.modules import frozen
 from deepinv.synthesis.loop import balanced_labels
-from deepinv.tasks.images import noise_images, read_images
+from deepinv.tasks.images import is_from_inversion, noise_images, read_images
 from deepinv.tasks.models import statistics_targets
 from deepinv.tasks.recipes import build_synthesis
 
@@ -73,8 +73,8 @@ class SyntheticSupply(Supply):
         self._synthesis = build_synthesis(
             teacher, task, options, config.statistics, context, targets=targets, student=student
         )
-        made = task.images or math.ceil(task.steps / options.every) * options.batch_size
-        self._pool = ReplayPool(min(task.pool_size, made))
+        made = math.ceil(task.steps / options.every) * options.batch_size
+        self._pool = ReplayPool(task.images or min(task.pool_size, made))
         # The first rounds would otherwise hold only the first of many classes.
         self._order: list[int] = list(range(len(self._classes)))
         if len(self._order) > options.batch_size:
@@ -157,7 +157,7 @@ def folder_supply(options: Folder, teacher: Classifier, context: Context) -> Sup
     if options.data is None:
         raise JobError("synthesis=folder needs the run folder of a task=invert as synthesis.data")
     data = read_images("synthesis.data", options.data, "train", teacher, context, labelled=False)
-    if not any((run / "config.yaml").is_file() for run in (options.data, options.data / "..")):
+    if not is_from_inversion(options.data):
         warn(
             f"synthesis.data={options.data} is not a run folder. The result is data-free only if "
             "its images are synthetic"
