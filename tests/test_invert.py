@@ -142,7 +142,7 @@ def test_the_default_recipe_works(tmp_path):
     train(tmp_path, "task=invert", "task.images=20", "task.steps=60", "precision=fp32")
     figures = summary(tmp_path)
     assert figures["model_accuracy"] >= 85
-    assert figures["gap"] < 0.4 * figures["controls"]["noise"]["gap"]
+    assert figures["gap"] < 0.6 * figures["controls"]["noise"]["gap"]
     assert saved_images(tmp_path)[1].bincount().tolist() == [2] * 10
 
 

@@ -218,7 +218,8 @@ def test_a_teacher_in_train_mode_is_left_as_it_was(tmp_path, monkeypatch):
 )
 def test_every_config_file_meets_the_schema(path):
     settings = composed(f"{path.parent.name}={path.stem}")
-    section = getattr(settings, path.parent.name, settings)
+    is_global = "@package _global_" in path.read_text()
+    section = settings if is_global else getattr(settings, path.parent.name)
     keys = yaml.safe_load(path.read_text()).keys() - {"defaults"}
     assert section.model_dump().keys() >= keys
 
