@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from scripts import own_loop, selfcheck
-from tests.jobs import launch
+from tests.jobs import launch, summary
 from tests.reference import close
 
 
@@ -44,3 +44,11 @@ def check_selfcheck():
 
 def test_selfcheck_passes_and_notices_unsynchronized_layers(ranks):
     ranks.run(check_selfcheck)
+
+
+def test_the_comparison_of_recipes_judges_the_saved_files(tmp_path):
+    settings = ["task.images=4", "task.steps=20", "verifier=fashion", "precision=fp32"]
+    result = launch("scripts/compare_recipes.py", "runs", *settings, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    for name, row in zip(("default", "deepinversion"), result.stdout.splitlines()[2:], strict=True):
+        assert f"| {summary(tmp_path / 'runs' / name)['verifier_accuracy']:.1f}% |" in row
