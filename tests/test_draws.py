@@ -55,7 +55,7 @@ def test_the_pool_keeps_the_latest_images():
 @pytest.mark.parametrize("size", [(1, 28, 28), (3, 32, 32), (3, 45, 70), (2, 5, 3)])
 def test_the_generator_makes_any_size(size):
     generator = Generator(size, batch_size=4, width=4)
-    generator.restart(Draws(0))
+    generator.latents.data.normal_()
     images = generator(slice(1, 4))
     assert images.shape == (3, *size)
     assert 0 <= images.min() < images.max() <= 1

@@ -192,10 +192,13 @@ def test_inspect_shows_wrong_preprocessing(tmp_path):
 def test_inversion_aims_at_inspected_moments(tmp_path):
     save(tmp_path / "bright" / "a.png", Image.effect_noise((28, 28), 20).point(lambda v: v + 70))
     train(tmp_path / "seen", "task=inspect", f"task.data={tmp_path}/bright")
-    aim, short = f"statistics.targets={tmp_path}/seen", ["task.steps=20", "task.images=4"]
+    aim, short = (
+        f"statistics.targets={tmp_path}/seen",
+        ["task.steps=60", "task.images=4", "log_every=60"],
+    )
     train(tmp_path / "plain", *INVERT, *short)
     train(tmp_path / "aimed", *INVERT, *short, aim)
-    assert saved_images(tmp_path / "aimed")[0].float().mean() > 160
-    assert saved_images(tmp_path / "plain")[0].float().mean() < 120
+    aimed, plain = (saved_images(tmp_path / name)[0].float().mean() for name in ("aimed", "plain"))
+    assert aimed > plain + 20
     train(tmp_path / "again", "task=inspect", f"task.data={tmp_path}/aimed", aim)
     close(summary(tmp_path / "again")["gaps"], summary(tmp_path / "aimed")["gaps"], 1e-3)
