@@ -109,7 +109,7 @@ def test_the_offline_wandb_run_holds_the_metrics_and_images(eight_ranks):
     expected = {
         "accuracy",
         "gap/stage1.norm",
-        "replica/7/statistics",
+        "replica/4/statistics",
         "throughput/images_per_second",
     }
     assert history[-1].keys() >= expected | {f"loss/{term}" for term in TERMS}

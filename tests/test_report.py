@@ -51,7 +51,7 @@ def shown(report, folder):
 def test_the_report_of_each_task(tmp_path, idx_folder, task):
     overrides = {
         "invert": [*INVERT, "task.classes=[0,1,2,3]"],
-        "distill": SMALL,
+        "distill": [*SMALL, "synthesis.batch_size=10"],
         "inspect": ["task=inspect"],
         "quantize": [*INVERT[1:], "task=quantize", "task.classes=[0,1,2,3]"],
         "pretrain": ["task=pretrain", "task.steps=2", f"task.data={idx_folder}"],
