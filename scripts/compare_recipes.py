@@ -48,6 +48,7 @@ def main() -> None:
     trial = job(folder / "trial", *paper, f"task.steps={TRIAL_STEPS}")
     batches = trial["steps"] // TRIAL_STEPS
     steps = round(ours["steps"] / batches * seconds_per_step(ours) / seconds_per_step(trial))
+    steps = max(steps, TRIAL_STEPS)
     theirs = job(folder / "deepinversion", *paper, f"task.steps={steps}")
     if (spare := ours["wall"] - theirs["wall"]) > 0.1 * theirs["wall"]:
         (folder / "deepinversion").rename(folder / "too_short")
