@@ -2,10 +2,11 @@
 defaults:
   - _self_
   - synthesis: generator
+  - student: fashion
   - task: distill
   - model: fashion
-  - student: fashion
   - verifier: none
+  - optional pairing: ${task}-${student}
   - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none

@@ -1,12 +1,16 @@
 """Model inversion, feature statistics and forward-mode derivatives, on any number of devices."""
 
 from deepinv.derivatives.forward import jvp
+from deepinv.derivatives.jacobians import jacobian
+from deepinv.derivatives.opaque import opaque
 from deepinv.derivatives.penalty import jvp_penalty
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
 from deepinv.inversion import invert
 from deepinv.models.weights import load_pruned
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.recorder import FeatureStatistics
+from deepinv.tangent_kernel.kernel import ntk
+from deepinv.tangent_kernel.product import ntk_vector_product
 from deepinv.version import __version__ as __version__
 
 __all__ = [
@@ -15,7 +19,11 @@ __all__ = [
     "SyncBatchNorm",
     "convert_sync_batchnorm",
     "invert",
+    "jacobian",
     "jvp",
     "jvp_penalty",
     "load_pruned",
+    "ntk",
+    "ntk_vector_product",
+    "opaque",
 ]

@@ -17,12 +17,13 @@ from deepinv.errors import JobError
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Precision, fastest_format
-from deepinv.tasks import distill, inspect, invert, pretrain, quantize
+from deepinv.tasks import distill, inspect, invert, ntk, pretrain, quantize
 
 TASKS = {
     "distill": distill.run,
     "inspect": inspect.run,
     "invert": invert.run,
+    "ntk": ntk.run,
     "pretrain": pretrain.run,
     "quantize": quantize.run,
 }

@@ -75,7 +75,7 @@ class Verifier(Model):
 
 
 class Student(Model):
-    source: Literal["pruned", "fashion", "timm", "torchvision", "huggingface", "custom"]  # type: ignore[assignment]
+    source: Literal["none", "pruned", "fashion", "timm", "torchvision", "huggingface", "custom"]  # type: ignore[assignment]
     ratio: Annotated[Number, Field(gt=0, lt=1)] | None = None
 
 
@@ -131,6 +131,15 @@ class Inspect(Section):
     name: Literal["inspect"]
     data: Location | None
     batch_size: Count
+    micro_batch: Count | None
+
+
+class Ntk(Section):
+    name: Literal["ntk"]
+    data: Location | None
+    images: Count
+    kind: Literal["trace", "diagonal", "full"]
+    classes: Annotated[list[StrictInt | str], Field(min_length=1)] | None
     micro_batch: Count | None
 
 
@@ -254,7 +263,9 @@ class Wandb(Section):
 
 
 class Config(Section):
-    task: Annotated[Distill | Pretrain | Invert | Inspect | Quantize, Field(discriminator="name")]
+    task: Annotated[
+        Distill | Pretrain | Invert | Inspect | Quantize | Ntk, Field(discriminator="name")
+    ]
     model: Model
     student: Student
     verifier: Verifier | None = None

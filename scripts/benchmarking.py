@@ -10,9 +10,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import hydra
 import yaml
+from omegaconf import OmegaConf
 
-from deepinv.config import Config, parse
+from deepinv.config import Config, config_folder, parse
 from deepinv.distributed.launch import join
 from deepinv.models.classifier import Classifier
 from deepinv.runtime.context import Context
@@ -42,6 +44,21 @@ def seconds_per_step(run: dict[str, Any]) -> float:
 def opened(folder: Path) -> Iterator[tuple[Config, Classifier, Context]]:
     """The settings and model of a job that this process has just run."""
     config = parse(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
-    with join() as world:
-        context = Context(world, Precision("fp32", world.device), Draws(config.seed))
+    with _context(config) as context:
         yield config, build_model("model", config.model, context).eval(), context
+
+
+@contextmanager
+def composed(*overrides: str) -> Iterator[tuple[Config, Context]]:
+    """The settings that a command line gives."""
+    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
+        settings = hydra.compose("config", list(overrides))
+    config = parse(OmegaConf.to_container(settings, resolve=True))
+    with _context(config) as context:
+        yield config, context
+
+
+@contextmanager
+def _context(config: Config) -> Iterator[Context]:
+    with join() as world:
+        yield Context(world, Precision("fp32", world.device), Draws(config.seed))

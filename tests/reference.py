@@ -127,3 +127,28 @@ def network(seed=0, norm=nn.BatchNorm2d):
     layers = [nn.Conv2d(2, 4, 3, padding=1), norm(4), nn.Tanh(), nn.Conv2d(4, 5, 1), norm(5)]
     head = [nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(5, 3)]
     return trained(nn.Sequential(*layers, *head), seed)
+
+
+def _rows(model, x, transform, by_input):
+    """One backward pass for each sample and each of its outputs: (samples, outputs, values)."""
+    weights = [] if by_input else [one for one in model.parameters() if one.requires_grad]
+    rows = []
+    for sample in x.split(1):
+        sample = sample.clone().requires_grad_(sample.is_floating_point())
+        output = model(sample.clone()) if transform is None else transform(model, sample)
+        for value in output.flatten():
+            found = torch.autograd.grad(
+                value, weights or [sample], retain_graph=True, materialize_grads=True
+            )
+            rows.append(torch.cat([one.to_dense().flatten() for one in found]))
+    return torch.stack(rows).unflatten(0, (len(x), -1))
+
+
+def jacobian(model, x, transform=None):
+    return _rows(model, x, transform, by_input=True)
+
+
+def ntk(model, x1, x2=None, kind="full", transform=None):
+    left, right = (_rows(model, x, transform, False) for x in (x1, x1 if x2 is None else x2))
+    patterns = {"full": "nap,mbp->nmab", "diagonal": "nap,map->nma", "trace": "nap,map->nm"}
+    return torch.einsum(patterns[kind], left, right)

@@ -17,9 +17,10 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_ends_with_gradients_or_images(name):
+def test_an_example_holds_or_ends_with_gradients_or_images(name):
     scope = {}
     exec(EXAMPLES[name], scope)
-    result = scope["images"] if "labels" in scope else next(scope["model"].parameters()).grad
-    assert torch.isfinite(result).all()
-    assert result.std() > 0
+    if "\nassert " not in EXAMPLES[name]:
+        result = scope["images"] if "labels" in scope else next(scope["model"].parameters()).grad
+        assert torch.isfinite(result).all()
+        assert result.std() > 0

@@ -47,12 +47,13 @@ def shown(report, folder):
     return json.loads(html.unescape(re.search("<body>(.*)</body>", page.stdout, re.DOTALL)[1]))
 
 
-@pytest.mark.parametrize("task", ["invert", "distill", "inspect", "pretrain", "quantize"])
+@pytest.mark.parametrize("task", ["invert", "distill", "inspect", "pretrain", "quantize", "ntk"])
 def test_the_report_of_each_task(tmp_path, idx_folder, task):
     overrides = {
         "invert": [*INVERT, "task.classes=[0,1,2,3]"],
         "distill": [*SMALL, "synthesis.batch_size=10"],
         "inspect": ["task=inspect"],
+        "ntk": ["task=ntk", "task.classes=[0]"],
         "quantize": [*INVERT[1:], "task=quantize", "task.classes=[0,1,2,3]"],
         "pretrain": ["task=pretrain", "task.steps=2", f"task.data={idx_folder}"],
     }[task]
@@ -63,10 +64,11 @@ def test_the_report_of_each_task(tmp_path, idx_folder, task):
     assert (page["title"], page["scripts"], page["overflows"]) == (f"deepinv: {task}", 0, False)
     assert all(image == ["data:", True] for image in page["images"])
     assert all(any(name in caption for caption in page["captions"]) for name in NAMES[1:3])
-    assert (page["charts"], len(page["layers"])) == ((1, 0) if task == "pretrain" else (2, 5))
-    figures = summary(run)
-    headline = f"{figures['gap']:.3f}" if "gap" in figures else f"{figures['accuracy']:.2f}%"
-    assert headline in page["results"]
+    expected = {"pretrain": (1, 0), "ntk": (3, 0)}.get(task, (2, 5))
+    assert (page["charts"], len(page["layers"])) == expected
+    forms = {"gap": "{:.3f}", "accuracy": "{:.2f}%", "effective_rank": "rank {:.1f}"}
+    key = next(key for key in forms if key in summary(run))
+    assert forms[key].format(summary(run)[key]) in page["results"]
 
 
 def test_a_gallery_stays_small():

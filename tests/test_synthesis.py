@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
-from deepinv.distributed.group import Group
+from deepinv.distributed.group import Group, even_batches
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Descent
 from deepinv.statistics.batches import BatchStatistics
@@ -17,7 +17,6 @@ from deepinv.statistics.moments import Moments
 from deepinv.statistics.tally import Tally
 from deepinv.synthesis import priors, terms
 from deepinv.synthesis.augment import Distortion, Jitter, Roll
-from deepinv.synthesis.loop import even_batches
 from deepinv.synthesis.objective import Objective
 from deepinv.synthesis.pixels import Pixels, Pyramid
 from deepinv.synthesis.schedule import Schedule

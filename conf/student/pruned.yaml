@@ -1,18 +1,7 @@
-# @package _global_
-# The teacher with whole channels removed. It needs few images, and a gentle recovery.
+# The teacher with whole channels removed. pairing/distill-pruned.yaml has its training settings.
 defaults:
-  - override /synthesis: calibration
+  - override /synthesis@_global_.synthesis: calibration
 
-student:
-  source: pruned
-  pretrained: false
-  ratio: 0.3 # the share of multiply-accumulates to remove
-task:
-  images: 1024
-  steps: 800
-  lr: 0.001
-  weight_decay: 0.0
-  shift: 0.125
-  feature_weight: 30.0
-jvp:
-  kind: none
+source: pruned
+pretrained: false
+ratio: 0.3 # the share of multiply-accumulates to remove

@@ -25,6 +25,10 @@ class _Function(nn.Module):
         return self.function(*args, **kwargs)
 
 
+def as_module(model: Callable[..., Any]) -> nn.Module:
+    return model if isinstance(model, nn.Module) else _Function(model)
+
+
 def push_forward(
     model: Callable[..., Any],
     x: Tensor,
@@ -39,7 +43,7 @@ def push_forward(
         raise RuntimeError("inference mode turns forward mode off. Use torch.no_grad() instead")
     if dual_level.held_here():
         raise RuntimeError("one jvp cannot run inside another: PyTorch has one forward-mode level")
-    wrapper = model if isinstance(model, nn.Module) else _Function(model)
+    wrapper = as_module(model)
     if "_orig_mod" in wrapper._modules:
         wrapper = wrapper.get_submodule("_orig_mod")
     is_parallel = isinstance(wrapper, nn.DataParallel | DistributedDataParallel)

@@ -75,18 +75,23 @@ def _refuse(_: Tensor) -> None:
     )
 
 
-def guard_stock_norms(values: Any, tangents: Any, first_node: int) -> None:
-    """Forbid backward through ``tangents`` if a stock normalisation ran out of the mode's sight.
-
-    ``first_node`` is autograd's sequence number at the start of the pass.
-    """
+def graph_of(values: Any, first_node: int = 0) -> set[Any]:
+    """The autograd nodes behind the tensors in ``values``, back to a sequence number."""
     waiting, seen = [x.grad_fn for x in tree_leaves(values) if isinstance(x, Tensor)], set()
     while waiting:
         node: Any = waiting.pop()
         if node is not None and node not in seen and node._sequence_nr() >= first_node:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
-    if any(_STOCK_NORM.search(node.name()) for node in seen):
+    return seen
+
+
+def guard_stock_norms(values: Any, tangents: Any, first_node: int) -> None:
+    """Forbid backward through ``tangents`` if a stock normalisation ran out of the mode's sight.
+
+    ``first_node`` is autograd's sequence number at the start of the pass.
+    """
+    if any(_STOCK_NORM.search(node.name()) for node in graph_of(values, first_node)):
         for tangent in tree_leaves(tangents):
             if isinstance(tangent, Tensor) and tangent.requires_grad:
                 tangent.register_hook(_refuse)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from deepinv.derivatives.sync_batchnorm import convert_sync_batchnorm
 from deepinv.runtime.context import Context
-from deepinv.runtime.modules import shadow
+from deepinv.runtime.modules import own_buffers, shadow
 from deepinv.runtime.precision import Descent
 
 
@@ -22,9 +22,7 @@ def schedule(step: int, steps: int) -> float:
 def _freeze_unused(model: nn.Module, example: Tensor) -> None:
     """DDP waits for every parameter that needs a gradient, an auxiliary head's too."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    trial = shadow(model, {})
-    for layer in trial.modules():
-        layer._buffers = {k: v if v is None else v.clone() for k, v in layer._buffers.items()}
+    trial = own_buffers(shadow(model, {}))
     gradients = torch.autograd.grad(trial(example).sum(), weights, allow_unused=True)
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.requires_grad_(gradient is not None)

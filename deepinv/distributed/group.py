@@ -40,3 +40,14 @@ class Group:
     def share(self, total: int) -> float:
         """The factor that turns a local sum into this rank's share of a mean over ``total``."""
         return self.size / max(total, 1)
+
+
+def even_spans(count: int, parts: int) -> list[range]:
+    """``range(count)`` in at most ``parts`` pieces, none empty, that differ by at most one."""
+    parts = min(parts, count)
+    return [range(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
+
+
+def even_batches(count: int, batch_size: int) -> list[range]:
+    """The fewest batches that hold ``count`` samples. None is left with a few stragglers."""
+    return even_spans(count, -(-count // batch_size))

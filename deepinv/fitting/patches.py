@@ -24,14 +24,18 @@ class Geometry:
         x = x.movedim(1, -1) if self.kernel else x
         return x.reshape(-1, self.groups, x.shape[-1] // self.groups).transpose(0, 1)
 
+    def windows(self, x: Tensor) -> Tensor:
+        """A convolution's input, as a view shaped (images, channels, *positions, *kernel)."""
+        x = F.pad(x, self.padding, self.padding_mode)
+        steps = zip(self.kernel, self.stride, self.dilation, strict=True)
+        for axis, (size, stride, dilation) in enumerate(steps, start=2):
+            x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+        return x
+
     def patches(self, x: Tensor, with_bias: bool) -> Tensor:
         """An input, as (groups, images x positions, values under a kernel), then 1 for a bias."""
         if self.kernel:
-            x = F.pad(x, self.padding, self.padding_mode)
-            steps = zip(self.kernel, self.stride, self.dilation, strict=True)
-            for axis, (size, stride, dilation) in enumerate(steps, start=2):
-                x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-            x = x.movedim(1, 1 + len(self.kernel)).flatten(1 + len(self.kernel))
+            x = self.windows(x).movedim(1, 1 + len(self.kernel)).flatten(1 + len(self.kernel))
         x = x.reshape(-1, self.groups, x.shape[-1] // self.groups).transpose(0, 1)
         return F.pad(x, (0, 1), value=1.0) if with_bias else x
 

@@ -7,11 +7,12 @@ from io import BytesIO
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
+from torch import Tensor
 
 Gaps = Mapping[str, Mapping[str, float]]
 
 _COLOURS = {"noise": "tab:gray", "real": "tab:green"}
-_CURVES = ("loss", "accuracy", "quantization")
+_CURVES = ("loss", "accuracy", "quantization", "ntk")
 _MOST_TICKS = 60
 
 
@@ -55,6 +56,32 @@ def layer_gaps(gaps: Gaps) -> Image.Image:
     if all(gap > 0 for values in gaps.values() for gap in values.values()):
         axes.set_yscale("log")
     axes.set_ylabel("gap")
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return _picture(figure)
+
+
+def heat_maps(kernels: Mapping[str, Tensor]) -> Image.Image:
+    """Each kernel, scaled to a unit diagonal so that a few large gradients do not hide the rest."""
+    figure = Figure((5.5 * len(kernels), 4.6), layout="constrained")
+    for index, (name, kernel) in enumerate(kernels.items(), start=1):
+        axes = figure.add_subplot(1, len(kernels), index)
+        lengths = kernel.diagonal().sqrt().clamp(min=1e-15)
+        cosines = kernel / lengths / lengths[:, None]
+        figure.colorbar(axes.imshow(cosines.numpy()), label="cosine")
+        axes.set(title=name, xlabel="image", ylabel="image")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    return _picture(figure)
+
+
+def spectra(eigenvalues: Mapping[str, Tensor]) -> Image.Image:
+    """The positive ones, which are in falling order."""
+    figure = Figure((7.4, 4), layout="constrained")
+    axes = figure.add_subplot(xscale="log", yscale="log", xlabel="rank", ylabel="eigenvalue")
+    for name, values in eigenvalues.items():
+        positive = values[values > 0].tolist()
+        axes.plot(range(1, len(positive) + 1), positive, marker=".", label=name)
     axes.grid(alpha=0.3)
     axes.legend()
     return _picture(figure)

@@ -22,6 +22,7 @@ _RESULTS = (
     "controls",
     "model.onnx",
     "moments.safetensors",
+    "ntk.safetensors",
     "student.safetensors",
     "student.pt2",
     "model.safetensors",

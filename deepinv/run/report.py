@@ -27,13 +27,14 @@ def write_report(
     lines: Mapping[str, str],
     gallery: Gallery | None,
     gaps: Mapping[str, Mapping[str, float]],
+    more_charts: Mapping[str, Image],
 ) -> dict[str, Image]:
     """Write the page, and return its charts by name."""
     import jinja2
 
     from deepinv.run import charts  # Matplotlib takes half a second, which only rank 0 should pay
 
-    pictures = {"curves": charts.curves(folder.read_metrics(_MOST_ROWS))}
+    pictures = {"curves": charts.curves(folder.read_metrics(_MOST_ROWS)), **more_charts}
     if gaps:
         pictures["layer_gaps"] = charts.layer_gaps(gaps)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)

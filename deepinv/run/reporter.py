@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from deepinv.config import Config
@@ -125,6 +126,7 @@ class Reporter:
         results: Mapping[str, Any],
         lines: Mapping[str, str],
         gaps: Mapping[str, Mapping[str, float]] | None = None,
+        more_charts: Mapping[str, Image] | None = None,
     ) -> None:
         """Write the report and ``results``, and close with ``lines`` and where everything is.
 
@@ -153,7 +155,9 @@ class Reporter:
         if config.statistics.targets is not None:
             lines = {**lines, "targets": "measured on images, so this run is not data-free"}
         gaps = gaps or ({"synthetic": self._gaps} if self._gaps else {})
-        charts = write_report(self._folder, self._summary, lines, self._gallery, gaps)
+        charts = write_report(
+            self._folder, self._summary, lines, self._gallery, gaps, more_charts or {}
+        )
         self._tracker.log(self._steps, {}, charts, commit=True)
         self._folder.write_summary(self._summary)
         self._closing.close()

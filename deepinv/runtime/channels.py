@@ -1,5 +1,7 @@
 """Per-channel arithmetic on tensors of shape (N, C, ...)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -38,3 +40,21 @@ def fused_affine(x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor) -> Ten
         return torch.empty_like(x)
     ones = torch.ones_like(centre)
     return torch.native_batch_norm(x, scale, shift, centre, ones, False, 0.0, 0.0)[0]
+
+
+def scale_and_shift(
+    mean: Any, var: Any, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """BatchNorm in evaluation mode, as ``x * scale + shift``."""
+    scale = (widened(var) + eps).rsqrt() * (1 if weight is None else weight)
+    return scale, (0 if bias is None else bias) - mean * scale
+
+
+def folded(
+    weight: Tensor, bias: Tensor | None, scale: Tensor, shift: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a layer whose output is then scaled and shifted."""
+    scaled = weight * scale.view(-1, *[1] * (weight.ndim - 1))
+    return scaled.to(weight.dtype), (shift if bias is None else shift + bias * scale).to(
+        weight.dtype
+    )

@@ -78,6 +78,13 @@ def shadow(model: nn.Module, weights: Mapping[int, Tensor]) -> nn.Module:
     return visit(model)
 
 
+def own_buffers(twin: nn.Module) -> nn.Module:
+    """Give a shadow copies of the buffers, so that running it leaves no trace in the model."""
+    for layer in twin.modules():
+        layer._buffers = {k: v if v is None else v.clone() for k, v in layer._buffers.items()}
+    return twin
+
+
 def portable(model: Model) -> Model:
     """A copy to export: float32, contiguous, on the CPU and in evaluation mode."""
     model = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)

@@ -17,8 +17,13 @@ def _unpack(packed: tuple[Tensor, int]) -> Tensor:
     return tensor
 
 
+def in_checkpoint() -> bool:
+    """Or under any other hooks for saved tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore
+
+
 def outside_checkpoints() -> AbstractContextManager[Any]:
     """For operations that a checkpoint would not repeat when it recomputes its segment."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:  # type: ignore
+    if not in_checkpoint():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(lambda x: (x.detach(), x._version), _unpack)

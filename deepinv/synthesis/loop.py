@@ -96,9 +96,3 @@ class Synthesis:
 def balanced_labels(start: int, count: int, classes: Sequence[int]) -> Tensor:
     """Labels for images ``start`` to ``start + count`` of a run: the classes in turn."""
     return torch.tensor([classes[index % len(classes)] for index in range(start, start + count)])
-
-
-def even_batches(count: int, batch_size: int) -> list[range]:
-    """The fewest batches that hold ``count`` images. None is left with a few stragglers."""
-    batches = -(-count // batch_size)
-    return [range(count * i // batches, count * (i + 1) // batches) for i in range(batches)]

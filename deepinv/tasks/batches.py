@@ -5,15 +5,16 @@ from functools import partial
 
 from deepinv.config import Making
 from deepinv.data.labels import ClassNames
+from deepinv.distributed.group import even_batches
 from deepinv.errors import JobError, warn
 from deepinv.runtime.context import Context
-from deepinv.synthesis.loop import Round, Synthesis, balanced_labels, even_batches
+from deepinv.synthesis.loop import Round, Synthesis, balanced_labels
 from deepinv.synthesis.objective import Losses
 
 _FEWEST_ON_A_GPU = 16
 
 
-def _class_index(given: int | str, classes: Sequence[str]) -> int:
+def class_index(given: int | str, classes: Sequence[str]) -> int:
     found = ClassNames(classes).find(given) if isinstance(given, str) else []
     if not found and str(given).isdecimal() and int(given) < len(classes):
         return int(given)
@@ -34,7 +35,7 @@ class Batches:
         self._steps, self.spans = task.steps, even_batches(task.images, task.batch_size)
         self._order = context.draws.at("classes").permutation(len(classes)).tolist()
         if task.classes is not None:
-            self._order = [_class_index(one, classes) for one in task.classes]
+            self._order = [class_index(one, classes) for one in task.classes]
         ranks = context.group.size
         fewest = min(map(len, self.spans)) // ranks
         if context.world.device.type == "cuda" and fewest < _FEWEST_ON_A_GPU:

@@ -17,6 +17,8 @@ from deepinv.statistics.recorder import FeatureStatistics
 
 
 def _find(role: str, options: config.Model, teacher: Classifier | None, context: Context) -> Found:
+    if options.source not in SOURCES:
+        raise JobError(f"{role}={options.source} gives no network, and this task needs one")
     key, name = (
         ("factory", options.factory) if options.source == "custom" else ("name", options.name)
     )

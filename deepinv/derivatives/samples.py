@@ -1,0 +1,141 @@
+"""A model and a transform as one function of independent samples, with no side effects."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from deepinv.derivatives.directions import Tangent
+from deepinv.derivatives.dual import Transform
+from deepinv.derivatives.forward import as_module, push_forward
+from deepinv.derivatives.mode import TrainableForwardMode
+from deepinv.runtime.modules import own_buffers, shadow, unwrap
+from deepinv.runtime.shared import eager
+
+_COUPLED = "the samples of a batch are coupled, so no sample has derivatives of its own"
+_VALUES_AT_ONCE = 2**20
+
+
+def noise_like(x: Tensor) -> Tensor:
+    """Always the same, and leaves the random state alone."""
+    return torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    """Whether two results differ by no more than rounding. Values that are not finite pass."""
+    gap, size = ((x.nan_to_num(0, 0, 0)).abs().amax() for x in (ours - theirs, theirs))
+    return bool(gap <= torch.finfo(ours.dtype).eps ** 0.6 * size)
+
+
+def check_batch(x: Any, name: str) -> None:
+    if not isinstance(x, Tensor) or not x.ndim:
+        raise TypeError(f"{name} must be a tensor with a sample in each row")
+
+
+def checked_chunk_size(chunk_size: int | None, x: Tensor) -> int:
+    """``chunk_size``, or as many samples like those of ``x`` as a modest memory holds."""
+    if chunk_size is None:
+        return min(1024, max(1, _VALUES_AT_ONCE // max(1, x.shape[1:].numel())))
+    if not isinstance(chunk_size, int) or chunk_size < 1:
+        raise ValueError(f"chunk_size must be a positive integer or None, not {chunk_size!r}")
+    return chunk_size
+
+
+def _random_state(device: torch.device) -> list[Tensor]:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [torch.get_rng_state(), *on_gpu]
+
+
+class PerSample:
+    """Maps a batch to a flat output for each sample. ``shape`` is that output before flattening."""
+
+    def __init__(self, model: Callable[..., Any], transform: Transform | None, x: Tensor) -> None:
+        module = unwrap(as_module(model))
+        for name, layer in module.named_modules():
+            if isinstance(layer, torch.jit.ScriptModule):
+                raise ValueError("TorchScript modules are not supported. Pass the eager model")
+            if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+                advice = "keeps no running statistics"
+                if layer.running_mean is not None:
+                    advice = "is in train mode. Call model.eval()"
+                raise ValueError(f"{_COUPLED}: BatchNorm layer {name!r} {advice}")
+        self.model, self._transform = own_buffers(shadow(module, {})), transform
+        self._probe(x)
+
+    def _output(self, x: Tensor, mode: TorchFunctionMode | None = None) -> Tensor:
+        x, transform = x.clone(), self._transform  # a model may overwrite its input
+        # A transform may differentiate, and some stock functions have no second derivative.
+        with TrainableForwardMode({}) if transform else nullcontext(), mode or nullcontext():
+            output = self.model(x) if transform is None else transform(self.model, x)
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            raise TypeError(
+                f"the output is a {getattr(output, 'dtype', type(output).__name__)}, not a "
+                "floating-point tensor. Select one, as in transform=lambda f, x: f(x).logits"
+            )
+        return output
+
+    def __call__(self, x: Tensor, mode: TorchFunctionMode | None = None) -> tuple[Tensor, Tensor]:
+        """The leaf that stood for ``x``, and the outputs. ``mode`` sees each call first."""
+        leaf = _leaf(x)
+        return leaf, self._output(leaf, mode).reshape(len(x), self.shape.numel())
+
+    def slopes(self, x: Tensor, tangent: Tangent) -> Tensor | None:
+        """The outputs' derivative along ``tangent``, or None if forward mode cannot give it."""
+        try:
+            with torch.no_grad() if self._transform is None else nullcontext():
+                options = (self._transform, None, False, True)
+                slopes = push_forward(self.model, _leaf(x), tangent, *options)[1]
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            return None
+        return slopes.detach().reshape(len(x), self.shape.numel())
+
+    def _probe(self, x: Tensor) -> None:
+        """Find the output's shape, and refuse a function that is random or mixes samples."""
+        x = x if len(x) else x.new_zeros(1, *x.shape[1:])
+        before, leaf = _random_state(x.device), _leaf(x[[0, len(x) // 2, -1]])
+        output = self._output(leaf)
+        if not all(map(torch.equal, before, _random_state(x.device))):
+            raise ValueError(
+                "the model draws random numbers, as dropout does in train mode, so it has no one "
+                "Jacobian. Call model.eval()"
+            )
+        if output.shape[:1] != (3,) or not output.numel():
+            raise ValueError(
+                f"3 samples gave an output of shape {tuple(output.shape)}, not a row for each"
+            )
+        self.shape, self.dtype = output.shape[1:], output.dtype
+        leaks = not agree(self._output(_leaf(x[[0, 0, 0]])).detach()[0], output.detach()[0])
+        if leaf.requires_grad and output.requires_grad:
+            weights = noise_like(output)
+            weights[1:] = 0
+            (gradient,) = torch.autograd.grad(output, leaf, weights, allow_unused=True)
+            leaks |= gradient is not None and bool(gradient[1:].nan_to_num(0).any())
+        if leaks:
+            raise ValueError(
+                f"{_COUPLED}: one sample's output depends on the others, or on earlier calls"
+            )
+
+
+def _leaf(x: Tensor) -> Tensor:
+    """It requires grad, so that a transform can differentiate by it."""
+    return x.detach().clone().requires_grad_(x.is_floating_point())
+
+
+@contextmanager
+def per_sample(
+    model: Callable[..., Any], transform: Transform | None, x: Tensor
+) -> Iterator[PerSample]:
+    """Autograd is on inside, whatever it is outside, and the random state is put back."""
+    with (
+        torch.random.fork_rng([x.device] if x.is_cuda else []),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        eager.hold(),
+    ):
+        yield PerSample(model, transform, x)

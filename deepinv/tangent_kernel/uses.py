@@ -1,0 +1,175 @@
+"""Catch the calls in which a parameter's gradient follows from a layer's input and output."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
+
+from deepinv.fitting.patches import Geometry
+from deepinv.runtime.channels import folded, scale_and_shift
+from deepinv.runtime.saving import in_checkpoint
+from deepinv.runtime.shared import is_transformed
+
+_CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_STATISTICS = ("input", "running_mean", "running_var", "weight", "bias")
+# The names of the leading arguments, and the axis at which the output has the bias's.
+_LAYERS: dict[Callable[..., Any], tuple[tuple[str, ...], int]] = {
+    F.linear: (("input", "weight", "bias"), -1),
+    F.conv1d: (_CONVOLUTION, 1),
+    F.conv2d: (_CONVOLUTION, 1),
+    F.conv3d: (_CONVOLUTION, 1),
+    F.batch_norm: ((*_STATISTICS, "training", "momentum", "eps"), 1),
+    F.instance_norm: ((*_STATISTICS, "use_input_stats", "momentum", "eps"), 1),
+    F.group_norm: (("input", "num_groups", "weight", "bias", "eps"), 1),
+    F.layer_norm: (("input", "normalized_shape", "weight", "bias", "eps"), -1),
+    F.rms_norm: (("input", "normalized_shape", "weight", "eps"), -1),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One call. ``weight`` and ``bias`` are indices of counted parameters, or None.
+
+    With a ``geometry`` the layer is a matrix product, and ``input`` is its input. Otherwise it
+    scales and shifts, and ``input`` is what it scales. The output has this ``shape``, and ``width``
+    values at each position. Its gradient is the one at ``edge``, times any ``scale``.
+    """
+
+    weight: int | None
+    bias: int | None
+    input: Tensor
+    geometry: Geometry | None
+    axis: int
+    width: int
+    shape: torch.Size
+    edge: GradientEdge
+    scale: Tensor | None = None
+
+    @property
+    def parameters(self) -> set[int]:
+        return {index for index in (self.weight, self.bias) if index is not None}
+
+    def positions(self, samples: int) -> int:
+        return self.shape.numel() // (samples * self.width)
+
+
+class _Convolution(NamedTuple):
+    """A call that can be made again, unless its input or output has been written to since."""
+
+    use: Use
+    func: Callable[..., Any]
+    arguments: dict[str, Any]
+    output: Tensor
+    versions: tuple[int, int]
+
+    def gave(self, x: Tensor) -> bool:
+        is_intact = self.versions == (self.arguments["input"]._version, x._version)
+        return x is self.output and is_intact and not x._backward_hooks
+
+
+def _geometry(arguments: dict[str, Any]) -> Geometry:
+    kernel = arguments["weight"].shape[2:]
+    if not kernel:
+        return Geometry()
+
+    def each(name: str, default: int) -> list[int]:
+        given = torch.tensor(arguments.get(name, default))
+        return given.expand(len(kernel)).tolist()
+
+    dilation, padding = each("dilation", 1), arguments.get("padding")
+    if isinstance(padding, str):
+        spans = zip(kernel, dilation, strict=True)
+        totals = [step * (size - 1) * (padding == "same") for size, step in spans]
+    else:
+        totals = [2 * side for side in each("padding", 0)]
+    sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
+    return Geometry(kernel, each("stride", 1), dilation, sides, arguments.get("groups", 1))
+
+
+class Uses(TorchFunctionMode):
+    """Runs the known layers on detached parameters, and lists those calls.
+
+    A parameter that is still in the output's graph afterwards has some other use as well. So has
+    one in ``crossed``, through whose layer the block itself took a gradient.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], channels_last: bool = False) -> None:
+        super().__init__()
+        self._channels_last = channels_last
+        self._last: _Convolution | None = None
+        self._indices = {id(weight): index for index, weight in enumerate(parameters)}
+        self.found: list[Use] = []
+        self.crossed: set[int] = set()
+        self._hooks: list[RemovableHandle] = []
+
+    def __exit__(self, *error: Any) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._last = None
+        super().__exit__(*error)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _LAYERS and torch.is_grad_enabled() and not in_checkpoint():
+            arguments = dict(zip(_LAYERS[func][0], args, strict=False)) | kwargs
+            if (output := self._record(func, arguments)) is not None:
+                return output
+        return func(*args, **kwargs)
+
+    def _record(self, func: Callable[..., Any], arguments: dict[str, Any]) -> Tensor | None:
+        (names, axis), x = _LAYERS[func], arguments["input"]
+        given = {name: arguments[name] for name in ("weight", "bias") if name in arguments}
+        indices = {k: self._indices[id(v)] for k, v in given.items() if id(v) in self._indices}
+        if not indices or not x.numel() or is_transformed(x, *given.values()):
+            return None
+        is_product, some = names[1] == "weight", given[next(iter(indices))]
+        if is_product:
+            weight, bias = given["weight"], given.get("bias")
+            fits = weight.ndim == 2 <= x.ndim if func is F.linear else weight.ndim == x.ndim
+            if not fits or (bias is not None and bias.shape != weight.shape[:1]):
+                return None
+        elif x.ndim <= some.ndim:
+            return None
+        with torch.no_grad():
+            kept = x.clone() if is_product else func(**arguments | dict.fromkeys(given))
+        arguments = arguments | {name: given[name].detach() for name in indices}
+        if func is F.conv2d and self._channels_last:
+            arguments["weight"] = arguments["weight"].to(memory_format=torch.channels_last)
+        last, scale = self._last, None
+        if func is F.batch_norm and not arguments.get("training") and last and last.gave(x):
+            output, scale = _folded(last, arguments)
+        else:
+            output = func(**arguments)
+        # Writing to a view in place would take its node out of the graph.
+        if output._is_view() or not output.requires_grad:
+            output = output + output.new_zeros((), requires_grad=True)
+        geometry = _geometry(arguments) if is_product else None
+        width, edge = len(some) if is_product else some.numel(), get_gradient_edge(output)
+        places = indices.get("weight"), indices.get("bias")
+        uses = [Use(*places, kept, geometry, axis, width, output.shape, edge)]
+        if last and scale is not None:
+            uses.append(replace(last.use, edge=edge, scale=scale.detach()))
+        if geometry and geometry.kernel:
+            versions = x._version, output._version
+            self._last = _Convolution(uses[0], func, arguments, output, versions)
+        self.found += uses
+        counted = [index for use in uses for index in use.parameters]
+        self._hooks.append(edge.node.register_prehook(lambda _: self.crossed.update(counted)))
+        return output
+
+
+def _folded(convolution: _Convolution, norm: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Both layers as one convolution, which spares every backward pass a step, and the scale."""
+    arguments = convolution.arguments
+    mean, var, gain, offset = map(norm.get, _STATISTICS[1:])
+    scale, shift = scale_and_shift(mean, var, gain, offset, norm.get("eps", 1e-5))
+    weight, bias = folded(arguments["weight"], arguments.get("bias"), scale, shift)
+    return convolution.func(**arguments | {"weight": weight, "bias": bias}), scale
