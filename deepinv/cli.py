@@ -16,6 +16,7 @@ from deepinv.distributed.launch import World, is_first_on_machine, join
 from deepinv.errors import JobError
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.memory import keeping_memory
 from deepinv.runtime.precision import Precision, fastest_format
 from deepinv.tasks import distill, inspect, invert, ntk, pretrain, quantize
 
@@ -39,7 +40,8 @@ def _run(settings: DictConfig, world: World) -> None:
     )
     name = automatic if config.precision == "auto" else config.precision
     precision = Precision(name, world.device)
-    TASKS[config.task.name](config, Context(world, precision, Draws(config.seed)))
+    with keeping_memory():
+        TASKS[config.task.name](config, Context(world, precision, Draws(config.seed)))
 
 
 def _launch(world: World) -> None:

@@ -14,6 +14,7 @@ from deepinv.errors import JobError
 from deepinv.models.classifier import Classifier
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.memory import keeping_memory
 from deepinv.runtime.modules import frozen, unwrap
 from deepinv.runtime.precision import Precision, fastest_format
 from deepinv.statistics.layers import device_of
@@ -110,6 +111,7 @@ def invert(
         world = World(Group.of(process_group, sync), device)
         context = Context(world, Precision(precision, device), Draws(checked.seed))
         with (
+            keeping_memory(),
             torch.random.fork_rng(devices),
             torch.inference_mode(False),
             torch.enable_grad(),

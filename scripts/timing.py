@@ -2,14 +2,21 @@
 
 import ctypes
 import gc
+import multiprocessing
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+Key = TypeVar("Key")
+Gauge = Callable[[Callable[[], object], torch.device], float]
+Maker = Callable[[ExitStack], Callable[[], object]]
 
 
 class Cost(NamedTuple):
@@ -54,16 +61,51 @@ def _seconds(function: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - started
 
 
-def interleaved(
-    functions: Mapping[str, Callable[[], object]], rounds: int, device: torch.device
-) -> dict[str, Cost]:
-    """Each is warmed up, measured for memory, and then timed once in each round."""
-    for function in functions.values():
-        function()
-    peaks = {name: _peak(function, device) for name, function in functions.items()}
-    times: dict[str, list[float]] = {name: [] for name in functions}
+def _in_turns(
+    ask: Callable[[Key, Gauge], Any], names: Collection[Key], rounds: int
+) -> dict[Key, Cost]:
+    for name in names:
+        ask(name, _seconds)
+    peaks = {name: ask(name, _peak) for name in names}
+    times: dict[Key, list[float]] = {name: [] for name in names}
     for _ in range(max(2, rounds)):
-        for name, function in functions.items():
-            times[name].append(_seconds(function, device))
+        for name in names:
+            times[name].append(ask(name, _seconds))
     quartiles = {k: statistics.quantiles(v, n=4, method="inclusive") for k, v in times.items()}
     return {k: Cost(mid, (high - low) / 2, peaks[k]) for k, (low, mid, high) in quartiles.items()}
+
+
+def interleaved(
+    functions: Mapping[Key, Callable[[], object]], rounds: int, device: torch.device
+) -> dict[Key, Cost]:
+    """Each is warmed up, measured for memory, and then timed once in each round."""
+    return _in_turns(lambda name, gauge: gauge(functions[name], device), functions, rounds)
+
+
+_prepared: list[Any] = []  # in a worker: its function, and what must stay open around it
+
+
+def _prepare(maker: Maker) -> None:
+    stack = ExitStack()
+    _prepared.extend((maker(stack), stack))
+
+
+def _measure(gauge: Gauge, device: torch.device) -> float:
+    return gauge(_prepared[0], device)
+
+
+def interleaved_apart(
+    makers: Mapping[Key, Maker], rounds: int, device: torch.device
+) -> dict[Key, Cost]:
+    """As ``interleaved``, with a process for each, so that none inherits another's heap."""
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        workers = {
+            name: stack.enter_context(ProcessPoolExecutor(1, spawn, _prepare, (maker,)))
+            for name, maker in makers.items()
+        }
+        return _in_turns(
+            lambda name, gauge: workers[name].submit(_measure, gauge, device).result(),
+            makers,
+            rounds,
+        )

@@ -9,7 +9,7 @@ from torch import Tensor
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
 from deepinv.runtime import channels
-from deepinv.runtime.shared import in_func_transform, is_transformed
+from deepinv.runtime.shared import in_func_transform, needs_primitives
 from deepinv.statistics.moments import measure, merge
 
 
@@ -19,22 +19,34 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
         ctx.save_for_backward(x, mean, scale)
+        ctx.save_for_forward(x, mean, scale)
+        ctx.set_materialize_grads(False)
         return channels.fused_affine(x, mean, scale, shift)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor, ...]:
         x, mean, scale = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_transformed(grad) or not x.numel():
+        grad = torch.zeros_like(x) if grad is None else grad  # other ranks wait for this gradient
+        if needs_primitives(grad, x, mean, scale):
             wide, axes = channels.widened(grad), channels.other_axes(x)
             grad_x = (wide * channels.per_channel(scale, x)).to(x.dtype)
             grad_scale = (wide * (x - channels.per_channel(mean, x))).sum(axes)
             grad_shift = wide.sum(axes)
         else:
-            ones = torch.ones_like(mean)
-            grad_x, grad_scale, grad_shift = torch.ops.aten.native_batch_norm_backward(
-                grad, x, scale, mean, ones, mean, ones, False, 0.0, [True, True, True]
-            )
+            grad_x, grad_scale, grad_shift = channels.fused_affine_backward(grad, x, mean, scale)
         return grad_x, -grad_shift * scale, grad_scale, grad_shift
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
+        x, mean, scale = ctx.saved_tensors
+        of_x, of_mean, of_scale, of_shift = tangents
+        zeros = torch.zeros_like(mean)
+        of_mean, of_shift = (zeros if one is None else one.to(mean) for one in (of_mean, of_shift))
+        of_x = torch.zeros_like(x) if of_x is None else of_x.to(x.dtype)
+        slope = _Normalise.apply(of_x, of_mean, scale, of_shift)
+        if of_scale is None:
+            return slope
+        return slope.add_(_Normalise.apply(x, mean, of_scale.to(mean), zeros))
 
 
 class _Untransformed(torch.autograd.Function):
@@ -80,7 +92,7 @@ def normalise(
     if weight is not None:
         scale = scale * weight.to(dtype)
     shift = torch.zeros_like(scale) if bias is None else bias.to(dtype)
-    if not is_transformed(x, mean, scale, shift):
+    if not in_func_transform():
         return _Normalise.apply(x, mean, scale, shift)
     return channels.affine(x, mean, scale, shift)
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from deepinv.pruning.layers import watching
 from deepinv.runtime.channels import widened
+from deepinv.runtime.precision import sent
 
 
 class Features:
@@ -39,7 +40,7 @@ class Features:
             x, target = widened(ours[name]), widened(theirs[name])
             if x.shape != target.shape:
                 axis = -1 if isinstance(self._layers[0][name], nn.Linear) else 1
-                target = target.index_select(axis, channels.to(x.device))
+                target = target.index_select(axis, sent(channels, x.device))
             axes = list(range(1, x.ndim))
             error = (x - target).square().sum(axes) / (target.square().sum(axes) + 1e-12)
             errors.append(error / len(self._channels))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.precision import sent
 
 
 class ReplayPool:
@@ -28,4 +29,6 @@ class ReplayPool:
     def sample(self, draws: Draws, shard: slice) -> Tensor:
         if self._images is None:
             raise RuntimeError("the pool is empty")
-        return self._images[draws.integers(shard, len(self))]
+        return self._images.index_select(
+            0, sent(draws.integers(shard, len(self)), self._images.device)
+        )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from deepinv.derivatives.sync_batchnorm import convert_sync_batchnorm
 from deepinv.runtime.context import Context
 from deepinv.runtime.modules import own_buffers, shadow
-from deepinv.runtime.precision import Descent
+from deepinv.runtime.precision import Descent, adam
 
 
 def schedule(step: int, steps: int) -> float:
@@ -46,7 +46,7 @@ class Trainer:
     ) -> None:
         _freeze_unused(model, example)
         self.parallel = context.world.data_parallel(convert_sync_batchnorm(model))
-        optimiser = torch.optim.AdamW(model.parameters(), lr, weight_decay=weight_decay)
+        optimiser = adam(list(model.parameters()), lr, weight_decay=weight_decay)
         self._descent = Descent(optimiser, context.precision)
         self._steps, self._lr = steps, lr
 

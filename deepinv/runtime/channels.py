@@ -42,6 +42,18 @@ def fused_affine(x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor) -> Ten
     return torch.native_batch_norm(x, scale, shift, centre, ones, False, 0.0, 0.0)[0]
 
 
+def fused_affine_backward(
+    grad: Tensor, x: Tensor, centre: Tensor, scale: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gradients for ``x`` (if there is a ``scale``), scale and shift. Not for differentiating."""
+    if not x.numel():
+        return torch.empty_like(x), torch.zeros_like(centre), torch.zeros_like(centre)
+    ones, wanted = torch.ones_like(centre), [scale is not None, True, True]
+    return torch.ops.aten.native_batch_norm_backward(
+        grad, x, ones if scale is None else scale, centre, ones, centre, ones, False, 0.0, wanted
+    )
+
+
 def scale_and_shift(
     mean: Any, var: Any, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Tensor, Tensor]:

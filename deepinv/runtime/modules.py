@@ -42,6 +42,15 @@ def named_weights(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def has_hooks(module: nn.Module, before: bool = True) -> bool:
+    """Whether a call of ``module`` runs hooks. Forward pre-hooks count only with ``before``."""
+    kinds = ["forward", "backward", "backward_pre", *["forward_pre"] * before]
+    return any(
+        getattr(module, f"_{kind}_hooks") or getattr(nn.modules.module, f"_global_{kind}_hooks")
+        for kind in kinds
+    )
+
+
 def shallow_copy(module: nn.Module) -> nn.Module:
     """A second handle on ``module``, with its own table of children."""
     twin = object.__new__(type(module))

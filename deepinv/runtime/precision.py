@@ -1,7 +1,8 @@
 """The number formats of a job, and the optimiser step that goes with them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,11 @@ def fastest_format(device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and is_native else "fp32"
 
 
+def sent(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """``x`` on ``device``. A copy from the host does not wait for the device's queue to empty."""
+    return x.to(device, dtype or x.dtype, non_blocking=x.is_cpu)
+
+
 @dataclass(frozen=True)
 class Precision:
     """``name`` is fp64, fp32, bf16 or fp16. The last two autocast around float32 weights."""
@@ -31,8 +37,12 @@ class Precision:
     def dtype(self) -> torch.dtype:
         return torch.float64 if self.name == "fp64" else torch.float32
 
+    @property
+    def half(self) -> torch.dtype | None:
+        return _HALF.get(self.name)
+
     def place(self, x: Tensor) -> Tensor:
-        return x.to(self.device, self.dtype)
+        return sent(x, self.device, self.dtype)
 
     def from_bytes(self, images: Tensor) -> Tensor:
         """Stored images as models take them: placed, and in [0, 1]."""
@@ -40,8 +50,22 @@ class Precision:
 
     def autocast(self) -> torch.autocast:
         # Cached casts made under no_grad would cut a later pass off from the weights.
-        half = _HALF.get(self.name)
+        half = self.half
         return torch.autocast(self.device.type, half, half is not None, cache_enabled=False)
+
+
+def adam(
+    parameters: Sequence[Tensor], lr: float, betas: tuple[float, float] = (0.9, 0.999), **more: Any
+) -> torch.optim.Optimizer:
+    """AdamW, without decay unless given. It is one kernel where the tensors allow."""
+    layouts = torch.contiguous_format, torch.channels_last
+    fused = all(
+        one.device.type in ("cpu", "cuda")
+        and one.is_floating_point()
+        and any(one.is_contiguous(memory_format=layout) for layout in layouts)
+        for one in parameters
+    )
+    return torch.optim.AdamW(parameters, lr, betas, fused=fused, **{"weight_decay": 0.0, **more})
 
 
 class Descent:

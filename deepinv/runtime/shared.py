@@ -77,6 +77,11 @@ def is_transformed(*tensors: Tensor | None) -> bool:
     )
 
 
+def needs_primitives(*tensors: Tensor | None) -> bool:
+    """Whether the backward pass that is running on these tensors is itself differentiated."""
+    return torch.is_grad_enabled() or is_transformed(*tensors)
+
+
 def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -8,7 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from deepinv.statistics.fused import fits, measure_and_normalise
 from deepinv.statistics.layers import Layer
+from deepinv.statistics.moments import Moments
 from deepinv.statistics.recording import Recording
 
 
@@ -21,10 +23,16 @@ class Hook:
     def __init__(self, router: "Router | None" = None, layer: Layer | None = None) -> None:
         self.router, self.layer = router, layer
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.router is not None and self.layer is not None and self.router.open:
-            x = args[0] if args else kwargs[_input_name(self.layer)]
-            self.router.route(self.layer, module, x)
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.router is None or self.layer is None or not self.router.open:
+            return None
+        x = args[0] if args else kwargs[_input_name(self.layer)]
+        if len(args) == 1 and fits(module, x, self):
+            normalised, moments = measure_and_normalise(module, self.layer.channels_first(x))
+            self.router.route(self.layer, module, x, moments)
+            return (normalised,), kwargs
+        self.router.route(self.layer, module, x)
+        return None
 
     def __reduce__(self) -> tuple[Callable[[], "Hook"], tuple[()]]:
         return Hook, ()
@@ -87,10 +95,12 @@ class Router:
         with self._lock:
             self.open = tuple(other for other in self.open if other is not recording)
 
-    def route(self, layer: Layer, module: nn.Module, x: Tensor) -> None:
+    def route(
+        self, layer: Layer, module: nn.Module, x: Tensor, moments: Moments | None = None
+    ) -> None:
         """Record in this thread's own recordings or, if it has none, in those of the others."""
         thread, recordings = threading.current_thread(), self.open
         recordings = tuple(one for one in recordings if one.owner is thread) or recordings
         contested = len({one.owner for one in recordings}) > 1
         for recording in recordings:
-            recording.add(layer, module, x, contested)
+            recording.add(layer, module, x, contested, moments)

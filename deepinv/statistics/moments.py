@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from deepinv.runtime import channels
-from deepinv.runtime.shared import is_transformed
+from deepinv.runtime.precision import sent
+from deepinv.runtime.shared import in_func_transform, needs_primitives
 
 
 class Moments(NamedTuple):
@@ -26,29 +27,79 @@ def _one_pass(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
 
 
+def plain_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Mean and variance with no graph, and the channels whose spread is far below their mean.
+
+    The CPU kernels sum naively and do not centre, so they lose such a spread. Those channels are
+    measured again around one of their own values.
+    """
+    mean, var = _one_pass(x)
+    if not x.is_cpu or not (is_offset := mean.square() > 1e3 * var + 1e-8).any():
+        return mean, var, None
+    offset = is_offset.nonzero()[:, 0]
+    some = x[:, offset]
+    origin = channels.widened(some[0].reshape(len(offset), -1)[:, 0])
+    rest, var[offset] = _one_pass(some - channels.per_channel(origin, x))
+    mean[offset] = rest + origin
+    return mean, var, offset
+
+
+def pull_back(
+    x: Tensor, mean: Tensor, offset: Tensor | None, grad_mean: Tensor, grad_var: Tensor
+) -> Tensor:
+    """The gradient for ``x`` of any loss on its moments: ``a[c] * (x - mean[c]) + b[c]``."""
+    count = max(channels.values_per_channel(x), 1)
+    vectors = mean, grad_var * (2 / count), grad_mean / count
+    if needs_primitives(x, grad_mean, grad_var):
+        return channels.affine(x, *vectors)
+    gradient = channels.fused_affine(x, *vectors)
+    if offset is not None:
+        gradient[:, offset] = channels.affine(x[:, offset], *(one[offset] for one in vectors))
+    return gradient
+
+
 class _Measure(torch.autograd.Function):
-    """Moments that keep nothing but ``x``: their gradient is ``a[c] * (x - mean[c]) + b[c]``."""
+    """Moments that keep nothing but ``x``."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, var = _one_pass(x)
-        # The CPU kernels sum naively and do not centre, so they lose a spread that is far below
-        # the mean. Such channels are measured again around one of their own values.
-        ctx.offset = x.is_cpu and bool((mean.square() > 1e3 * var + 1e-8).any())
-        if ctx.offset:
-            origin = channels.widened(x[0].reshape(x.shape[1], -1)[:, 0])
-            mean, var = _one_pass(x - channels.per_channel(origin, x))
-            mean = mean + origin
+        mean, var, ctx.offset = plain_moments(x)
         ctx.save_for_backward(x, mean)
+        ctx.save_for_forward(x, mean)
         return mean, var
 
     @staticmethod
     def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> Tensor:
         x, mean = ctx.saved_tensors
+        return pull_back(x, mean, ctx.offset, grad_mean, grad_var)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor]:
+        x, mean = ctx.saved_tensors
+        return _Slopes.apply(x, tangent.to(x.dtype), mean, ctx.offset)
+
+
+class _Slopes(torch.autograd.Function):
+    """The moments' tangents: the tangent's mean, and twice its covariance with ``x``.
+
+    The gradient for ``x`` includes the part that goes through ``mean``.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, tangent: Tensor, mean: Tensor, offset: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         count = max(channels.values_per_channel(x), 1)
-        primitive = ctx.offset or torch.is_grad_enabled() or is_transformed(grad_mean, grad_var)
-        affine = channels.affine if primitive else channels.fused_affine
-        return affine(x, mean, grad_var * (2 / count), grad_mean / count)
+        _, products, sums = channels.fused_affine_backward(tangent, x, mean, None)
+        slope, ctx.offset = sums / count, offset
+        ctx.save_for_backward(x, tangent, mean, slope)
+        return slope, products * (2 / count)
+
+    @staticmethod
+    def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor | None, ...]:
+        x, tangent, mean, slope = ctx.saved_tensors
+        for_x = pull_back(tangent, slope, None, torch.zeros_like(grad_mean), grad_var)
+        return for_x, pull_back(x, mean, ctx.offset, grad_mean, grad_var), None, None
 
 
 def measure(x: Tensor) -> Moments:
@@ -58,7 +109,7 @@ def measure(x: Tensor) -> Moments:
     disagree on the collectives of a higher derivative.
     """
     count = channels.values_per_channel(x)
-    if not is_transformed(x):
+    if not in_func_transform():
         return Moments(count, *_Measure.apply(x))
     x, axes, scale = channels.widened(x), channels.other_axes(x), 1 / max(count, 1)
     mean = x.sum(axes) * scale
@@ -81,7 +132,7 @@ def pool(parts: Sequence[Moments], device: torch.device) -> Moments:
     if len(parts) == 1:
         return Moments(parts[0].count, parts[0].mean.to(device), parts[0].var.to(device))
     _, mean, var = merge(
-        torch.tensor([[part.count] for part in parts], dtype=torch.float64, device=device),
+        sent(torch.tensor([[part.count] for part in parts], dtype=torch.float64), device),
         torch.stack([part.mean.to(device) for part in parts]),
         torch.stack([part.var.to(device) for part in parts]),
     )

@@ -49,14 +49,22 @@ class Recording:
         self._replicas: list[Replica] = []
         self._lock = threading.Lock()
 
-    def add(self, layer: Layer, module: nn.Module, x: Tensor, contested: bool) -> None:
-        """Count a call of ``module``, which is ``layer`` or a copy of it."""
+    def add(
+        self,
+        layer: Layer,
+        module: nn.Module,
+        x: Tensor,
+        contested: bool,
+        moments: Moments | None = None,
+    ) -> None:
+        """Count a call of ``module``, which is ``layer`` or a copy of it, on the input ``x``."""
         if torch._C._current_graph_task_id() not in (-1, self._graph_task):
             return  # a backward pass is recomputing a checkpointed segment
         # Forward mode is off only inside an autograd.Function, and in inference mode.
         in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        with outside_checkpoints():
-            moments = measure(layer.channels_first(x))
+        if moments is None:
+            with outside_checkpoints():
+                moments = measure(layer.channels_first(x))
         with self._lock:
             if in_function and self.grad_enabled and not torch.is_grad_enabled():
                 self.reentrant_layer = layer.name

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
+from deepinv.runtime.precision import sent
 from deepinv.runtime.shared import without_stale_tangent
 from deepinv.statistics.divergences import Divergence, Layout, Table, layer_losses
 from deepinv.statistics.moments import Moments, merge, pool
@@ -62,7 +63,7 @@ class Reduction:
     def _table(self, layers: Sequence[Moments]) -> Table:
         counts = [float(layer.count) for layer in layers]
         return Table(
-            torch.tensor(counts, dtype=torch.float64, device=self._device),
+            sent(torch.tensor(counts, dtype=torch.float64), self._device),
             torch.cat([layer.mean.to(self._device) for layer in layers]).double(),
             torch.cat([layer.var.to(self._device) for layer in layers]).double(),
         )
@@ -124,4 +125,4 @@ class Reduction:
         total = torch.zeros_like(self.layout.weight)
         for key, losses in self.replica_losses.items():
             total = total + losses * self._replicas[key].samples
-        return [total, total.new_tensor([sum(one.samples for one in self._replicas.values())])]
+        return [total, total.new_full([1], sum(one.samples for one in self._replicas.values()))]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.precision import sent
 from deepinv.synthesis.schedule import Tick
 from deepinv.synthesis.source import GREY
 
@@ -27,7 +28,8 @@ def jitter(images: Tensor, draws: Draws, shard: slice, *, shift: float, flip: bo
     if flip:
         mirrored = draws.at("flip").integers(shard, 2).bool()
         columns = torch.where(mirrored[:, None], columns.flip(1), columns)
-    pixels = (rows[:, :, None] * width + columns[:, None, :]).flatten(1).to(images.device)
+    rows, columns = sent(rows, images.device), sent(columns, images.device)
+    pixels = (rows[:, :, None] * width + columns[:, None, :]).flatten(1)
     moved = images.flatten(2).gather(2, pixels[:, None].expand(-1, channels, -1))
     return moved.view(count, channels, height, width)
 
@@ -76,6 +78,9 @@ class Distortion:
         def signed(*name: str | int) -> Tensor:
             return 2 * draws.at(*name).uniform(shard) - 1
 
+        def placed(x: Tensor) -> Tensor:
+            return sent(x, images.device, images.dtype)
+
         # Interpolation blurs, and the images would sharpen to make up for it.
         exact = tick.progress > 0.96 and (height, width) == tick.size
         scale = 1 - (0 if exact else self.zoom) * draws.at("zoom").uniform(shard)
@@ -84,7 +89,7 @@ class Distortion:
         cos, sin, reach = scale * angle.cos(), scale * angle.sin(), 1 - scale + 2 * self.shift
         across = [mirror * cos, -sin * height / width, reach * signed("columns")]
         down = [mirror * sin * width / height, cos, reach * signed("rows")]
-        matrices = torch.stack(across + down, dim=1).view(-1, 2, 3).to(images)
+        matrices = placed(torch.stack(across + down, dim=1).view(-1, 2, 3))
         grid = F.affine_grid(matrices, [count, channels, *tick.size], align_corners=False)
         mode = "nearest" if exact else "bilinear"
         views = F.grid_sample(images - self.fill, grid, mode, align_corners=False)
@@ -92,7 +97,7 @@ class Distortion:
 
         strength = min(1.0, (1 - tick.progress) / 0.15)
         contrast = 1 + strength * self.colour * signed("contrast").view(-1, 1, 1, 1)
-        tint = 0.3 * self.colour * draws.at("tint").normal(shard, (channels, 1, 1)).to(images)
+        tint = 0.3 * self.colour * placed(draws.at("tint").normal(shard, (channels, 1, 1)))
         # One field of noise serves all images: they do not see each other's.
-        noise = self.noise * draws.at("noise").normal(slice(0, 1), views.shape[1:]).to(images)
-        return views * contrast.to(images) + strength * (tint + noise) + GREY
+        noise = self.noise * placed(draws.at("noise").normal(slice(0, 1), views.shape[1:]))
+        return views * placed(contrast) + strength * (tint + noise) + GREY

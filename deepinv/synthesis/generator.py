@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Descent
+from deepinv.runtime.precision import Descent, adam
 from deepinv.synthesis.schedule import Tick
 from deepinv.synthesis.source import Source
 
@@ -55,7 +55,7 @@ class MetaWeights:
     def __init__(self, weights: list[nn.Parameter], lr: float) -> None:
         self._weights, self._last = weights, [torch.zeros_like(weight) for weight in weights]
         self._starts = [weight.detach().clone() for weight in weights]
-        self._optimiser = torch.optim.Adam(self._starts, lr, betas=(0.5, 0.999))
+        self._optimiser = adam(self._starts, lr, (0.5, 0.999))
 
     def see_gradients(self) -> None:
         for weight, last in zip(self._weights, self._last, strict=True):
@@ -90,9 +90,9 @@ class GeneratorSource(Source):
         self._latents, self._precision = network.latents, context.precision
         self._parallel = context.world.data_parallel(network)
         weights = [weight for weight in network.parameters() if weight is not self._latents]
-        groups = [{"params": weights}, {"params": [self._latents], "lr": latent_lr}]
         # With less momentum, rounding errors grow some hundredfold per round instead of tenfold.
-        optimiser = torch.optim.Adam(groups, lr, betas=(0.8, 0.99))  # type: ignore[arg-type]
+        optimiser = adam(weights, lr, (0.8, 0.99))
+        optimiser.add_param_group({"params": [self._latents], "lr": latent_lr})
         self.descent = Descent(optimiser, context.precision)
         self._weights, self._meta = weights, MetaWeights(weights, meta_lr) if meta_lr else None
 

@@ -11,7 +11,7 @@ from deepinv.errors import JobError
 from deepinv.statistics.tally import Tally
 from deepinv.synthesis.augment import View
 from deepinv.synthesis.objective import Losses, Objective
-from deepinv.synthesis.schedule import Schedule
+from deepinv.synthesis.schedule import Schedule, Tick
 from deepinv.synthesis.source import Source
 
 
@@ -37,6 +37,23 @@ class Synthesis:
         self._source, self._view, self._schedule = source, view, schedule
         self.objective, self._history, self._made = objective, history, 0
 
+    def begin(self, index: int, count: int) -> None:
+        """Start batch number ``index``, of ``count`` images."""
+        context = self.objective.context
+        self._source.restart(context.draws.at("source", index), context.group.shard(count))
+        if self._history is not None:
+            share = min(self._history.memory, self._made / (self._made + count))
+            self.objective.statistics.carry(self._history.moments, share)
+
+    def step(self, index: int, labels: Tensor, tick: Tick) -> Losses:
+        source, context = self._source, self.objective.context
+        draws = context.begin("synthesis", index, tick.step)
+        images = source.render(tick)
+        views = self._view(images, draws, context.group.shard(len(labels)), tick)
+        losses = self.objective.backward(images, views, labels, draws, source.descent)
+        source.update(tick)
+        return losses
+
     def run(
         self,
         index: int,
@@ -45,24 +62,15 @@ class Synthesis:
         watch: Callable[[int, Losses], None] | None = None,
     ) -> Round:
         """Make batch number ``index``, with one image for each of ``labels``, on all ranks."""
-        source, objective, context = self._source, self.objective, self.objective.context
-        shard = context.group.shard(len(labels))
-        source.restart(context.draws.at("source", index), shard)
-        if self._history is not None:
-            share = min(self._history.memory, self._made / (self._made + len(labels)))
-            objective.statistics.carry(self._history.moments, share)
+        self.begin(index, len(labels))
         for tick in self._schedule.ticks(steps):
-            draws = context.begin("synthesis", index, tick.step)
-            images = source.render(tick)
-            views = self._view(images, draws, shard, tick)
-            losses = objective.backward(images, views, labels, draws, source.descent)
-            source.update(tick)
+            losses = self.step(index, labels, tick)
             if watch is not None:
                 watch(tick.step, losses)
-        images = source.result()
+        images, group = self._source.result(), self.objective.context.group
         self._check(images, losses, index)
         self._remember(images, len(labels))
-        return Round(gather_shards(images, len(labels), context.group), labels, losses)
+        return Round(gather_shards(images, len(labels), group), labels, losses)
 
     def _check(self, images: Tensor, losses: Losses, index: int) -> None:
         values = {f"loss/{name}": loss for name, loss in losses.items()} | {"images": images}

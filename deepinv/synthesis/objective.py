@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from deepinv.runtime.channels import widened
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Descent
+from deepinv.runtime.precision import Descent, sent
 from deepinv.statistics.batches import BatchStatistics, Part
 from deepinv.synthesis.priors import Prior, Shard
 from deepinv.synthesis.terms import Batch, Term, summed
@@ -69,7 +69,7 @@ class Objective:
     ) -> Losses:
         if not len(views):
             return dict.fromkeys(self.terms, views.new_zeros(()))
-        batch = Batch(views, labels[indices].to(views.device), logits, draws, indices)
+        batch = Batch(views, sent(labels[indices], views.device), logits, draws, indices)
         share = self.context.group.share(len(labels))
         with self.context.precision.autocast():
             return {

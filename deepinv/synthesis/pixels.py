@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Descent
+from deepinv.runtime.precision import Descent, adam
 from deepinv.synthesis.schedule import Size, Tick
 from deepinv.synthesis.source import GREY, Source, freedom
 
@@ -43,7 +43,7 @@ class Pyramid(Source):
             (0.02 * precision.place(draws.at(level).normal(shard, shape))).requires_grad_()
             for level, shape in enumerate(self._shapes)
         ]
-        optimiser = torch.optim.AdamW(
+        optimiser = adam(
             self._grids, self._lr, (0.8, 0.99), eps=1e-12, weight_decay=self._weight_decay
         )
         self.descent = Descent(optimiser, precision, self._context.group)
@@ -98,7 +98,7 @@ class Pixels(Source):
     def restart(self, draws: Draws, shard: slice) -> None:
         precision = self._context.precision
         self._pixels = precision.place(draws.normal(shard, self._size)).requires_grad_()
-        optimiser = torch.optim.Adam([self._pixels], self._lr, (0.5, 0.9))
+        optimiser = adam([self._pixels], self._lr, (0.5, 0.9))
         self.descent = Descent(optimiser, precision, self._context.group)
 
     def render(self, tick: Tick) -> Tensor:

@@ -12,6 +12,7 @@ from deepinv.derivatives.forward import jvp
 from deepinv.runtime.channels import widened
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.modules import frozen
+from deepinv.runtime.precision import sent
 
 
 class Batch(NamedTuple):
@@ -46,7 +47,7 @@ def class_targets(margin: float) -> Term:
     """
 
     def term(batch: Batch) -> Tensor:
-        handicap = margin * F.one_hot(batch.labels, batch.logits.shape[1]).to(batch.logits)
+        handicap = torch.zeros_like(batch.logits).scatter_(1, batch.labels[:, None], margin)
         return F.cross_entropy(batch.logits - handicap, batch.labels, reduction="none")
 
     return term
@@ -99,7 +100,8 @@ def sensitivity(teacher: nn.Module) -> Term:
 
     def term(batch: Batch) -> Tensor:
         noise = batch.draws.at("tangent").normal(batch.indices, batch.images.shape[1:])
-        direction = F.normalize(noise.to(batch.images).flatten(1)).view_as(batch.images)
+        noise = sent(noise, batch.images.device, batch.images.dtype)
+        direction = F.normalize(noise.flatten(1)).view_as(batch.images)
         slope = jvp(teacher, batch.images, direction, transform=_log_probabilities, sync=False)[1]
         return torch.sum(widened(slope).square(), dim=1)
 

@@ -13,6 +13,7 @@ from deepinv.run.pictures import Gallery
 from deepinv.run.reporter import Reporter
 from deepinv.runtime.channels import widened
 from deepinv.runtime.context import Context
+from deepinv.runtime.precision import sent
 from deepinv.synthesis.augment import jitter
 from deepinv.tasks.images import evaluation_images, example_images, read_images
 from deepinv.tasks.models import build_model
@@ -44,7 +45,8 @@ def run(config: Config, context: Context) -> None:
             with context.precision.autocast():
                 logits = widened(trainer.parallel(batch))
             loss = (
-                F.cross_entropy(logits, labels[chosen].to(logits.device), reduction="sum") * share
+                F.cross_entropy(logits, sent(labels[chosen], logits.device), reduction="sum")
+                * share
             )
             trainer.update(step, loss)
             if reporter.advance(step + 1):

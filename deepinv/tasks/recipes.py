@@ -15,6 +15,7 @@ from deepinv.statistics.layers import find_layers
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.tally import Tally
 from deepinv.synthesis.augment import Distortion, Jitter, Roll, View
+from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.generator import GeneratorSource
 from deepinv.synthesis.loop import Synthesis
 from deepinv.synthesis.objective import Objective
@@ -52,6 +53,7 @@ def _fastest_copy(model: Classifier, context: Context) -> Classifier:
     copy = frozen_copy(model, context.precision, channels_last=True)
     if answer_shape(copy, model.input_size, context.precision) is None:
         copy = frozen_copy(model, context.precision)
+    prepare_convolutions(copy, context.precision)
     return cast(Classifier, copy)
 
 
