@@ -14,6 +14,7 @@ defaults:
 output_dir: null # null: a new folder under outputs/
 seed: 0
 precision: auto # fp64, fp32, bf16, or fp16. auto: fp32, but invert and quantize synthesise in native bf16
+compile: auto # torch.compile the teacher in synthesis: true, false or cuda_graphs. auto: in long CPU jobs
 controls: false # true repeats a distillation or quantization from noise, and from real images
 log_every: 50 # in steps; the first and the last step are logged too
 

@@ -279,6 +279,7 @@ class Config(Section):
     precision: Literal["auto", "fp64", "fp32", "bf16", "fp16"]
     log_every: Count
     controls: StrictBool = False
+    compile: StrictBool | Literal["auto", "cuda_graphs"] = False
 
 
 def checked(schema: type[Schema], settings: Any) -> Schema:

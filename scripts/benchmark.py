@@ -13,11 +13,12 @@ from pathlib import Path
 
 import torch
 from benchmarking import composed
-from timing import Cost, interleaved_apart
+from timing import Cost, interleaved, interleaved_apart
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv import FeatureStatistics, config
+from deepinv import FeatureStatistics, config, convert_sync_batchnorm, jvp_penalty
+from deepinv.models import fashion
 from deepinv.models.classifier import Classifier
 from deepinv.runtime.context import Context
 from deepinv.runtime.memory import keeping_memory
@@ -88,7 +89,9 @@ def synthesis(model: Classifier, settings: config.Config, context: Context, batc
     """A step of ``task=invert`` at full size: rendering, views, all terms and the update."""
     task, options = settings.task, settings.synthesis
     assert isinstance(task, config.Invert) and isinstance(options, config.Synthesis)
-    loop = build_synthesis(model, task, options, settings.statistics, context, targets={})
+    loop = build_synthesis(
+        model, task, options, settings.statistics, context, targets={}, compile=settings.compile
+    )
     labels = torch.arange(batch) % len(model.classes)
     loop.begin(0, batch)
     return partial(loop.step, 0, labels, Tick(250, 500, range(500), model.input_size[1:]))
@@ -137,15 +140,40 @@ def rows(overrides: list[str], batch: int, rounds: int, device: torch.device) ->
     ]
 
 
+def student_rows(rounds: int, device: torch.device) -> list[str]:
+    """The default student's forward and backward pass. The teacher and the update cost the same."""
+    student = convert_sync_batchnorm(fashion.build("student")).to(device)
+    images, tangent = torch.rand(2, 64, *student.input_size, device=device)
+
+    def regularised() -> None:
+        logits, penalty = jvp_penalty(student, images, tangent, return_output=True)
+        (logits.square().mean() + penalty).backward()
+
+    steps = {
+        "plain": lambda: student(images).square().mean().backward(),
+        "with the Jacobian norm": regularised,
+    }
+    with keeping_memory():
+        costs = interleaved(steps, 30 * rounds, device)
+    return [
+        "| student step | ms | peak MB | times a plain step |",
+        "| --- | --- | --- | --- |",
+        *(f"| {k} | {v} | {v.seconds / costs['plain'].seconds:.2f} |" for k, v in costs.items()),
+        "",
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--models", nargs="*", default=MODELS)
     parser.add_argument("--batch", type=int, help="by default 16, and on a GPU 128")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--output", type=Path, help="a file for the tables, which are printed too")
     options = parser.parse_args()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    batch, lines = options.batch or (128 if device.type == "cuda" else 16), []
+    batch = options.batch or (128 if device.type == "cuda" else 16)
+    lines = student_rows(options.rounds, device)
+    print(*lines, sep="\n", flush=True)
     for model in options.models:
         table = [
             f"`{model}`, batch {batch}, {device.type}\n",

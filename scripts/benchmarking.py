@@ -22,10 +22,14 @@ from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Precision
 from deepinv.tasks.models import build_model
 
+_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
-def job(folder: Path, *overrides: str) -> dict[str, Any]:
+
+def job(folder: Path, *overrides: str, ranks: int = 1) -> dict[str, Any]:
     """The summary of a job, with its ``metrics`` and the ``wall`` seconds of the whole command."""
-    command = [sys.executable, "-m", "deepinv", "wandb.mode=disabled", f"output_dir='{folder}'"]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *_LOOPBACK]
+    command = [sys.executable, *(torchrun if ranks > 1 else [])]
+    command += ["-m", "deepinv", "wandb.mode=disabled", f"output_dir='{folder}'"]
     started = time.perf_counter()
     subprocess.run([*command, *overrides], check=True, stdout=sys.stderr)
     wall = time.perf_counter() - started

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
 from deepinv.runtime import channels
-from deepinv.runtime.shared import in_func_transform, needs_primitives
+from deepinv.runtime.shared import in_func_transform, is_transformed, needs_primitives
 from deepinv.statistics.moments import measure, merge
 
 
@@ -84,13 +85,21 @@ def group_moments(x: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
     return merge(counts.detach(), means, variances)
 
 
+def _beside(dual: Tensor, constant: Tensor) -> Tensor:
+    """``constant`` with a tangent of zeros, where PyTorch would make up a slow, symbolic one."""
+    if in_func_transform() or is_transformed(constant) or not is_transformed(dual):
+        return constant
+    return forward_ad.make_dual(constant, torch.zeros_like(constant))
+
+
 def normalise(
     x: Tensor, mean: Tensor, var: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     dtype = channels.accumulation_dtype(x.dtype)
-    mean, scale = mean.to(dtype), (var.to(dtype) + eps).rsqrt()
+    mean, var = mean.to(dtype), var.to(dtype)
+    scale = (var + _beside(var, torch.full_like(var, eps))).rsqrt()
     if weight is not None:
-        scale = scale * weight.to(dtype)
+        scale = scale * _beside(scale, weight.to(dtype))
     shift = torch.zeros_like(scale) if bias is None else bias.to(dtype)
     if not in_func_transform():
         return _Normalise.apply(x, mean, scale, shift)

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from deepinv.derivatives.batchnorm import update_buffers
-from deepinv.derivatives.convolution import CONVOLUTIONS, convolve
 from deepinv.derivatives.primitives import FORMS
+from deepinv.derivatives.shortcuts import SHORTCUTS
 from deepinv.runtime.saving import outside_checkpoints
 from deepinv.runtime.shared import in_func_transform
 
@@ -55,7 +55,7 @@ class TrainableForwardMode(TorchFunctionMode):
         if func is Tensor.add_ and in_func_transform() and _is_counter(*args):
             update_buffers(lambda counter: counter.add_(1), args[0])
             return args[0]
-        if func in CONVOLUTIONS and (output := convolve(func, args, kwargs)) is not None:
+        if func in SHORTCUTS and (output := SHORTCUTS[func](*args, **kwargs)) is not None:
             return output
         if func in FORMS:
             func, kwargs = FORMS[func], {_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items()}

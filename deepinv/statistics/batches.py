@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from deepinv.distributed.group import Group
 from deepinv.statistics.divergences import Layout, Table
+from deepinv.statistics.layers import Layer
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.statistics.recording import Recording
@@ -43,6 +44,15 @@ class BatchStatistics(FeatureStatistics):
         The gradient is divided by the batch's own share, so that one weight suits any history.
         """
         self._history, self._history_share = history, share
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Those of the open recording, or none outside one."""
+        return self._recording().layers if self._router.open else []
+
+    def add(self, layer: Layer, images: Tensor, moments: Moments) -> None:
+        """Count a call of ``layer`` on ``images`` that no hook saw."""
+        self._router.route(layer, layer.module, images, moments)
 
     def _reduce(self, recording: Recording, group: Group) -> Reduction:
         reduction = super()._reduce(recording, group)

@@ -108,9 +108,13 @@ def measure(x: Tensor) -> Moments:
     An empty ``x`` gives zeros by the same graph as any other. Ranks whose graphs differ would
     disagree on the collectives of a higher derivative.
     """
+    if in_func_transform():
+        return primitive_moments(x)
+    return Moments(channels.values_per_channel(x), *_Measure.apply(x))
+
+
+def primitive_moments(x: Tensor) -> Moments:
     count = channels.values_per_channel(x)
-    if not in_func_transform():
-        return Moments(count, *_Measure.apply(x))
     x, axes, scale = channels.widened(x), channels.other_axes(x), 1 / max(count, 1)
     mean = x.sum(axes) * scale
     centred = x - channels.per_channel(mean, x)

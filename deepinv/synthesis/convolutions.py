@@ -49,7 +49,7 @@ class PreparedConv2d(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         weight: Tensor = self.weight
-        if is_transformed(input, weight):
+        if not torch.compiler.is_compiling() and is_transformed(input, weight):
             return super().forward(input)
         narrow, kind = self.narrow_weight, input.device.type
         if narrow is not None and torch.is_autocast_enabled(kind):

@@ -1,12 +1,13 @@
 """The copy of a model that synthesis runs, which leaves the model itself as it was."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.runtime.modules import shadow
+from deepinv.runtime.modules import Model, shadow
 from deepinv.runtime.precision import Precision
 from deepinv.synthesis.schedule import Size
 
@@ -24,6 +25,13 @@ def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = Fa
     for layer in copy.modules():
         layer._buffers = {k: v if v is None else placed(v) for k, v in layer._buffers.items()}
     return copy.eval()
+
+
+def fastest_copy(model: Model, size: Sequence[int], precision: Precision) -> Model:
+    """Channels-last, unless the model cannot take it, as one that calls ``view`` cannot."""
+    copy = frozen_copy(model, precision, channels_last=True)
+    fits = answer_shape(copy, size, precision) is not None
+    return cast(Model, copy if fits else frozen_copy(model, precision))
 
 
 class AnySize(nn.Module):

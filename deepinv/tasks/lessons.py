@@ -13,7 +13,9 @@ from deepinv.models.classifier import Classifier
 from deepinv.pruning.pruner import Pruner
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.folding import with_folded_batchnorm
 from deepinv.synthesis.augment import jitter
+from deepinv.synthesis.teacher import fastest_copy
 from deepinv.tasks.images import example_images
 from deepinv.tasks.supplies import Supply, views_of
 
@@ -47,8 +49,10 @@ class Lessons:
             channels = self.pruner.features(self.pruner.prune(student, views))
             if task.feature_weight and channels:
                 features = Features(self.teacher.network, student.network, channels)
+        example = example_images(student, context)
+        teacher = fastest_copy(self.teacher, student.input_size, context.precision)
         objective = Objective(
-            self.teacher,
+            with_folded_batchnorm(teacher, example),
             task.temperature,
             jvp.kind,
             jvp.weight,
@@ -59,7 +63,7 @@ class Lessons:
         # A pruned student's BatchNorm statistics are of real images, and worth keeping.
         student.train(self.pruner is None)
         options = task.model_dump(include={"steps", "lr", "weight_decay"})
-        trainer = Trainer(student, example_images(student, context), context, **options)
+        trainer = Trainer(student, example, context, **options)
         terms: dict[str, Tensor] = {}
         for step in range(task.steps):
             supply.refill(step)

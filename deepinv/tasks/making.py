@@ -63,7 +63,14 @@ class Inversion:
             self._plan = Batches(task, model.classes, context)
             student = _student(options, config, model, context)
         self._synthesis = build_synthesis(
-            model, task, options, config.statistics, context, targets=targets, student=student
+            model,
+            task,
+            options,
+            config.statistics,
+            context,
+            targets=targets,
+            student=student,
+            compile=config.compile,
         )
         self.steps = task.steps * len(self._plan.spans)
         shard = task.micro_batch or context.group.shard_sizes(task.batch_size)[0]

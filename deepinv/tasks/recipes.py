@@ -1,7 +1,7 @@
 """Put together the synthesis that the settings under ``synthesis`` and ``statistics`` describe."""
 
+import math
 from collections.abc import Mapping
-from typing import cast
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -15,6 +15,7 @@ from deepinv.statistics.layers import find_layers
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.tally import Tally
 from deepinv.synthesis.augment import Distortion, Jitter, Roll, View
+from deepinv.synthesis.compiled import Compiled
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.generator import GeneratorSource
 from deepinv.synthesis.loop import Synthesis
@@ -22,8 +23,10 @@ from deepinv.synthesis.objective import Objective
 from deepinv.synthesis.pixels import Pixels, Pyramid
 from deepinv.synthesis.schedule import Schedule
 from deepinv.synthesis.source import GREY, Source, freedom
-from deepinv.synthesis.teacher import AnySize, answer_shape, frozen_copy
+from deepinv.synthesis.teacher import AnySize, answer_shape, fastest_copy
 from deepinv.tasks.terms import Terms, built_in_priors, built_in_terms, own_terms, try_out
+
+_REPAID = 20_000  # steps for each image size
 
 
 def _source(
@@ -48,15 +51,6 @@ def _source(
     return Pixels(size, model.mean, model.std, context, lr=options.lr), Roll(task.shift, task.flip)
 
 
-def _fastest_copy(model: Classifier, context: Context) -> Classifier:
-    """Channels-last, unless the model cannot take it, as one that calls ``view`` cannot."""
-    copy = frozen_copy(model, context.precision, channels_last=True)
-    if answer_shape(copy, model.input_size, context.precision) is None:
-        copy = frozen_copy(model, context.precision)
-    prepare_convolutions(copy, context.precision)
-    return cast(Classifier, copy)
-
-
 def _any_size(model: Classifier, schedule: Schedule, context: Context) -> nn.Module:
     def fits(size: tuple[int, int]) -> bool:
         shape = answer_shape(model, (model.input_size[0], *size), context.precision)
@@ -64,6 +58,24 @@ def _any_size(model: Classifier, schedule: Schedule, context: Context) -> nn.Mod
 
     coarse = set(schedule.sizes()) - {schedule.size}
     return AnySize(model, schedule.size, list(filter(fits, coarse)))
+
+
+def _compiles(
+    setting: bool | str,
+    task: config.Distill | config.Making,
+    options: config.Synthesis,
+    schedule: Schedule,
+    context: Context,
+) -> bool:
+    """``auto`` counts steps and not seconds, so that a job runs the same code on every start."""
+    if setting != "auto":
+        return bool(setting)
+    if isinstance(task, config.Making):
+        steps = task.steps * math.ceil(task.images / task.batch_size)
+    else:
+        rounds = task.images / options.batch_size if task.images else task.steps / options.every
+        steps = options.steps * math.ceil(rounds)
+    return context.world.device.type == "cpu" and steps >= _REPAID * len(set(schedule.sizes()))
 
 
 def build_synthesis(
@@ -76,9 +88,11 @@ def build_synthesis(
     targets: Mapping[str, Moments],
     student: nn.Module | None = None,
     more_terms: Terms | None = None,
+    compile: bool | str = False,
 ) -> Synthesis:
     """Every rank must call this. ``model`` is left as it is."""
-    model, group = _fastest_copy(model, context), context.group
+    model, group = fastest_copy(model, model.input_size, context.precision), context.group
+    prepare_convolutions(model, context.precision)
     batch_size = task.batch_size if isinstance(task, config.Making) else options.batch_size
     schedule = Schedule(model.input_size[1:])
     if isinstance(options, config.Staged):
@@ -113,6 +127,8 @@ def build_synthesis(
     rival = None if student is None else AnySize(student, schedule.size)
     terms = built_in_terms(options.terms, teacher, rival) | own
     priors = built_in_priors(options.terms, model)
+    if _compiles(compile, task, options, schedule, context):
+        teacher = Compiled(teacher, recorder, cuda_graphs=compile == "cuda_graphs")
     objective = Objective(teacher, recorder, weight, context, terms, priors, task.micro_batch)
     history = Tally(model.network, group, targets, statistics.carry) if statistics.carry else None
     return Synthesis(

@@ -71,7 +71,14 @@ class SyntheticSupply(Supply):
         with context.world.together():
             targets = statistics_targets(config, teacher)
         self._synthesis = build_synthesis(
-            teacher, task, options, config.statistics, context, targets=targets, student=student
+            teacher,
+            task,
+            options,
+            config.statistics,
+            context,
+            targets=targets,
+            student=student,
+            compile=config.compile,
         )
         made = math.ceil(task.steps / options.every) * options.batch_size
         self._pool = ReplayPool(task.images or min(task.pool_size, made))

@@ -1,0 +1,87 @@
+"""The teacher and its moments as one compiled graph, which the recorder's hooks cannot be in."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from deepinv.errors import warn
+from deepinv.runtime.modules import shadow
+from deepinv.statistics.batches import BatchStatistics
+from deepinv.statistics.hooks import Hook
+from deepinv.statistics.layers import Layer
+from deepinv.statistics.moments import Moments, primitive_moments
+
+Calls = list[tuple[int, Moments]]
+
+
+def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tuple[Tensor, Calls]]:
+    """Maps images to logits, and to the index and moments of each layer that ran."""
+    twin, calls = shadow(teacher, {}), Calls()
+    twins = dict(zip(teacher.modules(), twin.modules(), strict=True))
+
+    def keep(index: int, _: nn.Module, args: tuple[Tensor]) -> None:
+        calls.append((index, primitive_moments(layers[index].channels_first(args[0]))))
+
+    for index, layer in enumerate(layers):
+        module = twins[layer.module]
+        hooks = module._forward_pre_hooks.items()
+        module._forward_pre_hooks = OrderedDict(one for one in hooks if type(one[1]) is not Hook)
+        module.register_forward_pre_hook(partial(keep, index))
+
+    def run(images: Tensor) -> tuple[Tensor, Calls]:
+        calls.clear()
+        return twin(images), list(calls)
+
+    return run
+
+
+class Compiled(nn.Module):
+    """Stands in for ``teacher`` in the recordings of ``statistics``, until compiling fails."""
+
+    def __init__(self, teacher: nn.Module, statistics: BatchStatistics, cuda_graphs: bool) -> None:
+        super().__init__()
+        self.teacher, self._statistics = teacher, statistics
+        self._mode = "reduce-overhead" if cuda_graphs else None
+        self._graph: Any = None
+        self._tried: set[torch.Size] = set()
+        self.failed = False
+
+    def _run(self, images: Tensor) -> tuple[Tensor, Calls]:
+        if self._graph is None:
+            run = _measuring(self.teacher, self._statistics.layers)
+            self._graph = torch.compile(run, fullgraph=True, dynamic=False, mode=self._mode)
+        if self._mode is not None:
+            torch.compiler.cudagraph_mark_step_begin()
+        with torch.compiler.set_stance("default"), torch._dynamo.config.patch(recompile_limit=64):
+            return self._graph(images)
+
+    def _try(self, images: Tensor) -> None:
+        """The backward pass is compiled when it first runs, which must not be in a real step."""
+        self._tried.add(images.shape)
+        try:
+            with torch.random.fork_rng([images.device] if images.is_cuda else []):
+                leaf = images.detach().requires_grad_()
+                logits, calls = self._run(leaf)
+                total = sum(((one.mean + one.var).sum() for _, one in calls), logits.sum())
+                torch.autograd.grad(total, leaf)
+        except Exception as error:  # a user's model, or the machine's compiler, may fail anyhow
+            self.failed = True
+            cause = str(error).strip().partition("\n")[0]
+            warn(f"torch.compile failed, so the model runs as it is: {cause}")
+
+    def forward(self, images: Tensor) -> Tensor:
+        layers = self._statistics.layers
+        is_step = bool(layers) and torch.is_grad_enabled() and images.requires_grad
+        if is_step and not self.failed and images.shape not in self._tried:
+            self._try(images)
+        if self.failed or not is_step:
+            return self.teacher(images)
+        logits, calls = self._run(images)
+        for index, (count, mean, var) in calls:
+            # Copies, since a CUDA graph overwrites its outputs, and these are logged later.
+            self._statistics.add(layers[index], images, Moments(count, mean.clone(), var.clone()))
+        return logits
