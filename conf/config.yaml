@@ -11,12 +11,13 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-output_dir: null # null: a new folder under outputs/
+output_dir: null # null: a new folder under outputs/. An unfinished job in it is resumed
 seed: 0
 precision: auto # fp64, fp32, bf16, or fp16. auto: fp32, but invert and quantize synthesise in native bf16
 compile: auto # torch.compile the teacher in synthesis: true, false or cuda_graphs. auto: in long CPU jobs
 controls: false # true repeats a distillation or quantization from noise, and from real images
 log_every: 50 # in steps; the first and the last step are logged too
+checkpoint_every: 100 # in steps; also every five minutes, and on SIGTERM or Ctrl-C
 
 # model=, student= and verifier= choose a source: fashion, timm, torchvision, huggingface or custom.
 model: &network
@@ -57,6 +58,8 @@ wandb:
   project: deepinv
   entity: null
   name: null
+  group: null # null: none, or with --multirun one for the sweep
+  artifacts: false # true also logs the final model or the images as an artifact
 
 # The run folder is output_dir, so Hydra writes nothing of its own.
 hydra:
@@ -69,3 +72,46 @@ hydra:
   job:
     name: deepinv
     chdir: false
+  help:
+    app_name: deepinv
+    template: |
+      deepinv recovers images from a trained model's BatchNorm statistics, and uses them to distil,
+      prune or quantize the model without its training data.
+
+      Usage
+        deepinv [key=value ...]                                    one process
+        torchrun --nproc_per_node=8 -m deepinv [key=value ...]     eight GPUs
+      In a clone, train.py takes the same settings.
+
+      Try first, on the bundled Fashion-MNIST model; no network is needed
+        deepinv task.steps=300                 distil it into a smaller student
+        deepinv task=invert                    see what it remembers
+
+      Tasks
+        task=distill     train a student on synthetic images (the default); student=pruned prunes
+        task=invert      write labelled images
+        task=quantize    write an ONNX model with task.weight_bits=8 or 4
+        task=inspect     measure how far the images in task.data are from the model's statistics
+        task=ntk         compute the tangent kernel on the images in task.data
+        task=pretrain    train a teacher on the real images in task.data
+
+      Your own model; student= and verifier= take the same keys
+        model=timm model.name=resnet18.a1_in1k                     after: pip install timm
+        model=torchvision model.name=resnet50
+        model=huggingface model.name=microsoft/resnet-50           after: pip install transformers
+        model=custom model.factory=my_net.py:build model.weights=net.pth
+            'model.input_size=[3,32,32]' 'model.mean=[0.5,0.5,0.5]' 'model.std=[0.25,0.25,0.25]'
+
+      Common settings
+        output_dir=runs/a      the results go here, by default under outputs/. Open report.html
+                               The same command with the same folder resumes a stopped job
+        task.steps=N           more steps, better results
+        task.images=N          how many to make, for invert and quantize
+        task.micro_batch=N     less memory in synthesis, with the same result
+        eval.data=photos/      real images in class folders, for scoring only
+        seed=N                 precision=auto|fp32|bf16            wandb.mode=auto|offline|disabled
+
+      More
+        deepinv task=invert --cfg job      print every setting of a job, and stop
+        deepinv --multirun seed=0,1,2      a sweep, as one wandb group
+        The manual is README.md and docs/ in the source.

@@ -40,6 +40,10 @@ def _path_text(value: Any) -> Any:
 
 
 Count = Annotated[int, Field(strict=True, gt=0)]
+Side = Annotated[Count, Field(le=8192)]
+ImageSize = tuple[Annotated[Count, Field(le=1024)], Side, Side]
+ImageCount = Annotated[Count, Field(le=10_000_000)]
+BatchSize = Annotated[Count, Field(le=65_536)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Positive = Annotated[Number, Field(gt=0)]
 Weight = Annotated[Number, Field(ge=0)]
@@ -63,7 +67,7 @@ class Model(Section):
     pretrained: StrictBool
     weights: Location | None
     trust_pickle: StrictBool
-    input_size: tuple[Count, Count, Count] | None
+    input_size: ImageSize | None
     mean: Annotated[list[Number], Field(min_length=1)] | None
     std: Annotated[list[Positive], Field(min_length=1)] | None
     classes: Annotated[list[str], Field(min_length=2)] | None
@@ -81,7 +85,7 @@ class Student(Model):
 
 class Training(Section):
     steps: Count
-    batch_size: Annotated[Count, Field(ge=2)]
+    batch_size: Annotated[BatchSize, Field(ge=2)]
     lr: Positive
     weight_decay: Weight
     shift: Shift
@@ -95,7 +99,7 @@ class Distill(Training):
     mix: Share
     micro_batch: Count | None = None
     pool_size: Count
-    images: Count | None = None
+    images: ImageCount | None = None
     feature_weight: Weight = 0.0
     control: Literal["none", "noise", "real"]
 
@@ -106,10 +110,10 @@ class Pretrain(Training):
 
 
 class Making(Section):
-    images: Count
+    images: ImageCount
     classes: Annotated[list[StrictInt | str], Field(min_length=1)] | None
     steps: Count
-    batch_size: Count
+    batch_size: BatchSize
     micro_batch: Count | None
     shift: Shift
     flip: StrictBool
@@ -130,7 +134,7 @@ class Quantize(Making):
 class Inspect(Section):
     name: Literal["inspect"]
     data: Location | None
-    batch_size: Count
+    batch_size: BatchSize
     micro_batch: Count | None
 
 
@@ -187,7 +191,7 @@ class Synthesis(Section):
     every: Count
     steps: Count
     warmup_rounds: Annotated[int, Field(strict=True, ge=0)]
-    batch_size: Annotated[Count, Field(ge=2)]
+    batch_size: Annotated[BatchSize, Field(ge=2)]
     lr: Positive
     terms: Terms
 
@@ -260,6 +264,8 @@ class Wandb(Section):
     project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")]
     entity: str | None
     name: str | None
+    group: str | None = None
+    artifacts: StrictBool = False
 
 
 class Config(Section):
@@ -278,8 +284,9 @@ class Config(Section):
     seed: StrictInt
     precision: Literal["auto", "fp64", "fp32", "bf16", "fp16"]
     log_every: Count
+    checkpoint_every: Count = 100
     controls: StrictBool = False
-    compile: StrictBool | Literal["auto", "cuda_graphs"] = False
+    compile: StrictBool | Literal["auto", "cuda_graphs"] = "auto"
 
 
 def checked(schema: type[Schema], settings: Any) -> Schema:

@@ -26,8 +26,8 @@ from deepinv.tasks.recipes import build_synthesis
 
 
 class _Arguments(config.Section):
-    count: config.Count
-    input_size: tuple[config.Count, config.Count, config.Count]
+    count: config.ImageCount
+    input_size: config.ImageSize
     mean: list[config.Number]
     std: list[config.Positive]
     seed: int

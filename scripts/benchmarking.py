@@ -25,13 +25,22 @@ from deepinv.tasks.models import build_model
 _LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
+def command(folder: Path, *overrides: str, ranks: int = 1) -> list[str]:
+    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *_LOOPBACK]
+    program = [sys.executable, *(torchrun if ranks > 1 else []), "-m", "deepinv"]
+    return [*program, "wandb.mode=disabled", f"output_dir='{folder}'", *overrides]
+
+
 def job(folder: Path, *overrides: str, ranks: int = 1) -> dict[str, Any]:
     """The summary of a job, with its ``metrics`` and the ``wall`` seconds of the whole command."""
-    torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *_LOOPBACK]
-    command = [sys.executable, *(torchrun if ranks > 1 else [])]
-    command += ["-m", "deepinv", "wandb.mode=disabled", f"output_dir='{folder}'"]
+    if folder.exists():
+        sys.exit(f"{folder} exists, and a job that resumes cannot be timed")
+    return resumed(folder, *overrides, ranks=ranks)
+
+
+def resumed(folder: Path, *overrides: str, ranks: int = 1) -> dict[str, Any]:
     started = time.perf_counter()
-    subprocess.run([*command, *overrides], check=True, stdout=sys.stderr)
+    subprocess.run(command(folder, *overrides, ranks=ranks), check=True, stdout=sys.stderr)
     wall = time.perf_counter() - started
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return json.loads((folder / "summary.json").read_text()) | {"wall": wall, "metrics": rows}

@@ -62,22 +62,38 @@ def saved_images(folder):
     return pixels.permute(0, 3, 1, 2), torch.tensor(labels)
 
 
-def launch(script, *args, cwd, ranks=None, gpus=False):
+LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+def launch(script, *args, **options):
+    return finish(start(script, *args, **options))
+
+
+def finish(process):
+    try:
+        output, errors = process.communicate(timeout=600)
+    finally:
+        process.terminate()
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+
+
+def start(script, *args, cwd, ranks=None, gpus=False, launcher=LOOPBACK):
     """A real command on loopback, by a user who has no terminal and no wandb login."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
     env |= {"HOME": str(cwd), "NETRC": str(cwd / "none"), "WANDB_ERROR_REPORTING": "false"}
+    env |= {"OMP_NUM_THREADS": "1"}
     env |= {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     env |= {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
     torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return subprocess.run(
+    torchrun += launcher
+    return subprocess.Popen(
         [sys.executable, *(torchrun if ranks else []), str(ROOT / script), *args],
         cwd=cwd,
         env=env,
         stdin=subprocess.DEVNULL,
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=900,
     )
 
 

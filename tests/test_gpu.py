@@ -1,6 +1,8 @@
 """Real DataParallel, mixed devices and NCCL. One GPU is enough; more are used when present."""
 
 import copy
+import json
+import shutil
 
 import pytest
 import torch
@@ -8,9 +10,16 @@ from torch import nn
 
 import deepinv
 from deepinv import FeatureStatistics
+from deepinv.distributed.group import Group
+from deepinv.distributed.launch import World
+from deepinv.runtime.context import Context
+from deepinv.runtime.draws import Draws
+from deepinv.runtime.precision import Precision
+from deepinv.synthesis.schedule import Tick
 from tests import reference as ref
-from tests.jobs import SMALL, launch, shared_figures, summary
+from tests.jobs import ROOT, SMALL, launch, metrics, shared_figures, summary
 from tests.reference import close, gradients, network, randn
+from tests.test_fast_paths import synthesis_of
 from tests.test_jvp import LAYERS
 from tests.test_recording import Owner
 from tests.threads import race, replicate
@@ -102,3 +111,45 @@ def test_the_job_over_nccl_equals_the_cpu(tmp_path):
         assert result.returncode == 0, result.stderr
         assert summary(tmp_path / name)["device"] == name
     close(shared_figures(tmp_path / "cuda"), shared_figures(tmp_path / "cpu"), 1e-6)
+
+
+def gpu_synthesis(*overrides):
+    device = torch.device("cuda", 0)
+    context = Context(World(Group(), device), Precision("fp32", device), Draws(0))
+    synthesis = synthesis_of(context, "task=invert", *overrides)
+    synthesis.begin(0, 32)
+    return lambda step: synthesis.step(0, torch.arange(32) % 10, Tick(step, 9, range(9), (28, 28)))
+
+
+@pytest.mark.filterwarnings("ignore:all running statistics", "ignore:Synchronization debug")
+@pytest.mark.parametrize("source", ["pixels", "plain_pixels", "generator"])
+def test_a_synthesis_step_never_waits_for_the_gpu(source):
+    step = gpu_synthesis(f"synthesis={source}")
+    step(0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = step(1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses["statistics"].isfinite()
+
+
+@pytest.mark.filterwarnings("ignore:all running statistics")
+@pytest.mark.parametrize("mode", ["true", "cuda_graphs"])
+def test_compiled_steps_equal_plain_ones(mode, capsys):
+    runs = []
+    for setting in ("false", mode):
+        torch.manual_seed(0)
+        step = gpu_synthesis(f"compile={setting}")
+        runs.append([step(index) for index in range(4)])
+    assert "torch.compile failed" not in capsys.readouterr().err
+    close(*runs, 1e-2)
+
+
+def test_a_job_from_the_cpu_resumes_on_gpus(tmp_path):
+    source = ROOT / "tests/files/runs/0.2/distill"
+    expected = json.loads((shutil.copytree(source, tmp_path / "run") / "expected.json").read_text())
+    overrides = [*expected["overrides"], "output_dir=run"]
+    result = launch("train.py", *overrides, cwd=tmp_path, ranks=GPUS, gpus=True)
+    assert "Resuming after step" in result.stdout, result.stderr
+    close([row["loss"] for row in metrics(tmp_path / "run")], expected["losses"], 1e-6)

@@ -1,14 +1,20 @@
-"""The example loop and the self-check."""
+"""The scripts that users run: the example loop, the self-check, the dashboard and Slurm's."""
 
 import contextlib
 import io
 import json
+import os
+import re
+import signal
+import subprocess
+import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
 from scripts import own_loop, selfcheck
-from tests.jobs import launch, summary
+from tests.jobs import ROOT, SMALL, launch, summary, train, wandb_records
 from tests.reference import close
 
 
@@ -52,3 +58,51 @@ def test_the_comparison_of_recipes_judges_the_saved_files(tmp_path):
     assert result.returncode == 0, result.stderr
     for name, row in zip(("default", "deepinversion"), result.stdout.splitlines()[2:], strict=True):
         assert f"| {summary(tmp_path / 'runs' / name)['verifier_accuracy']:.1f}% |" in row
+
+
+def test_every_panel_of_the_dashboard_names_a_metric_that_a_run_logs(tmp_path, monkeypatch):
+    pytest.importorskip("wandb_workspaces")
+    from scripts.dashboard import workspace
+
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    train(tmp_path, *SMALL, "controls=true", "wandb.mode=offline", report=True)
+    records = wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    logged = {item.key or item.nested_key[0] for one in records for item in one.history.item}
+    panels = [panel for section in workspace("a", "b").sections for panel in section.panels]
+    for panel in panels:
+        names = [k for key in ("y", "metrics", "media_keys") for k in getattr(panel, key, [])]
+        if pattern := getattr(panel, "metric_regex", None):
+            names += [name for name in logged if re.search(pattern, name)]
+        assert names and logged >= set(names), panel
+    assert len(panels) == 10
+
+
+SLURM = {
+    "srun": """trap 'sleep 0.3; echo saved >>calls; exit 143' TERM; echo $$ >pid; echo "$@" >>calls
+        while [ -e hold ]; do sleep 0.05; done; exit 7""",
+    "scancel": "kill -TERM $(cat pid)",
+    "scontrol": """if [ "$1" = show ]; then echo node1; echo node2; else echo "$@" >>calls; fi""",
+}
+
+
+@pytest.mark.parametrize("runs_out", [False, True])
+def test_the_slurm_script_requeues_once_the_job_has_saved(tmp_path, runs_out):
+    for name, body in SLURM.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"SLURM_JOB_ID": "5", "SLURM_JOB_NODELIST": "node[1-2]", "SLURM_JOB_NUM_NODES": "2"}
+    env |= {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    if runs_out:
+        (tmp_path / "hold").touch()
+    script = subprocess.Popen(
+        ["bash", ROOT / "scripts/slurm.sbatch", "seed=1"], cwd=tmp_path, env=env
+    )
+    if runs_out:
+        while not (tmp_path / "calls").exists() and script.poll() is None:
+            time.sleep(0.05)
+        script.send_signal(signal.SIGUSR1)
+    assert script.wait(60) == (0 if runs_out else 7)
+    step, *later = (tmp_path / "calls").read_text().splitlines()
+    assert "--rdzv-endpoint=node1:20005" in step
+    assert step.endswith("-m deepinv output_dir=outputs/slurm-5 seed=1")
+    assert later == (["saved", "requeue 5"] if runs_out else [])

@@ -5,6 +5,7 @@ defaults:
 
 task:
   steps: 18000
+  pool_size: 50000
 synthesis:
   terms:
     disagreement: { weight: 1.0 } # too strong for a short run

@@ -36,7 +36,10 @@ def write_images(
         path = folder / folder_name(label, classes) / f"{index:07d}.png"
         with blaming(f"cannot write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
-            to_picture(pixels).save(path)
+            with path.open("wb") as file:
+                to_picture(pixels).save(file, "PNG")
+                file.flush()
+                os.fsync(file.fileno())  # a checkpoint will count on it
 
 
 def _is_visible(name: str) -> bool:

@@ -25,15 +25,26 @@ class Subset:
         return self._data.read([self._indices[index] for index in indices])
 
 
+def fingerprint(data: Images) -> list[Tensor]:
+    """The labels and a few of the images, which change when images come or go."""
+    count = len(data.labels)
+    return [data.labels, data.read(range(0, count, -(-count // 16)))]
+
+
 def batches(data: Images, batch_size: int, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
     """This rank's images in [0, 1] and their labels, at most ``batch_size`` at a time.
 
-    All ranks get the same number of batches, and a file that fails on one stops all.
+    All ranks get the same number of batches.
     """
-    count, stride = len(data.labels), batch_size * context.group.size
-    for start in range(0, count, stride):
-        span = range(start, min(start + stride, count))
-        indices = list(span[context.group.shard(len(span))])
-        with context.world.together():
-            images = data.read(indices)
-        yield context.precision.from_bytes(images), data.labels[indices].to(context.world.device)
+    stride = batch_size * context.group.size
+    for start in range(0, len(data.labels), stride):
+        yield read_batch(data, start, stride, context)
+
+
+def read_batch(data: Images, start: int, size: int, context: Context) -> tuple[Tensor, Tensor]:
+    """This rank's shard of up to ``size`` images. A file that fails on one rank stops all."""
+    span = range(len(data.labels))[start : start + size]
+    indices = list(span[context.group.shard(len(span))])
+    with context.world.together():
+        images = data.read(indices)
+    return context.precision.from_bytes(images), data.labels[indices].to(context.world.device)

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from deepinv.distributed.collectives import gather_objects
 from deepinv.distributed.group import Group
+from deepinv.runtime.state import State
 
 
 @contextmanager
@@ -58,6 +59,18 @@ class Judge:
         for label in labels.unique().tolist():
             members = features[labels == label]
             _add(self._sums, label, len(members), members.sum(0))
+
+    def own_state(self) -> State:
+        sums = [[label, count, total] for label, (count, total) in self._sums.items()]
+        return {"correct": self._correct, "count": self._count, "sums": sums}
+
+    def take_over(self, states: list[State]) -> None:
+        """Count what other judges, of an earlier start, had seen."""
+        for state in states:
+            self._correct += state["correct"]
+            self._count += state["count"]
+            for entry in state["sums"]:
+                _add(self._sums, *entry)
 
     def verdict(self, group: Group) -> tuple[float, dict[int, float]]:
         """Top-1 in percent, and the diversity of each class with two images, over all ranks."""

@@ -7,6 +7,7 @@ from torch import nn
 
 from deepinv.data.images import Images, batches
 from deepinv.distributed.collectives import gather
+from deepinv.errors import sized_by
 from deepinv.runtime.context import Context
 from deepinv.runtime.modules import frozen
 
@@ -36,7 +37,7 @@ def score(model: nn.Module, data: Images | None, context: Context, batch_size: i
     if data is None:
         return Score(None, 0, parameters)
     correct = torch.zeros(1, dtype=torch.long, device=context.world.device)
-    with frozen(model):
+    with frozen(model), sized_by("eval.batch_size"):
         for images, labels in batches(data, batch_size, context):
             if len(images):
                 correct += (model(images).argmax(1) == labels).sum()

@@ -9,6 +9,7 @@ from deepinv.derivatives.sync_batchnorm import convert_sync_batchnorm
 from deepinv.runtime.context import Context
 from deepinv.runtime.modules import own_buffers, shadow
 from deepinv.runtime.precision import Descent, adam
+from deepinv.runtime.state import State, fill
 
 
 def schedule(step: int, steps: int) -> float:
@@ -48,8 +49,19 @@ class Trainer:
         self.parallel = context.world.data_parallel(convert_sync_batchnorm(model))
         optimiser = adam(list(model.parameters()), lr, weight_decay=weight_decay)
         self._descent = Descent(optimiser, context.precision)
-        self._steps, self._lr = steps, lr
+        self._model, self._steps, self._lr = model, steps, lr
+        self.done = 0
 
-    def update(self, step: int, loss: Tensor) -> None:
-        self._descent.set_lr(self._lr * schedule(step, self._steps))
+    def update(self, loss: Tensor) -> None:
+        self._descent.set_lr(self._lr * schedule(self.done, self._steps))
         self._descent.step(loss)
+        self.done += 1
+
+    def state_dict(self) -> State:
+        buffers = list(self._model.buffers())
+        return {"done": self.done, "descent": self._descent.state_dict(), "buffers": buffers}
+
+    def load_state_dict(self, state: State) -> None:
+        self.done = state["done"]
+        self._descent.load_state_dict(state["descent"])
+        fill(self._model.buffers(), state["buffers"])

@@ -89,6 +89,30 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
     return values
 
 
+def collect_objects(value: Any, group: Group) -> list[Any]:
+    """On the job's rank 0, every rank's value in rank order. Elsewhere, nothing."""
+    values = [value] * group.size * (group.rank == 0)
+    if group.size > 1:
+        dist.gather_object(value, values or None, dst=0, group=group.handle)
+    return values
+
+
+def spread_object(value: Any, group: Group) -> Any:
+    """The value of the job's rank 0."""
+    values = [value]
+    if group.size > 1:
+        dist.broadcast_object_list(values, src=0, group=group.handle)
+    return values[0]
+
+
+def largest(numbers: list[int], group: Group) -> list[int]:
+    """Each number's maximum over a group that works on the CPU."""
+    values = torch.tensor(numbers)
+    if group.size > 1:
+        dist.all_reduce(values, dist.ReduceOp.MAX, group=group.handle)
+    return values.tolist()
+
+
 def sum_over_ranks(x: Tensor, group: Group) -> None:
     """In place, and not differentiable."""
     if group.size > 1:

@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from deepinv.distributed.board import PATIENCE, Board, own_store
 from deepinv.distributed.collectives import gather_objects
 from deepinv.distributed.group import Group
 from deepinv.errors import JobError
@@ -21,6 +23,13 @@ class World:
 
     group: Group
     device: torch.device
+    board: Board | None = None
+    gloo: Group | None = None
+
+    @property
+    def host_group(self) -> Group:
+        """The same ranks, for small messages that should not wait for the GPUs."""
+        return self.gloo or self.group
 
     @property
     def is_main(self) -> bool:
@@ -35,11 +44,16 @@ class World:
             return model
         parallel = DistributedDataParallel(model, process_group=self.group.handle)
         parallel.broadcast_buffers = False  # as an argument, it is deprecated from torch 2.13
+        if self.device.type == "cpu":
+            # DDP reorders its buckets after one step, and with them the rounding of their sums.
+            # Settled now, a resumed job rounds as an unbroken one does.
+            parallel.reducer._push_all_rebuilt_params()  # type: ignore[attr-defined]
+            parallel.reducer._rebuild_buckets()
         return parallel
 
     def wait(self) -> None:
         """Return once every rank has come."""
-        gather_objects(None, self.group)
+        gather_objects(None, self.host_group)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -49,13 +63,20 @@ class World:
             yield
         except JobError as error:
             message = str(error)
-        for failure in gather_objects(message, self.group):
+        for failure in gather_objects(message, self.host_group):
             if failure is not None:
                 raise JobError(failure)
 
 
 def is_first_on_machine() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether this is what a collective raises when another rank is gone."""
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and "gloo/transport" in str(error)
+    )
 
 
 @contextmanager
@@ -71,11 +92,14 @@ def join() -> Iterator[World]:
             )
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
-    launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ and not dist.is_initialized()
-    if launched:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
+    if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         yield World(Group.of(), device)
+        return
+    store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
+    store, backend = own_store(store, rank, size), "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=PATIENCE, world_size=size, rank=rank, store=store)
+    try:
+        gloo: Any = dist.new_group(backend="gloo") if backend == "nccl" else None
+        yield World(Group.of(), device, Board(store, size), Group.of(gloo))
     finally:
-        if launched:
-            dist.destroy_process_group()
+        dist.destroy_process_group()

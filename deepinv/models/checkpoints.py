@@ -11,15 +11,18 @@ from torch import Tensor, nn
 
 from deepinv.errors import JobError
 
+_MOST_BYTES = 50 * 10**9
 _CONTAINERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network")
 
 
 def _open(path: Path, trust: bool, opt_in: str) -> Any:
     try:
         with path.open("rb") as file:
-            head = file.read(64)
+            head, size = file.read(64), path.stat().st_size
     except OSError as error:
         raise JobError(f"cannot read {path}: {error.strerror}") from error
+    if size > _MOST_BYTES:
+        raise JobError(f"{path} has {size / 1e9:,.0f} GB, and the limit is {_MOST_BYTES / 1e9:.0f}")
     if head.startswith(b"version https://git-lfs"):
         raise JobError(f"{path} is a git-lfs pointer, not the weights. Run `git lfs pull`")
     try:

@@ -18,7 +18,8 @@ def save_moments(moments: Mapping[str, Moments], folder: Path) -> None:
         for layer, one in moments.items()
         for field, value in one._asdict().items()
     }
-    save_file(tensors, folder / FILE)
+    with blaming(f"cannot write {folder / FILE}"):
+        save_file(tensors, folder / FILE)
 
 
 def load_moments(path: Path) -> dict[str, Moments]:

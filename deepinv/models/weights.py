@@ -23,7 +23,8 @@ def save_weights(network: nn.Module, path: Path) -> None:
     state = network.state_dict()
     tensors = {k: v.cpu().clone(memory_format=torch.contiguous_format) for k, v in state.items()}
     plans = plans_of(network)
-    save_file(tensors, path, {_PLANS: json.dumps(plans)} if plans else None)
+    with blaming(f"cannot write {path}"):
+        save_file(tensors, path, {_PLANS: json.dumps(plans)} if plans else None)
 
 
 def _cut_as_saved(network: nn.Module, path: Path) -> None:

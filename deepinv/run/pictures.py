@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 from importlib.resources import files
 
+import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from deepinv.data.folders import to_picture
+from deepinv.runtime.state import State
 
 _CAPTION, _GAP, _MIN_SIDE, _MAX_SIDE, _WIDTH = 18, 2, 96, 256, 1800
 _IMAGES, _CLASSES, _PER_CLASS = 100, 32, 6
 
 
 class Gallery:
-    """The first images of the first classes to arrive. ``caption`` formats a class's name."""
+    """The first images of the first classes to arrive. ``caption`` precedes a class's name."""
 
-    def __init__(self, classes: Sequence[str], caption: str = "{}") -> None:
+    def __init__(self, classes: Sequence[str], caption: str = "") -> None:
         self._classes, self._caption = classes, caption
         self._kept: dict[int, list[Image.Image]] = {}
 
@@ -29,13 +32,24 @@ class Gallery:
                     members.append(_shown(image))
         return len(self) > before
 
+    def state_dict(self) -> State:
+        kept = [[k, [torch.tensor(np.array(one)) for one in v]] for k, v in self._kept.items()]
+        return {"classes": list(self._classes), "caption": self._caption, "kept": kept}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Gallery":
+        gallery = cls(state["classes"], state["caption"])
+        for label, kept in state["kept"]:
+            gallery._kept[label] = [Image.fromarray(pixels.numpy()) for pixels in kept]
+        return gallery
+
     def __len__(self) -> int:
         return sum(map(len, self._kept.values()))
 
     def columns(self) -> list[tuple[str, list[Image.Image]]]:
         """Each class's caption and pictures, in the order of the classes."""
         ordered = sorted(self._kept.items())
-        return [(self._caption.format(self._classes[label]), kept) for label, kept in ordered]
+        return [(self._caption + self._classes[label], kept) for label, kept in ordered]
 
     def grid(self) -> Image.Image:
         """A column for each class, in as many bands as it takes."""

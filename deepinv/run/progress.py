@@ -7,9 +7,11 @@ from tqdm import tqdm
 
 
 class Progress:
-    def __init__(self, task: str, steps: int) -> None:
+    def __init__(self, task: str, steps: int, done: int) -> None:
         self._steps = steps
-        self._bar = tqdm(desc=task, total=steps, unit="step", file=sys.stdout, disable=None)
+        self._bar = tqdm(
+            desc=task, total=steps, initial=done, unit="step", file=sys.stdout, disable=None
+        )
 
     def advance(self) -> None:
         self._bar.update()

@@ -11,11 +11,17 @@ from PIL.Image import Image
 from deepinv.config import Wandb
 from deepinv.errors import warn
 
+_ARTIFACTS = {
+    "model": ("student.safetensors", "student.pt2", "model.safetensors", "model.onnx"),
+    "images": ("images",),
+}
+
 
 class Tracker:
-    def __init__(self, options: Wandb, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(self, options: Wandb, folder: Path, config: dict[str, Any], run_id: str) -> None:
         self._run: Any = None
         self._failed = False
+        self._artifacts_from = folder if options.artifacts else None
         self.location: str | None = None
         mode: Any = os.environ.get("WANDB_MODE", "auto") if options.mode == "auto" else options.mode
         if mode == "disabled":
@@ -24,12 +30,12 @@ class Tracker:
             import wandb  # takes a second, which only rank 0 should pay
 
             settings = wandb.Settings(silent=True, console="off")
-            start: dict[str, Any] = options.model_dump(exclude={"mode"})
-            start |= {"dir": folder, "config": config, "settings": settings}
+            start: dict[str, Any] = options.model_dump(exclude={"mode", "artifacts"})
+            start |= {"dir": folder, "config": config, "settings": settings, "id": run_id}
             if mode != "offline":
                 try:
                     if wandb.login(prompt=False, verify=False):
-                        self._run = wandb.init(mode="online", **start)
+                        self._run = wandb.init(mode="online", resume="allow", **start)
                     elif mode == "online":
                         _warn("you are not logged in (run `wandb login`), so the run is offline")
                 except wandb.Error as error:
@@ -60,10 +66,26 @@ class Tracker:
 
     def finish(self, summary: Mapping[str, Any] | None) -> None:
         """Close the run; without a summary, as failed."""
-        if self._run is not None:
-            with self._guarded():
-                self._run.summary.update(dict(summary or {}))
-                self._run.finish(exit_code=int(summary is None))
+        run, self._run = self._run, None
+        if run is None:
+            return
+        with self._guarded():
+            run.summary.update(dict(summary or {}))
+            if summary is not None and self._artifacts_from is not None:
+                _log_artifacts(run, self._artifacts_from)
+        with self._guarded():
+            run.finish(exit_code=int(summary is None))
+
+
+def _log_artifacts(run: Any, folder: Path) -> None:
+    import wandb
+
+    for kind, names in _ARTIFACTS.items():
+        if paths := [folder / name for name in names if (folder / name).exists()]:
+            artifact = wandb.Artifact(f"{kind}-{run.id}", kind)
+            for path in paths:
+                (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), path.name)
+            run.log_artifact(artifact)
 
 
 def _warn(message: str) -> None:

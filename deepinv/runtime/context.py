@@ -14,6 +14,7 @@ class Context:
     world: World
     precision: Precision
     draws: Draws
+    command: str | None = None  # the one that resumes the job
 
     @property
     def group(self) -> Group:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
+from deepinv.runtime.state import State, fill
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -98,8 +99,7 @@ class Descent:
     def update(self, adjust: Callable[[], None] | None = None) -> None:
         """Step along the gradients that scaled losses have left. ``adjust`` sees them unscaled."""
         if self._sharded.size > 1:
-            weights = (one for group in self.optimiser.param_groups for one in group["params"])
-            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            gradients = [weight.grad for weight in self._weights if weight.grad is not None]
             torch._foreach_div_(gradients, self._sharded.size)
             if self._alarm is not None:
                 zero_or_nan = torch.stack([(0 * gradient).sum() for gradient in gradients]).sum()
@@ -110,6 +110,27 @@ class Descent:
         self._scaler.step(self.optimiser)
         self._scaler.update()
         self.optimiser.zero_grad()
+
+    def state_dict(self) -> State:
+        """The parameters, with what the optimiser and the loss scaling remember."""
+        weights = [{"value": one, **self.optimiser.state.get(one, {})} for one in self._weights]
+        return {"weights": weights, "scaler": self._scaler.state_dict()}
+
+    def load_state_dict(self, state: State) -> None:
+        is_fused = self.optimiser.defaults["fused"]
+        for weight, saved in zip(self._weights, state["weights"], strict=True):
+            averages = {k: torch.empty_like(weight) for k in saved.keys() - {"value", "step"}}
+            fill([weight, *averages.values()], [saved[key] for key in ("value", *averages)])
+            self.forget([weight])
+            if averages:
+                step = saved["step"].to(weight.device if is_fused else "cpu", copy=True)
+                self.optimiser.state[weight] = {"step": step, **averages}
+        self._scaler.load_state_dict(state["scaler"])
+
+    @property
+    def _weights(self) -> list[Tensor]:
+        weights = (one for group in self.optimiser.param_groups for one in group["params"])
+        return [weight for weight in weights if weight is not self._alarm]
 
     def set_lr(self, lr: float) -> None:
         for group in self.optimiser.param_groups:

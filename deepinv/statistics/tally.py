@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from deepinv.distributed.group import Group
+from deepinv.runtime.state import State
+from deepinv.statistics.layers import device_of
 from deepinv.statistics.moments import Moments, pool
 from deepinv.statistics.recorder import FeatureStatistics
 
@@ -29,7 +31,7 @@ class Tally:
             process_group=group.handle,
             sync=group.size > 1,
         )
-        self.memory = memory
+        self.memory, self._device = memory, device_of(model)
         self.moments: dict[str, Moments] = {}
         self.gaps: dict[str, float] = {}
 
@@ -56,6 +58,16 @@ class Tally:
         if old.count > self.memory * (old.count + new.count):
             old = old._replace(count=round(new.count * self.memory / (1 - self.memory)))
         return pool([old, new], new.mean.device)
+
+    def state_dict(self) -> State:
+        return {"moments": {k: list(one) for k, one in self.moments.items()}, "gaps": self.gaps}
+
+    def load_state_dict(self, state: State) -> None:
+        self.gaps = state["gaps"]
+        self.moments = {
+            name: Moments(count, mean.to(self._device), var.to(self._device))
+            for name, (count, mean, var) in state["moments"].items()
+        }
 
     @property
     def gap(self) -> float:

@@ -1,6 +1,7 @@
 """A small generator, optimised together with the latents of the current batch."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Descent, adam
+from deepinv.runtime.precision import Descent, Precision, adam
+from deepinv.runtime.state import State, fill
 from deepinv.synthesis.schedule import Tick
 from deepinv.synthesis.source import Source
 
@@ -52,10 +54,19 @@ class MetaWeights:
     Their first-order gradient is the way back from the adapted weights, plus the last gradient.
     """
 
-    def __init__(self, weights: list[nn.Parameter], lr: float) -> None:
+    def __init__(self, weights: list[nn.Parameter], lr: float, precision: Precision) -> None:
         self._weights, self._last = weights, [torch.zeros_like(weight) for weight in weights]
         self._starts = [weight.detach().clone() for weight in weights]
-        self._optimiser = adam(self._starts, lr, (0.5, 0.999))
+        self._descent = Descent(
+            adam(self._starts, lr, (0.5, 0.999)), replace(precision, name="fp32")
+        )
+
+    def state_dict(self) -> State:
+        return {"starts": self._descent.state_dict(), "last": self._last}
+
+    def load_state_dict(self, state: State) -> None:
+        self._descent.load_state_dict(state["starts"])
+        fill(self._last, state["last"])
 
     def see_gradients(self) -> None:
         for weight, last in zip(self._weights, self._last, strict=True):
@@ -66,13 +77,15 @@ class MetaWeights:
     def learn_and_reset(self) -> None:
         for start, weight, last in zip(self._starts, self._weights, self._last, strict=True):
             start.grad = start - weight + last
-        self._optimiser.step()
+        self._descent.update()
         for start, weight in zip(self._starts, self._weights, strict=True):
             weight.copy_(start)
 
 
 class GeneratorSource(Source):
     """Each batch has fresh latents. It starts from the last weights, or from meta-learned ones."""
+
+    outlives_batches = True
 
     def __init__(
         self,
@@ -94,7 +107,9 @@ class GeneratorSource(Source):
         optimiser = adam(weights, lr, (0.8, 0.99))
         optimiser.add_param_group({"params": [self._latents], "lr": latent_lr})
         self.descent = Descent(optimiser, context.precision)
-        self._weights, self._meta = weights, MetaWeights(weights, meta_lr) if meta_lr else None
+        self._weights, self._meta = weights, None
+        if meta_lr:
+            self._meta = MetaWeights(weights, meta_lr, context.precision)
 
     def restart(self, draws: Draws, shard: slice) -> None:
         with torch.no_grad():
@@ -116,3 +131,14 @@ class GeneratorSource(Source):
 
     def result(self) -> Tensor:
         return self._latest
+
+    def state_dict(self) -> State:
+        return {
+            "descent": self.descent.state_dict(),
+            "meta": self._meta and self._meta.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self.descent.load_state_dict(state["descent"])
+        if self._meta is not None:
+            self._meta.load_state_dict(state["meta"])

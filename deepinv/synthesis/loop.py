@@ -1,13 +1,15 @@
 """The synthesis loop: optimise an image source against an objective, a batch at a time."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import gather_objects, gather_shards
-from deepinv.errors import JobError
+from deepinv.errors import JobError, sized_by
+from deepinv.runtime.state import State
 from deepinv.statistics.tally import Tally
 from deepinv.synthesis.augment import View
 from deepinv.synthesis.objective import Losses, Objective
@@ -36,6 +38,25 @@ class Synthesis:
     ) -> None:
         self._source, self._view, self._schedule = source, view, schedule
         self.objective, self._history, self._made = objective, history, 0
+        self._unfinished: list[int] | None = None  # a batch's number, its size and its steps done
+
+    def state_dict(self) -> State:
+        has_source = self._unfinished is not None or self._source.outlives_batches
+        return {
+            "made": self._made,
+            "history": self._history and self._history.state_dict(),
+            "unfinished": self._unfinished,
+            "source": self._source.state_dict() if has_source else None,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._made, self._unfinished = state["made"], state["unfinished"]
+        if self._history is not None:
+            self._history.load_state_dict(state["history"])
+        if self._unfinished is not None:
+            self.begin(*self._unfinished[:2])
+        if state["source"] is not None:
+            self._source.load_state_dict(state["source"])
 
     def begin(self, index: int, count: int) -> None:
         """Start batch number ``index``, of ``count`` images."""
@@ -61,12 +82,20 @@ class Synthesis:
         steps: int,
         watch: Callable[[int, Losses], None] | None = None,
     ) -> Round:
-        """Make batch number ``index``, with one image for each of ``labels``, on all ranks."""
-        self.begin(index, len(labels))
-        for tick in self._schedule.ticks(steps):
-            losses = self.step(index, labels, tick)
-            if watch is not None:
-                watch(tick.step, losses)
+        """Make or finish batch number ``index``, an image for each of ``labels``, on all ranks.
+
+        ``watch`` follows each step. After all but the last, it may take a ``state_dict``.
+        """
+        done = 0 if self._unfinished is None else self._unfinished[2]
+        with sized_by("task.micro_batch"):
+            if not done:
+                self.begin(index, len(labels))
+            for tick in islice(self._schedule.ticks(steps), done, None):
+                losses = self.step(index, labels, tick)
+                self._unfinished = [index, len(labels), tick.step + 1]
+                if watch is not None:
+                    watch(tick.step, losses)
+        self._unfinished = None
         images, group = self._source.result(), self.objective.context.group
         self._check(images, losses, index)
         self._remember(images, len(labels))

@@ -38,7 +38,7 @@ class Pyramid(Source):
         ]
 
     def restart(self, draws: Draws, shard: slice) -> None:
-        precision = self._context.precision
+        precision, self._shard = self._context.precision, shard
         self._grids = [
             (0.02 * precision.place(draws.at(level).normal(shard, shape))).requires_grad_()
             for level, shape in enumerate(self._shapes)
@@ -96,7 +96,7 @@ class Pixels(Source):
         self._size, self._mean, self._std, self._context, self._lr = size, mean, std, context, lr
 
     def restart(self, draws: Draws, shard: slice) -> None:
-        precision = self._context.precision
+        precision, self._shard = self._context.precision, shard
         self._pixels = precision.place(draws.normal(shard, self._size)).requires_grad_()
         optimiser = adam([self._pixels], self._lr, (0.5, 0.9))
         self.descent = Descent(optimiser, precision, self._context.group)

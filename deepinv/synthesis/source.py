@@ -3,10 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor
 
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Descent
+from deepinv.runtime.state import Own, State
 from deepinv.synthesis.schedule import Size, Tick
 
 GREY = 0.45  # the mean brightness of photographs
@@ -25,6 +27,8 @@ class Source(ABC):
     """Parameters that give this rank's shard of a batch, and their optimiser."""
 
     descent: Descent
+    outlives_batches = False
+    _shard: slice
 
     @abstractmethod
     def restart(self, draws: Draws, shard: slice) -> None:
@@ -41,3 +45,14 @@ class Source(ABC):
     @abstractmethod
     def result(self) -> Tensor:
         """The finished images, at full size and in [0, 1]."""
+
+    def state_dict(self) -> State:
+        """By default, each parameter has a row for each of this rank's images."""
+        return {"ranks": Own(self.descent.state_dict())}
+
+    def load_state_dict(self, state: State) -> None:
+        first, weights = state["ranks"][0], []
+        for parts in zip(*(rank["weights"] for rank in state["ranks"]), strict=True):
+            rows = {k: [one[k] for one in parts if k in one] for k in parts[0] if k != "step"}
+            weights.append(parts[0] | {k: torch.cat(v)[self._shard] for k, v in rows.items()})
+        self.descent.load_state_dict(first | {"weights": weights})

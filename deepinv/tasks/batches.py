@@ -46,9 +46,12 @@ class Batches:
             )
 
     def make(
-        self, synthesis: Synthesis, watch: Callable[[int, int, Losses], None] | None = None
+        self,
+        synthesis: Synthesis,
+        watch: Callable[[int, int, Losses], None] | None = None,
+        first: int = 0,
     ) -> Iterator[tuple[range, Round]]:
         """``watch`` gets the batch's number, the step within it, and this rank's losses."""
-        for index, span in enumerate(self.spans):
+        for index, span in enumerate(self.spans[first:], first):
             labels = balanced_labels(span.start, len(span), self._order)
             yield span, synthesis.run(index, labels, self._steps, watch and partial(watch, index))

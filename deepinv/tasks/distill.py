@@ -1,6 +1,7 @@
 """``task=distill``: train a student on images recovered from the teacher's statistics."""
 
 import copy
+from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 from torch import Tensor
 
 from deepinv.config import Config, Distill, Folder, Student
-from deepinv.data.scoring import score
+from deepinv.data.images import fingerprint
+from deepinv.data.scoring import Score, score
 from deepinv.errors import JobError, blaming
 from deepinv.models.classifier import Classifier
 from deepinv.models.export import export_program
@@ -23,8 +25,8 @@ from deepinv.runtime.modules import frozen
 from deepinv.tasks.controls import Controls
 from deepinv.tasks.images import example_images
 from deepinv.tasks.lessons import Lessons
-from deepinv.tasks.models import build_model
-from deepinv.tasks.supplies import Supply, SyntheticSupply, folder_supply
+from deepinv.tasks.models import build_model, weights_of
+from deepinv.tasks.supplies import StoredSupply, Supply, SyntheticSupply, folder_supply
 
 
 def run(config: Config, context: Context) -> None:
@@ -73,19 +75,25 @@ def distil(teacher: Classifier, student: Classifier, config: Config, context: Co
     )
     untrained = copy.deepcopy(student)
 
-    reporter = Reporter(config, context, task.steps, task.batch_size)
+    latest: list[Score] = []
+
+    def watch(step: int, terms: Mapping[str, Tensor | float]) -> None:
+        if reporter.advance(step):
+            values = {f"loss/{name}": float(term) for name, term in terms.items()}
+            figures, gallery = {"loss": sum(values.values()), **values, **supply.figures()}, None
+            if reporter.evaluates(step):
+                latest[:] = [evaluate(student)]
+                figures |= latest[0].figures()
+                gallery = supply.gallery() if world.is_main else None
+            reporter.log(step, figures, gallery)
+
+    inputs = {"model": weights_of(teacher)}
+    if isinstance(supply, StoredSupply):
+        inputs["task.data" if controls.own else "synthesis.data"] = fingerprint(supply.data)
+    reporter = Reporter(config, context, task.steps, task.batch_size, inputs)
     with frozen(teacher), closing(supply), reporter:
-        for step, terms in lessons.give(student, supply, reporter.say):
-            if reporter.advance(step):
-                values: dict[str, Tensor | float] = {"loss": sum(terms.values())}
-                values |= {f"loss/{name}": term for name, term in terms.items()}
-                values |= supply.figures()
-                gallery = None
-                if reporter.evaluates(step):
-                    ours = evaluate(student)
-                    values |= ours.figures()
-                    gallery = supply.gallery() if world.is_main else None
-                reporter.log(step, values, gallery)
+        lessons.give(student, supply, reporter, watch)
+        ours = latest[0] if latest else evaluate(student)
         with world.together():
             if world.is_main:
                 save_weights(student.network, reporter.path / "student.safetensors")
@@ -97,8 +105,7 @@ def distil(teacher: Classifier, student: Classifier, config: Config, context: Co
         def rerun(name: str, images: Supply) -> Classifier:
             reporter.say(f"control: the same student on {name} images")
             control = copy.deepcopy(untrained)
-            for _ in lessons.give(control, images, reporter.say):
-                pass
+            lessons.give(control, images, reporter, control=name)
             if world.is_main:
                 save_weights(control.network, reporter.control_path(name) / "student.safetensors")
             return control

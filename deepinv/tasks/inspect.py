@@ -5,14 +5,15 @@ import math
 import torch
 
 from deepinv.config import Config, Inspect
-from deepinv.data.images import batches
-from deepinv.errors import JobError
+from deepinv.data.images import fingerprint, read_batch
+from deepinv.errors import JobError, sized_by
 from deepinv.models.moments import save_moments
 from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
+from deepinv.runtime.signals import signals
 from deepinv.tasks.images import evaluation_folder, noise_images, read_images
 from deepinv.tasks.measuring import Assessment
-from deepinv.tasks.models import build_model, statistics_targets
+from deepinv.tasks.models import build_model, statistics_targets, weights_of
 from deepinv.tasks.supplies import seen_gallery
 
 
@@ -41,15 +42,19 @@ def run(config: Config, context: Context) -> None:
     images = noise_images(model, context.draws.at("noise"), shard, context)
     noise.add(images, torch.full([len(images)], -1))
 
-    steps = math.ceil(count / (each * group.size))
-    with Reporter(config, context, steps, count / steps) as reporter:
-        for step, (images, labels) in enumerate(batches(data, each, context), start=1):
-            ours.add(images, labels)
-            if reporter.advance(step):
-                gaps = ours.tally.gaps
-                values = dict.fromkeys(("loss", "loss/statistics"), sum(gaps.values()))
-                values |= {f"gap/{name}": gap for name, gap in gaps.items()}
-                reporter.log(step, values, gallery if step == steps else None)
+    steps = math.ceil(count / task.batch_size)
+    inputs = {"model": weights_of(model), key: fingerprint(data)}
+    with Reporter(config, context, steps, count / steps, inputs) as reporter:
+        reporter.keeper.track("assessment", ours)
+        with signals.deferred(), sized_by("task.micro_batch"):
+            for step in range(reporter.done + 1, steps + 1):
+                ours.add(*read_batch(data, (step - 1) * task.batch_size, task.batch_size, context))
+                if reporter.advance(step):
+                    gaps = ours.tally.gaps
+                    values = dict.fromkeys(("loss", "loss/statistics"), sum(gaps.values()))
+                    values |= {f"gap/{name}": gap for name, gap in gaps.items()}
+                    reporter.log(step, values, gallery if step == steps else None)
+                reporter.keeper.point(step, force=step == steps)
         tally = ours.tally
         if world.is_main:
             save_moments(tally.moments, reporter.path)

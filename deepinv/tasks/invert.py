@@ -3,6 +3,8 @@
 from statistics import fmean
 from typing import Any
 
+from torch import Tensor
+
 from deepinv.config import Config, Invert
 from deepinv.data.folders import write_images
 from deepinv.data.images import batches
@@ -10,7 +12,7 @@ from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
 from deepinv.tasks.images import check_channels, evaluation_images
 from deepinv.tasks.making import Inversion
-from deepinv.tasks.models import build_model, build_verifier
+from deepinv.tasks.models import build_model, build_verifier, weights_of
 
 
 def run(config: Config, context: Context) -> None:
@@ -23,13 +25,14 @@ def run(config: Config, context: Context) -> None:
         real = evaluation_images(config, model, context)
     making = Inversion(config, model, context, verifier)
 
-    with Reporter(
-        config, context, making.steps, task.images * task.steps / making.steps
-    ) as reporter:
-        for start, pixels, labels in making.batches(reporter):
-            with world.together():
-                if world.is_main:
-                    write_images(reporter.path / "images", pixels, labels, start, model.classes)
+    def store(start: int, pixels: Tensor, labels: Tensor) -> None:
+        with world.together():
+            if world.is_main:
+                write_images(reporter.path / "images", pixels, labels, start, model.classes)
+
+    each, inputs = task.images * task.steps / making.steps, {"model": weights_of(model)}
+    with Reporter(config, context, making.steps, each, inputs) as reporter:
+        making.make(reporter, store)
         sets = {"synthetic": making.ours.figures(), "noise": making.noise.figures()}
         if real is not None:
             control = making.assessment()

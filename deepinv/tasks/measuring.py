@@ -9,6 +9,7 @@ from torch import Tensor
 from deepinv.data.judging import Judge
 from deepinv.models.classifier import Classifier
 from deepinv.runtime.context import Context
+from deepinv.runtime.state import Own, State
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.tally import Tally
 
@@ -40,6 +41,17 @@ class Assessment:
         if self._second is not None:
             for part in parts:
                 self._second.add(*part)
+
+    def state_dict(self) -> State:
+        judges = [Own(one.own_state()) for one in (self._own, self._second) if one is not None]
+        return {"tally": self.tally.state_dict(), "judges": judges}
+
+    def load_state_dict(self, state: State) -> None:
+        self.tally.load_state_dict(state["tally"])
+        for judge, ranks in zip(
+            filter(None, (self._own, self._second)), state["judges"], strict=True
+        ):
+            judge.take_over(ranks[self._group.rank :: self._group.size])
 
     def figures(self) -> dict[str, Any]:
         """Diversity is in the verifier's features, or without one in the model's own."""

@@ -4,7 +4,7 @@ import torch
 
 from deepinv import config
 from deepinv.data.labels import plain
-from deepinv.errors import JobError, blaming
+from deepinv.errors import JobError, blaming, sized_by
 from deepinv.models.classifier import Classifier
 from deepinv.models.moments import load_moments
 from deepinv.models.sources import SOURCES, Found, Request
@@ -47,7 +47,7 @@ def count_classes(role: str, model: Classifier, context: Context) -> int:
                 "channel(s)"
             )
     failure = f"{role} cannot classify images of size {list(size)}"
-    with blaming(failure), torch.no_grad(), frozen(model):
+    with sized_by(f"{role}.input_size"), blaming(failure), torch.no_grad(), frozen(model):
         images = torch.rand(2, *size, generator=torch.Generator().manual_seed(0))
         answer = model(context.precision.place(images))
     model.ends_in_softmax = bool((answer >= 0).all() and ((answer.sum(1) - 1).abs() < 1e-4).all())
@@ -136,6 +136,10 @@ def build_verifier(
             f"verifier takes {model.input_size[0]} channel(s), and model {teacher.input_size[0]}"
         )
     return model.eval()
+
+
+def weights_of(model: Classifier) -> list[torch.Tensor]:
+    return [*model.parameters(), *model.buffers()]
 
 
 def statistics_targets(settings: config.Config, model: Classifier) -> dict[str, Moments]:

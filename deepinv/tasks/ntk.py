@@ -14,16 +14,18 @@ from deepinv.config import Config, Ntk, defaults_of
 from deepinv.data.folders import ImageFolder
 from deepinv.data.images import Images, Subset
 from deepinv.distributed.group import even_spans
-from deepinv.errors import JobError, blaming, warn
+from deepinv.errors import JobError, blaming, sized_by, warn
 from deepinv.models.classifier import Classifier
 from deepinv.models.weights import load_weights
 from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
+from deepinv.runtime.signals import signals
+from deepinv.runtime.state import State
 from deepinv.tangent_kernel.figures import alignment, centred, trace_of
 from deepinv.tangent_kernel.kernel import ntk
 from deepinv.tasks.batches import class_index
 from deepinv.tasks.images import evaluation_folder, read_images
-from deepinv.tasks.models import build_model
+from deepinv.tasks.models import build_model, weights_of
 from deepinv.tasks.supplies import seen_gallery
 
 _MOST_VALUES = 2**31
@@ -38,6 +40,16 @@ class _Logits(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(images)[:, self.chosen]
+
+
+class _Kernels(dict[str, Tensor]):
+    """By role, over the logits done so far."""
+
+    def state_dict(self) -> State:
+        return dict(self)
+
+    def load_state_dict(self, state: State) -> None:
+        self.update(state)
 
 
 def _models(config: Config, context: Context) -> dict[str, Classifier]:
@@ -91,7 +103,7 @@ def run(config: Config, context: Context) -> None:
         raise JobError("task=ntk needs a folder of images as task.data")
 
     def kernel_of(model: Classifier, x: Tensor, chosen: Sequence[int], sync: bool) -> Tensor:
-        with context.precision.autocast():
+        with context.precision.autocast(), sized_by("task.micro_batch or task.images"):
             options = {"kind": task.kind, "chunk_size": task.micro_batch}
             return ntk(_Logits(model, chosen), x, **options, sync=sync)  # type: ignore[arg-type]
 
@@ -110,17 +122,21 @@ def run(config: Config, context: Context) -> None:
     # The trace and the diagonal are apart by logit, which gives the job its steps.
     spans = even_spans(len(logits), 1 if task.kind == "full" else _MOST_STEPS)
     work = [(role, span) for role in models for span in spans]
-    kernels: dict[str, Tensor] = {}
-    with Reporter(config, context, len(work), len(indices) / len(spans)) as reporter:
-        for step, (role, span) in enumerate(work, start=1):
-            part = kernel_of(models[role], images, logits[span.start : span.stop], True).cpu()
-            if role in kernels:
-                is_sum = task.kind == "trace"
-                part = kernels[role] + part if is_sum else torch.cat((kernels[role], part), 2)
-            kernels[role] = part
-            reporter.advance(step)
-            values = {f"ntk/{role}_diagonal": trace_of(part).diagonal().mean()}
-            reporter.log(step, values, gallery if step == len(work) else None)
+    kernels = _Kernels()
+    inputs = {role: weights_of(one) for role, one in models.items()} | {key: [images]}
+    with Reporter(config, context, len(work), len(indices) / len(spans), inputs) as reporter:
+        reporter.keeper.track("kernels", kernels)
+        with signals.deferred():
+            for step, (role, span) in enumerate(work[reporter.done :], reporter.done + 1):
+                part = kernel_of(models[role], images, logits[span.start : span.stop], True).cpu()
+                if role in kernels:
+                    is_sum = task.kind == "trace"
+                    part = kernels[role] + part if is_sum else torch.cat((kernels[role], part), 2)
+                kernels[role] = part
+                reporter.advance(step)
+                values = {f"ntk/{role}_diagonal": trace_of(part).diagonal().mean()}
+                reporter.log(step, values, gallery if step == len(work) else None)
+                reporter.keeper.point(step)
         with world.together():
             if world.is_main:
                 files = [data.paths[i] for i in indices] if isinstance(data, ImageFolder) else []

@@ -22,7 +22,7 @@ from deepinv.synthesis.schedule import Tick
 from deepinv.tasks.controls import Controls
 from deepinv.tasks.images import example_images
 from deepinv.tasks.making import Inversion
-from deepinv.tasks.models import build_model
+from deepinv.tasks.models import build_model, weights_of
 from deepinv.tasks.supplies import StoredSupply, Supply, folder_supply, views_of
 
 _RANGE_IMAGES = 256
@@ -90,7 +90,8 @@ def run(config: Config, context: Context) -> None:
         quantizer = Quantizer(model, task, context)
     last = 1 + (making.steps if making else 0)
 
-    with Reporter(config, context, last, min(task.batch_size, task.images)) as reporter:
+    each, inputs = min(task.batch_size, task.images), {"model": weights_of(model)}
+    with Reporter(config, context, last, each, inputs) as reporter:
         gaps = None
         if making is not None:
             supply, gaps = _synthesise(making, model, reporter, context)
@@ -134,7 +135,8 @@ def run(config: Config, context: Context) -> None:
 def _synthesise(
     making: Inversion, model: Classifier, reporter: Reporter, context: Context
 ) -> tuple[Supply, dict[str, dict[str, float]]]:
-    batches = [(pixels.cpu(), labels) for _, pixels, labels in making.batches(reporter)]
-    data = LabelledImages(*map(torch.cat, zip(*batches, strict=True)))
+    making.make(reporter, lambda _, pixels, __: making.kept.append(pixels.cpu()))
+    images = torch.cat(making.kept)
+    data = LabelledImages(images, torch.full([len(images)], -1))
     gaps = {"synthetic": making.ours.tally.gaps, "noise": making.noise.tally.gaps}
     return StoredSupply(data, model, context), gaps

@@ -15,11 +15,15 @@ from deepinv.errors import JobError, warn
 from deepinv.fitting.views import Views
 from deepinv.models.classifier import Classifier
 from deepinv.run.pictures import Gallery
+from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.modules import frozen
+from deepinv.runtime.state import Own, State, own_figures
 from deepinv.synthesis.loop import balanced_labels
+from deepinv.synthesis.objective import Losses
 from deepinv.tasks.images import is_from_inversion, noise_images, read_images
+from deepinv.tasks.limits import check_checkpoint_size, pool_capacity
 from deepinv.tasks.models import statistics_targets
 from deepinv.tasks.recipes import build_synthesis
 
@@ -32,7 +36,7 @@ class Supply:
         """Images in [0, 1] for the global indices in ``shard``."""
         raise NotImplementedError
 
-    def prepare(self, say: Callable[[str], None]) -> None:
+    def prepare(self, reporter: Reporter) -> None:
         """Called on every rank before the first sample."""
 
     def refill(self, step: int) -> None:
@@ -59,6 +63,11 @@ def views_of(
     return Views(lambda part: view(supply.sample(draws, part), draws, part), size, context.group)
 
 
+def _apart_from_student(losses: Losses) -> Losses:
+    taken = ("jvp", "distillation", "features")
+    return {f"synthesis_{name}" if name in taken else name: one for name, one in losses.items()}
+
+
 class SyntheticSupply(Supply):
     """A replay pool that gains a batch every few steps, or ``task.images`` before the first."""
 
@@ -69,6 +78,7 @@ class SyntheticSupply(Supply):
         assert isinstance(task, Distill) and isinstance(options, Synthesis)
         self._options, self._classes, self._total = options, teacher.classes, task.images
         with context.world.together():
+            check_checkpoint_size(task, options, teacher, context)
             targets = statistics_targets(config, teacher)
         self._synthesis = build_synthesis(
             teacher,
@@ -80,46 +90,76 @@ class SyntheticSupply(Supply):
             student=student,
             compile=config.compile,
         )
-        made = math.ceil(task.steps / options.every) * options.batch_size
-        self._pool = ReplayPool(task.images or min(task.pool_size, made))
+        self._pool = ReplayPool(pool_capacity(task, options), context.world.device)
         # The first rounds would otherwise hold only the first of many classes.
         self._order: list[int] = list(range(len(self._classes)))
         if len(self._order) > options.batch_size:
             self._order = context.draws.at("classes").permutation(len(self._order)).tolist()
-        self._rounds = 0
+        self._group, self._rounds = context.group, 0
+        self._figures: dict[str, Tensor | float] = {}
+        self._latest: list[Tensor] = []  # the bytes and labels of the last round
 
-    def _round(self) -> Tensor:
-        size = self._options.batch_size
+    def state_dict(self) -> State:
+        return {
+            "rounds": self._rounds,
+            "synthesis": self._synthesis.state_dict(),
+            "pool": self._pool.state_dict(),
+            "latest": self._latest,
+            "figures": Own(self._figures),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._rounds, self._latest = state["rounds"], state["latest"]
+        self._synthesis.load_state_dict(state["synthesis"])
+        self._pool.load_state_dict(state["pool"])
+        self._figures = own_figures(state["figures"], self._group)
+
+    def _round(self, done: int) -> None:
+        """``done`` counts the student's steps."""
+        size, steps, keeper = self._options.batch_size, self._options.steps, self._keeper
+
+        def watch(step: int, losses: Losses) -> None:
+            keeper.losses.add(done + 1, _apart_from_student(losses))
+            if step + 1 < steps:
+                keeper.point(done, ends_step=False)
+            else:
+                keeper.losses.check()
+
         labels = balanced_labels(self._rounds * size, size, self._order)
-        self._latest = self._synthesis.run(self._rounds, labels, self._options.steps)
+        made = self._synthesis.run(self._rounds, labels, steps, watch)
+        figures = self._synthesis.figures(_apart_from_student(made.losses))
+        self._figures = {name: float(value) for name, value in figures.items()}
+        self._latest = [to_bytes(made.images), labels]
+        if self._rounds >= self._options.warmup_rounds:
+            self._pool.add(made.images)
         self._rounds += 1
-        return self._latest.images
 
-    def prepare(self, say: Callable[[str], None]) -> None:
-        size = self._options.batch_size
-        for _ in range(self._options.warmup_rounds):
-            self._round()
-        for made in range(0, self._total or 1, size):
-            self._pool.add(self._round())
-            if self._total:
-                say(f"synthesised {min(made + size, self._total)}/{self._total} images")
+    def prepare(self, reporter: Reporter) -> None:
+        self._keeper, options = reporter.keeper, self._options
+        self._keeper.track("supply", self)
+        while (made := (self._rounds - options.warmup_rounds) * options.batch_size) < (
+            self._total or 1
+        ):
+            self._round(0)
+            if self._total and made >= 0:
+                reporter.say(f"synthesised {len(self._pool)}/{self._total} images")
+            self._keeper.point(0, ends_step=False, force=self._total is not None)
 
     def refill(self, step: int) -> None:
-        if step and not self._total and step % self._options.every == 0:
-            self._pool.add(self._round())
+        due = self._options.warmup_rounds + 1 + step // self._options.every
+        if not self._total and self._rounds < due:
+            self._round(step)
 
     def sample(self, draws: Draws, shard: slice) -> Tensor:
         return self._pool.sample(draws, shard)
 
     def figures(self) -> dict[str, Tensor | float]:
         """Those of the last synthesis step."""
-        taken = ("jvp", "distillation", "features")  # by the student's own terms
-        losses = {f"synthesis_{k}" if k in taken else k: v for k, v in self._latest.losses.items()}
-        return self._synthesis.figures(losses) | {"pool/images": len(self._pool)}
+        return self._figures | {"pool/images": len(self._pool)}
 
     def gallery(self) -> Gallery:
         gallery = Gallery(self._classes)
-        gallery.add(to_bytes(self._latest.images), self._latest.labels)
+        gallery.add(*self._latest)
         return gallery
 
     def close(self) -> None:
@@ -141,19 +181,19 @@ class StoredSupply(Supply):
         count = len(data.labels)
         if count * math.prod(teacher.input_size) <= _KEPT_IN_MEMORY:
             data = LabelledImages(data.read(range(count)), data.labels)
-        self._data, self._teacher, self._precision = data, teacher, context.precision
+        self.data, self._teacher, self._precision = data, teacher, context.precision
 
     def sample(self, draws: Draws, shard: slice) -> Tensor:
-        chosen = draws.integers(shard, len(self._data.labels)).tolist()
-        return self._precision.from_bytes(self._data.read(chosen))
+        chosen = draws.integers(shard, len(self.data.labels)).tolist()
+        return self._precision.from_bytes(self.data.read(chosen))
 
     def gallery(self) -> Gallery:
-        return seen_gallery(self._data, self._teacher, self._precision.from_bytes)
+        return seen_gallery(self.data, self._teacher, self._precision.from_bytes)
 
 
 def seen_gallery(data: Images, model: Classifier, placed: Callable[[Tensor], Tensor]) -> Gallery:
     """Evenly spaced images, under the class that ``model`` gives them."""
-    count, gallery = len(data.labels), Gallery(model.classes, caption="seen as {}")
+    count, gallery = len(data.labels), Gallery(model.classes, caption="seen as ")
     with torch.no_grad(), frozen(model):
         for pixels in data.read(range(0, count, math.ceil(count / 24))).split(4):
             gallery.add(pixels, model(placed(pixels)).argmax(1))

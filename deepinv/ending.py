@@ -1,0 +1,72 @@
+"""How a command ends when it does not finish: one message, and an exit on every rank."""
+
+import json
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple, NoReturn
+
+from deepinv.distributed.launch import World, is_first_on_machine, is_lost_contact
+from deepinv.errors import JobError, is_out_of_memory
+from deepinv.runtime.signals import Stopped
+
+_exiting = threading.Lock()
+
+
+class Ending(NamedTuple):
+    """``patience`` is how many seconds the other ranks get to come to the same end."""
+
+    status: int
+    message: str
+    patience: float
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Ending":
+        if isinstance(error, Stopped):
+            message = f"{error}. To go on, run the command that was printed at the start"
+            return cls(128 + error.number, message, 2 if error.saved is None else 25)
+        if is_out_of_memory(error):
+            setting = getattr(error, "setting_to_lower", "task.batch_size")
+            return cls(2, f"error: out of memory. Lower {setting}", 2)
+        if isinstance(error, JobError | OSError):
+            return cls(2, f"error: {error}", 10)
+        if is_lost_contact(error):
+            return cls(1, "error: lost contact with another rank", 1)
+        return cls(1, "".join(traceback.format_exception(error)).rstrip(), 0)
+
+
+def _leave(note: str | None) -> NoReturn:
+    """Exit at once: the main thread may be inside a collective that will never end."""
+    _exiting.acquire()
+    status, message = json.loads(note) if note else (1, "error: lost contact with the launcher")
+    if is_first_on_machine():
+        print(message, file=sys.stderr, flush=True)
+    os._exit(status)
+
+
+@contextmanager
+def ending_with_any_rank(world: World) -> Iterator[None]:
+    with nullcontext() if world.board is None else world.board.watched(_leave):
+        yield
+
+
+def end(error: BaseException, world: World | None) -> int:
+    """Show why a job ended, and return its status. If other ranks are still at work, end them."""
+    ending = Ending.of(error)
+    if world is not None and world.board is not None and world.group.size > 1:
+        if not world.board.all_come(ending.patience) or ending.status == 1:
+            signed = f"rank {world.group.rank}: {ending.message}"
+            note = world.board.post(json.dumps([ending.status, signed]))
+            # torchrun kills a machine's ranks once one exits, so its first has a moment to speak.
+            threading.Event().wait(0 if is_first_on_machine() else 1.5)
+            _leave(note)
+    elif ending.status == 1:
+        raise error
+    if is_first_on_machine():
+        print(ending.message, file=sys.stderr, flush=True)
+    if world is not None:
+        world.wait()
+    return ending.status

@@ -1,0 +1,49 @@
+"""SIGTERM and Ctrl-C, which wait for a step to end where the job can then save."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+
+class Stopped(BaseException):
+    """``saved`` is the step of the checkpoint that all ranks made on stopping, if they did."""
+
+    def __init__(self, number: int, saved: int | None = None) -> None:
+        where = "" if saved is None else f", and saved at step {saved}"
+        super().__init__(f"stopped by {signal.Signals(number).name}{where}")
+        self.number, self.saved = number, saved
+
+
+class _Signals:
+    received = 0
+    _deferring = False
+
+    def _handle(self, number: int, _: object) -> None:
+        earlier, self.received = self.received, number
+        # A scheduler and torchrun may each send SIGTERM, so only a second Ctrl-C insists.
+        if earlier == number == signal.SIGINT or not (earlier or self._deferring):
+            raise Stopped(number)
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        self.received = 0
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGTERM, signal.SIGINT):
+                    stack.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """In this block a signal is only noted in ``received``."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+        if self.received:
+            raise Stopped(self.received)
+
+
+signals = _Signals()

@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# sbatch scripts/slurm.sbatch [overrides], with deepinv installed and on the PATH of every node.
+# Near its time limit the job saves and requeues itself. After a pre-emption Slurm requeues it.
+#SBATCH --job-name=deepinv
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@180
+set -uo pipefail
+
+requeue=false
+# shellcheck disable=SC2317 # the trap calls it
+on_time_limit() {
+    requeue=true
+    scancel --signal=TERM "$SLURM_JOB_ID" # reaches the step, and not this script
+}
+trap on_time_limit USR1
+
+host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+# A requeued job keeps its id, and so its folder. An output_dir among the overrides wins.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 \
+    torchrun --nnodes="$SLURM_JOB_NUM_NODES" --nproc_per_node=gpu --max-restarts=3 \
+    --rdzv-backend=c10d --rdzv-endpoint="$host:$((20000 + SLURM_JOB_ID % 10000))" \
+    --rdzv-id="$SLURM_JOB_ID" \
+    -m deepinv "output_dir=outputs/slurm-$SLURM_JOB_ID" "$@" &
+step=$!
+wait "$step"
+status=$?
+if "$requeue"; then
+    wait "$step" # the signal ended the first wait, and the ranks are still saving
+    exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

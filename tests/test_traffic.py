@@ -1,0 +1,83 @@
+"""The collectives of one step of each task, and the bytes of one rank's part in them."""
+
+import pytest
+import torch.distributed as dist
+
+from scripts.scaling import Traffic, per_step, projected_seconds
+from tests.jobs import train
+
+QUIET = ["log_every=999", "eval.every=999", "checkpoint_every=999"]
+DISTILL = ["task.batch_size=6", "synthesis.batch_size=3", "synthesis.steps=1"]
+DISTILL += ["synthesis.warmup_rounds=0"]
+INVERT = ["task.images=3", "task.batch_size=3"]
+
+STOP = 16  # whether a rank has had a signal, and whether a checkpoint is overdue
+STATISTICS = 8 * (5 + 2 * (16 + 32 + 48 + 1176 + 128))  # the teacher's counts, means and variances
+STUDENT_NORMS = 4 * (4 + 2 * (16 + 32 + 48 + 64))
+TEACHER_NORMS = STATISTICS // 2
+
+JOBS = {
+    "invert": (["task=invert", *INVERT], [(1, STATISTICS), (1, STATISTICS), (1, STOP)]),
+    "invert in micro-batches": (
+        ["task=invert", "task.images=6", "task.batch_size=6", "task.micro_batch=1"],
+        [(1, STATISTICS), (1, STATISTICS), (1, STOP)],
+    ),
+    "quantize": (["task=quantize", *INVERT], [(1, STATISTICS), (1, STATISTICS), (1, STOP)]),
+    "distill": (
+        [*DISTILL, "jvp.kind=none"],
+        [(4, STUDENT_NORMS), (4, STUDENT_NORMS), (2, 4 * 56794 + STOP)],
+    ),
+    "distill with the jvp": (
+        [*DISTILL, "jvp.every=1"],
+        [(5, 2 * STUDENT_NORMS + 8), (4, 2 * STUDENT_NORMS), (2, 4 * 56794 + STOP)],
+    ),
+    "pretrain": (
+        ["task=pretrain", "task.batch_size=6", "task.data=IDX"],
+        [(5, TEACHER_NORMS), (5, TEACHER_NORMS), (2, 4 * 183562 + STOP)],
+    ),
+}
+
+
+def flows(folder, overrides, lengths):
+    runs = []
+    for steps, length in lengths.items():
+        with Traffic(dist.get_world_size()) as traffic:
+            train(folder / str(steps), *QUIET, *overrides, length)
+        runs.append((traffic, steps))
+    return per_step(runs)
+
+
+def check(folder, overrides, lengths, expected):
+    found = flows(folder, overrides, lengths)
+    wanted = {k: v for k, v in zip(("gather", "scatter", "sum"), expected, strict=True) if v}
+    assert found.keys() == wanted.keys(), found
+    for kind, (calls, size) in wanted.items():
+        # Logged figures are pickled, to a length that varies by a few bytes.
+        assert found[kind] == (calls, pytest.approx(size, abs=16 * (kind == "gather"))), found
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_step(name, ranks, tmp_path, idx_folder):
+    overrides, expected = JOBS[name]
+    overrides = [word.replace("IDX", str(idx_folder)) for word in overrides]
+    lengths = {steps: f"task.steps={steps}" for steps in (2, 4)}
+    ranks.run(check, tmp_path, [*overrides, f"eval.data={idx_folder}"], lengths, expected)
+
+
+def test_a_batch_of_inspect(ranks, tmp_path, idx_folder):
+    """The ranks also tell each other that their files opened, which takes two small gathers."""
+    lengths = {2: "task.batch_size=20", 4: "task.batch_size=10"}
+    expected = [(3, STATISTICS + 12), None, (1, STOP)]
+    ranks.run(check, tmp_path, ["task=inspect", f"task.data={idx_folder}"], lengths, expected)
+
+
+def test_a_logit_of_ntk(ranks, tmp_path):
+    """The kernel is summed, and each step is logged."""
+    lengths = {2: "task.classes=[0,1]", 4: "task.classes=[0,1,2,3]"}
+    expected = [(2, 53), None, (2, 4 * 6 * 6 + STOP)]
+    ranks.run(check, tmp_path, ["task=ntk", "task.images=6"], lengths, expected)
+
+
+def test_the_projection():
+    flows = {"gather": (2, 1e6), "sum": (1, 64e6)}
+    assert projected_seconds(flows, 64) == pytest.approx(3e-4 + (63e6 + 126e6) / 25e9)
