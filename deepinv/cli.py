@@ -15,13 +15,20 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from deepinv.arguments import (
+    command,
+    folder_override,
+    has_folder_for_each_job,
+    tidied,
+    typed_folder,
+)
 from deepinv.config import Config, config_folder, parse
 from deepinv.distributed.collectives import spread_object
 from deepinv.distributed.launch import World, join
 from deepinv.ending import end, ending_with_any_rank
 from deepinv.errors import JobError
 from deepinv.run.folder import is_finished
-from deepinv.run.naming import launch_name, resume_command, sweep_name
+from deepinv.run.naming import launch_name, sweep_name
 from deepinv.runtime.context import Context
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.memory import keeping_memory
@@ -39,18 +46,24 @@ TASKS = {
 }
 
 
-def _placed(config: Config, launch: str) -> Config:
-    """With its folder. The jobs of a sweep each get their own, and share a wandb group."""
+def _placed(config: Config, launch: str) -> tuple[Config, str]:
+    """With its folder, and the command that resumes it, or the whole of its sweep."""
     folder, group, job = config.output_dir, config.wandb.group, HydraConfig.get()
+    words, own = sys.argv[1:], Path("outputs", launch)
+    if job.mode != RunMode.MULTIRUN:
+        folder = folder or own
+        again = [folder_override(folder)]
+    elif folder is None:
+        folder, group = Path(f"{own}_{job.job.num}"), group or launch
+        again = [folder_override(own, "_${hydra:job.num}"), f"wandb.group='{group}'"]
+    else:
+        group, again = group or sweep_name(typed_folder(words) or str(folder)), []
+        folder = folder if has_folder_for_each_job(words) else folder / str(job.job.num)
     if job.mode == RunMode.MULTIRUN:
-        typed = [word.partition("=")[2] for word in sys.argv if re.match(r"\+*output_dir=", word)]
-        group = group or (launch if folder is None else sweep_name([str(folder), *typed][-1]))
-        launch += f"_{job.job.num}"
-        if folder is not None and not any(re.search(r"\$\{|^[^'\"].*,", one) for one in typed):
-            folder /= str(job.job.num)
+        os.environ.pop("WANDB_RUN_ID", None)  # each job is a run of its own
     wandb = config.wandb.model_copy(update={"group": group})
-    return config.model_copy(
-        update={"output_dir": folder or Path("outputs", launch), "wandb": wandb}
+    return config.model_copy(update={"output_dir": folder, "wandb": wandb}), command(
+        sys.argv, again
     )
 
 
@@ -59,12 +72,13 @@ def _run(settings: DictConfig, world: World, launch: str) -> None:
         config = parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise JobError(_one_line(error)) from error
-    config = _placed(config, launch)
+    config, resume = _placed(config, launch)
     assert config.output_dir is not None
     with world.together():
         finished = world.is_main and is_finished(config)
     if spread_object(finished, world.host_group):
-        print(f"Already finished, so nothing was changed: {config.output_dir.resolve()}")
+        print(f"Already finished: {config.output_dir.resolve()}")
+        print("Nothing was read or changed. For new weights or images, choose another output_dir.")
         return
     automatic = (
         fastest_format(world.device) if config.task.name in ("invert", "quantize") else "fp32"
@@ -72,9 +86,8 @@ def _run(settings: DictConfig, world: World, launch: str) -> None:
     precision = Precision(
         automatic if config.precision == "auto" else config.precision, world.device
     )
-    command = resume_command(HydraConfig.get().overrides.task, config.output_dir)
     with keeping_memory():
-        TASKS[config.task.name](config, Context(world, precision, Draws(config.seed), command))
+        TASKS[config.task.name](config, Context(world, precision, Draws(config.seed), resume))
     world.wait()
 
 
@@ -106,7 +119,7 @@ def _one_line(error: Exception) -> str:
 
 
 def main() -> None:
-    sys.argv = [word for word in sys.argv if not re.fullmatch(r"--local[-_]rank=\d+", word)]
+    sys.argv = [sys.argv[0], *tidied(sys.argv[1:])]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or every rank prints Hydra's errors by itself
     with ExitStack() as stack:
         world = None

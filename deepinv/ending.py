@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,6 +14,7 @@ from deepinv.distributed.launch import World, is_first_on_machine, is_lost_conta
 from deepinv.errors import JobError, is_out_of_memory
 from deepinv.runtime.signals import Stopped
 
+_BRIEF = 2
 _exiting = threading.Lock()
 
 
@@ -27,10 +29,15 @@ class Ending(NamedTuple):
     def of(cls, error: BaseException) -> "Ending":
         if isinstance(error, Stopped):
             message = f"{error}. To go on, run the command that was printed at the start"
-            return cls(128 + error.number, message, 2 if error.saved is None else 25)
+            return cls(128 + error.number, message, _BRIEF if error.saved is None else 25)
         if is_out_of_memory(error):
             setting = getattr(error, "setting_to_lower", "task.batch_size")
-            return cls(2, f"error: out of memory. Lower {setting}", 2)
+            afresh = (
+                ""
+                if setting in ("task.micro_batch", "eval.batch_size")
+                else ", in a new output_dir"
+            )
+            return cls(2, f"error: out of memory. Lower {setting}{afresh}", _BRIEF)
         if isinstance(error, JobError | OSError):
             return cls(2, f"error: {error}", 10)
         if is_lost_contact(error):
@@ -56,17 +63,23 @@ def ending_with_any_rank(world: World) -> Iterator[None]:
 def end(error: BaseException, world: World | None) -> int:
     """Show why a job ended, and return its status. If other ranks are still at work, end them."""
     ending = Ending.of(error)
-    if world is not None and world.board is not None and world.group.size > 1:
-        if not world.board.all_come(ending.patience) or ending.status == 1:
-            signed = f"rank {world.group.rank}: {ending.message}"
-            note = world.board.post(json.dumps([ending.status, signed]))
+    board = world.board if world is not None and world.group.size > 1 else None
+    if world is not None and board is not None:
+        # Ranks that ended at different points may have left collectives queued on their GPUs.
+        is_tidy = ending.patience > _BRIEF or (ending.status != 1 and world.device.type == "cpu")
+        if not (board.all_come(ending.patience) and is_tidy):
+            note = board.post(
+                json.dumps([ending.status, f"rank {world.group.rank}: {ending.message}"])
+            )
             # torchrun kills a machine's ranks once one exits, so its first has a moment to speak.
-            threading.Event().wait(0 if is_first_on_machine() else 1.5)
+            time.sleep(0 if is_first_on_machine() else 1.5)
             _leave(note)
     elif ending.status == 1:
         raise error
     if is_first_on_machine():
         print(ending.message, file=sys.stderr, flush=True)
-    if world is not None:
+    if board is not None:
+        board.all_come(ending.patience)
+    elif world is not None:
         world.wait()
     return ending.status

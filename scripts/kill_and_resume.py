@@ -17,7 +17,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarking import command, job, resumed
+from benchmarking import command, job, resumed, seconds_per_step
 from safetensors import safe_open
 
 
@@ -37,12 +37,12 @@ def _saved_step(folder: Path) -> int:
         return json.loads(file.metadata()["state"])["reporter"]["done"]
 
 
-def _kill(words: list[str], folder: Path, seconds: float, mid_save: bool) -> str:
-    """Counts ``seconds`` from the job's greeting. With ``mid_save``, it then waits for a draft."""
+def _kill(words: list[str], folder: Path, cue: str, seconds: float, mid_save: bool) -> str:
+    """Counts ``seconds`` from the line ``cue``. With ``mid_save``, it then waits for a draft."""
     saved, said = _saved_step(folder), ""
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
-        while "To resume" not in said and (line := process.stdout.readline()):
+        while f"\n{cue}" not in said and (line := process.stdout.readline()):
             said += line
         time.sleep(seconds)
         family = _family(process.pid)
@@ -56,8 +56,9 @@ def _kill(words: list[str], folder: Path, seconds: float, mid_save: bool) -> str
     resumed = int([*re.findall(r"Resuming after step (\d+)", said), 0][0])
     if resumed != saved or process.returncode != -signal.SIGKILL:
         sys.exit(f"step {saved} was saved, the job went on from {resumed}: {process.returncode=}")
-    return f"from step {saved}, killed {seconds:.2f} s in" + " and while saving" * any(
-        folder.glob("checkpoint/*.partial")
+    return (
+        f"from step {saved}, killed {seconds:.2f} s after {cue.strip()!r}"
+        + " and while saving" * any(folder.glob("checkpoint/*.partial"))
     )
 
 
@@ -76,10 +77,11 @@ def main() -> None:
     )
     runs = [job(whole, *settings, ranks=options.ranks)]
     for left in range(options.kills, 0, -1):
-        to_go = runs[0]["seconds"] * (1 - _saved_step(broken) / runs[0]["steps"])
+        to_go = seconds_per_step(runs[0]) * (runs[0]["steps"] - _saved_step(broken))
         seconds = draw.uniform(0, 1.5 * to_go / (left + 1))
         words = command(broken, *settings, ranks=options.ranks)
-        print(_kill(words, broken, seconds, mid_save=left % 4 == 0), flush=True)
+        cue = "step " if left % 5 else "To resume"  # a fifth of the kills come before any step
+        print(_kill(words, broken, cue, seconds, mid_save=left % 4 == 0), flush=True)
     runs.append(resumed(broken, *settings, ranks=options.ranks))
     rows = [
         [

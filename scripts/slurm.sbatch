@@ -11,6 +11,8 @@
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180
 set -uo pipefail
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=150 # seconds to save in; older versions of torchrun give 30
+# If a node's name resolves to its loopback, also export GLOO_SOCKET_IFNAME=<its network interface>.
 
 requeue=false
 # shellcheck disable=SC2317 # the trap calls it

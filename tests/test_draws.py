@@ -45,7 +45,7 @@ def test_jitter_shifts_and_mirrors():
 
 
 def test_the_pool_keeps_the_latest_images():
-    pool, added = ReplayPool(5), 0
+    pool, added = ReplayPool(5, torch.device("cpu")), 0
     for count in (2, 2, 3, 9, 1):
         pool.add(torch.arange(added, added + count))
         added += count

@@ -114,6 +114,25 @@ def test_the_stem_gives_the_stock_gradient(seed):
     close(*(deepinv.jvp(layer, x, x.cos()) for layer in (ours, stock)))
 
 
+def test_a_stem_whose_padding_is_a_word():
+    stock, precision = nn.Conv2d(3, 4, 3, 2, "valid").double(), cpu_context("fp64").precision
+    prepare_convolutions(ours := frozen_copy(stock, precision), precision)
+    x = randn(2, 3, 8, 8).requires_grad_()
+    close(*(gradients(layer(x).sin().sum(), [x]) for layer in (ours, stock)))
+
+
+def test_batched_gradients_through_the_fused_layer():
+    model, x = frozen(network()), randn(2, 2, 3, 3).requires_grad_()
+    outputs, rows = (both_losses(model, x)[0], model(x)), randn(4, 2, 3)
+    close(*(torch.autograd.grad(y, x, rows, is_grads_batched=True) for y in outputs))
+
+
+def test_one_sample_whose_gradient_has_odd_strides():
+    x, rows = randn(1, 4, 1, 5).requires_grad_(), randn(5, 4, 1, 1, seed=1).transpose(0, 3)
+    layer = ref.trained(deepinv.SyncBatchNorm(4))
+    close(*(torch.autograd.grad(one(x), x, rows) for one in (layer, ref.primitive(layer))))
+
+
 def test_the_prepared_teacher_in_bf16():
     model = nn.Sequential(nn.Conv2d(3, 2, 3, 2), nn.BatchNorm2d(2), *network())
     model, precision = frozen(ref.trained(model)), cpu_context("bf16").precision
@@ -177,6 +196,18 @@ def test_the_compiled_teacher():
     model[0].stride = (2, 2)
     prepare_convolutions(model, cpu_context("fp64").precision)
     assert not compiled_step(model, randn(3, 2, 5, 5).requires_grad_()).failed
+
+
+@pytest.mark.skipif(shutil.which("g++") is None, reason="torch.compile needs a C++ compiler")
+def test_a_compiled_teacher_draws_as_the_plain_one():
+    model = frozen(ref.trained(Wired(lambda m, x: m.norm(x + torch.randn_like(x)))))
+    stats, x, outputs = BatchStatistics(model), randn(3, 2, 4, 4).requires_grad_(), []
+    for teacher in (model, compiled := Compiled(model, stats, cuda_graphs=False)):
+        torch.manual_seed(0)
+        with stats:
+            outputs.append(teacher(x))
+    assert not compiled.failed
+    close(*outputs)
 
 
 def test_a_teacher_that_cannot_be_compiled(capsys):

@@ -147,7 +147,12 @@ def test_a_sweep_under_torchrun(tmp_path):
 
 @pytest.mark.parametrize(
     ("typed", "made"),
-    [("sweep", "sweep/0 sweep/1"), ("s${seed}", "s4 s5"), ("'a,b'", "a,b/0 a,b/1")],
+    [
+        ("sweep", "sweep/0 sweep/1"),
+        ("s${seed}", "s4 s5"),
+        ("'a,b'", "a,b/0 a,b/1"),
+        ("${oc.env:HOME}/n", "n/0 n/1"),
+    ],
 )
 def test_the_folders_of_a_sweep(tmp_path, monkeypatch, capsys, typed, made):
     monkeypatch.chdir(tmp_path)
@@ -155,6 +160,25 @@ def test_the_folders_of_a_sweep(tmp_path, monkeypatch, capsys, typed, made):
         train("unused", *INVERT, "task.images=1", "seed=4,5", f"output_dir={typed}", "--multirun")
     assert [summary(tmp_path / name)["seed"] for name in made.split()] == [4, 5]
     assert capsys.readouterr().out.count("Already finished") == 2
+
+
+def test_the_printed_command_resumes_the_whole_sweep(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    sweep = ["output_dir=null", "--multirun", *QUICK, "seed=0,1", fault("SIGTERM", at=3)]
+    with pytest.raises(SystemExit, match="143"):
+        train("unused", *sweep)
+    train("unused", *shlex.split(re.findall("To resume: (.*)", capsys.readouterr().out)[0])[2:])
+    assert "Resuming after step 2" in capsys.readouterr().out
+    folders = sorted(path for path in (tmp_path / "outputs").iterdir() if path.is_dir())
+    assert [summary(folder)["seed"] for folder in folders] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["2024.10", "1_0", "007"])
+def test_a_folder_whose_name_looks_like_a_number(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    train("unused", "task=inspect", "task.batch_size=1000", f"output_dir={name}")
+    modes = {path.stat().st_mode for path in (tmp_path / name).iterdir() if path.is_file()}
+    assert len(modes) == 1
 
 
 def test_a_launch_has_its_own_name_and_its_restarts_find_it(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 import deepinv
 from deepinv.tangent_kernel import kernel, passes, rows
 from tests import reference
-from tests.networks import CASES, case, input_gradient, input_gradient_by_autograd, mlp
+from tests.networks import CASES, Net, case, input_gradient, input_gradient_by_autograd, mlp
 from tests.ranks import subgroups
 from tests.reference import close, randn, relative_error, trained
 
@@ -162,3 +162,29 @@ def test_bad_arguments():
         deepinv.ntk_vector_product(model, x, randn(5, 2))
     with pytest.raises(ValueError, match="no parameter that requires grad"):
         deepinv.ntk(model.requires_grad_(False), x)
+
+
+def _gradient_at_the_convolution(m, x):
+    with torch.enable_grad():
+        score = (m.norm(a := m.conv(x)).tanh() + a).square().sum()
+        return torch.autograd.grad(score, a, create_graph=True)[0].mean((2, 3))
+
+
+def _hooked_afterwards(m, x):
+    y = m.norm(a := m.conv(x))
+    if a.requires_grad:
+        a.register_hook(lambda gradient: 3 * gradient)
+    return y.tanh().mean((2, 3))
+
+
+def _rounded_unseen(m, x):
+    a = m.conv(x)
+    a.data = a.data.round()
+    return m.norm(a).tanh().mean((2, 3))
+
+
+@pytest.mark.parametrize("run", [_gradient_at_the_convolution, _hooked_afterwards, _rounded_unseen])
+def test_a_model_that_reaches_between_a_convolution_and_its_batchnorm(run):
+    model = trained(Net(run, conv=nn.Conv2d(2, 3, 2), norm=nn.BatchNorm2d(3))).eval()
+    x = randn(3, 2, 4, 4)
+    close(deepinv.ntk(model, x), reference.ntk(model, x))

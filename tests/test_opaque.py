@@ -231,3 +231,25 @@ def test_integer_inputs_and_pickling():
 def test_a_kernel_that_answers_wrongly(forward, backward, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jacrev(deepinv.opaque(forward, backward))(randn(3))
+
+
+def test_a_numpy_residual_in_a_buffer_that_the_kernel_reuses():
+    buffer = torch.zeros(3).numpy()
+
+    def forward(x):
+        buffer[:] = 2 * x.numpy()
+        return x * x, buffer
+
+    square = deepinv.opaque(forward, lambda g, x, slope: g * torch.tensor(slope), residuals=True)
+    x = torch.arange(6.0).view(2, 3)
+    close(grad(lambda x: vmap(square)(x).sum())(x), 2 * x)
+
+
+def test_a_kernel_that_gives_indices_under_a_jvp():
+    order, x = deepinv.opaque(torch.argsort, lambda g, x: (None,)), randn(5)
+    close(jvp(lambda x: x[order(x)], (x,), (x.cos(),))[1], x.cos()[x.argsort()])
+
+
+def test_the_older_vmap_is_refused():
+    with pytest.raises(RuntimeError, match="cannot take vectorize=True"):
+        torch.autograd.functional.jacobian(SQUARES["looped"], randn(3), vectorize=True)

@@ -16,6 +16,7 @@ from deepinv.distillation.pool import ReplayPool
 from deepinv.models import fashion
 from deepinv.run import checkpoint, folder, keeper
 from deepinv.runtime.draws import Draws
+from deepinv.runtime.precision import Descent
 from tests.faults import STUDENT
 from tests.jobs import INVERT, ROOT, SMALL, metrics, shared_figures, summary, train
 from tests.reference import close
@@ -52,10 +53,10 @@ def cut_off(path, overrides, saves):
     """Save at every point, and die where the save after ``saves`` was due. Says if it finished."""
     save, left = keeper.Keeper._save, iter(range(saves))
 
-    def dying(self, step):
+    def dying(self):
         if next(left, None) is None:
             raise Killed
-        return save(self, step)
+        return save(self)
 
     with (
         mock.patch.object(keeper, "_LONGEST_UNSAVED", -1),
@@ -198,6 +199,25 @@ def test_weights_that_changed_under_their_name(tmp_path, capsys):
     refuses(tmp_path / "run", capsys, "what model holds has changed", f"model.weights={path}")
 
 
+def test_targets_that_changed_under_their_name(tmp_path, idx_folder, capsys):
+    train(tmp_path / "seen", "task=inspect", f"task.data={idx_folder}")
+    setting = f"statistics.targets={(path := tmp_path / 'seen' / 'moments.safetensors')}"
+    cut_off(tmp_path / "run", [*DISTILL, setting], 2)
+    save_file({name: 2 * tensor for name, tensor in load_file(path).items()}, path)
+    refuses(tmp_path / "run", capsys, "what statistics.targets holds has changed", setting)
+
+
+def test_weights_that_the_last_step_breaks(tmp_path, idx_folder, capsys):
+    step = Descent.step
+    with (
+        mock.patch.object(Descent, "step", lambda self, loss: step(self, loss * torch.nan)),
+        pytest.raises(SystemExit, match="2"),
+    ):
+        train(tmp_path / "run", *settings_of("pretrain", idx_folder), "task.steps=1")
+    assert "weights not finite at step 1" in capsys.readouterr().err
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
 def test_two_jobs_cannot_write_one_folder(unfinished, capsys, monkeypatch):
     monkeypatch.setattr(folder, "_LOCK_PATIENCE", 0)
     with FileLock(unfinished / "checkpoint" / "lock"):
@@ -235,7 +255,10 @@ def test_a_full_disk(runs, unfinished, capsys, writes):
             raise OSError(errno.ENOSPC, "No space left on device")
         save_file(tensors, path, *more)
 
-    with mock.patch.object(checkpoint, "save_file", filling), pytest.raises(SystemExit, match="2"):
+    with (
+        mock.patch.object(checkpoint, "save_tensors", filling),
+        pytest.raises(SystemExit, match="2"),
+    ):
         train(unfinished, *DISTILL, "checkpoint_every=1")
     assert "No space left" in capsys.readouterr().err
     with (unfinished / "metrics.jsonl").open("a") as file:

@@ -14,7 +14,7 @@ from deepinv.synthesis import terms
 from deepinv.synthesis.generator import MetaWeights
 from deepinv.tasks.controls import Controls
 from tests import reference
-from tests.jobs import (
+from tests.jobs import cpu_context, (
     INVERT,
     SMALL,
     composed,
@@ -55,7 +55,7 @@ def test_the_papers_recipes_on_any_world_size(ranks, tmp_path, name):
 
 def test_meta_weights_move_towards_the_adapted_ones():
     weight = nn.Parameter(torch.zeros(3))
-    meta = MetaWeights([weight], lr=0.1)
+    meta = MetaWeights([weight], lr=0.1, precision=cpu_context().precision)
     weight.data, weight.grad = torch.tensor([2.0, -2.0, 2.0]), torch.tensor([0.0, 0.0, 5.0])
     meta.see_gradients()
     meta.learn_and_reset()

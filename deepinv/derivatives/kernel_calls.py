@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from deepinv.runtime.shared import is_batched
 
 _VALUES_AT_ONCE = 2**24
 
@@ -34,6 +37,10 @@ def is_differentiable(x: Any) -> bool:
 
 
 def _plain(x: Tensor) -> Tensor:
+    if is_batched(x):
+        raise RuntimeError(
+            "an opaque kernel cannot take vectorize=True or is_grads_batched=True. Use torch.func"
+        )
     return x.detach().contiguous()
 
 
@@ -75,7 +82,8 @@ class Call:
             raise TypeError("forward must return a tensor, or with residuals=True (output, *saved)")
         output, *saved = answer if self._kernel.residuals else [answer]
         output = _kept(output, None, "the output of forward")
-        saved = [x.detach().clone() if isinstance(x, Tensor) else x for x in saved]
+        saved = tree_map_only(Tensor, lambda x: x.detach().clone(), saved)
+        saved = tree_map_only(np.ndarray, np.copy, saved)
         self._runs.append(_Run(output.shape, output.dtype, output.device, saved))
         return output, len(self._runs) - 1
 

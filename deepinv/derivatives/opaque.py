@@ -113,6 +113,7 @@ class _Forward(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.call, *tensors = inputs
+        ctx.is_constant = not is_differentiable(output[0])
         ctx.save_for_backward(output[1], *tensors)
         ctx.save_for_forward(output[1], *tensors)
 
@@ -123,7 +124,9 @@ class _Forward(torch.autograd.Function):
         return None, *(next(rows)[0] if is_differentiable(x) else None for x in tensors)
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor, None]:
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor | None, None]:
+        if ctx.is_constant:
+            return None, None
         ticket, *tensors = ctx.saved_tensors
         # PyTorch turns forward mode off here, which would give an outer jvp zeros.
         with forward_ad._set_fwd_grad_enabled(True):

@@ -28,7 +28,9 @@ def noise_like(x: Tensor) -> Tensor:
 def agree(ours: Tensor, theirs: Tensor) -> bool:
     """Whether two results differ by no more than rounding. Values that are not finite pass."""
     gap, size = ((x.nan_to_num(0, 0, 0)).abs().amax() for x in (ours - theirs, theirs))
-    return bool(gap <= torch.finfo(ours.dtype).eps ** 0.6 * size)
+    # By default a GPU convolves float32 with the mantissa of float16.
+    dtype = torch.float16 if ours.is_cuda and ours.dtype == torch.float32 else ours.dtype
+    return bool(gap <= torch.finfo(dtype).eps ** 0.6 * size)
 
 
 def check_batch(x: Any, name: str) -> None:

@@ -43,7 +43,7 @@ class Board:
         self._store, self._size, self._roll_calls = store, size, 0
 
     def all_come(self, seconds: float) -> bool:
-        """Whether every rank makes this call within ``seconds``."""
+        """Whether every rank makes this call within ``seconds``, and none has given up."""
         self._roll_calls += 1
         key, deadline = f"roll/{self._roll_calls}", time.monotonic() + seconds
         with suppress(RuntimeError):
@@ -51,7 +51,7 @@ class Board:
             while count < self._size and time.monotonic() < deadline:
                 time.sleep(_POLL)
                 count = self._store.add(key, 0)
-            return count >= self._size
+            return count >= self._size and not self._store.check(["end"])
         return False
 
     def post(self, note: str) -> str:

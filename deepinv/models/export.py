@@ -1,5 +1,6 @@
 """Write a classifier as a ``torch.export`` program, which runs without deepinv."""
 
+from io import BytesIO
 from pathlib import Path
 
 import torch
@@ -13,7 +14,9 @@ def export_program(model: Classifier, path: Path, like: Classifier) -> None:
     model, like = (portable(one) for one in (model, like))
     images = torch.rand(3, *model.input_size, generator=torch.Generator().manual_seed(0))
     shapes = ({0: torch.export.Dim.DYNAMIC},)
-    torch.export.save(torch.export.export(model, (images,), dynamic_shapes=shapes), path)
+    buffer = BytesIO()  # PyTorch's own writer aborts the process on a full disk
+    torch.export.save(torch.export.export(model, (images,), dynamic_shapes=shapes), buffer)
+    path.write_bytes(buffer.getbuffer())
     reloaded = torch.export.load(path).module()
     for batch in (images, images[:1]):
         torch.testing.assert_close(reloaded(batch), like(batch), rtol=1e-4, atol=1e-4)

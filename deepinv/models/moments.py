@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from deepinv.errors import JobError, blaming
+from deepinv.runtime.tensor_files import save_tensors
 from deepinv.statistics.moments import Moments
 
 FILE = "moments.safetensors"
@@ -19,7 +20,7 @@ def save_moments(moments: Mapping[str, Moments], folder: Path) -> None:
         for field, value in one._asdict().items()
     }
     with blaming(f"cannot write {folder / FILE}"):
-        save_file(tensors, folder / FILE)
+        save_tensors(tensors, folder / FILE)
 
 
 def load_moments(path: Path) -> dict[str, Moments]:

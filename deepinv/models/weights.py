@@ -8,13 +8,13 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from deepinv.errors import JobError, blaming
 from deepinv.models.checkpoints import read_checkpoint
 from deepinv.pruning.plan import cut, plans_of
 from deepinv.runtime.modules import unwrap
+from deepinv.runtime.tensor_files import save_tensors
 
 _PLANS = "channel_plans"
 
@@ -24,7 +24,7 @@ def save_weights(network: nn.Module, path: Path) -> None:
     tensors = {k: v.cpu().clone(memory_format=torch.contiguous_format) for k, v in state.items()}
     plans = plans_of(network)
     with blaming(f"cannot write {path}"):
-        save_file(tensors, path, {_PLANS: json.dumps(plans)} if plans else None)
+        save_tensors(tensors, path, {_PLANS: json.dumps(plans)} if plans else None)
 
 
 def _cut_as_saved(network: nn.Module, path: Path) -> None:

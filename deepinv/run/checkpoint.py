@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from deepinv.errors import JobError, blaming
 from deepinv.run.files import replacing
 from deepinv.runtime.state import Block, State
+from deepinv.runtime.tensor_files import save_tensors
 
 VERSION = 1
 STATE = "state.safetensors"
@@ -80,10 +81,10 @@ class Checkpoint:
     def write(self, text: str, tensors: dict[str, Tensor], blocks: dict[str, Block]) -> None:
         for name in blocks.keys() - self._blocks:
             with replacing(self._block_path(name)) as draft:
-                save_file({"values": _plain(blocks[name].read())}, draft)
+                save_tensors({"values": _plain(blocks[name].read())}, draft)
         metadata = {"format_version": str(VERSION), "state": text, "blocks": json.dumps([*blocks])}
         with replacing(self._folder / STATE) as draft:
-            save_file(tensors, draft, metadata)
+            save_tensors(tensors, draft, metadata)
         self._blocks = set(blocks)
         needed = set(map(self._block_path, blocks))
         # safetensors makes temporary files of its own, which a killed job leaves behind.

@@ -2,19 +2,19 @@
 
 import hashlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
 
 from deepinv.distributed.collectives import collect_objects, largest, spread_object
 from deepinv.distributed.launch import World
-from deepinv.errors import JobError, blaming, warn
+from deepinv.errors import JobError, blaming
 from deepinv.run.checkpoint import Checkpoint, decode, encode
-from deepinv.run.losses import LossWatch
+from deepinv.run.losses import LossWatch, not_finite
 from deepinv.runtime.signals import Stopped, signals
 from deepinv.runtime.state import Own, State, Stateful
 
@@ -72,11 +72,14 @@ class Keeper:
         is_overdue = time.monotonic() - self._saved_at > _LONGEST_UNSAVED
         stop, is_overdue = largest([signals.received, is_overdue], self._world.host_group)  # type: ignore[assignment]
         if force or stop or is_overdue or (ends_step and step % self._every == 0):
-            is_saved = self._save(step)
+            is_saved = self._save()
+            if force and not is_saved:
+                raise not_finite(["weights"], step)
             if stop:
                 raise Stopped(stop, step if is_saved else None)
 
-    def _save(self, step: int) -> bool:
+    def _save(self) -> bool:
+        """Not if a weight is NaN. The next step's loss will then name the term."""
         self.losses.check()
         world, is_sound = self._world, True
         state = self._waiting | {name: part.state_dict() for name, part in self._parts.items()}
@@ -86,14 +89,13 @@ class Keeper:
         with world.together():
             if world.is_main:
                 state = tree_map_only(Own, lambda _: list(next(columns)), state)
-                text, tensors, blocks = encode(state)
-                if is_sound := not _has_nan(tensors):
-                    self._files.write(text, tensors, blocks)
-                else:
-                    warn(f"the state after step {step} holds NaN, so the last checkpoint stays")
+                if is_sound := not _has_nan(state):
+                    self._files.write(*encode(state))
         self._saved_at = time.monotonic()
-        return is_sound
+        return spread_object(is_sound, world.host_group)
 
 
-def _has_nan(tensors: Mapping[str, Tensor]) -> bool:
-    return any(tensor.isnan().any() for tensor in tensors.values())
+def _has_nan(state: State) -> bool:
+    """Among what an optimiser moves. A model's buffers may hold NaN on purpose."""
+    leaves = ((path[-1], x) for path, x in tree_flatten_with_path(state)[0] if torch.is_tensor(x))
+    return any(x.isnan().any() for last, x in leaves if getattr(last, "key", None) == "value")

@@ -16,7 +16,7 @@ def not_finite(names: list[str], step: int, control: str = "") -> JobError:
     where = f" of the {control} control" if control else ""
     return JobError(
         f"{', '.join(names)} not finite at step {step}{where}. Lower the learning rates, or use a "
-        "wider precision"
+        "wider precision, in a new output_dir"
     )
 
 

@@ -1,13 +1,9 @@
-"""The folder and the wandb group of a job, and the command that resumes it."""
+"""Names for a job's folder and for a sweep's wandb group."""
 
 import hashlib
 import os
-import re
 import secrets
-import shlex
 import socket
-import sys
-from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
@@ -31,20 +27,3 @@ def launch_name() -> str:
 def sweep_name(output_dir: str) -> str:
     """The wandb group of a sweep into ``output_dir``, the same on every start."""
     return f"{Path(output_dir).name}_{_digest(str(Path(output_dir).resolve()))}"
-
-
-def _override(folder: Path) -> str:
-    if re.fullmatch(r"[A-Za-z0-9_./-]+", text := str(folder)):
-        return f"output_dir={text}"
-    return "output_dir='{}'".format(text.replace("'", r"\'").replace("${", r"\${"))
-
-
-def resume_command(overrides: Sequence[str], folder: Path) -> str:
-    program = ["-m", "deepinv"]
-    if Path(sys.argv[0]).name not in ("__main__.py", "deepinv"):
-        program = [sys.argv[0]]
-    launcher = ["python"]
-    if ranks := os.environ.get("LOCAL_WORLD_SIZE"):
-        launcher = ["torchrun", f"--nproc_per_node={ranks}"]
-    kept = [word for word in overrides if not re.match(r"\+*output_dir=", word)]
-    return shlex.join([*launcher, *program, *kept, _override(folder.resolve())])

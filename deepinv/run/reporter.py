@@ -17,7 +17,7 @@ from torch import Tensor
 
 from deepinv.config import Config
 from deepinv.distributed.collectives import gather_objects
-from deepinv.errors import blaming
+from deepinv.errors import blaming, warn
 from deepinv.run.files import replacing
 from deepinv.run.folder import RunFolder
 from deepinv.run.keeper import Keeper
@@ -96,7 +96,7 @@ class Reporter:
         print(f"{self._config.task.name} on {where}, {context.precision.name}: {self.path}")
         if context.command is not None:
             print(f"To resume: {context.command}")
-        if self.done:
+        if self._earlier_seconds:
             print(f"Resuming after step {self.done} of {self._steps}.")
         sys.stdout.flush()
 
@@ -107,6 +107,7 @@ class Reporter:
         return {
             "done": self.done,
             "seconds": time.perf_counter() - self._started,
+            "precision": self._context.precision.name,
             "gaps": self._gaps,
             "gallery": self.gallery.state_dict() if self.gallery else None,
         }
@@ -114,6 +115,8 @@ class Reporter:
     def load_state_dict(self, state: State) -> None:
         self.done, self._earlier_seconds = state["done"], state["seconds"]
         self._gaps = state["gaps"]
+        if (now := self._context.precision.name) != state["precision"]:
+            warn(f"precision=auto was {state['precision']} so far, and is {now} on this hardware")
         self.gallery = state["gallery"] and Gallery.from_state(state["gallery"])
 
     def __exit__(

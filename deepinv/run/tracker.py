@@ -1,6 +1,7 @@
 """The job's one wandb run. It never prompts, and its failures never end the job."""
 
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -41,7 +42,8 @@ class Tracker:
                 except wandb.Error as error:
                     _warn(f"cannot go online, so the run is offline: {error}")
             self._run = self._run or wandb.init(mode="offline", **start)
-            offline = f"offline; upload with `wandb sync {Path(self._run.dir).parent}`"
+            segments = shlex.join(map(str, sorted(folder.glob(f"wandb/offline-run-*-{run_id}"))))
+            offline = f"offline; upload with `wandb sync {segments}`"
             self.location = offline if self._run.offline else self._run.url
 
     @contextmanager
@@ -50,7 +52,7 @@ class Tracker:
             yield
         except Exception as error:
             if not self._failed:
-                _warn(f"{error}. The job goes on, and metrics.jsonl holds every figure")
+                _warn(f"{error}. This does not stop the job, and metrics.jsonl holds every figure")
             self._failed = True
 
     def log(
@@ -75,6 +77,11 @@ class Tracker:
                 _log_artifacts(run, self._artifacts_from)
         with self._guarded():
             run.finish(exit_code=int(summary is None))
+        if self._failed:
+            with self._guarded():
+                import wandb
+
+                wandb.teardown()  # or it tries again at exit, with a traceback
 
 
 def _log_artifacts(run: Any, folder: Path) -> None:

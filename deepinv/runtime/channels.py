@@ -48,6 +48,8 @@ def fused_affine_backward(
     """Gradients for ``x`` (if there is a ``scale``), scale and shift. Not for differentiating."""
     if not x.numel():
         return torch.empty_like(x), torch.zeros_like(centre), torch.zeros_like(centre)
+    if len(x) == 1 and x.is_cpu:  # the kernel misreads some strides of axes of size 1
+        grad, x = (one.clone(memory_format=torch.contiguous_format) for one in (grad, x))
     ones, wanted = torch.ones_like(centre), [scale is not None, True, True]
     return torch.ops.aten.native_batch_norm_backward(
         grad, x, ones if scale is None else scale, centre, ones, centre, ones, False, 0.0, wanted

@@ -64,27 +64,28 @@ def shadow(model: nn.Module, weights: Mapping[int, Tensor]) -> nn.Module:
     ``weights`` replaces parameters, by their ``id``. ``torch.func.functional_call`` would put
     them into the model itself, where other threads see them.
     """
-    twins: dict[int, nn.Module] = {}
+    return _twin(model, weights, {})
 
-    def visit(module: nn.Module) -> nn.Module:
-        if "_orig_mod" in module._modules:
-            return visit(module.get_submodule("_orig_mod"))
-        if id(module) not in twins:
-            twin = twins[id(module)] = shallow_copy(module)
-            state = vars(twin)
-            state.update({k: weights[id(v)] for k, v in state.items() if id(v) in weights})
-            for key, value in vars(module).items():
-                if isinstance(value, MethodType) and value.__self__ is module:
-                    state[key] = MethodType(value.__func__, twin)
-            state["_parameters"] = {k: weights.get(id(v), v) for k, v in module._parameters.items()}
-            state.pop("_compiled_call_impl", None)
-            state["_modules"] = {
-                name: None if child is None else visit(child)
-                for name, child in module._modules.items()
-            }
-        return twins[id(module)]
 
-    return visit(model)
+def _twin(
+    module: nn.Module, weights: Mapping[int, Tensor], twins: dict[int, nn.Module]
+) -> nn.Module:
+    if "_orig_mod" in module._modules:
+        return _twin(module.get_submodule("_orig_mod"), weights, twins)
+    if id(module) not in twins:
+        twin = twins[id(module)] = shallow_copy(module)
+        state = vars(twin)
+        state.update({k: weights[id(v)] for k, v in state.items() if id(v) in weights})
+        for key, value in vars(module).items():
+            if isinstance(value, MethodType) and value.__self__ is module:
+                state[key] = MethodType(value.__func__, twin)
+        state["_parameters"] = {k: weights.get(id(v), v) for k, v in module._parameters.items()}
+        state.pop("_compiled_call_impl", None)
+        state["_modules"] = {
+            name: None if child is None else _twin(child, weights, twins)
+            for name, child in module._modules.items()
+        }
+    return twins[id(module)]
 
 
 def own_buffers(twin: nn.Module) -> nn.Module:

@@ -82,6 +82,11 @@ def needs_primitives(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() or is_transformed(*tensors)
 
 
+def is_batched(x: Tensor) -> bool:
+    """Whether ``x`` is a gradient under ``is_grads_batched``, which has a ``vmap`` of its own."""
+    return torch._C._functorch.is_legacy_batchedtensor(x)
+
+
 def in_func_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from deepinv.runtime import channels
 from deepinv.runtime.modules import has_hooks
 from deepinv.runtime.saving import in_checkpoint
-from deepinv.runtime.shared import is_transformed, needs_primitives
+from deepinv.runtime.shared import is_batched, is_transformed, needs_primitives
 from deepinv.statistics.moments import Moments, plain_moments, pull_back
 
 # These ask their input for its shape, and hand it to F.batch_norm.
@@ -37,7 +37,7 @@ class _Fused(torch.autograd.Function):
         x, mean = ctx.saved_tensors
         gradient = pull_back(x, mean, ctx.offset, *of_moments)
         scale = channels.per_channel(ctx.scale.to(x.dtype), x)
-        if needs_primitives(grad):
+        if needs_primitives(grad) or is_batched(grad):
             return gradient.addcmul(grad, scale), None
         return gradient.addcmul_(grad, scale), None
 

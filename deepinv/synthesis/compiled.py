@@ -45,7 +45,7 @@ class Compiled(nn.Module):
     def __init__(self, teacher: nn.Module, statistics: BatchStatistics, cuda_graphs: bool) -> None:
         super().__init__()
         self.teacher, self._statistics = teacher, statistics
-        self._mode = "reduce-overhead" if cuda_graphs else None
+        self._cuda_graphs = cuda_graphs
         self._graph: Any = None
         self._tried: set[torch.Size] = set()
         self.failed = False
@@ -53,8 +53,10 @@ class Compiled(nn.Module):
     def _run(self, images: Tensor) -> tuple[Tensor, Calls]:
         if self._graph is None:
             run = _measuring(self.teacher, self._statistics.layers)
-            self._graph = torch.compile(run, fullgraph=True, dynamic=False, mode=self._mode)
-        if self._mode is not None:
+            # A model that draws must draw as it does in the uncompiled pass over micro-batches.
+            options: Any = {"fallback_random": True, "triton.cudagraphs": self._cuda_graphs}
+            self._graph = torch.compile(run, fullgraph=True, dynamic=False, options=options)
+        if self._cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         with torch.compiler.set_stance("default"), torch._dynamo.config.patch(recompile_limit=64):
             return self._graph(images)

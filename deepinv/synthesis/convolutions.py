@@ -66,6 +66,7 @@ def prepare_convolutions(copy: nn.Module, precision: Precision) -> None:
             is_stem = (
                 layer.weight.is_cpu
                 and layer.in_channels <= 4
+                and not isinstance(layer.padding, str)
                 and layer.stride[0] == layer.stride[1] > 1
                 and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
             )

@@ -54,7 +54,7 @@ class Jacobian:
     def __init__(self, function: PerSample, x: Tensor, full: bool) -> None:
         self._function, self._full = function, full
         self._parameters = counted_parameters(function.model)
-        self._channels_last = True
+        self._channels_last = self._fold = True
         output, uses = self._traced(x[:1])
         others = parameters_in_graph(output, self._parameters) | uses.crossed
         sizes = [weight.nbytes for weight in self._parameters]
@@ -66,14 +66,19 @@ class Jacobian:
         self.row_bytes = sum(sizes)
 
     def _traced(self, x: Tensor) -> tuple[Tensor, Uses]:
-        """Channels-last, until the model fails on it, as one that calls ``view`` does."""
-        uses = Uses(self._parameters, self._channels_last)
+        """Channels-last and folded, until the model objects, as one that calls ``view`` does."""
+        uses = Uses(self._parameters, self._channels_last, self._fold)
         try:
-            return self._function(x, uses)[1], uses
+            output = self._function(x, uses)[1]
+            if not (uses.folded and uses.touches_graph):
+                return output, uses
         except RuntimeError:
-            if not self._channels_last:
+            if not (self._channels_last or self._fold):
                 raise
-        self._channels_last = False
+        if self._channels_last and not (uses.folded and uses.touches_graph):
+            self._channels_last = False
+        else:
+            self._fold = False
         return self._traced(x)
 
     def rows(self, x: Tensor, outputs: range) -> Rows:

@@ -30,6 +30,11 @@ _LAYERS: dict[Callable[..., Any], tuple[tuple[str, ...], int]] = {
     F.layer_norm: (("input", "normalized_shape", "weight", "bias", "eps"), -1),
     F.rms_norm: (("input", "normalized_shape", "weight", "eps"), -1),
 }
+_ON_THE_GRAPH = (
+    *(torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook),
+    *(Tensor.data.__get__, Tensor.data.__set__, Tensor.grad_fn.__get__, Tensor.detach_),  # type: ignore
+    *(Tensor.numpy, Tensor.data_ptr),  # which also allow writes that no version counts
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +102,15 @@ class Uses(TorchFunctionMode):
 
     A parameter that is still in the output's graph afterwards has some other use as well. So has
     one in ``crossed``, through whose layer the block itself took a gradient.
+
+    ``fold`` recomputes a convolution together with its BatchNorm. That is right only for a model
+    that never ``touches_graph``.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], channels_last: bool = False) -> None:
+    def __init__(self, parameters: Sequence[Tensor], channels_last: bool, fold: bool) -> None:
         super().__init__()
-        self._channels_last = channels_last
+        self._channels_last, self._fold = channels_last, fold
+        self.folded = self.touches_graph = False
         self._last: _Convolution | None = None
         self._indices = {id(weight): index for index, weight in enumerate(parameters)}
         self.found: list[Use] = []
@@ -118,6 +127,7 @@ class Uses(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        self.touches_graph |= func in _ON_THE_GRAPH
         if func in _LAYERS and torch.is_grad_enabled() and not in_checkpoint():
             arguments = dict(zip(_LAYERS[func][0], args, strict=False)) | kwargs
             if (output := self._record(func, arguments)) is not None:
@@ -146,6 +156,7 @@ class Uses(TorchFunctionMode):
         last, scale = self._last, None
         if func is F.batch_norm and not arguments.get("training") and last and last.gave(x):
             output, scale = _folded(last, arguments)
+            self.folded = True
         else:
             output = func(**arguments)
         # Writing to a view in place would take its node out of the graph.
@@ -157,7 +168,7 @@ class Uses(TorchFunctionMode):
         uses = [Use(*places, kept, geometry, axis, width, output.shape, edge)]
         if last and scale is not None:
             uses.append(replace(last.use, edge=edge, scale=scale.detach()))
-        if geometry and geometry.kernel:
+        if self._fold and geometry and geometry.kernel:
             versions = x._version, output._version
             self._last = _Convolution(uses[0], func, arguments, output, versions)
         self.found += uses

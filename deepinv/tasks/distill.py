@@ -25,7 +25,7 @@ from deepinv.runtime.modules import frozen
 from deepinv.tasks.controls import Controls
 from deepinv.tasks.images import example_images
 from deepinv.tasks.lessons import Lessons
-from deepinv.tasks.models import build_model, weights_of
+from deepinv.tasks.models import build_model, inputs_of
 from deepinv.tasks.supplies import StoredSupply, Supply, SyntheticSupply, folder_supply
 
 
@@ -87,9 +87,13 @@ def distil(teacher: Classifier, student: Classifier, config: Config, context: Co
                 gallery = supply.gallery() if world.is_main else None
             reporter.log(step, figures, gallery)
 
-    inputs = {"model": weights_of(teacher)}
+    inputs = inputs_of(config, model=teacher, student=untrained if config.student.weights else None)
+    if isinstance(real := controls.reruns.get("real"), StoredSupply):
+        inputs["task.data" if task.data else "eval.data"] = fingerprint(real.data)
     if isinstance(supply, StoredSupply):
-        inputs["task.data" if controls.own else "synthesis.data"] = fingerprint(supply.data)
+        inputs["task.data" if controls.own is not None else "synthesis.data"] = fingerprint(
+            supply.data
+        )
     reporter = Reporter(config, context, task.steps, task.batch_size, inputs)
     with frozen(teacher), closing(supply), reporter:
         lessons.give(student, supply, reporter, watch)

@@ -13,7 +13,7 @@ from deepinv.runtime.context import Context
 from deepinv.runtime.signals import signals
 from deepinv.tasks.images import evaluation_folder, noise_images, read_images
 from deepinv.tasks.measuring import Assessment
-from deepinv.tasks.models import build_model, statistics_targets, weights_of
+from deepinv.tasks.models import build_model, inputs_of, statistics_targets
 from deepinv.tasks.supplies import seen_gallery
 
 
@@ -43,7 +43,7 @@ def run(config: Config, context: Context) -> None:
     noise.add(images, torch.full([len(images)], -1))
 
     steps = math.ceil(count / task.batch_size)
-    inputs = {"model": weights_of(model), key: fingerprint(data)}
+    inputs = inputs_of(config, model=model) | {key: fingerprint(data)}
     with Reporter(config, context, steps, count / steps, inputs) as reporter:
         reporter.keeper.track("assessment", ours)
         with signals.deferred(), sized_by("task.micro_batch"):

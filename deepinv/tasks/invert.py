@@ -12,7 +12,7 @@ from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
 from deepinv.tasks.images import check_channels, evaluation_images
 from deepinv.tasks.making import Inversion
-from deepinv.tasks.models import build_model, build_verifier, weights_of
+from deepinv.tasks.models import build_model, build_verifier, inputs_of
 
 
 def run(config: Config, context: Context) -> None:
@@ -30,7 +30,8 @@ def run(config: Config, context: Context) -> None:
             if world.is_main:
                 write_images(reporter.path / "images", pixels, labels, start, model.classes)
 
-    each, inputs = task.images * task.steps / making.steps, {"model": weights_of(model)}
+    each = task.images * task.steps / making.steps
+    inputs = inputs_of(config, model=model, verifier=verifier, student=making.student)
     with Reporter(config, context, making.steps, each, inputs) as reporter:
         making.make(reporter, store)
         sets = {"synthetic": making.ours.figures(), "noise": making.noise.figures()}

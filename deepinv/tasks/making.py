@@ -68,7 +68,7 @@ class Inversion:
             targets = statistics_targets(config, model)
             self._plan = Batches(task, model.classes, context)
             check_checkpoint_size(task, options, model, context)
-            student = _student(options, config, model, context)
+            self.student = student = _student(options, config, model, context)
         self._synthesis = build_synthesis(
             model,
             task,

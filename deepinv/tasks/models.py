@@ -138,8 +138,17 @@ def build_verifier(
     return model.eval()
 
 
-def weights_of(model: Classifier) -> list[torch.Tensor]:
-    return [*model.parameters(), *model.buffers()]
+def inputs_of(
+    settings: config.Config, **models: Classifier | None
+) -> dict[str, list[torch.Tensor]]:
+    """By setting, the tensors that must not change before a job resumes."""
+    inputs: dict[str, list[torch.Tensor]] = {
+        role: [*one.parameters(), *one.buffers()] for role, one in models.items() if one is not None
+    }
+    if (path := settings.statistics.targets) is not None:
+        moments = sorted(load_moments(path).items())
+        inputs["statistics.targets"] = [x for _, one in moments for x in (one.mean, one.var)]
+    return inputs
 
 
 def statistics_targets(settings: config.Config, model: Classifier) -> dict[str, Moments]:

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from deepinv.config import Config, Ntk, defaults_of
@@ -21,11 +20,12 @@ from deepinv.run.reporter import Reporter
 from deepinv.runtime.context import Context
 from deepinv.runtime.signals import signals
 from deepinv.runtime.state import State
+from deepinv.runtime.tensor_files import save_tensors
 from deepinv.tangent_kernel.figures import alignment, centred, trace_of
 from deepinv.tangent_kernel.kernel import ntk
 from deepinv.tasks.batches import class_index
 from deepinv.tasks.images import evaluation_folder, read_images
-from deepinv.tasks.models import build_model, weights_of
+from deepinv.tasks.models import build_model, inputs_of
 from deepinv.tasks.supplies import seen_gallery
 
 _MOST_VALUES = 2**31
@@ -92,7 +92,7 @@ def _evenly_spaced(data: Images, most: int) -> list[int]:
 def _save(tensors: Mapping[str, Tensor], files: Sequence[Path], path: Path) -> None:
     metadata = {"files": json.dumps([str(file) for file in files])}
     with blaming(f"cannot write {path}"):
-        save_file({k: v.cpu().contiguous() for k, v in tensors.items()}, path, metadata)
+        save_tensors({k: v.cpu().contiguous() for k, v in tensors.items()}, path, metadata)
 
 
 def run(config: Config, context: Context) -> None:
@@ -103,7 +103,7 @@ def run(config: Config, context: Context) -> None:
         raise JobError("task=ntk needs a folder of images as task.data")
 
     def kernel_of(model: Classifier, x: Tensor, chosen: Sequence[int], sync: bool) -> Tensor:
-        with context.precision.autocast(), sized_by("task.micro_batch or task.images"):
+        with context.precision.autocast(), sized_by("task.micro_batch"):
             options = {"kind": task.kind, "chunk_size": task.micro_batch}
             return ntk(_Logits(model, chosen), x, **options, sync=sync)  # type: ignore[arg-type]
 
@@ -123,7 +123,7 @@ def run(config: Config, context: Context) -> None:
     spans = even_spans(len(logits), 1 if task.kind == "full" else _MOST_STEPS)
     work = [(role, span) for role in models for span in spans]
     kernels = _Kernels()
-    inputs = {role: weights_of(one) for role, one in models.items()} | {key: [images]}
+    inputs = inputs_of(config, **models) | {key: [images]}
     with Reporter(config, context, len(work), len(indices) / len(spans), inputs) as reporter:
         reporter.keeper.track("kernels", kernels)
         with signals.deferred():

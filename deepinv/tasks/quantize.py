@@ -22,7 +22,7 @@ from deepinv.synthesis.schedule import Tick
 from deepinv.tasks.controls import Controls
 from deepinv.tasks.images import example_images
 from deepinv.tasks.making import Inversion
-from deepinv.tasks.models import build_model, weights_of
+from deepinv.tasks.models import build_model, inputs_of
 from deepinv.tasks.supplies import StoredSupply, Supply, folder_supply, views_of
 
 _RANGE_IMAGES = 256
@@ -90,7 +90,8 @@ def run(config: Config, context: Context) -> None:
         quantizer = Quantizer(model, task, context)
     last = 1 + (making.steps if making else 0)
 
-    each, inputs = min(task.batch_size, task.images), {"model": weights_of(model)}
+    each = min(task.batch_size, task.images)
+    inputs = inputs_of(config, model=model, student=making.student if making else None)
     with Reporter(config, context, last, each, inputs) as reporter:
         gaps = None
         if making is not None:

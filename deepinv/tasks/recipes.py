@@ -127,7 +127,8 @@ def build_synthesis(
     rival = None if student is None else AnySize(student, schedule.size)
     terms = built_in_terms(options.terms, teacher, rival) | own
     priors = built_in_priors(options.terms, model)
-    if _compiles(compile, task, options, schedule, context):
+    # A user's term may differentiate the logits, which a compiled graph does not allow.
+    if not (own and compile == "auto") and _compiles(compile, task, options, schedule, context):
         teacher = Compiled(teacher, recorder, cuda_graphs=compile == "cuda_graphs")
     objective = Objective(teacher, recorder, weight, context, terms, priors, task.micro_batch)
     history = Tally(model.network, group, targets, statistics.carry) if statistics.carry else None
