@@ -14,7 +14,7 @@ from deepinv.synthesis import terms
 from deepinv.synthesis.generator import MetaWeights
 from deepinv.tasks.controls import Controls
 from tests import reference
-from tests.jobs import cpu_context, (
+from tests.jobs import (
     INVERT,
     SMALL,
     composed,
