@@ -1,29 +1,65 @@
-"""Invert on one rank and on two, with one thread each, taking turns.
+"""Time a step of inversion on one rank and on two, with one thread each, taking turns.
 
-python scripts/compare_ranks.py FOLDER model=timm model.name=resnet50.a1_in1k
+    python scripts/compare_ranks.py model=timm model.name=resnet50.a1_in1k
+
+The control is two separate processes with half the batch each: what the machine itself allows.
 """
 
+import multiprocessing
 import os
 import sys
-from pathlib import Path
-from statistics import median
+from collections.abc import Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 
-from benchmarking import job, seconds_per_step
+import torch
+import torch.distributed as dist
+from benchmark import Step, prepare
+from timing import interleaved
 
-FULL_SIZE = ["synthesis.stages=[[1.0,1.0]]", "task.images=16", "task.batch_size=16"]
+from deepinv.runtime.precision import fastest_format
+
+BATCH, ROUNDS = 16, 41
+_CPU = torch.device("cpu")
+_open = ExitStack()
+_steps: list[Step] = []
+
+
+def _start(overrides: list[str], batch: int, environment: dict[str, str]) -> None:
+    os.environ.update(environment)
+    _steps.append(prepare("**synthesis step**", fastest_format(_CPU), overrides, batch, _open))
+
+
+def _step() -> None:
+    _steps[0]()
+
+
+def _all_step(workers: Sequence[Executor]) -> None:
+    for step in [worker.submit(_step) for worker in workers]:
+        step.result()
 
 
 def main() -> None:
-    folder, overrides = Path(sys.argv[1]), sys.argv[2:]
-    os.environ["OMP_NUM_THREADS"] = "1"
-    settings = ["task=invert", *FULL_SIZE, "task.steps=12", "log_every=1", *overrides]
-    times: dict[int, list[float]] = {1: [], 2: []}
-    for turn in range(3):
-        for ranks, own in times.items():
-            own.append(seconds_per_step(job(folder / f"{turn}-{ranks}", *settings, ranks=ranks)))
-    for ranks, own in times.items():
-        spread = ", ".join(f"{1000 * one:,.0f}" for one in own)
-        print(f"| {ranks} | {spread} | {median(times[1]) / median(own):.2f} |")
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    launch["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # the store is here, as it is in torchrun
+    contenders: dict[str, list[tuple[int, dict[str, str]]]] = {
+        "one rank": [(BATCH, {})],
+        "two ranks": [(BATCH, launch | {"RANK": rank}) for rank in "01"],
+        "control: two separate processes": [(BATCH // 2, {})] * 2,
+    }
+    spawn, steps = multiprocessing.get_context("spawn"), {}
+    with ExitStack() as stack:
+        for name, parts in contenders.items():
+            pools = [ProcessPoolExecutor(1, spawn, _start, (sys.argv[1:], *one)) for one in parts]
+            steps[name] = partial(_all_step, [stack.enter_context(pool) for pool in pools])
+        costs = interleaved(steps, ROUNDS, _CPU)
+    print("| one thread each | ms | times faster |\n| --- | --- | --- |")
+    for name, (seconds, spread, _) in costs.items():
+        ratio = costs["one rank"].seconds / seconds
+        print(f"| {name} | {1000 * seconds:,.0f} ± {1000 * spread:,.0f} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":
