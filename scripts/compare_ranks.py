@@ -5,39 +5,25 @@
 The control is two separate processes with half the batch each: what the machine itself allows.
 """
 
-import multiprocessing
 import os
 import sys
-from collections.abc import Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from benchmark import Step, prepare
-from timing import interleaved
+from timing import call_together, interleaved, worker
 
 from deepinv.runtime.precision import fastest_format
 
 BATCH, ROUNDS = 16, 41
 _CPU = torch.device("cpu")
-_open = ExitStack()
-_steps: list[Step] = []
 
 
-def _start(overrides: list[str], batch: int, environment: dict[str, str]) -> None:
+def _make(overrides: list[str], batch: int, environment: dict[str, str], stack: ExitStack) -> Step:
     os.environ.update(environment)
-    _steps.append(prepare("**synthesis step**", fastest_format(_CPU), overrides, batch, _open))
-
-
-def _step() -> None:
-    _steps[0]()
-
-
-def _all_step(workers: Sequence[Executor]) -> None:
-    for step in [worker.submit(_step) for worker in workers]:
-        step.result()
+    return prepare("**synthesis step**", fastest_format(_CPU), overrides, batch, stack)
 
 
 def main() -> None:
@@ -50,11 +36,13 @@ def main() -> None:
         "two ranks": [(BATCH, launch | {"RANK": rank}) for rank in "01"],
         "control: two separate processes": [(BATCH // 2, {})] * 2,
     }
-    spawn, steps = multiprocessing.get_context("spawn"), {}
+    steps = {}
     with ExitStack() as stack:
         for name, parts in contenders.items():
-            pools = [ProcessPoolExecutor(1, spawn, _start, (sys.argv[1:], *one)) for one in parts]
-            steps[name] = partial(_all_step, [stack.enter_context(pool) for pool in pools])
+            pools = [
+                stack.enter_context(worker(partial(_make, sys.argv[1:], *one))) for one in parts
+            ]
+            steps[name] = partial(call_together, pools, _CPU)
         costs = interleaved(steps, ROUNDS, _CPU)
     print("| one thread each | ms | times faster |\n| --- | --- | --- |")
     for name, (seconds, spread, _) in costs.items():

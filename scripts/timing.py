@@ -94,16 +94,23 @@ def _measure(gauge: Gauge, device: torch.device) -> float:
     return gauge(_prepared[0], device)
 
 
+def worker(maker: Maker) -> ProcessPoolExecutor:
+    """A new process, which makes one function and keeps it."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare, (maker,))
+
+
+def call_together(workers: Collection[ProcessPoolExecutor], device: torch.device) -> None:
+    """Start every worker's function, and wait for the last."""
+    for call in [one.submit(_measure, _seconds, device) for one in workers]:
+        call.result()
+
+
 def interleaved_apart(
     makers: Mapping[Key, Maker], rounds: int, device: torch.device
 ) -> dict[Key, Cost]:
     """As ``interleaved``, with a process for each, so that none inherits another's heap."""
     with ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        workers = {
-            name: stack.enter_context(ProcessPoolExecutor(1, spawn, _prepare, (maker,)))
-            for name, maker in makers.items()
-        }
+        workers = {name: stack.enter_context(worker(maker)) for name, maker in makers.items()}
         return _in_turns(
             lambda name, gauge: workers[name].submit(_measure, gauge, device).result(),
             makers,
