@@ -51,7 +51,7 @@ jvp:
 eval:
   data: null # class folders of images, or t10k IDX files. null: for model=fashion, bundled ones
   every: 500 # training steps between scores and image grids
-  batch_size: 250 # per rank
+  batch_size: 64 # per rank
 
 wandb:
   mode: auto # auto: WANDB_MODE if set, else online when logged in. Or online, offline, disabled
