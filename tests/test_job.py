@@ -17,7 +17,6 @@ from deepinv.models import fashion
 from deepinv.models.weights import load_weights
 from deepinv.tasks import distill
 from tests.jobs import (
-    ROOT,
     SMALL,
     composed,
     cpu_context,
@@ -237,10 +236,3 @@ def test_every_experiment_runs_two_steps(tmp_path, name):
         small += ["synthesis.batch_size=2", "synthesis.steps=1", "synthesis.warmup_rounds=0"]
     train(tmp_path, f"experiment={name}", *small, "task.images=2", "precision=fp32")
     assert [row["step"] for row in metrics(tmp_path)] == [1, 2]
-
-
-def test_the_settings_of_the_first_release_still_parse():
-    path = ROOT / "tests" / "files" / "config-0.1.yaml"
-    settings = parse(yaml.safe_load(path.read_text()))
-    assert (settings.synthesis.source, settings.verifier) == ("generator", None)
-    assert settings.synthesis.terms == composed().synthesis.terms

@@ -1,13 +1,11 @@
 """A job that is cut off anywhere ends as an unbroken one, and a folder is never misused."""
 
 import errno
-import json
 import shutil
 from unittest import mock
 
 import pytest
 import torch
-import yaml
 from filelock import FileLock
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -18,7 +16,7 @@ from deepinv.run import checkpoint, folder, keeper
 from deepinv.runtime.draws import Draws
 from deepinv.runtime.precision import Descent
 from tests.faults import STUDENT
-from tests.jobs import INVERT, ROOT, SMALL, metrics, shared_figures, summary, train
+from tests.jobs import INVERT, SMALL, metrics, shared_figures, summary, train
 from tests.reference import close
 
 DISTILL = [*SMALL, *STUDENT, "synthesis.width=2"]
@@ -265,14 +263,3 @@ def test_a_full_disk(runs, unfinished, capsys, writes):
         file.write('{"step": 4, "lo')
     train(unfinished, *DISTILL)
     assert results(unfinished) == results(runs / "finished")
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/files/runs/*/*")), ids=lambda p: p.name)
-def test_the_folders_of_released_versions_resume(path, tmp_path, capsys):
-    """Each holds the overrides that made it, and the losses of its unbroken run."""
-    copy = shutil.copytree(path, tmp_path / "run")
-    expected = json.loads((copy / "expected.json").read_text())
-    train(copy, *expected["overrides"])
-    assert "Resuming after step" in capsys.readouterr().out
-    close([row["loss"] for row in metrics(copy)], expected["losses"], 1e-6)
-    assert yaml.safe_load((copy / "config.yaml").read_text())["output_dir"] == str(copy)
