@@ -1,4 +1,4 @@
-# Every key is checked against deepinv/config.py before any work starts.
+# Every key is checked against deepinv/app/config.py before any work starts.
 defaults:
   - _self_
   - synthesis: generator

@@ -1,11 +1,13 @@
-"""Model inversion, feature statistics and forward-mode derivatives, on any number of devices."""
+"""Invert, quantize, prune and distil a vision model without its data, on any number of devices."""
 
+from deepinv.api.distillation import distill, prune
+from deepinv.api.inversion import invert
+from deepinv.api.quantization import quantize
 from deepinv.derivatives.forward import jvp
 from deepinv.derivatives.jacobians import jacobian
 from deepinv.derivatives.opaque import opaque
 from deepinv.derivatives.penalty import jvp_penalty
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
-from deepinv.inversion import invert
 from deepinv.models.weights import load_pruned
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.recorder import FeatureStatistics
@@ -18,6 +20,7 @@ __all__ = [
     "Moments",
     "SyncBatchNorm",
     "convert_sync_batchnorm",
+    "distill",
     "invert",
     "jacobian",
     "jvp",
@@ -26,4 +29,6 @@ __all__ = [
     "ntk",
     "ntk_vector_product",
     "opaque",
+    "prune",
+    "quantize",
 ]

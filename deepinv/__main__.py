@@ -1,6 +1,6 @@
 """``python -m deepinv`` and ``torchrun -m deepinv``."""
 
-from deepinv.cli import main
+from deepinv.app.cli import main
 
 if __name__ == "__main__":
     main()

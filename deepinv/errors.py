@@ -1,13 +1,32 @@
-"""What the command line shows without a traceback: one exception, and warnings."""
+"""Errors and warnings for users, and the names by which they call a setting."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+_setting_names: ContextVar[Mapping[str, str]] = ContextVar("setting_names")
+_warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 
-class JobError(Exception):
-    """A fault that the user can mend. The message names its cause."""
+class UserError(ValueError):
+    """A fault that the user can mend. The command line shows its message with no traceback."""
+
+
+def setting(argument: str) -> str:
+    """The name of a Python ``argument`` in a message: itself, or the key that the user typed."""
+    return _setting_names.get({}).get(argument, argument)
+
+
+@contextmanager
+def settings_named(names: Mapping[str, str]) -> Iterator[None]:
+    """In this block, messages call the arguments in ``names`` by their values."""
+    token = _setting_names.set({**_setting_names.get({}), **names})
+    try:
+        yield
+    finally:
+        _setting_names.reset(token)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -20,28 +39,43 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def sized_by(setting: str) -> Iterator[None]:
+def oom_hint(name: str) -> Iterator[None]:
     """Name the setting to lower if memory runs out in this block. The innermost block wins."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        vars(error).setdefault("setting_to_lower", setting)
+        vars(error).setdefault("setting_to_lower", name)
         raise
 
 
 @contextmanager
-def blaming(setting: str) -> Iterator[None]:
-    """Turn whatever a user's model or its library raises into a ``JobError`` about ``setting``."""
+def error_context(subject: str) -> Iterator[None]:
+    """Turn whatever a user's model or its library raises into a ``UserError`` about ``subject``."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        kind = "" if isinstance(error, JobError) else f"{type(error).__name__}: "
-        raise JobError(f"{setting}: {kind}{' '.join(str(error).split())}") from error
+        kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+        raise UserError(f"{subject}: {kind}{' '.join(str(error).split())}") from error
 
 
 def warn(message: str) -> None:
-    """One line on standard error, from the first rank alone."""
+    """Print one line on standard error, from the first rank alone, and keep it for the summary."""
+    _warnings.get([]).append(message)
     if os.environ.get("RANK", "0") == "0":
         print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[None]:
+    """Keep the warnings of this block. Inside another such block, it adds to that one's."""
+    token = _warnings.set(_warnings.get([]))
+    try:
+        yield
+    finally:
+        _warnings.reset(token)
+
+
+def collected_warnings() -> list[str]:
+    return list(dict.fromkeys(_warnings.get([])))

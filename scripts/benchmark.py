@@ -17,15 +17,16 @@ from timing import Cost, interleaved, interleaved_apart
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv import FeatureStatistics, config, convert_sync_batchnorm, jvp_penalty
+from deepinv import FeatureStatistics, convert_sync_batchnorm, jvp_penalty
+from deepinv.app import config
+from deepinv.app.model_builders import build_model
+from deepinv.core.allocator import retain_freed_memory
+from deepinv.core.context import Context
+from deepinv.core.precision import Precision, fastest_format
 from deepinv.models import fashion
-from deepinv.models.classifier import Classifier
-from deepinv.runtime.context import Context
-from deepinv.runtime.memory import keeping_memory
-from deepinv.runtime.precision import Precision, fastest_format
-from deepinv.synthesis.schedule import Tick
-from deepinv.tasks.models import build_model
-from deepinv.tasks.recipes import build_synthesis
+from deepinv.models.image_model import ImageModel
+from deepinv.synthesis.builder import build_optimizer
+from deepinv.synthesis.schedule import StepInfo
 
 Step = Callable[[], object]
 MODELS = [
@@ -36,7 +37,7 @@ MODELS = [
 ]
 
 
-def published(model: Classifier, settings: config.Config, context: Context, batch: int) -> Step:
+def published(model: ImageModel, settings: config.Config, context: Context, batch: int) -> Step:
     """Each hook permutes, copies and takes ``var``. The weights are not frozen, and all is NCHW."""
     network, gaps = model.network.to(memory_format=torch.contiguous_format), []  # type: ignore[call-overload]
 
@@ -50,23 +51,23 @@ def published(model: Classifier, settings: config.Config, context: Context, batc
             layer.register_forward_hook(hook)
     images = context.precision.place(torch.randn(batch, *model.input_size)).requires_grad_()
     labels = torch.arange(batch, device=images.device) % len(model.classes)
-    optimiser = torch.optim.Adam([images], 0.25, (0.5, 0.9))
+    inner = torch.optim.Adam([images], 0.25, (0.5, 0.9))
 
     def step() -> None:
-        optimiser.zero_grad()
+        inner.zero_grad()
         network.zero_grad()
         x = images.roll((3, 5), (2, 3))
         with context.precision.autocast():
             loss = F.cross_entropy(network(x), labels) + 0.01 * sum(gaps)
         gaps.clear()
         (loss + 1e-4 * (x.diff(dim=2).norm() + x.diff(dim=3).norm()) + 1e-5 * x.norm()).backward()
-        optimiser.step()
+        inner.step()
 
     return step
 
 
 def bare(
-    model: Classifier, settings: config.Config, context: Context, batch: int, record: bool = False
+    model: ImageModel, settings: config.Config, context: Context, batch: int, record: bool = False
 ) -> Step:
     """Forward and input gradient of the frozen, channels-last network, and nothing else."""
     network = model.network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -85,16 +86,13 @@ def bare(
     return step
 
 
-def synthesis(model: Classifier, settings: config.Config, context: Context, batch: int) -> Step:
+def synthesis(model: ImageModel, settings: config.Config, context: Context, batch: int) -> Step:
     """A step of ``task=invert`` at full size: rendering, views, all terms and the update."""
-    task, options = settings.task, settings.synthesis
-    assert isinstance(task, config.Invert) and isinstance(options, config.Synthesis)
-    loop = build_synthesis(
-        model, task, options, settings.statistics, context, targets={}, compile=settings.compile
-    )
+    assert isinstance(settings.task, config.InvertConfig)
+    loop = build_optimizer(model, settings.task, settings, context, {})
     labels = torch.arange(batch) % len(model.classes)
     loop.begin(0, batch)
-    return partial(loop.step, 0, labels, Tick(250, 500, range(500), model.input_size[1:]))
+    return partial(loop.step, 0, labels, StepInfo(250, 500, range(500), model.input_size[1:]))
 
 
 # The label of each row, its step, and whether it has deepinv's setting of the C allocator.
@@ -111,14 +109,14 @@ def prepare(name: str, precision: str, overrides: list[str], batch: int, stack: 
     build, keeps = CONTENDERS[name]
     sizes = [f"task.batch_size={batch}", f"task.images={batch}"]
     settings, context = stack.enter_context(composed("task=invert", *sizes, *overrides))
-    context = Context(context.world, Precision(precision, context.world.device), context.draws)
-    model = build_model("model", settings.model, context)
+    context = Context(context.world, Precision(precision, context.world.device), context.rng)
+    model = build_model(settings.model, context)
     if not (settings.model.pretrained or settings.model.weights):
         with torch.no_grad():  # gives it statistics to match
             model.train()(context.precision.place(torch.rand(batch, *model.input_size)))
     step = build(model.eval(), settings, context, batch)
     if keeps:
-        stack.enter_context(keeping_memory())
+        stack.enter_context(retain_freed_memory())
     return step
 
 
@@ -153,7 +151,7 @@ def student_rows(rounds: int, device: torch.device) -> list[str]:
         "plain": lambda: student(images).square().mean().backward(),
         "with the Jacobian norm": regularised,
     }
-    with keeping_memory():
+    with retain_freed_memory():
         costs = interleaved(steps, 30 * rounds, device)
     return [
         "| student step | ms | peak MB | times a plain step |",

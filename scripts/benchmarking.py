@@ -14,13 +14,14 @@ import hydra
 import yaml
 from omegaconf import OmegaConf
 
-from deepinv.config import Config, config_folder, parse
+from deepinv.app.config import Config, parse, with_eval_data
+from deepinv.app.model_builders import build_model
+from deepinv.core.context import Context
+from deepinv.core.precision import Precision
+from deepinv.core.rng import RngKey
+from deepinv.defaults import conf_folder
 from deepinv.distributed.launch import join
-from deepinv.models.classifier import Classifier
-from deepinv.runtime.context import Context
-from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Precision
-from deepinv.tasks.models import build_model
+from deepinv.models.image_model import ImageModel
 
 _LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
@@ -54,17 +55,17 @@ def seconds_per_step(run: dict[str, Any]) -> float:
 
 
 @contextmanager
-def opened(folder: Path) -> Iterator[tuple[Config, Classifier, Context]]:
+def opened(folder: Path) -> Iterator[tuple[Config, ImageModel, Context]]:
     """The settings and model of a job that this process has just run."""
     config = parse(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
     with _context(config) as context:
-        yield config, build_model("model", config.model, context).eval(), context
+        yield with_eval_data(config), build_model(config.model, context).eval(), context
 
 
 @contextmanager
 def composed(*overrides: str) -> Iterator[tuple[Config, Context]]:
     """The settings that a command line gives."""
-    with hydra.initialize_config_dir(str(config_folder()), version_base="1.3"):
+    with hydra.initialize_config_dir(str(conf_folder()), version_base="1.3"):
         settings = hydra.compose("config", list(overrides))
     config = parse(OmegaConf.to_container(settings, resolve=True))
     with _context(config) as context:
@@ -74,4 +75,4 @@ def composed(*overrides: str) -> Iterator[tuple[Config, Context]]:
 @contextmanager
 def _context(config: Config) -> Iterator[Context]:
     with join() as world:
-        yield Context(world, Precision("fp32", world.device), Draws(config.seed))
+        yield Context(world, Precision("fp32", world.device), RngKey(config.seed))

@@ -13,9 +13,9 @@ from statistics import fmean, stdev
 import torch
 from benchmarking import job, opened, seconds_per_step
 
+from deepinv.app.model_builders import build_student
 from deepinv.data.images import batches
-from deepinv.tasks.images import evaluation_images
-from deepinv.tasks.models import build_model
+from deepinv.data.loading import read_eval_images
 
 KINDS, SEEDS, NOISES = ("none", "norm", "match"), (0, 1, 2), (0.0, 0.3, 0.6)
 
@@ -25,8 +25,8 @@ def accuracies(folder: Path) -> list[float]:
     """With Gaussian noise of each of ``NOISES`` standard deviations of the data, not clipped."""
     with opened(folder) as (config, teacher, context):
         options = config.student.model_copy(update={"weights": folder / "student.safetensors"})
-        student = build_model("student", options, context, teacher).eval()
-        data = evaluation_images(config, teacher, context)
+        student = build_student(options, teacher, context).eval()
+        data = read_eval_images(config.eval.data, teacher, context)
         assert data is not None, "eval.data is needed"
         generator, correct = torch.Generator().manual_seed(0), torch.zeros(len(NOISES))
         for images, labels in batches(data, 500, context):

@@ -12,24 +12,9 @@ from pathlib import Path
 
 from benchmarking import job, opened
 from safetensors import safe_open
-from torch import Tensor
 
-from deepinv.config import Quantize
-from deepinv.data.scoring import score
-from deepinv.runtime.draws import Draws
-from deepinv.tasks.images import evaluation_images
-from deepinv.tasks.quantize import Quantizer
-from deepinv.tasks.supplies import Supply
-
-
-class Unclipped(Supply):
-    """MCT's images leave the range of a file, and are used as they are."""
-
-    def __init__(self, images: Tensor) -> None:
-        self._images = images
-
-    def sample(self, draws: Draws, shard: slice) -> Tensor:
-        return self._images[draws.integers(shard, len(self._images))]
+import deepinv
+from deepinv.app.config import QuantizeConfig
 
 
 def main() -> None:
@@ -49,15 +34,15 @@ def main() -> None:
         for before, row in zip(steps, made, strict=False)
     )
     with opened(folder) as (config, model, context):
-        assert isinstance(config.task, Quantize)
+        assert isinstance(config.task, QuantizeConfig)
         arguments = [options.name, config.task.images, seconds, file]
         script = Path(__file__).with_name("mct_images.py")
         subprocess.run([options.python, script, *map(str, arguments)], check=True)
         with safe_open(file, "pt") as saved:
             images, theirs = saved.get_tensor("normalised"), saved.metadata()
-        supply = Unclipped(context.precision.place(images) * model.std + model.mean)
-        quantized, _ = Quantizer(model, config.task, context)(supply, options.folder)
-        accuracy = score(quantized, evaluation_images(config, model, context), context, 50).accuracy
+        images = (context.precision.place(images) * model.std + model.mean).clamp(0, 1)
+        result = deepinv.quantize(model, weight_bits=4, images=images, eval_data=options.photos)
+        accuracy = result.summary["accuracy"]
     print("| images | seconds | W4A8 |\n| --- | --- | --- |")
     print(f"| deepinv | {seconds:.0f} | {ours['accuracy']:.1f}% |")
     print(f"| MCT, {theirs['steps']} steps | {float(theirs['seconds']):.0f} | {accuracy:.1f}% |")

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, jacrev, vmap
 
 import deepinv
-from deepinv.tasks.models import build_model
+from deepinv.app.model_builders import build_model
 
 Contenders = dict[str, Callable[[], Tensor]]
 
@@ -74,7 +74,7 @@ def main() -> None:
     with composed(*options.overrides) as (config, context):
         layers = nn.Linear(784, 1000), nn.ReLU(), nn.Linear(1000, 1000), nn.ReLU()
         mlp = context.place(nn.Sequential(*layers, nn.Linear(1000, 10)))
-        model = build_model("model", config.model, context).eval().requires_grad_()
+        model = build_model(config.model, context).eval().requires_grad_()
         for name, one, size in (("MLP", mlp, (784,)), ("model", model, model.input_size)):
             x = context.precision.place(torch.rand(options.samples, *size))
             compare(name, one, x, options.rounds)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from benchmark import Step, prepare
 from timing import call_together, interleaved, worker
 
-from deepinv.runtime.precision import fastest_format
+from deepinv.core.precision import fastest_format
 
 BATCH, ROUNDS = 16, 41
 _CPU = torch.device("cpu")

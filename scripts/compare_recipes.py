@@ -13,9 +13,9 @@ from benchmarking import job, opened, seconds_per_step
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.data.judging import Judge
-from deepinv.tasks.images import read_images
-from deepinv.tasks.models import build_verifier
+from deepinv.app.model_builders import build_verifier
+from deepinv.data.loading import read_images
+from deepinv.evaluation.class_metrics import ClassMetrics
 
 TRIAL_STEPS = 30
 
@@ -31,10 +31,10 @@ def judge(folder: Path) -> tuple[float, float]:
     with opened(folder) as (config, model, context):
         verifier = build_verifier(config.verifier, model, context) or model
         data = read_images("images", folder, "t10k", model, context)
-        images = context.precision.from_bytes(data.read(range(len(data.labels))))
-        tally = Judge(verifier, verifier.input_size)
-        tally.add(images, data.labels)
-        return tally.verdict(context.group)[0], closest_pair(images)
+        images = context.precision.from_uint8(data.read(range(len(data.labels))))
+        running = ClassMetrics(verifier, verifier.input_size)
+        running.add(images, data.labels)
+        return running.compute(context.group)[0], closest_pair(images)
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def train(device: torch.device, steps: int, fp64: bool) -> None:
     network(torch.randn(32, 3, 8, 8))  # stands in for loading trained weights
     model = DistributedDataParallel(deepinv.convert_sync_batchnorm(network).to(device, dtype))
     stats = deepinv.FeatureStatistics(model)
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.05)
+    inner = torch.optim.SGD(model.parameters(), lr=0.05)
 
     for step in range(steps):
         logged = torch.zeros(3, dtype=dtype, device=device)
@@ -59,8 +59,8 @@ def train(device: torch.device, steps: int, fp64: bool) -> None:
                 terms = torch.stack([task, 0.1 * stats.loss(), 0.01 * penalty]) / ACCUMULATE
                 terms.sum().backward()
             logged += terms.detach()
-        optimiser.step()
-        optimiser.zero_grad()
+        inner.step()
+        inner.zero_grad()
 
         dist.all_reduce(logged)  # the global value of each term is its mean over the ranks
         if dist.get_rank() == 0:

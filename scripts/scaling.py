@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from deepinv import cli
-from deepinv.distributed.collectives import gather_objects
+from deepinv.app import cli
+from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.launch import join
 
 # Assumed, by number of GPUs: seconds for one collective, and bytes a second for each GPU.
@@ -44,9 +44,9 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "c10d":
             kind = _KINDS.get(func.overloadpacket.__name__, "other")
-            sent = tree_leaves(args[1 if kind in ("gather", "scatter") else 0])
+            to_device = tree_leaves(args[1 if kind in ("gather", "scatter") else 0])
             self.calls[kind] += 1
-            self.sizes[kind] += sum(x.nbytes for x in sent) // (
+            self.sizes[kind] += sum(x.nbytes for x in to_device) // (
                 self._ranks if kind == "scatter" else 1
             )
         return func(*args, **(kwargs or {}))
@@ -73,14 +73,14 @@ def projected_seconds(flows: dict[str, Flow], gpus: int) -> float:
 def main() -> None:
     script, short, long, *overrides = sys.argv
     with join() as world:
-        runs, home = [], gather_objects(mkdtemp() if world.is_main else "", world.group)[0]
+        runs, home = [], all_gather_objects(mkdtemp() if world.is_main else "", world.group)[0]
         for index, length in enumerate((short, long)):
             folder = Path(home, str(index))
             quiet = ["wandb.mode=disabled", "log_every=1000000", "eval.every=1000000"]
             sys.argv = [script, f"output_dir='{folder}'", *quiet, *overrides, length]
             with Traffic(world.group.size) as traffic, redirect_stdout(sys.stderr):
                 cli.main()
-            world.wait()
+            world.barrier()
             runs.append((traffic, json.loads((folder / "summary.json").read_text())["steps"]))
         if world.is_main:
             flows = per_step(runs)

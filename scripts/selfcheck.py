@@ -15,7 +15,7 @@ from torch import Tensor, nn
 import deepinv
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.launch import World, join
-from deepinv.errors import JobError
+from deepinv.errors import UserError
 
 TOLERANCE = 1e-9
 
@@ -113,12 +113,12 @@ def main() -> int:
             print(
                 f"The distributed paths on {world.device.type} {verdict} one process.", flush=True
             )
-        world.wait()
+        world.barrier()
     return int(not passed)
 
 
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except JobError as failure:
+    except UserError as failure:
         sys.exit(f"error: {failure}")

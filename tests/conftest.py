@@ -5,8 +5,22 @@ import torch
 
 from deepinv.data.idx import read_idx
 from deepinv.models import fashion
-from tests.jobs import train, write_idx
+from tests.jobs import ROOT, train, write_idx
 from tests.ranks import Ranks
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="skip whole jobs, ranks and slow tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_slow(item):
+        is_job = item.path.is_relative_to(ROOT / "tests" / "e2e")
+        return is_job or "ranks" in item.fixturenames or item.get_closest_marker("slow")
+
+    if config.getoption("--fast"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
 
 
 @pytest.fixture(scope="session")
@@ -36,9 +50,9 @@ def idx_folder(tmp_path):
 
 @pytest.fixture
 def refused(tmp_path, capsys):
-    def check(message, *overrides):
+    def check(message, *overrides, **options):
         with pytest.raises(SystemExit) as exit:
-            train(tmp_path / "run", *overrides)
+            train(tmp_path / "run", *overrides, **options)
         assert exit.value.code == 2
         (line,) = capsys.readouterr().err.splitlines()
         assert re.search(message, line), line

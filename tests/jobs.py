@@ -16,14 +16,18 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from PIL import Image
 
-from deepinv import cli
-from deepinv.config import parse
+from deepinv.app import cli
+from deepinv.app.config import parse
+from deepinv.compression.least_squares.views import Views
+from deepinv.core.context import Context
+from deepinv.core.precision import Precision
+from deepinv.core.rng import RngKey
+from deepinv.defaults import conf_folder
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
-from deepinv.fitting.views import Views
-from deepinv.runtime.context import Context
-from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Precision
+from deepinv.models import fashion
+from deepinv.reporting.report import Report
+from deepinv.synthesis import builder
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = [
@@ -48,9 +52,11 @@ def train(folder, *overrides, export=False, report=False):
         stack.enter_context(mock.patch.object(sys, "argv", argv))
         stack.enter_context(mock.patch.dict(os.environ))
         if not export:
-            stack.enter_context(mock.patch("deepinv.tasks.distill.export_program"))
+            stack.enter_context(
+                mock.patch("deepinv.models.export.export_program", return_value=b"")
+            )
         if not report:
-            stack.enter_context(mock.patch("deepinv.run.reporter.write_report", return_value={}))
+            stack.enter_context(mock.patch.multiple(Report, html=lambda _: "", charts={}))
         return cli.main()
 
 
@@ -134,7 +140,7 @@ def write_idx(path, values):
 
 
 def composed(*overrides):
-    with initialize_config_dir(str(cli.config_folder()), version_base="1.3"):
+    with initialize_config_dir(str(conf_folder()), version_base="1.3"):
         return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
 
 
@@ -145,4 +151,28 @@ def views(images):
 
 def cpu_context(precision="fp32", group=None):
     cpu = torch.device("cpu")
-    return Context(World(group or Group(), cpu), Precision(precision, cpu), Draws(0))
+    return Context(World(group or Group(), cpu), Precision(precision, cpu), RngKey(0))
+
+
+def check_autocast(folder, name, overrides):
+    """Convolutions run in the half format, and the job stays near that in fp32."""
+    formats = {}
+    for precision in ("fp32", name):
+        formats[precision] = seen = set()
+
+        def watch(layer, _, output, seen=seen):
+            if isinstance(layer, torch.nn.Conv2d) and output.requires_grad:
+                seen.add(output.dtype)
+
+        with torch.nn.modules.module.register_module_forward_hook(watch):
+            train(folder / precision, *overrides, f"precision={precision}")
+    assert formats["fp32"] == {torch.float32}
+    assert {"bf16": torch.bfloat16, "fp16": torch.float16}[name] in formats[name]
+    half, full = (metrics(folder / one)[0]["loss/statistics"] for one in (name, "fp32"))
+    assert 1e-6 < abs(half / full - 1) < 0.05
+
+
+def synthesis_of(context, *overrides):
+    config = composed(*overrides)
+    model = context.place(fashion.build("teacher").eval())
+    return builder.build_optimizer(model, config.task, config, context, {})

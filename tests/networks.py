@@ -8,6 +8,8 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
+from deepinv.models import fashion
+from deepinv.models.weights import load_weights
 from tests.reference import network, randn, trained
 
 
@@ -137,3 +139,9 @@ def input_gradient(f, x):
 
 def input_gradient_by_autograd(f, x):
     return torch.autograd.grad(f(x).sum(), x, create_graph=True)[0]
+
+
+def teacher():
+    model = fashion.build("teacher").eval()
+    load_weights(model.network, fashion.TEACHER_WEIGHTS)
+    return model

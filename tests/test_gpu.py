@@ -10,18 +10,16 @@ from torch import nn
 
 import deepinv
 from deepinv import FeatureStatistics
+from deepinv.core.context import Context
+from deepinv.core.precision import Precision
+from deepinv.core.rng import RngKey
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
-from deepinv.runtime.context import Context
-from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Precision
-from deepinv.synthesis.schedule import Tick
+from deepinv.synthesis.schedule import StepInfo
 from tests import reference as ref
-from tests.jobs import ROOT, SMALL, launch, metrics, shared_figures, summary
+from tests.jobs import ROOT, SMALL, launch, metrics, shared_figures, summary, synthesis_of
+from tests.layers import LAYERS, Owner
 from tests.reference import close, gradients, network, randn
-from tests.test_fast_paths import synthesis_of
-from tests.test_jvp import LAYERS
-from tests.test_recording import Owner
 from tests.threads import race, replicate
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -115,10 +113,12 @@ def test_the_job_over_nccl_equals_the_cpu(tmp_path):
 
 def gpu_synthesis(*overrides):
     device = torch.device("cuda", 0)
-    context = Context(World(Group(), device), Precision("fp32", device), Draws(0))
+    context = Context(World(Group(), device), Precision("fp32", device), RngKey(0))
     synthesis = synthesis_of(context, "task=invert", *overrides)
     synthesis.begin(0, 32)
-    return lambda step: synthesis.step(0, torch.arange(32) % 10, Tick(step, 9, range(9), (28, 28)))
+    return lambda step: synthesis.step(
+        0, torch.arange(32) % 10, StepInfo(step, 9, range(9), (28, 28))
+    )
 
 
 @pytest.mark.filterwarnings("ignore:all running statistics", "ignore:Synchronization debug")

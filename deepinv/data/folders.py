@@ -12,14 +12,14 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from deepinv.data.labels import folder_name
-from deepinv.errors import JobError, blaming
+from deepinv.errors import UserError, error_context
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".heic"}
 _SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"}
 
 
-def to_bytes(images: Tensor) -> Tensor:
+def to_uint8(images: Tensor) -> Tensor:
     return (images.detach().float().clamp(0, 1) * 255).round().byte()
 
 
@@ -34,7 +34,7 @@ def write_images(
     """Save bytes as PNG files, numbered from ``start``."""
     for index, (pixels, label) in enumerate(zip(images, labels.tolist(), strict=True), start):
         path = folder / folder_name(label, classes) / f"{index:07d}.png"
-        with blaming(f"cannot write {path}"):
+        with error_context(f"cannot write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
                 to_picture(pixels).save(file, "PNG")
@@ -50,7 +50,7 @@ def find_images(folder: Path) -> dict[str, list[Path]]:
     """Image files at any depth, by the subfolder they are in; under "" if directly in it."""
 
     def fail(error: OSError) -> None:
-        raise JobError(f"cannot read {error.filename}: {error.strerror}")
+        raise UserError(f"cannot read {error.filename}: {error.strerror}")
 
     found: dict[str, list[Path]] = {}
     for place, folders, files in os.walk(folder, onerror=fail, followlinks=True):
@@ -65,7 +65,7 @@ def find_images(folder: Path) -> dict[str, list[Path]]:
         if paths := [path for path in paths if path.suffix.lower() in _SUFFIXES]:
             found.setdefault((*here.relative_to(folder).parts, "")[0], []).extend(paths)
     if not found:
-        raise JobError(f"{folder} has neither image files nor IDX files")
+        raise UserError(f"{folder} has neither image files nor IDX files")
     return found
 
 
@@ -104,7 +104,10 @@ class ImageFolder:
 
     def _decode(self, index: int) -> np.ndarray:
         channels, height, width = self.size
-        with blaming(f"cannot read {self.paths[index]}"), Image.open(self.paths[index]) as file:
+        with (
+            error_context(f"cannot read {self.paths[index]}"),
+            Image.open(self.paths[index]) as file,
+        ):
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # converting would clip 16 bits instead of scaling
                 image = image.convert("I").point(lambda value: value / 257 + 0.5)

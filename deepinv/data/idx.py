@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepinv.errors import JobError
+from deepinv.errors import UserError
 
 
 class LabelledImages(NamedTuple):
@@ -36,7 +36,7 @@ def _find(folder: Path, stem: str) -> Path:
     found = sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name))
     found = [path for path in found if path.is_file()]
     if not found:
-        raise JobError(f"{folder} has no file {stem}.gz or {stem}")
+        raise UserError(f"{folder} has no file {stem}.gz or {stem}")
     return found[0]
 
 
@@ -46,13 +46,13 @@ def _read(path: Path, dimensions: int) -> Tensor:
         try:
             data = gzip.decompress(data)
         except (OSError, EOFError, zlib.error) as error:
-            raise JobError(f"cannot unpack {path}: {error}") from error
+            raise UserError(f"cannot unpack {path}: {error}") from error
     header = 4 + 4 * dimensions
     if len(data) < header or data[:4] != bytes([0, 0, 8, dimensions]):
-        raise JobError(f"{path} is not an IDX file of bytes with {dimensions} dimension(s)")
+        raise UserError(f"{path} is not an IDX file of bytes with {dimensions} dimension(s)")
     shape = np.frombuffer(data, ">u4", dimensions, offset=4).tolist()
     if len(data) - header != math.prod(shape) or 0 in shape:
-        raise JobError(f"{path} declares shape {shape}, but holds {len(data) - header} values")
+        raise UserError(f"{path} declares shape {shape}, but holds {len(data) - header} values")
     return torch.tensor(np.frombuffer(data, np.uint8, offset=header).reshape(shape))
 
 
@@ -61,7 +61,7 @@ def read_idx(folder: Path, split: Literal["train", "t10k"]) -> LabelledImages:
         images = _read(_find(folder, f"{split}-images-idx3-ubyte"), 3)
         labels = _read(_find(folder, f"{split}-labels-idx1-ubyte"), 1)
     except OSError as error:
-        raise JobError(f"cannot read {error.filename}: {error.strerror}") from error
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
     if len(images) != len(labels):
-        raise JobError(f"{folder} has {len(images)} {split} images, but {len(labels)} labels")
+        raise UserError(f"{folder} has {len(images)} {split} images, but {len(labels)} labels")
     return LabelledImages(images[:, None], labels.long())

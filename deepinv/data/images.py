@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from deepinv.runtime.context import Context
+from deepinv.core.context import Context
 
 
 class Images(Protocol):
@@ -45,6 +45,6 @@ def read_batch(data: Images, start: int, size: int, context: Context) -> tuple[T
     """This rank's shard of up to ``size`` images. A file that fails on one rank stops all."""
     span = range(len(data.labels))[start : start + size]
     indices = list(span[context.group.shard(len(span))])
-    with context.world.together():
+    with context.world.sync_errors():
         images = data.read(indices)
-    return context.precision.from_bytes(images), data.labels[indices].to(context.world.device)
+    return context.precision.from_uint8(images), data.labels[indices].to(context.world.device)

@@ -2,20 +2,14 @@
 
 import re
 import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from deepinv.errors import JobError, warn
+from deepinv.errors import UserError, setting, warn
+from deepinv.models.class_names import ClassNames, plain
 
 _WORDNET_ID = re.compile(r"(n\d{8})(?![a-z0-9])", re.IGNORECASE)
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _INDEX = re.compile(r"(?:class[ _-]?)?([0-9]+)(?:[ _.-]+(.*))?", re.IGNORECASE | re.DOTALL)
-
-
-def plain(name: str) -> str:
-    """Without letter case, accents, spaces and punctuation."""
-    letters = unicodedata.normalize("NFKD", name).casefold()
-    return "".join(filter(str.isalnum, letters)) or name
 
 
 def folder_name(label: int, classes: Sequence[str]) -> str:
@@ -23,22 +17,6 @@ def folder_name(label: int, classes: Sequence[str]) -> str:
     index, name = str(label).zfill(max(3, len(str(len(classes) - 1)))), classes[label]
     words = re.sub(r"[\W_]+", "_", unicodedata.normalize("NFC", name))[:48].strip("_")
     return f"{index}_{words}" if words and name != str(label) else index
-
-
-class ClassNames:
-    def __init__(self, classes: Sequence[str]) -> None:
-        self._classes = classes
-        self.are_given = list(classes) != [str(index) for index in range(len(classes))]
-        self._by_plain = defaultdict(list)
-        for index, name in enumerate(classes):
-            self._by_plain[plain(name)].append(index)
-
-    def find(self, name: str) -> list[int]:
-        """The classes of that name, or of the first of its synonyms. An exact spelling wins."""
-        if not self.are_given:
-            return []
-        found = self._by_plain.get(plain(name)) or self._by_plain.get(plain(name.split(",")[0]))
-        return [index for index in found or () if self._classes[index] == name] or found or []
 
 
 def match_folders(
@@ -51,19 +29,21 @@ def match_folders(
         ids = {name: index for index, name in enumerate(wordnet_ids())}
     readings = [_readings(folder, names, ids, len(classes)) for folder in folders]
     if not any(readings) and (splits := [one for one in folders if plain(one) in _SPLITS]):
-        raise JobError(f"it holds the split(s) {', '.join(splits)}. Name the folder of one of them")
+        raise UserError(
+            f"it holds the split(s) {', '.join(splits)}. Name the folder of one of them"
+        )
     if not (names.are_given or any(readings)) and len(folders) == len(classes):
         return _in_sorted_order(folders)
     if unknown := [folder for folder, found in zip(folders, readings, strict=True) if not found]:
-        raise JobError(
+        raise UserError(
             f"{len(unknown)} folder(s) name none of the model's {len(classes)} classes: "
             f"{', '.join(unknown[:8])}. Name folders by class index from 0, WordNet id or class "
-            "name, or give the model's names as model.classes"
+            f"name, or give the model's names as {setting('class_names')}"
         )
     for folder, found in zip(folders, readings, strict=True):
         if len(found) > 1:
             options = " or ".join(f"{index} ({classes[index]})" for index in found)
-            raise JobError(f"folder {folder} could be class {options}. Name it by its index")
+            raise UserError(f"folder {folder} could be class {options}. Name it by its index")
     labels = [found[0] for found in readings]
     _check_numbers(folders, labels, names)
     if not (names.are_given or ids):
@@ -90,7 +70,7 @@ def _check_numbers(folders: Sequence[str], labels: Sequence[int], names: ClassNa
         return
     folder, label = moved[0]
     if others := [other for other, _ in numbered if not names.find(other)]:
-        raise JobError(
+        raise UserError(
             f"folder {folder} is the name of class {label}, but {others[0]} is only an index. "
             "Name all folders the same way"
         )
@@ -103,7 +83,8 @@ def _doubt_indices(folders: Sequence[str], labels: Sequence[int], count: int) ->
     if len(folders) == count and in_text_order != sorted(labels):
         warn(
             "folders are read as class indices. If the model was trained on them in sorted order "
-            "(0, 1, 10, 11, 2), as by torchvision's ImageFolder, give that as model.classes"
+            f"(0, 1, 10, 11, 2), as by torchvision's ImageFolder, give that as "
+            f"{setting('class_names')}"
         )
     elif min(labels) == 1:
         warn("folders are read as class indices from 0, and the first here is 1")
@@ -113,12 +94,13 @@ def _in_sorted_order(folders: Sequence[str]) -> list[int]:
     """The labels that torchvision's ImageFolder gives, if letter case does not change them."""
     order = sorted(folders)
     if order != sorted(folders, key=str.casefold):
-        raise JobError(
+        raise UserError(
             "the model has no class names, and the order of the folders depends on letter case. "
-            "Give the names as model.classes"
+            f"Give the names as {setting('class_names')}"
         )
     warn(
         "the model has no class names, so folders count in sorted order, from "
-        f"{order[0]} to {order[-1]}. Give model.classes if it was trained on another order"
+        f"{order[0]} to {order[-1]}. Give {setting('class_names')} if it was trained on "
+        "another order"
     )
     return [order.index(folder) for folder in folders]

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from deepinv.core import channels
+from deepinv.core.global_modes import is_transformed, needs_primitives
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
-from deepinv.runtime import channels
-from deepinv.runtime.shared import in_func_transform, is_transformed, needs_primitives
 from deepinv.statistics.moments import measure, merge
+from deepinv.torch_internals import in_func_transform
 
 
 class _Normalise(torch.autograd.Function):
@@ -29,7 +30,7 @@ class _Normalise(torch.autograd.Function):
         x, mean, scale = ctx.saved_tensors
         grad = torch.zeros_like(x) if grad is None else grad  # other ranks wait for this gradient
         if needs_primitives(grad, x, mean, scale):
-            wide, axes = channels.widened(grad), channels.other_axes(x)
+            wide, axes = channels.upcast(grad), channels.other_axes(x)
             grad_x = (wide * channels.per_channel(scale, x)).to(x.dtype)
             grad_scale = (wide * (x - channels.per_channel(mean, x))).sum(axes)
             grad_shift = wide.sum(axes)

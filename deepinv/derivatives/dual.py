@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from deepinv.core.global_modes import dual_level, eager
+from deepinv.core.modules import named_weights, shadow
 from deepinv.derivatives.mode import TrainableForwardMode, guard_stock_norms
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, synchronize
 from deepinv.distributed.group import ProcessGroup
-from deepinv.runtime.modules import named_weights, shadow
-from deepinv.runtime.shared import dual_level, eager
+from deepinv.torch_internals import pytree, sequence_number
 
 Transform = Callable[[Callable[..., Any], Tensor], Any]
 _SYNCHRONIZED = (nn.SyncBatchNorm, SyncBatchNorm)
@@ -58,7 +58,7 @@ class DualPass(nn.Module):
                     if isinstance(layer, _SYNCHRONIZED):
                         group = layer.process_group or process_group
                         synchronize(layer, group, sync and getattr(layer, "sync", True))
-            first_node = torch.autograd._get_sequence_nr()
+            first_node = sequence_number()
             # Copies, because a model may overwrite its input.
             x = x.clone() if tangent is None else forward_ad.make_dual(x.clone(), tangent.clone())
             with TrainableForwardMode(swaps):
@@ -69,7 +69,7 @@ class DualPass(nn.Module):
 
 
 def _unpack(output: Any, needs_tangent: bool) -> tuple[Any, Any]:
-    leaves, structure = tree_flatten(output)
+    leaves, structure = pytree.tree_flatten(output)
     pairs = [forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None) for x in leaves]
     if not any(isinstance(x, Tensor) for x in leaves):
         raise TypeError(
@@ -86,4 +86,4 @@ def _unpack(output: Any, needs_tangent: bool) -> tuple[Any, Any]:
         for value, tangent in pairs
     ]
     values = [value for value, _ in pairs]
-    return tree_unflatten(values, structure), tree_unflatten(tangents, structure)
+    return pytree.tree_unflatten(values, structure), pytree.tree_unflatten(tangents, structure)

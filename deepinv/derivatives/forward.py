@@ -6,14 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_map_only
 
+from deepinv.core.global_modes import dual_level
+from deepinv.core.modules import shallow_copy
 from deepinv.derivatives.directions import Tangent, by_parameter_name, matched
 from deepinv.derivatives.dual import DualPass, Transform
 from deepinv.distributed.ddp import tie
 from deepinv.distributed.group import ProcessGroup
-from deepinv.runtime.modules import shallow_copy
-from deepinv.runtime.shared import dual_level
+from deepinv.torch_internals import (
+    COMPILED_CHILD,
+    child_table,
+    ddp_after_forward,
+    ddp_before_forward,
+    pytree,
+)
 
 
 class _Function(nn.Module):
@@ -44,8 +50,8 @@ def push_forward(
     if dual_level.held_here():
         raise RuntimeError("one jvp cannot run inside another: PyTorch has one forward-mode level")
     wrapper = as_module(model)
-    if "_orig_mod" in wrapper._modules:
-        wrapper = wrapper.get_submodule("_orig_mod")
+    if COMPILED_CHILD in child_table(wrapper):
+        wrapper = wrapper.get_submodule(COMPILED_CHILD)
     is_parallel = isinstance(wrapper, nn.DataParallel | DistributedDataParallel)
     inner = wrapper.get_submodule("module") if is_parallel else wrapper
     if any(isinstance(module, torch.jit.ScriptModule) for module in inner.modules()):
@@ -69,13 +75,13 @@ def _under_ddp(ddp: DistributedDataParallel, dual_pass: DualPass, inputs: Any) -
     """One forward pass in DDP's books, however often the transform calls the model."""
     # A tangent does not depend on every parameter: not on the last bias, for one.
     trainable = [weight for weight in ddp.parameters() if weight.requires_grad]
-    inputs, _ = ddp._pre_forward(*inputs)
-    result = tree_map_only(
+    inputs = ddp_before_forward(ddp, *inputs)
+    result = pytree.tree_map_only(
         Tensor,
         lambda x: tie(x, trainable) if x.is_floating_point() else x,
         dual_pass(*inputs),
     )
-    return ddp._post_forward(result)
+    return ddp_after_forward(ddp, result)
 
 
 def jvp(

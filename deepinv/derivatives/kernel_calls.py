@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from deepinv.runtime.shared import is_batched
+from deepinv.torch_internals import is_batched, pytree
 
 _VALUES_AT_ONCE = 2**24
 
@@ -64,7 +63,7 @@ class Call:
         self._values = {i: x for i, x in enumerate(inputs) if not isinstance(x, Tensor)}
         self.count = len(inputs) - len(self._values)
         self._runs: list[_Run] = []
-        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(self._values)):
+        if any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(self._values)):
             raise TypeError("pass each tensor to an opaque kernel as an argument of its own")
         if any(isinstance(x, Tensor) and x.is_complex() for x in inputs):
             raise TypeError("an opaque kernel cannot take complex tensors. Use view_as_real")
@@ -82,8 +81,8 @@ class Call:
             raise TypeError("forward must return a tensor, or with residuals=True (output, *saved)")
         output, *saved = answer if self._kernel.residuals else [answer]
         output = _kept(output, None, "the output of forward")
-        saved = tree_map_only(Tensor, lambda x: x.detach().clone(), saved)
-        saved = tree_map_only(np.ndarray, np.copy, saved)
+        saved = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), saved)
+        saved = pytree.tree_map_only(np.ndarray, np.copy, saved)
         self._runs.append(_Run(output.shape, output.dtype, output.device, saved))
         return output, len(self._runs) - 1
 

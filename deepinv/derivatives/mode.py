@@ -9,13 +9,12 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from deepinv.core.saved_tensor_hooks import outside_checkpoints
 from deepinv.derivatives.batchnorm import update_buffers
 from deepinv.derivatives.primitives import FORMS
 from deepinv.derivatives.shortcuts import SHORTCUTS
-from deepinv.runtime.saving import outside_checkpoints
-from deepinv.runtime.shared import in_func_transform
+from deepinv.torch_internals import in_func_transform, pytree, sequence_number
 
 # Written in Python around softmax. A mode sees the outer call only, unless it steps inside.
 _COMPOSITES = (F.multi_head_attention_forward, F.softmin, F.gumbel_softmax)
@@ -46,7 +45,7 @@ class TrainableForwardMode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self._weights:
-            args, kwargs = tree_map_only(
+            args, kwargs = pytree.tree_map_only(
                 Tensor, lambda x: self._weights.get(id(x), x), (args, kwargs)
             )
         if func in _COMPOSITES:
@@ -80,10 +79,10 @@ def _refuse(_: Tensor) -> None:
 
 def graph_of(values: Any, first_node: int = 0) -> set[Any]:
     """The autograd nodes behind the tensors in ``values``, back to a sequence number."""
-    waiting, seen = [x.grad_fn for x in tree_leaves(values) if isinstance(x, Tensor)], set()
+    waiting, seen = [x.grad_fn for x in pytree.tree_leaves(values) if isinstance(x, Tensor)], set()
     while waiting:
         node: Any = waiting.pop()
-        if node is not None and node not in seen and node._sequence_nr() >= first_node:
+        if node is not None and node not in seen and sequence_number(node) >= first_node:
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
     return seen
@@ -95,6 +94,6 @@ def guard_stock_norms(values: Any, tangents: Any, first_node: int) -> None:
     ``first_node`` is autograd's sequence number at the start of the pass.
     """
     if any(_STOCK_NORM.search(node.name()) for node in graph_of(values, first_node)):
-        for tangent in tree_leaves(tangents):
+        for tangent in pytree.tree_leaves(tangents):
             if isinstance(tangent, Tensor) and tangent.requires_grad:
                 tangent.register_hook(_refuse)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from deepinv.derivatives.kernel_calls import Call, Kernel, is_differentiable
+from deepinv.torch_internals import forward_grad_mode, never_compiled
 
 _NO_SECOND = (
     "an opaque kernel has no second derivative with respect to its inputs. Detach what comes "
@@ -86,7 +87,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> tuple[Tensor, ...]:
         vectors = tangents[3 + ctx.call.count :]
-        with forward_ad._set_fwd_grad_enabled(True):  # for an outer jvp
+        with forward_grad_mode(True):  # for an outer jvp
             return _Product.apply(ctx.call, ctx.transposed, *ctx.saved_tensors, *vectors)
 
     @staticmethod
@@ -129,7 +130,7 @@ class _Forward(torch.autograd.Function):
             return None, None
         ticket, *tensors = ctx.saved_tensors
         # PyTorch turns forward mode off here, which would give an outer jvp zeros.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with forward_grad_mode(True):
             point = _guarded([forward_ad.unpack_dual(x).primal for x in tensors])
             pairs = zip(tensors, tangents, strict=True)
             vectors = [tangent[None] for x, tangent in pairs if is_differentiable(x)]
@@ -146,7 +147,7 @@ class _Operator:
 
     kernel: Kernel
 
-    @torch._disable_dynamo
+    @never_compiled
     def __call__(self, *inputs: Any) -> Tensor:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         return _Forward.apply(Call(self.kernel, inputs), *tensors)[0]

@@ -5,18 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from deepinv.core.channels import upcast
 from deepinv.derivatives.directions import Tangent
 from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.forward import push_forward
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group, ProcessGroup
-from deepinv.runtime.channels import widened
+from deepinv.torch_internals import pytree
 
 
 def _floats(tree: Any) -> list[Tensor]:
-    return [widened(x) for x in tree_leaves(tree) if torch.is_tensor(x) and x.is_floating_point()]
+    return [
+        upcast(x) for x in pytree.tree_leaves(tree) if torch.is_tensor(x) and x.is_floating_point()
+    ]
 
 
 def jvp_penalty(

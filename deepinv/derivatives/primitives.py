@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from deepinv.core.channels import per_channel, upcast
 from deepinv.derivatives.batchnorm import batch_norm, functional_arguments, update_buffers
-from deepinv.runtime.channels import per_channel, widened
+from deepinv.torch_internals import weight_norm_kernel
 
 
 def _standardise(x: Tensor, axes: list[int], eps: float) -> Tensor:
-    x = widened(x)
+    x = upcast(x)
     centred = x - x.mean(axes, keepdim=True)
     return centred * ((centred * centred).mean(axes, keepdim=True) + eps).rsqrt()
 
@@ -45,7 +46,7 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    x = widened(input)
+    x = upcast(input)
     power = (x * x).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
     x = x * (power + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
     return _scale_and_shift(x, weight, None).to(input.dtype)
@@ -93,7 +94,7 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 def _below_peak(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> tuple[Tensor, int]:
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1  # the rule of the stock functions
-    x = widened(input.to(dtype or input.dtype))
+    x = upcast(input.to(dtype or input.dtype))
     return (x - x.detach().amax(dim, keepdim=True) if x.numel() else x), dim
 
 
@@ -125,7 +126,7 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         raise ValueError("under a jvp, cross_entropy takes reduction, not size_average or reduce")
     axis = min(1, input.ndim - 1)
-    logs = log_softmax(widened(input), axis).movedim(axis, -1)
+    logs = log_softmax(upcast(input), axis).movedim(axis, -1)
     classes = logs.size(-1)
     weight = logs.new_ones(classes) if weight is None else weight
     if target.is_floating_point():
@@ -169,7 +170,7 @@ def attention(
 ) -> Tensor:
     if enable_gqa:
         key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
-    scores = widened(query @ key.mT) * (query.size(-1) ** -0.5 if scale is None else scale)
+    scores = upcast(query @ key.mT) * (query.size(-1) ** -0.5 if scale is None else scale)
     if is_causal:
         causal = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
         scores = scores.masked_fill(~causal, -math.inf)
@@ -198,7 +199,7 @@ _STOCK: dict[Callable[..., Tensor], tuple[Callable[..., Any], ...]] = {
     logsumexp: (torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp),
     cross_entropy: (F.cross_entropy,),
     glu: (F.glu,),
-    weight_norm: (torch._weight_norm,),
+    weight_norm: (weight_norm_kernel,),
     hardsigmoid: (F.hardsigmoid,),
     attention: (F.scaled_dot_product_attention,),
 }

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from deepinv.core.global_modes import eager
+from deepinv.core.modules import own_buffers, shadow, unwrap
 from deepinv.derivatives.directions import Tangent
 from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.forward import as_module, push_forward
 from deepinv.derivatives.mode import TrainableForwardMode
-from deepinv.runtime.modules import own_buffers, shadow, unwrap
-from deepinv.runtime.shared import eager
+from deepinv.torch_internals import BatchNormBase
 
 _COUPLED = "the samples of a batch are coupled, so no sample has derivatives of its own"
 _VALUES_AT_ONCE = 2**20
@@ -60,7 +60,7 @@ class PerSample:
         for name, layer in module.named_modules():
             if isinstance(layer, torch.jit.ScriptModule):
                 raise ValueError("TorchScript modules are not supported. Pass the eager model")
-            if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
+            if isinstance(layer, BatchNormBase) and (layer.training or layer.running_mean is None):
                 advice = "keeps no running statistics"
                 if layer.running_mean is not None:
                     advice = "is in train mode. Call model.eval()"

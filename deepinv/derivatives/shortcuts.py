@@ -12,8 +12,14 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
-from deepinv.runtime.saving import in_checkpoint
-from deepinv.runtime.shared import in_func_transform, is_transformed
+from deepinv.core.global_modes import is_transformed
+from deepinv.torch_internals import (
+    forward_grad_mode,
+    has_saved_tensor_hooks,
+    in_func_transform,
+    is_view,
+    is_zero_tensor,
+)
 
 
 class _Pair(torch.autograd.Function):
@@ -35,7 +41,7 @@ class _Pair(torch.autograd.Function):
 
 
 def _convolve(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor | None:
-    if len(args) < 3 or in_checkpoint() or is_transformed(*args[1:3]):
+    if len(args) < 3 or has_saved_tensor_hooks() or is_transformed(*args[1:3]):
         return None
     x, weight, _, *options = args
     tangent, kind = forward_ad.unpack_dual(x).tangent, x.device.type
@@ -45,7 +51,7 @@ def _convolve(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ten
     is_plain = x.is_floating_point() and x.ndim == weight.ndim and not (is_cast or is_padded)
     if tangent is None or tangent.dtype != x.dtype or not is_plain:
         return None
-    with forward_ad._set_fwd_grad_enabled(False):
+    with forward_grad_mode(False):
         value = function(*args, **kwargs)
         slope = function(tangent, weight, None, *options, **kwargs)
     return _Pair.apply(value, x, [slope])
@@ -67,13 +73,15 @@ class _MaskInPlace(torch.autograd.Function):
 
 def _relu(input: Tensor, inplace: bool = False) -> Tensor | None:
     tangent = (
-        None if in_func_transform() or in_checkpoint() else forward_ad.unpack_dual(input).tangent
+        None
+        if in_func_transform() or has_saved_tensor_hooks()
+        else forward_ad.unpack_dual(input).tangent
     )
-    if tangent is None or tangent.dtype != input.dtype or tangent._is_zerotensor():
+    if tangent is None or tangent.dtype != input.dtype or is_zero_tensor(tangent):
         return None
-    if inplace and (input._is_view() or tangent._is_view()):
+    if inplace and (is_view(input) or is_view(tangent)):
         return None
-    with forward_ad._set_fwd_grad_enabled(False):
+    with forward_grad_mode(False):
         value = F.relu(input, inplace)
         if inplace:
             _MaskInPlace.apply(tangent, value.detach())

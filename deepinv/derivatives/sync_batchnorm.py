@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
 from deepinv.derivatives.batchnorm import batch_norm, functional_arguments, update_buffers
 from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.torch_internals import BatchNormBase
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNormBase):
     """BatchNorm over all ranks, on the CPU or GPUs, with forward mode and higher derivatives.
 
     It takes the arguments of ``nn.SyncBatchNorm`` and inputs of shape (N, C, ...). In train mode
@@ -55,7 +55,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
-            return _BatchNorm.forward(self, input)
+            return BatchNormBase.forward(self, input)
         self._check_input_dim(input)
         mean, var, batches, momentum = None, None, None, self.momentum
         if self.track_running_stats:
@@ -90,7 +90,7 @@ class _Synchronize(TorchFunctionMode):
 class _Unsynchronized(nn.SyncBatchNorm):
     """Comes before ``nn.SyncBatchNorm`` in a subclass's bases, to bypass its GPU-only kernels."""
 
-    forward = _BatchNorm.forward
+    forward = BatchNormBase.forward
 
 
 @cache
@@ -143,6 +143,6 @@ def convert_sync_batchnorm(
         'SyncBatchNorm'
     """
     for layer in model.modules():
-        if isinstance(layer, _BatchNorm):
+        if isinstance(layer, BatchNormBase):
             synchronize(layer, process_group or getattr(layer, "process_group", None), sync)
     return model

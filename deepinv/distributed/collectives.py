@@ -4,6 +4,7 @@ Everything rests on gathering and on its adjoint. Ranks gather moments instead o
 because a variance taken from sums of squares cancels when the mean is large.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ def gather_shards(shard: Tensor, total: int, group: Group) -> Tensor:
     return torch.cat([row[:size] for row, size in zip(rows, sizes, strict=True)])
 
 
-def gather_objects(value: Any, group: Group) -> list[Any]:
+def all_gather_objects(value: Any, group: Group) -> list[Any]:
     """Every rank's small Python value, in rank order."""
     values = [value] * group.size
     if group.size > 1:
@@ -89,23 +90,23 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
     return values
 
 
-def collect_objects(value: Any, group: Group) -> list[Any]:
-    """On the job's rank 0, every rank's value in rank order. Elsewhere, nothing."""
+def gather_objects(value: Any, group: Group) -> list[Any]:
+    """On the group's rank 0, every rank's value in rank order. Elsewhere, nothing."""
     values = [value] * group.size * (group.rank == 0)
     if group.size > 1:
-        dist.gather_object(value, values or None, dst=0, group=group.handle)
+        dist.gather_object(value, values or None, group_dst=0, group=group.handle)
     return values
 
 
-def spread_object(value: Any, group: Group) -> Any:
-    """The value of the job's rank 0."""
+def broadcast_object(value: Any, group: Group) -> Any:
+    """The value of the group's rank 0."""
     values = [value]
     if group.size > 1:
-        dist.broadcast_object_list(values, src=0, group=group.handle)
+        dist.broadcast_object_list(values, group_src=0, group=group.handle)
     return values[0]
 
 
-def largest(numbers: list[int], group: Group) -> list[int]:
+def all_reduce_max(numbers: list[int], group: Group) -> list[int]:
     """Each number's maximum over a group that works on the CPU."""
     values = torch.tensor(numbers)
     if group.size > 1:
@@ -113,7 +114,14 @@ def largest(numbers: list[int], group: Group) -> list[int]:
     return values.tolist()
 
 
-def sum_over_ranks(x: Tensor, group: Group) -> None:
+def broadcast_tensors(tensors: Iterable[Tensor], group: Group) -> None:
+    """Overwrite each tensor with that of the group's rank 0."""
+    for tensor in tensors if group.size > 1 else ():
+        dist.broadcast(buffer := tensor.detach().contiguous(), group_src=0, group=group.handle)
+        tensor.detach().copy_(buffer)
+
+
+def all_reduce_sum(x: Tensor, group: Group) -> None:
     """In place, and not differentiable."""
     if group.size > 1:
         dist.all_reduce(x, group=group.handle)

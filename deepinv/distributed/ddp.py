@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
+
+from deepinv.torch_internals import pytree, running_ddp
 
 
 class _Tie(torch.autograd.Function):
@@ -33,14 +33,15 @@ def tie(x: Tensor, others: Sequence[Tensor]) -> Tensor:
 @contextmanager
 def watch_outputs(module: nn.Module, ties: list[Tensor]) -> Iterator[None]:
     """Add to ``ties`` a handle on the graph of each output that ``module`` gives under DDP."""
-    running = DistributedDataParallel._get_active_ddp_module
-    if not (dist.is_available() and dist.is_initialized()) or running() is not None:
+    if not (dist.is_available() and dist.is_initialized()) or running_ddp() is not None:
         yield
         return
 
     def keep(module: nn.Module, args: Any, output: Any) -> None:
-        if running() is not None:
-            outputs = [x for x in tree_leaves(output) if torch.is_tensor(x) and x.requires_grad]
+        if running_ddp() is not None:
+            outputs = [
+                x for x in pytree.tree_leaves(output) if torch.is_tensor(x) and x.requires_grad
+            ]
             ties.extend(x.flatten()[:0].sum() for x in outputs)
 
     with module.register_forward_hook(keep):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from deepinv.distributed.board import PATIENCE, Board, own_store
-from deepinv.distributed.collectives import gather_objects
-from deepinv.distributed.group import Group
-from deepinv.errors import JobError
+from deepinv.distributed.abort_store import PATIENCE, AbortStore, fresh_store
+from deepinv.distributed.collectives import all_gather_objects
+from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.errors import UserError
+from deepinv.torch_internals import settle_ddp_buckets
+
+_host_group: ContextVar[Group | None] = ContextVar("host_group")
 
 
 @dataclass(frozen=True)
@@ -23,8 +27,14 @@ class World:
 
     group: Group
     device: torch.device
-    board: Board | None = None
+    abort_store: AbortStore | None = None
     gloo: Group | None = None
+
+    @classmethod
+    def of(cls, process_group: "ProcessGroup | None", sync: bool, device: torch.device) -> "World":
+        """Resolve the ``process_group`` and ``sync`` options of a public job."""
+        gloo = _host_group.get(None) if sync and process_group is None else None
+        return cls(Group.of(process_group, sync), device, gloo=gloo)
 
     @property
     def host_group(self) -> Group:
@@ -47,25 +57,24 @@ class World:
         if self.device.type == "cpu":
             # DDP reorders its buckets after one step, and with them the rounding of their sums.
             # Settled now, a resumed job rounds as an unbroken one does.
-            parallel.reducer._push_all_rebuilt_params()  # type: ignore[attr-defined]
-            parallel.reducer._rebuild_buckets()
+            settle_ddp_buckets(parallel)
         return parallel
 
-    def wait(self) -> None:
+    def barrier(self) -> None:
         """Return once every rank has come."""
-        gather_objects(None, self.host_group)
+        all_gather_objects(None, self.host_group)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """Raise on all ranks the ``JobError`` that any raises. The block must not communicate."""
+    def sync_errors(self) -> Iterator[None]:
+        """Raise on all ranks the ``UserError`` that any raises. The block must not communicate."""
         message = None
         try:
             yield
-        except JobError as error:
+        except UserError as error:
             message = str(error)
-        for failure in gather_objects(message, self.host_group):
+        for failure in all_gather_objects(message, self.host_group):
             if failure is not None:
-                raise JobError(failure)
+                raise UserError(failure)
 
 
 def is_first_on_machine() -> bool:
@@ -86,7 +95,7 @@ def join() -> Iterator[World]:
     if torch.cuda.is_available():
         ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
         if ranks > gpus:
-            raise JobError(
+            raise UserError(
                 f"{ranks} ranks were started on a machine with {gpus} GPU(s). Pass "
                 f"--nproc_per_node={gpus}, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
             )
@@ -96,10 +105,12 @@ def join() -> Iterator[World]:
         yield World(Group.of(), device)
         return
     store, rank, size = next(dist.rendezvous("env://", timeout=PATIENCE))
-    store, backend = own_store(store, rank, size), "nccl" if device.type == "cuda" else "gloo"
+    store, backend = fresh_store(store, rank, size), "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=PATIENCE, world_size=size, rank=rank, store=store)
     try:
         gloo: Any = dist.new_group(backend="gloo") if backend == "nccl" else None
-        yield World(Group.of(), device, Board(store, size), Group.of(gloo))
+        _host_group.set(Group.of(gloo))
+        yield World(Group.of(), device, AbortStore(store, size), Group.of(gloo))
     finally:
+        _host_group.set(None)
         dist.destroy_process_group()

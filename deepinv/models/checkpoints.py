@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from deepinv.errors import JobError
+from deepinv.errors import UserError
 
 _MOST_BYTES = 50 * 10**9
 _CONTAINERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network")
@@ -20,11 +20,13 @@ def _open(path: Path, trust: bool, opt_in: str) -> Any:
         with path.open("rb") as file:
             head, size = file.read(64), path.stat().st_size
     except OSError as error:
-        raise JobError(f"cannot read {path}: {error.strerror}") from error
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
     if size > _MOST_BYTES:
-        raise JobError(f"{path} has {size / 1e9:,.0f} GB, and the limit is {_MOST_BYTES / 1e9:.0f}")
+        raise UserError(
+            f"{path} has {size / 1e9:,.0f} GB, and the limit is {_MOST_BYTES / 1e9:.0f}"
+        )
     if head.startswith(b"version https://git-lfs"):
-        raise JobError(f"{path} is a git-lfs pointer, not the weights. Run `git lfs pull`")
+        raise UserError(f"{path} is a git-lfs pointer, not the weights. Run `git lfs pull`")
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
@@ -32,11 +34,11 @@ def _open(path: Path, trust: bool, opt_in: str) -> Any:
             return torch.load(path, map_location="cpu", weights_only=not trust)
     except Exception as error:  # unpickling a damaged file can raise anything
         if "GLOBAL" in str(error) and not trust:
-            raise JobError(
+            raise UserError(
                 f"{path} needs to run code to load. If you trust it, pass {opt_in}=true"
             ) from error
         reason = str(error).split(". ")[0] or type(error).__name__
-        raise JobError(f"{path} is truncated, or is not a checkpoint: {reason}") from error
+        raise UserError(f"{path} is truncated, or is not a checkpoint: {reason}") from error
 
 
 def _state_dicts(content: Any, where: str) -> dict[str, dict[str, Any]]:
@@ -57,7 +59,7 @@ def read_checkpoint(path: Path, *, trust: bool, opt_in: str) -> dict[str, Tensor
     """The tensors in ``path``. ``opt_in`` names the setting behind ``trust``, for the message."""
     found = _state_dicts(_open(path, trust, opt_in), "")
     if not found:
-        raise JobError(f"{path} holds no tensors, at its top or under {', '.join(_CONTAINERS)}")
+        raise UserError(f"{path} holds no tensors, at its top or under {', '.join(_CONTAINERS)}")
     if len(found) > 1:
-        raise JobError(f"{path} holds several sets of weights: {', '.join(found)}. Keep one")
+        raise UserError(f"{path} holds several sets of weights: {', '.join(found)}. Keep one")
     return next(iter(found.values()))

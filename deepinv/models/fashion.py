@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from deepinv.models.classifier import Classifier
+from deepinv.models.image_model import ImageModel
 
 _ASSETS = Path(__file__).resolve().parents[1] / "assets"
 TEACHER_WEIGHTS = _ASSETS / "fashion-teacher.safetensors"
@@ -58,8 +58,8 @@ def _student(dropout: float) -> OrderedDict[str, nn.Module]:
 NETWORKS = {"teacher": _teacher, "student": _student}
 
 
-def build(name: str, dropout: float = 0.0) -> Classifier:
+def build(name: str, dropout: float = 0.0) -> ImageModel:
     """One of ``NETWORKS``, with random weights."""
     network = nn.Sequential(NETWORKS[name](dropout))
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return Classifier(network, (1, 28, 28), MEAN, STD, CLASSES)
+    return ImageModel(network, (1, 28, 28), MEAN, STD, CLASSES)

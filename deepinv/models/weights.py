@@ -10,11 +10,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from deepinv.errors import JobError, blaming
+from deepinv.core.files import save_tensors
+from deepinv.core.modules import unwrap
+from deepinv.errors import UserError, error_context
+from deepinv.models.channel_plan import apply_plan, plans_of
 from deepinv.models.checkpoints import read_checkpoint
-from deepinv.pruning.plan import cut, plans_of
-from deepinv.runtime.modules import unwrap
-from deepinv.runtime.tensor_files import save_tensors
 
 _PLANS = "channel_plans"
 
@@ -23,17 +23,16 @@ def save_weights(network: nn.Module, path: Path) -> None:
     state = network.state_dict()
     tensors = {k: v.cpu().clone(memory_format=torch.contiguous_format) for k, v in state.items()}
     plans = plans_of(network)
-    with blaming(f"cannot write {path}"):
-        save_tensors(tensors, path, {_PLANS: json.dumps(plans)} if plans else None)
+    save_tensors(tensors, path, {_PLANS: json.dumps(plans)} if plans else None)
 
 
 def _cut_as_saved(network: nn.Module, path: Path) -> None:
     if path.suffix.lower() == ".safetensors":
-        with blaming(f"the channel plan in {path} does not fit the model"):
+        with error_context(f"the channel plan in {path} does not fit the model"):
             with safe_open(path, "pt") as file:
                 plans = json.loads((file.metadata() or {}).get(_PLANS, "[]"))
             for plan in plans[len(plans_of(network)) :]:
-                cut(network, plan)
+                apply_plan(network, plan)
 
 
 def _without(key: str, wrappers: Collection[str]) -> str:
@@ -97,7 +96,7 @@ def load_weights(
             f"{len(keys)} {kind}: {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}"
             for kind, keys in faults.items()
         ]
-        raise JobError(f"{path} does not fit the model. {'; '.join(lists)}")
+        raise UserError(f"{path} does not fit the model. {'; '.join(lists)}")
     with torch.no_grad():
         for key, tensor in state.items():
             own[key].copy_(tensor)
@@ -112,6 +111,6 @@ def load_pruned(original: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     network = copy.deepcopy(unwrap(original))
     try:
         load_weights(network, Path(path).expanduser())
-    except JobError as error:
+    except UserError as error:
         raise ValueError(str(error)) from error
     return network.eval()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.runtime.precision import sent
+from deepinv.core.precision import to_device
 from deepinv.statistics.moments import Moments
 
 Divergence = Callable[[Moments, Moments], Tensor]
@@ -27,9 +27,9 @@ class Layout:
         self, sizes: list[int], eps: list[float], weights: list[float], device: torch.device
     ) -> None:
         self.sizes = sizes
-        self.layer = sent(torch.repeat_interleave(torch.tensor(sizes)), device)
+        self.layer = to_device(torch.repeat_interleave(torch.tensor(sizes)), device)
         by_layer = torch.tensor([sizes, eps, weights], dtype=torch.float64)
-        self.width, layer_eps, self.weight = sent(by_layer, device)
+        self.width, layer_eps, self.weight = to_device(by_layer, device)
         self.eps = layer_eps[self.layer]
 
     def layer_sums(self, values: Tensor) -> Tensor:

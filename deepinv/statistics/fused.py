@@ -10,15 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.runtime import channels
-from deepinv.runtime.modules import has_hooks
-from deepinv.runtime.saving import in_checkpoint
-from deepinv.runtime.shared import is_batched, is_transformed, needs_primitives
+from deepinv.core import channels
+from deepinv.core.global_modes import is_transformed, needs_primitives
 from deepinv.statistics.moments import Moments, plain_moments, pull_back
+from deepinv.torch_internals import (
+    has_hooks,
+    has_saved_tensor_hooks,
+    in_function_mode,
+    is_batched,
+    pre_hook_table,
+)
 
 # These ask their input for its shape, and hand it to F.batch_norm.
 _KNOWN = {
-    ("torch.nn.modules.batchnorm", "_BatchNorm.forward"),
+    ("torch.nn.modules.batchnorm", "BatchNormBase.forward"),
     ("timm.layers.norm_act", "BatchNormAct2d.forward"),
 }
 
@@ -71,8 +76,8 @@ def fits(module: nn.Module, x: Tensor, hook: object) -> bool:
         and torch.is_grad_enabled()
         and not any(one is not None and one.requires_grad for one in weights)
         and not is_transformed(x, module.weight, module.bias)  # type: ignore[arg-type]
-        and not (in_checkpoint() or torch._C._is_torch_function_mode_enabled())
-        and next(reversed(module._forward_pre_hooks.values())) is hook
+        and not (has_saved_tensor_hooks() or in_function_mode())
+        and next(reversed(pre_hook_table(module).values())) is hook
         and not has_hooks(module, before=False)
     )
 

@@ -12,6 +12,7 @@ from deepinv.statistics.fused import fits, measure_and_normalise
 from deepinv.statistics.layers import Layer
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.recording import Recording
+from deepinv.torch_internals import pre_hook_table, remove_pre_hook
 
 
 class Hook:
@@ -43,10 +44,9 @@ def _input_name(layer: Layer) -> str:
 
 
 def _remove_orphans(module: nn.Module) -> None:
-    for key, hook in list(module._forward_pre_hooks.items()):
+    for key, hook in list(pre_hook_table(module).items()):
         if isinstance(hook, Hook) and hook.router is None:
-            del module._forward_pre_hooks[key]
-            module._forward_pre_hooks_with_kwargs.pop(key, None)
+            remove_pre_hook(module, key)
 
 
 class Router:
@@ -78,7 +78,7 @@ class Router:
                     handle = layer.module.register_forward_pre_hook(hook, with_kwargs=True)
                     self._hooked[key] = handle
                 # Hooks that were added since may change the layer's input.
-                table = layer.module._forward_pre_hooks
+                table = pre_hook_table(layer.module)
                 if not isinstance(next(reversed(table.values())), Hook):
                     table[self._hooked[key].id] = table.pop(self._hooked[key].id)
 

@@ -6,16 +6,15 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
-from deepinv.runtime.modules import named_layers, shadow
+from deepinv.core.modules import named_layers, shadow
+from deepinv.torch_internals import BatchNormBase, InstanceNormBase
 
 
 def has_running_statistics(module: nn.Module) -> bool:
     """True of all BatchNorm that tracks them, frozen kinds included, whatever their class."""
     buffers = (getattr(module, name, None) for name in ("running_mean", "running_var"))
-    return not isinstance(module, _InstanceNorm) and all(
+    return not isinstance(module, InstanceNormBase) and all(
         isinstance(buffer, Tensor) and buffer.ndim > 0 for buffer in buffers
     )
 
@@ -31,7 +30,7 @@ class Layer:
     @property
     def channels(self) -> int:
         mean: Any = self.module.running_mean
-        return cast(_BatchNorm, self.module).num_features if mean is None else mean.numel()
+        return cast(BatchNormBase, self.module).num_features if mean is None else mean.numel()
 
     @property
     def eps(self) -> float:
@@ -46,7 +45,7 @@ class Layer:
     def channels_first(self, x: Tensor) -> Tensor:
         """``x`` as (N, C, ...), safe to keep until the backward pass."""
         author = self.forward.__module__.partition(".")[0]
-        if isinstance(self.module, _BatchNorm) and author in ("torch", "timm", "deepinv"):
+        if isinstance(self.module, BatchNormBase) and author in ("torch", "timm", "deepinv"):
             if x.ndim < 2 or x.shape[1] != self.channels:
                 raise self._no_axis(x)
             return x
@@ -105,7 +104,7 @@ def find_layers(model: nn.Module, with_targets: Collection[str]) -> list[Layer]:
     found: dict[nn.Module, str] = {}
     untracked = False
     for name, module in named_layers(model):
-        is_batchnorm = isinstance(module, _BatchNorm)
+        is_batchnorm = isinstance(module, BatchNormBase)
         if has_running_statistics(module) or (is_batchnorm and name in with_targets):
             if isinstance(module, torch.jit.ScriptModule):
                 raise ValueError(

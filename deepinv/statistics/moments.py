@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.runtime import channels
-from deepinv.runtime.precision import sent
-from deepinv.runtime.shared import in_func_transform, needs_primitives
+from deepinv.core import channels
+from deepinv.core.global_modes import needs_primitives
+from deepinv.core.precision import to_device
+from deepinv.torch_internals import in_func_transform
 
 
 class Moments(NamedTuple):
@@ -38,7 +39,7 @@ def plain_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         return mean, var, None
     offset = is_offset.nonzero()[:, 0]
     some = x[:, offset]
-    origin = channels.widened(some[0].reshape(len(offset), -1)[:, 0])
+    origin = channels.upcast(some[0].reshape(len(offset), -1)[:, 0])
     rest, var[offset] = _one_pass(some - channels.per_channel(origin, x))
     mean[offset] = rest + origin
     return mean, var, offset
@@ -115,7 +116,7 @@ def measure(x: Tensor) -> Moments:
 
 def primitive_moments(x: Tensor) -> Moments:
     count = channels.values_per_channel(x)
-    x, axes, scale = channels.widened(x), channels.other_axes(x), 1 / max(count, 1)
+    x, axes, scale = channels.upcast(x), channels.other_axes(x), 1 / max(count, 1)
     mean = x.sum(axes) * scale
     centred = x - channels.per_channel(mean, x)
     return Moments(count, mean, (centred * centred).sum(axes) * scale)
@@ -136,7 +137,7 @@ def pool(parts: Sequence[Moments], device: torch.device) -> Moments:
     if len(parts) == 1:
         return Moments(parts[0].count, parts[0].mean.to(device), parts[0].var.to(device))
     _, mean, var = merge(
-        sent(torch.tensor([[part.count] for part in parts], dtype=torch.float64), device),
+        to_device(torch.tensor([[part.count] for part in parts], dtype=torch.float64), device),
         torch.stack([part.mean.to(device) for part in parts]),
         torch.stack([part.var.to(device) for part in parts]),
     )

@@ -6,19 +6,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
 
-import torch
 from torch import Tensor, nn
 
+from deepinv.core.global_modes import eager, is_transformed
+from deepinv.core.modules import unwrap
 from deepinv.distributed.ddp import tie, watch_outputs
 from deepinv.distributed.group import Group, ProcessGroup
-from deepinv.runtime.modules import unwrap
-from deepinv.runtime.shared import eager, is_transformed
 from deepinv.statistics.divergences import NAMED, Divergence
 from deepinv.statistics.hooks import Router
 from deepinv.statistics.layers import Layer, are_untrained, find_layers
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.recording import Recording, ReplicaKey
 from deepinv.statistics.reduction import Reduction
+from deepinv.torch_internals import never_compiled
 
 
 class FeatureStatistics:
@@ -127,14 +127,14 @@ class FeatureStatistics:
             recording.keep_target(layer, layer.module)
         router.per_thread.latest = recording
 
-    @torch._disable_dynamo
+    @never_compiled
     def __enter__(self) -> "FeatureStatistics":
         block = self._record()
         block.__enter__()
         vars(self._router.per_thread).setdefault("blocks", []).append(block)
         return self
 
-    @torch._disable_dynamo
+    @never_compiled
     def __exit__(
         self,
         kind: type[BaseException] | None,

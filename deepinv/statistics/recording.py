@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deepinv.runtime.saving import outside_checkpoints
+from deepinv.core.saved_tensor_hooks import outside_checkpoints
 from deepinv.statistics.layers import Layer, device_of, running_statistics
 from deepinv.statistics.moments import Moments, measure
+from deepinv.torch_internals import buffer_table, graph_task_id, is_forward_grad_enabled, is_replica
 
 
 class ReplicaKey(NamedTuple):
@@ -45,7 +46,7 @@ class Recording:
         self.reentrant_layer: str | None = None
         self.contested = False
         self.ddp_outputs: list[Tensor] = []
-        self._graph_task = torch._C._current_graph_task_id()
+        self._graph_task = graph_task_id()
         self._replicas: list[Replica] = []
         self._lock = threading.Lock()
 
@@ -58,10 +59,10 @@ class Recording:
         moments: Moments | None = None,
     ) -> None:
         """Count a call of ``module``, which is ``layer`` or a copy of it, on the input ``x``."""
-        if torch._C._current_graph_task_id() not in (-1, self._graph_task):
+        if graph_task_id() not in (-1, self._graph_task):
             return  # a backward pass is recomputing a checkpointed segment
         # Forward mode is off only inside an autograd.Function, and in inference mode.
-        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        in_function = not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
         if moments is None:
             with outside_checkpoints():
                 moments = measure(layer.channels_first(x))
@@ -72,7 +73,7 @@ class Recording:
             self.cache = None
             self.keep_target(layer, module)
             replica = self._replica(layer.name, module, x.device)
-            replica.tables[layer.name] = module._buffers
+            replica.tables[layer.name] = buffer_table(module)
             replica.calls.setdefault(layer.name, []).append(moments)
             if layer.name == next(iter(replica.calls)):
                 replica.samples += len(x)
@@ -82,8 +83,8 @@ class Recording:
             self.targets[layer.name] = Moments(0, *running_statistics(module))
 
     def _replica(self, name: str, module: nn.Module, device: torch.device) -> Replica:
-        thread, table = threading.current_thread(), module._buffers
-        is_copy = getattr(module, "_is_replica", False)
+        thread, table = threading.current_thread(), buffer_table(module)
+        is_copy = is_replica(module)
         for replica in self._replicas:
             if replica.tables.get(name) is table and (is_copy or replica.thread is thread):
                 replica.thread = thread

@@ -7,10 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from deepinv.core.global_modes import without_stale_tangent
+from deepinv.core.precision import to_device
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
-from deepinv.runtime.precision import sent
-from deepinv.runtime.shared import without_stale_tangent
 from deepinv.statistics.divergences import Divergence, Layout, Table, layer_losses
 from deepinv.statistics.moments import Moments, merge, pool
 from deepinv.statistics.recording import Recording, Replica, ReplicaKey
@@ -63,7 +63,7 @@ class Reduction:
     def _table(self, layers: Sequence[Moments]) -> Table:
         counts = [float(layer.count) for layer in layers]
         return Table(
-            sent(torch.tensor(counts, dtype=torch.float64), self._device),
+            to_device(torch.tensor(counts, dtype=torch.float64), self._device),
             torch.cat([layer.mean.to(self._device) for layer in layers]).double(),
             torch.cat([layer.var.to(self._device) for layer in layers]).double(),
         )

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deepinv.core.modules import shadow
 from deepinv.errors import warn
-from deepinv.runtime.modules import shadow
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.hooks import Hook
 from deepinv.statistics.layers import Layer
 from deepinv.statistics.moments import Moments, primitive_moments
+from deepinv.torch_internals import pre_hook_table, recompile_limit, replace_tables
 
 Calls = list[tuple[int, Moments]]
 
@@ -28,8 +29,10 @@ def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tu
 
     for index, layer in enumerate(layers):
         module = twins[layer.module]
-        hooks = module._forward_pre_hooks.items()
-        module._forward_pre_hooks = OrderedDict(one for one in hooks if type(one[1]) is not Hook)
+        hooks = pre_hook_table(module).items()
+        replace_tables(
+            module, forward_pre_hooks=OrderedDict(one for one in hooks if type(one[1]) is not Hook)
+        )
         module.register_forward_pre_hook(partial(keep, index))
 
     def run(images: Tensor) -> tuple[Tensor, Calls]:
@@ -39,7 +42,7 @@ def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tu
     return run
 
 
-class Compiled(nn.Module):
+class CompiledTeacher(nn.Module):
     """Stands in for ``teacher`` in the recordings of ``statistics``, until compiling fails."""
 
     def __init__(self, teacher: nn.Module, statistics: BatchStatistics, cuda_graphs: bool) -> None:
@@ -58,7 +61,7 @@ class Compiled(nn.Module):
             self._graph = torch.compile(run, fullgraph=True, dynamic=False, options=options)
         if self._cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        with torch.compiler.set_stance("default"), torch._dynamo.config.patch(recompile_limit=64):
+        with torch.compiler.set_stance("default"), recompile_limit(64):
             return self._graph(images)
 
     def _try(self, images: Tensor) -> None:

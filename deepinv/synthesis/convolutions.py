@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.runtime.modules import has_hooks
-from deepinv.runtime.precision import Precision
-from deepinv.runtime.shared import is_transformed
+from deepinv.core.global_modes import is_transformed
+from deepinv.core.precision import Precision
+from deepinv.torch_internals import conv_forward, has_hooks
 
 
 def _phases(weight: Tensor, stride: int) -> Tensor:
@@ -56,7 +56,7 @@ class PreparedConv2d(nn.Conv2d):
             weight = narrow if narrow.dtype == torch.get_autocast_dtype(kind) else weight
         if self.is_stem and input.ndim == 4:
             return _Stem.apply(input, weight, self)
-        return self._conv_forward(input, weight, self.bias)
+        return conv_forward(self, input, weight)
 
 
 def prepare_convolutions(copy: nn.Module, precision: Precision) -> None:

@@ -6,13 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from deepinv.core.context import Context
+from deepinv.core.optimizer import ScaledOptimizer, adam
+from deepinv.core.precision import Precision
+from deepinv.core.rng import RngKey
+from deepinv.core.state import State, fill
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm
-from deepinv.runtime.context import Context
-from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Descent, Precision, adam
-from deepinv.runtime.state import State, fill
-from deepinv.synthesis.schedule import Tick
-from deepinv.synthesis.source import Source
+from deepinv.synthesis.image_source import ImageSource
+from deepinv.synthesis.schedule import StepInfo
 
 LATENT_SIZE = 64
 
@@ -57,15 +58,15 @@ class MetaWeights:
     def __init__(self, weights: list[nn.Parameter], lr: float, precision: Precision) -> None:
         self._weights, self._last = weights, [torch.zeros_like(weight) for weight in weights]
         self._starts = [weight.detach().clone() for weight in weights]
-        self._descent = Descent(
+        self._optimizer = ScaledOptimizer(
             adam(self._starts, lr, (0.5, 0.999)), replace(precision, name="fp32")
         )
 
     def state_dict(self) -> State:
-        return {"starts": self._descent.state_dict(), "last": self._last}
+        return {"starts": self._optimizer.state_dict(), "last": self._last}
 
     def load_state_dict(self, state: State) -> None:
-        self._descent.load_state_dict(state["starts"])
+        self._optimizer.load_state_dict(state["starts"])
         fill(self._last, state["last"])
 
     def see_gradients(self) -> None:
@@ -77,12 +78,12 @@ class MetaWeights:
     def learn_and_reset(self) -> None:
         for start, weight, last in zip(self._starts, self._weights, self._last, strict=True):
             start.grad = start - weight + last
-        self._descent.update()
+        self._optimizer.update()
         for start, weight in zip(self._starts, self._weights, strict=True):
             weight.copy_(start)
 
 
-class GeneratorSource(Source):
+class GeneratorSource(ImageSource):
     """Each batch has fresh latents. It starts from the last weights, or from meta-learned ones."""
 
     outlives_batches = True
@@ -98,32 +99,32 @@ class GeneratorSource(Source):
         latent_lr: float,
         meta_lr: float,
     ) -> None:
-        context.draws.at("weights", "generator").seed_torch()
+        context.rng.at("weights", "generator").seed_torch()
         network = context.place(Generator(size, batch_size, width))
         self._latents, self._precision = network.latents, context.precision
         self._parallel = context.world.data_parallel(network)
         weights = [weight for weight in network.parameters() if weight is not self._latents]
         # With less momentum, rounding errors grow some hundredfold per round instead of tenfold.
-        optimiser = adam(weights, lr, (0.8, 0.99))
-        optimiser.add_param_group({"params": [self._latents], "lr": latent_lr})
-        self.descent = Descent(optimiser, context.precision)
+        inner = adam(weights, lr, (0.8, 0.99))
+        inner.add_param_group({"params": [self._latents], "lr": latent_lr})
+        self.optimizer = ScaledOptimizer(inner, context.precision)
         self._weights, self._meta = weights, None
         if meta_lr:
             self._meta = MetaWeights(weights, meta_lr, context.precision)
 
-    def restart(self, draws: Draws, shard: slice) -> None:
+    def restart(self, rng: RngKey, shard: slice) -> None:
         with torch.no_grad():
-            self._latents.copy_(draws.normal(slice(0, len(self._latents)), [LATENT_SIZE]))
-        self.descent.forget([self._latents])
+            self._latents.copy_(rng.normal(slice(0, len(self._latents)), [LATENT_SIZE]))
+        self.optimizer.forget([self._latents])
         self._shard = shard
         if self._meta is not None:
             self._meta.learn_and_reset()
-            self.descent.forget(self._weights)
+            self.optimizer.forget(self._weights)
 
-    def update(self, tick: Tick) -> None:
-        self.descent.update(None if self._meta is None else self._meta.see_gradients)
+    def update(self, info: StepInfo) -> None:
+        self.optimizer.update(None if self._meta is None else self._meta.see_gradients)
 
-    def render(self, tick: Tick) -> Tensor:
+    def render(self, info: StepInfo) -> Tensor:
         with self._precision.autocast():
             images = self._parallel(self._shard)
         self._latest = images.detach()
@@ -134,11 +135,11 @@ class GeneratorSource(Source):
 
     def state_dict(self) -> State:
         return {
-            "descent": self.descent.state_dict(),
+            "descent": self.optimizer.state_dict(),
             "meta": self._meta and self._meta.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:
-        self.descent.load_state_dict(state["descent"])
+        self.optimizer.load_state_dict(state["descent"])
         if self._meta is not None:
             self._meta.load_state_dict(state["meta"])

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.runtime.context import Context
-from deepinv.runtime.draws import Draws
-from deepinv.runtime.precision import Descent, adam
-from deepinv.synthesis.schedule import Size, Tick
-from deepinv.synthesis.source import GREY, Source, freedom
+from deepinv.core.context import Context
+from deepinv.core.optimizer import ScaledOptimizer, adam
+from deepinv.core.rng import RngKey
+from deepinv.synthesis.image_source import GREY, ImageSource, freedom
+from deepinv.synthesis.schedule import Size, StepInfo
 
 
 def _cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
 
 
-class Pyramid(Source):
+class PyramidSource(ImageSource):
     """An image is the sigmoid of a sum of pixel grids, each twice as fine as the one before.
 
     Adam moves every grid equally fast, which gives the falling spectrum of a photograph, and
@@ -37,16 +37,14 @@ class Pyramid(Source):
             for level in reversed(range(levels))
         ]
 
-    def restart(self, draws: Draws, shard: slice) -> None:
+    def restart(self, rng: RngKey, shard: slice) -> None:
         precision, self._shard = self._context.precision, shard
         self._grids = [
-            (0.02 * precision.place(draws.at(level).normal(shard, shape))).requires_grad_()
+            (0.02 * precision.place(rng.at(level).normal(shard, shape))).requires_grad_()
             for level, shape in enumerate(self._shapes)
         ]
-        optimiser = adam(
-            self._grids, self._lr, (0.8, 0.99), eps=1e-12, weight_decay=self._weight_decay
-        )
-        self.descent = Descent(optimiser, precision, self._context.group)
+        inner = adam(self._grids, self._lr, (0.8, 0.99), eps=1e-12, weight_decay=self._weight_decay)
+        self.optimizer = ScaledOptimizer(inner, precision, self._context.group)
 
     def _images(self, size: Size, progress: float) -> Tensor:
         x = self._grids[0]
@@ -63,8 +61,8 @@ class Pyramid(Source):
             x = x * (-(self._window * closed * (rows[:, None] + columns)).square()).exp()
         return (x + math.log(GREY / (1 - GREY))).sigmoid()
 
-    def render(self, tick: Tick) -> Tensor:
-        return self._images(tick.size, tick.progress)
+    def render(self, info: StepInfo) -> Tensor:
+        return self._images(info.size, info.progress)
 
     def _equalise(self) -> None:
         """Give each image's gradient unit length, or one spike would stall Adam for many steps."""
@@ -73,17 +71,17 @@ class Pyramid(Source):
         for gradient in gradients:
             gradient /= lengths.clamp(min=1e-30).view(-1, 1, 1, 1)
 
-    def update(self, tick: Tick) -> None:
-        warmup = min(1, (tick.step + 1) / 5)
-        self.descent.set_lr(self._lr * warmup * (0.1 + 0.9 * _cosine(tick.step / tick.steps)))
-        self.descent.update(self._equalise)
+    def update(self, info: StepInfo) -> None:
+        warmup = min(1, (info.step + 1) / 5)
+        self.optimizer.set_lr(self._lr * warmup * (0.1 + 0.9 * _cosine(info.step / info.steps)))
+        self.optimizer.update(self._equalise)
 
     @torch.no_grad()
     def result(self) -> Tensor:
         return self._images(self._shapes[-1][1:], 1.0)
 
 
-class Pixels(Source):
+class PixelSource(ImageSource):
     """DeepInversion's source: normalised pixels that start as noise, and are clipped each step.
 
     Coarse stages see them through average pooling. Each stage has a new Adam, which warms up for
@@ -95,24 +93,24 @@ class Pixels(Source):
     ) -> None:
         self._size, self._mean, self._std, self._context, self._lr = size, mean, std, context, lr
 
-    def restart(self, draws: Draws, shard: slice) -> None:
+    def restart(self, rng: RngKey, shard: slice) -> None:
         precision, self._shard = self._context.precision, shard
-        self._pixels = precision.place(draws.normal(shard, self._size)).requires_grad_()
-        optimiser = adam([self._pixels], self._lr, (0.5, 0.9))
-        self.descent = Descent(optimiser, precision, self._context.group)
+        self._pixels = precision.place(rng.normal(shard, self._size)).requires_grad_()
+        inner = adam([self._pixels], self._lr, (0.5, 0.9))
+        self.optimizer = ScaledOptimizer(inner, precision, self._context.group)
 
-    def render(self, tick: Tick) -> Tensor:
-        return F.adaptive_avg_pool2d(self._pixels, tick.size) * self._std + self._mean
+    def render(self, info: StepInfo) -> Tensor:
+        return F.adaptive_avg_pool2d(self._pixels, info.size) * self._std + self._mean
 
-    def update(self, tick: Tick) -> None:
-        step, steps = tick.step - tick.stage.start, len(tick.stage)
-        warmup = math.ceil(tick.steps / 30)
+    def update(self, info: StepInfo) -> None:
+        step, steps = info.step - info.stage.start, len(info.stage)
+        warmup = math.ceil(info.steps / 30)
         if step == 0:
-            self.descent.forget([self._pixels])
+            self.optimizer.forget([self._pixels])
         rising = step < warmup
         factor = (step + 1) / warmup if rising else _cosine((step - warmup) / (steps - warmup))
-        self.descent.set_lr(self._lr * factor)
-        self.descent.update()
+        self.optimizer.set_lr(self._lr * factor)
+        self.optimizer.update()
         with torch.no_grad():
             self._pixels.clamp_(-self._mean / self._std, (1 - self._mean) / self._std)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 Size = tuple[int, int]
 
 
-class Tick(NamedTuple):
+class StepInfo(NamedTuple):
     """One step of one batch. ``stage`` holds the steps that share its size."""
 
     step: int
@@ -38,10 +38,10 @@ class Schedule:
         scales = (max(scale, least) for scale, _ in self.stages)
         return [(round(self.size[0] * scale), round(self.size[1] * scale)) for scale in scales]
 
-    def ticks(self, steps: int) -> Iterator[Tick]:
+    def step_infos(self, steps: int) -> Iterator[StepInfo]:
         """However few the steps, the last belongs to the last stage."""
         shares = list(accumulate(share for _, share in self.stages))
         ends = [min(round(steps * share / shares[-1]), steps - 1) for share in shares[:-1]]
         for start, end, size in zip([0, *ends], [*ends, steps], self.sizes(), strict=True):
             for step in range(start, end):
-                yield Tick(step, steps, range(start, end), size)
+                yield StepInfo(step, steps, range(start, end), size)

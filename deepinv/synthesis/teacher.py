@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.runtime.modules import Model, shadow
-from deepinv.runtime.precision import Precision
+from deepinv.core.modules import Model, shadow
+from deepinv.core.precision import Precision
 from deepinv.synthesis.schedule import Size
+from deepinv.torch_internals import buffer_table, replace_tables
 
 
 def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = False) -> nn.Module:
@@ -23,7 +24,10 @@ def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = Fa
 
     copy = shadow(model, {id(weight): placed(weight) for weight in model.parameters()})
     for layer in copy.modules():
-        layer._buffers = {k: v if v is None else placed(v) for k, v in layer._buffers.items()}
+        replace_tables(
+            layer,
+            buffers={k: v if v is None else placed(v) for k, v in buffer_table(layer).items()},
+        )
     return copy.eval()
 
 

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deepinv.torch_internals import onednn_linear
+
 _BAND = 64  # rows of a symmetric product that are multiplied at a time
 
 
@@ -54,7 +56,7 @@ def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
     is_large = min(len(left), len(right)) >= 16 and left.shape[1] >= 512
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
     if is_large and has_onednn and left.is_cpu and left.dtype == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+        return onednn_linear(left, right)
     return left @ right.T
 
 

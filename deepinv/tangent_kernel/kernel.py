@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deepinv.core.channels import accumulation_dtype
 from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.samples import PerSample, check_batch, checked_chunk_size, per_sample
-from deepinv.distributed.collectives import sum_over_ranks
+from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group, ProcessGroup, even_batches
-from deepinv.runtime.channels import accumulation_dtype
 from deepinv.tangent_kernel.contraction import Rows, inner
 from deepinv.tangent_kernel.rows import Jacobian
 
@@ -122,7 +122,7 @@ class _Kernel:
             together = min(together, max(1, _HELD_BYTES // (kept * own)))
             for outputs in _spans(range(self._outputs), together):
                 self._multiply(most, [outputs])
-        sum_over_ranks(self._result, self._group)
+        all_reduce_sum(self._result, self._group)
         return self._result
 
 

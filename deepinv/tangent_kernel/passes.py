@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepinv.core.channels import per_channel, upcast
 from deepinv.derivatives.mode import graph_of
 from deepinv.derivatives.samples import agree, noise_like
-from deepinv.runtime.channels import per_channel, widened
 from deepinv.tangent_kernel.contraction import Factors, Rows, factors_are_cheaper
 from deepinv.tangent_kernel.rules import Rule, bias_rule, gradient_factor, input_factor, weight_rule
 from deepinv.tangent_kernel.uses import Use
@@ -48,7 +48,7 @@ class Pulls:
     def run(self, vectors: Tensor, take: Callable[[Use, Tensor], None]) -> None:
         def hook(use: Use, gradients: Sequence[Tensor | None]) -> None:
             if (gradient := gradients[use.edge.output_nr]) is not None:
-                take(use, widened(gradient))
+                take(use, upcast(gradient))
 
         with ExitStack() as hooks:
             for use in self.uses:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepinv.core.channels import accumulation_dtype, upcast
 from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.samples import (
     PerSample,
@@ -15,9 +16,8 @@ from deepinv.derivatives.samples import (
     noise_like,
     per_sample,
 )
-from deepinv.distributed.collectives import gather_shards, sum_over_ranks
+from deepinv.distributed.collectives import all_reduce_sum, gather_shards
 from deepinv.distributed.group import Group, ProcessGroup
-from deepinv.runtime.channels import accumulation_dtype, widened
 from deepinv.tangent_kernel.rows import counted_parameters, parameters_in_graph, sample_gradients
 
 
@@ -27,7 +27,7 @@ def _chunks(x: Tensor, size: int, group: Group) -> Iterator[Tensor]:
 
 
 def _flat(gradients: Sequence[Tensor]) -> Tensor:
-    return torch.cat([widened(one.to_dense()).flatten() for one in gradients])
+    return torch.cat([upcast(one.to_dense()).flatten() for one in gradients])
 
 
 def _pulled(function: PerSample, x: Tensor, vector: Tensor, parameters: Sequence[Tensor]) -> Tensor:
@@ -93,7 +93,7 @@ def ntk_vector_product(
         rows = vector.detach().reshape(len(x2), outputs).clone()
         for x, some in zip(_chunks(x2, size, group), _chunks(rows, size, group), strict=True):
             direction += _pulled(function, x, some, parameters)
-        sum_over_ranks(direction, group)
+        all_reduce_sum(direction, group)
 
         parts, forward = [x1.new_zeros(0, outputs, dtype=accumulation_dtype(function.dtype))], True
         for x in _chunks(x1, size, group):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deepinv.core.channels import upcast
 from deepinv.derivatives.mode import graph_of
 from deepinv.derivatives.samples import PerSample
-from deepinv.runtime.channels import widened
 from deepinv.tangent_kernel.contraction import Rows
 from deepinv.tangent_kernel.passes import Collector, Pulls, collect
 from deepinv.tangent_kernel.uses import Uses
@@ -88,7 +88,7 @@ class Jacobian:
         others |= {i for use in uses.found if use.shape[0] % len(x) for i in use.parameters}
         pulls = Pulls(output, [use for use in uses.found if use.parameters - others])
         chosen = {i: parameters[i] for use in pulls.uses for i in use.parameters - others}
-        like = widened(output.new_zeros(len(outputs), len(x)))
+        like = upcast(output.new_zeros(len(outputs), len(x)))
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             collector = Collector(pulls.uses, chosen, like, len(outputs) ** (1 + self._full))
             if chosen:

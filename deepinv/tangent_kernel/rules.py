@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.fitting.patches import Geometry
-from deepinv.runtime.channels import widened
+from deepinv.core.channels import upcast
+from deepinv.core.conv_patches import ConvGeometry
 from deepinv.tangent_kernel.uses import Use
 
 Rule = Callable[[Tensor], Tensor]
@@ -26,9 +26,9 @@ def bias_rule(use: Use, count: int) -> Rule:
     return lambda gradient: _scaled(use, _by_position(use, gradient, count).sum(1))
 
 
-def _convolution_rule(use: Use, geometry: Geometry, count: int) -> Rule:
+def _convolution_rule(use: Use, geometry: ConvGeometry, count: int) -> Rule:
     """The samples stand side by side, as groups of one convolution."""
-    x, axes = F.pad(widened(use.input), geometry.padding), len(geometry.kernel)
+    x, axes = F.pad(upcast(use.input), geometry.padding), len(geometry.kernel)
     shape = count * use.width, x.shape[1] // geometry.groups, *geometry.kernel
     # Whichever is larger, the images or the weights, keeps its order in memory.
     channels_last = axes == 2 and use.shape[1:].numel() > shape[1] * use.width * 4
@@ -62,7 +62,7 @@ def weight_rule(use: Use, count: int) -> Rule:
 
 
 def input_factor(use: Use, count: int) -> Tensor:
-    x, geometry = widened(use.input), use.geometry
+    x, geometry = upcast(use.input), use.geometry
     assert geometry is not None
     if geometry.kernel:
         x = geometry.windows(x).unflatten(1, (geometry.groups, -1))

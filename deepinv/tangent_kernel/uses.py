@@ -11,10 +11,15 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from deepinv.fitting.patches import Geometry
-from deepinv.runtime.channels import folded, scale_and_shift
-from deepinv.runtime.saving import in_checkpoint
-from deepinv.runtime.shared import is_transformed
+from deepinv.core.channels import folded, scale_and_shift
+from deepinv.core.conv_patches import ConvGeometry
+from deepinv.core.global_modes import is_transformed
+from deepinv.torch_internals import (
+    has_gradient_hooks,
+    has_saved_tensor_hooks,
+    is_view,
+    tensor_version,
+)
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _STATISTICS = ("input", "running_mean", "running_var", "weight", "bias")
@@ -49,7 +54,7 @@ class Use:
     weight: int | None
     bias: int | None
     input: Tensor
-    geometry: Geometry | None
+    geometry: ConvGeometry | None
     axis: int
     width: int
     shape: torch.Size
@@ -74,14 +79,14 @@ class _Convolution(NamedTuple):
     versions: tuple[int, int]
 
     def gave(self, x: Tensor) -> bool:
-        is_intact = self.versions == (self.arguments["input"]._version, x._version)
-        return x is self.output and is_intact and not x._backward_hooks
+        is_intact = self.versions == (tensor_version(self.arguments["input"]), tensor_version(x))
+        return x is self.output and is_intact and not has_gradient_hooks(x)
 
 
-def _geometry(arguments: dict[str, Any]) -> Geometry:
+def _geometry(arguments: dict[str, Any]) -> ConvGeometry:
     kernel = arguments["weight"].shape[2:]
     if not kernel:
-        return Geometry()
+        return ConvGeometry()
 
     def each(name: str, default: int) -> list[int]:
         given = torch.tensor(arguments.get(name, default))
@@ -94,7 +99,7 @@ def _geometry(arguments: dict[str, Any]) -> Geometry:
     else:
         totals = [2 * side for side in each("padding", 0)]
     sides = [side for total in reversed(totals) for side in (total // 2, total - total // 2)]
-    return Geometry(kernel, each("stride", 1), dilation, sides, arguments.get("groups", 1))
+    return ConvGeometry(kernel, each("stride", 1), dilation, sides, arguments.get("groups", 1))
 
 
 class Uses(TorchFunctionMode):
@@ -128,7 +133,7 @@ class Uses(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         self.touches_graph |= func in _ON_THE_GRAPH
-        if func in _LAYERS and torch.is_grad_enabled() and not in_checkpoint():
+        if func in _LAYERS and torch.is_grad_enabled() and not has_saved_tensor_hooks():
             arguments = dict(zip(_LAYERS[func][0], args, strict=False)) | kwargs
             if (output := self._record(func, arguments)) is not None:
                 return output
@@ -160,7 +165,7 @@ class Uses(TorchFunctionMode):
         else:
             output = func(**arguments)
         # Writing to a view in place would take its node out of the graph.
-        if output._is_view() or not output.requires_grad:
+        if is_view(output) or not output.requires_grad:
             output = output + output.new_zeros((), requires_grad=True)
         geometry = _geometry(arguments) if is_product else None
         width, edge = len(some) if is_product else some.numel(), get_gradient_edge(output)
@@ -169,7 +174,7 @@ class Uses(TorchFunctionMode):
         if last and scale is not None:
             uses.append(replace(last.use, edge=edge, scale=scale.detach()))
         if self._fold and geometry and geometry.kernel:
-            versions = x._version, output._version
+            versions = tensor_version(x), tensor_version(output)
             self._last = _Convolution(uses[0], func, arguments, output, versions)
         self.found += uses
         counted = [index for use in uses for index in use.parameters]

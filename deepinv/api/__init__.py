@@ -1,0 +1,1 @@
+"""The public jobs on a model in memory: ``invert``, ``quantize``, ``prune`` and ``distill``."""

@@ -1,0 +1,151 @@
+"""``deepinv.distill`` and ``deepinv.prune``: a smaller network, trained on synthetic images."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from deepinv.api.arguments import Arguments, resolve_arguments
+from deepinv.api.providers import split_images
+from deepinv.api.result import Result
+from deepinv.api.session import deep_copy, job_context, standard_callbacks, working_model
+from deepinv.api.student_job import train_student
+from deepinv.compression.pruning.pruner import Pruner
+from deepinv.core.context import Context
+from deepinv.data.noise import example_images
+from deepinv.defaults import defaults_of
+from deepinv.distributed.collectives import broadcast_tensors
+from deepinv.distributed.group import ProcessGroup
+from deepinv.errors import UserError, error_context, setting
+from deepinv.models.image_model import ImageModel
+from deepinv.models.metadata import network_info
+from deepinv.models.wrapping import has_initial_statistics, wrap_student
+from deepinv.options import DistillOptions, ModelOptions, Options, Ratio, validated
+from deepinv.statistics.layers import has_running_statistics
+
+
+class _PruneOptions(Options):
+    ratio: Ratio
+
+
+def _arguments(
+    images: Any, keywords: dict[str, Any], student: str | None = None
+) -> tuple[Arguments[DistillOptions], Tensor | None]:
+    count, given = split_images(images)
+    fixed: dict[str, Any] = (
+        {} if count is None else {"images": None if count == "online" else count}
+    )
+    return resolve_arguments(DistillOptions, "distill", keywords, student, **fixed), given
+
+
+def _working_student(twin: nn.Module, teacher: ImageModel, context: Context) -> ImageModel:
+    """``twin`` as it is trained, starting from rank 0's weights."""
+    if not isinstance(twin, ImageModel):
+        has_statistics = any(map(has_running_statistics, twin.modules()))
+        trained = has_statistics and not has_initial_statistics(twin)
+        options = ModelOptions(
+            **{key: defaults_of("config")["student"][key] for key in ModelOptions.model_fields}
+        )
+        with context.world.sync_errors():
+            twin = wrap_student(network_info(twin), options, teacher, context, trained=trained)
+    broadcast_tensors(context.place(twin).tensors(), context.group)
+    if not any(weight.requires_grad for weight in twin.parameters()):
+        raise UserError("student has no parameter that requires grad")
+    return twin
+
+
+def distill(
+    teacher: nn.Module,
+    student: nn.Module,
+    *,
+    input_size: Sequence[int] | None = None,
+    mean: Sequence[float] | Tensor | float | None = None,
+    std: Sequence[float] | Tensor | float | None = None,
+    steps: int | None = None,
+    images: int | Tensor | Literal["online"] | None = None,
+    process_group: "ProcessGroup | None" = None,
+    sync: bool = True,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Data-free knowledge distillation: train a copy of ``student`` to answer as ``teacher`` does.
+
+    The work runs on the teacher's device. Every rank must call this with the same arguments. Both
+    networks and the random state are left as they were, and no file is written until ``save``.
+
+    Args:
+        teacher: A network, plain or wrapped, in any mode.
+        student: A network with the teacher's outputs. It is fed like the teacher, unless it is a
+            trained timm or Hugging Face model. Parameters that do not require grad stay fixed.
+        input_size, mean, std: Of the teacher, as for ``invert``.
+        steps: The student's updates. Here and below, ``None`` is the default in ``conf/``.
+        images: How many to synthesise before the first step, ``"online"`` for a new batch every
+            few steps, or a tensor of images in [0, 1] to use as it is.
+        process_group, sync, progress, **settings: As for ``quantize``.
+
+    Returns:
+        A result with ``model``, ``summary`` and ``save(folder)``.
+    """
+    more = settings.pop("callbacks", ())
+    keywords = {"input_size": input_size, "mean": mean, "std": std, "steps": steps}
+    arguments, given = _arguments(images, keywords | settings)
+    if weight := arguments.task.feature_weight:
+        raise UserError(f"{setting('feature_weight')}={weight} is for a pruned student")
+    with torch.inference_mode(False):
+        student = deep_copy("student", student)  # now, as it may share layers with the teacher
+    with job_context(teacher, arguments.options, process_group, sync, allow_half=False) as context:
+        reference = working_model(teacher, arguments.model, context)
+        callbacks = standard_callbacks(arguments.options, progress, more)
+        return train_student(
+            reference,
+            _working_student(student, reference, context),
+            None,
+            given,
+            arguments,
+            context,
+            callbacks,
+        )
+
+
+def prune(
+    model: nn.Module,
+    *,
+    input_size: Sequence[int] | None = None,
+    mean: Sequence[float] | Tensor | float | None = None,
+    std: Sequence[float] | Tensor | float | None = None,
+    ratio: float | None = None,
+    steps: int | None = None,
+    images: int | Tensor | Literal["online"] | None = None,
+    process_group: "ProcessGroup | None" = None,
+    sync: bool = True,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Structured pruning: remove whole channels from a copy of ``model``, and let it recover.
+
+    The work runs on the model's device. Every rank must call this with the same arguments. The
+    model and the random state are left as they were, and no file is written until ``save``.
+
+    Args:
+        model, input_size, mean, std: As for ``quantize``.
+        ratio: The share of multiply-accumulates to remove. ``None`` is the default in ``conf/``.
+        steps, images: Of the recovery, as for ``distill``.
+        process_group, sync, progress, **settings: As for ``quantize``.
+
+    Returns:
+        A result with ``model``, ``summary`` and ``save(folder)``.
+    """
+    more = settings.pop("callbacks", ())
+    keywords = {"input_size": input_size, "mean": mean, "std": std, "steps": steps}
+    arguments, given = _arguments(images, keywords | settings, "pruned")
+    ratio = defaults_of("student/pruned")["ratio"] if ratio is None else ratio
+    ratio = validated(_PruneOptions, {"ratio": ratio}).ratio
+    with job_context(model, arguments.options, process_group, sync, allow_half=False) as context:
+        reference = working_model(model, arguments.model, context)
+        with context.world.sync_errors(), error_context(f"{setting('ratio')}={ratio}"):
+            pruner = Pruner(reference, ratio, example_images(reference, context))
+        student = copy.deepcopy(reference).requires_grad_()
+        callbacks = standard_callbacks(arguments.options, progress, more)
+        return train_student(reference, student, pruner, given, arguments, context, callbacks)

@@ -1,0 +1,37 @@
+"""Choose where a compression's images come from."""
+
+from typing import Any
+
+from torch import Tensor
+
+from deepinv.compression.baselines import Baselines
+from deepinv.compression.image_providers import ImageProvider, TensorProvider, folder_provider
+from deepinv.core.context import Context
+from deepinv.errors import UserError
+from deepinv.models.image_model import ImageModel
+from deepinv.options import ImagesFromFolder, JobOptions
+
+
+def split_images(images: Any) -> tuple[Any, Tensor | None]:
+    """The argument ``images`` as a count to synthesise, and as a tensor to use."""
+    return (None, images) if isinstance(images, Tensor) else (images, None)
+
+
+def existing_images(
+    given: Tensor | None,
+    baselines: Baselines,
+    model: ImageModel,
+    options: JobOptions,
+    context: Context,
+) -> ImageProvider | None:
+    """The images that stand in for synthesis, if any: a control's, a tensor, or a folder."""
+    folder = options.synthesis if isinstance(options.synthesis, ImagesFromFolder) else None
+    if given is not None and (baselines.own or folder):
+        raise UserError("images is a tensor, so neither a control nor a folder can replace it")
+    provider = baselines.own
+    with context.world.sync_errors():
+        if given is not None:
+            provider = TensorProvider(given, model, context)
+        elif provider is None and folder is not None:
+            provider = folder_provider(folder, model, context)
+    return provider

@@ -1,0 +1,106 @@
+"""What every public job does around its work, so that the caller's state stays as it was."""
+
+import copy
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import yaml
+from torch import nn
+
+from deepinv.api.arguments import Arguments
+from deepinv.callbacks.base import Callback, CallbackList
+from deepinv.callbacks.metrics_logger import MetricsLogger
+from deepinv.callbacks.non_finite_check import NonFiniteCheck
+from deepinv.callbacks.progress_bar import ProgressBar
+from deepinv.core.allocator import retain_freed_memory
+from deepinv.core.context import Context
+from deepinv.core.modules import frozen, unwrap
+from deepinv.core.precision import Precision
+from deepinv.core.rng import RngKey
+from deepinv.distributed.group import ProcessGroup
+from deepinv.distributed.launch import World
+from deepinv.errors import UserError, collecting_warnings, error_context
+from deepinv.models.image_model import ImageModel
+from deepinv.models.metadata import network_info
+from deepinv.models.wrapping import wrap
+from deepinv.options import JobOptions, ModelOptions
+from deepinv.statistics.layers import device_of
+from deepinv.synthesis.teacher import frozen_copy
+
+
+def _checked(role: str, model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise UserError(f"{role} must be a torch.nn.Module, not a {type(model).__name__}")
+    return unwrap(model)
+
+
+@contextmanager
+def job_context(
+    model: nn.Module,
+    options: JobOptions,
+    process_group: "ProcessGroup | None",
+    sync: bool,
+    *,
+    allow_half: bool,
+) -> Iterator[Context]:
+    """A context on the model's device. Modes, flags and the random state are put back after it."""
+    model = _checked("model", model)
+    device, name = device_of(model), options.precision
+    if name == "auto" and any(weight.dtype == torch.float64 for weight in model.parameters()):
+        name = "fp64"
+    precision, is_cuda = (
+        Precision.resolve(name, device, allow_half=allow_half),
+        device.type == "cuda",
+    )
+    with (
+        torch.cuda.device(device) if is_cuda else nullcontext(),
+        collecting_warnings(),
+        retain_freed_memory(),
+        torch.random.fork_rng([device] if is_cuda else []),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        frozen(model),  # a closure in a copy may still call the original's layers
+    ):
+        yield Context(World.of(process_group, sync, device), precision, RngKey(options.seed))
+
+
+def deep_copy(role: str, model: nn.Module) -> nn.Module:
+    """A copy of the caller's ``model``, out of any wrapper, and with no gradients."""
+    model = _checked(role, model)
+    with error_context(f"{role} cannot be copied"):
+        return copy.deepcopy(model)
+
+
+def working_model(
+    model: nn.Module, options: ModelOptions, context: Context, *, shares_weights: bool = False
+) -> ImageModel:
+    """The job's frozen copy of the caller's network, or of the ``model`` of an earlier result."""
+    twin = (
+        frozen_copy(unwrap(model), context.precision)
+        if shares_weights
+        else deep_copy("model", model)
+    )
+    if isinstance(twin, ImageModel):
+        return context.place(twin).eval().requires_grad_(False)
+    with context.world.sync_errors():
+        return wrap("model", network_info(twin), options, context).eval().requires_grad_(False)
+
+
+def standard_callbacks(
+    options: JobOptions, progress: bool, more: Sequence[Callback]
+) -> CallbackList:
+    bar = [ProgressBar(sys.stderr)] if progress else []
+    logger = MetricsLogger(options.log_every, options.eval.every)
+    return CallbackList([NonFiniteCheck(), *more, *bar, logger])
+
+
+def settings_text(arguments: Arguments[Any], **more: Any) -> str:
+    """The resolved arguments, for the report."""
+    task, options = (
+        one.model_dump(mode="json", by_alias=True) for one in (arguments.task, arguments.options)
+    )
+    return yaml.safe_dump(more | task | options, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,127 @@
+"""The job behind ``distill`` and ``prune``: train a student and its controls, and score them."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from deepinv.api.arguments import Arguments
+from deepinv.api.providers import existing_images
+from deepinv.api.result import Result
+from deepinv.api.session import settings_text
+from deepinv.callbacks.base import Callback, Job, StepMetrics
+from deepinv.compression.baselines import Baselines
+from deepinv.compression.distillation.distiller import Distiller
+from deepinv.compression.pruning.pruner import Pruner
+from deepinv.compression.synthetic_providers import ReplayProvider
+from deepinv.core.context import Context
+from deepinv.core.modules import frozen
+from deepinv.data.noise import example_images
+from deepinv.errors import error_context
+from deepinv.evaluation.accuracy import Score, score
+from deepinv.evaluation.cost import count_macs, latencies
+from deepinv.models import export
+from deepinv.models.channel_plan import apply_plan, plans_of
+from deepinv.models.image_model import ImageModel
+from deepinv.models.weights import save_weights
+from deepinv.options import DistillOptions
+from deepinv.reporting.output import JobOutput, Writer
+from deepinv.reporting.report import Report
+
+
+def train_student(
+    teacher: ImageModel,
+    untrained: ImageModel,
+    pruner: Pruner | None,
+    images: Tensor | None,
+    arguments: Arguments[DistillOptions],
+    context: Context,
+    callbacks: Callback,
+) -> Result:
+    """Train copies of ``untrained``, on ``images`` if given. Every rank must call this."""
+    task, options = arguments.task, arguments.options
+    baselines = Baselines.of(teacher, task, options, context)
+    with context.world.sync_errors(), error_context("torch.export cannot write the student"):
+        if context.world.is_main:
+            export.export_program(untrained)
+    student = copy.deepcopy(untrained)
+    provider = existing_images(images, baselines, teacher, options, context)
+    provider = provider or ReplayProvider(teacher, student, task, options, context)
+    distiller = Distiller(teacher, pruner, task, options.jvp, context)
+    evaluate = partial(
+        score, data=baselines.eval_images, context=context, batch_size=options.eval.batch_size
+    )
+    scores: list[Score] = []
+
+    def metrics(terms: Mapping[str, Tensor | float], evaluates: bool) -> StepMetrics:
+        losses = {f"loss/{name}": float(term) for name, term in terms.items()}
+        values = {"loss": sum(losses.values()), **losses, **provider.metrics()}
+        if not evaluates:
+            return StepMetrics(values)
+        scores[:] = [evaluate(student)]
+        return StepMetrics(values | scores[0].metrics(), provider.gallery())
+
+    inputs = {"model": teacher.tensors(), **baselines.inputs(), **provider.inputs()}
+    job = Job(
+        "distill", task.steps, task.batch_size, context, callbacks, inputs, settings_text(arguments)
+    )
+    controls = {name: copy.deepcopy(untrained) for name in baselines.reruns}
+    with closing(provider), job.running():
+        distiller.fit(student, provider, job, metrics)
+        for name, control in controls.items():
+            callbacks.on_message(f"control: the same student on {name} images")
+            distiller.fit(control, baselines.reruns[name], job, control=name)
+    after, before = scores[0] if scores else evaluate(student), evaluate(teacher)
+    compared, control_line = baselines.compare(
+        {"synthetic": student, **controls}, context, options.eval.batch_size
+    )
+    plain = _with_stock_layers(student, untrained)
+    costs = _costs(plain, teacher, example_images(teacher, context))
+    results = {
+        **after._asdict(),
+        "teacher_accuracy": before.accuracy,
+        "teacher_parameters": before.parameters,
+    }
+    results |= {**costs, "control": task.control, **compared}
+    label = "" if baselines.own is None else f" (control: trained on {task.control} images)"
+    cost = "{:,} multiply-accumulates, {:.2f} ms".format
+    lines = {
+        "student": f"{after}, {cost(costs['macs'], costs['latency_ms'])}{label}",
+        "teacher": f"{before}, {cost(costs['teacher_macs'], costs['teacher_latency_ms'])}",
+    }
+    writers: dict[str, Writer] = {"student.safetensors": partial(save_weights, plain.network)}
+    for name, control in controls.items():
+        writers[f"controls/{name}/student.safetensors"] = partial(save_weights, control.network)
+    writers["student.pt2"] = partial(_write_program, plain)
+    report = Report.of(job, options, results, lines | control_line)
+    return Result(plain, JobOutput(report, writers, context.group.rank))
+
+
+def _with_stock_layers(trained: ImageModel, untrained: ImageModel) -> ImageModel:
+    """The trained weights in the caller's architecture, whose BatchNorm is not synchronized."""
+    plain = copy.deepcopy(untrained)
+    for plan in plans_of(trained.network)[len(plans_of(plain.network)) :]:
+        apply_plan(plain.network, plan)
+    plain.load_state_dict(trained.state_dict())
+    return plain.eval()
+
+
+def _write_program(student: ImageModel, path: Path) -> None:
+    with error_context("student.safetensors is saved, but torch.export failed"):
+        program = export.export_program(student)
+    path.write_bytes(program)
+
+
+def _costs(student: ImageModel, teacher: ImageModel, example: Tensor) -> dict[str, Any]:
+    with frozen(student):
+        latency, teacher_latency = latencies([student, teacher], example[:1])
+        return {
+            "macs": count_macs(student, example),
+            "teacher_macs": count_macs(teacher, example),
+            "latency_ms": latency,
+            "teacher_latency_ms": teacher_latency,
+        }

@@ -1,0 +1,91 @@
+"""The files in ``checkpoint/``. Their format is described in docs/run-folder.md."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from deepinv.core.files import replacing, save_tensors
+from deepinv.core.state import Blob, State
+from deepinv.errors import UserError, error_context
+
+VERSION = 1
+STATE = "state.safetensors"
+_TENSOR, _BLOCK = "$tensor", "$block"
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def encode(state: State) -> tuple[str, dict[str, Tensor], dict[str, Blob]]:
+    """JSON in which each tensor and block is replaced by its name."""
+    tensors: dict[str, Tensor] = {}
+    blocks: dict[str, Blob] = {}
+
+    def refer(value: Tensor | Blob) -> dict[str, str]:
+        if isinstance(value, Blob):
+            blocks[value.name] = value
+            return {_BLOCK: value.name}
+        tensors[name := str(len(tensors))] = _plain(value)
+        return {_TENSOR: name}
+
+    return json.dumps(state, default=refer), tensors, blocks
+
+
+def decode(text: str, tensors: dict[str, Tensor], read_block: Callable[[str], Tensor]) -> State:
+    def resolve(entry: dict[str, Any]) -> Any:
+        if entry.keys() == {_BLOCK}:
+            return Blob(entry[_BLOCK], partial(read_block, entry[_BLOCK]))
+        return tensors[entry[_TENSOR]] if entry.keys() == {_TENSOR} else entry
+
+    return json.loads(text, object_hook=resolve)
+
+
+class CheckpointFiles:
+    """One checkpoint on disk. Its blocks are written first, then its state replaces the old."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._blocks: set[str] = set()
+
+    def _block_path(self, name: str) -> Path:
+        if not re.fullmatch(r"[\w-]+", name):
+            raise UserError(f"{name!r} is not the name of a block")
+        return self._folder / f"block-{name}.safetensors"
+
+    def read(self) -> tuple[str, dict[str, Tensor]] | None:
+        if not (path := self._folder / STATE).exists():
+            return None
+        with error_context(f"cannot resume from {path}"), safe_open(path, "pt") as file:
+            metadata = file.metadata()
+            if (version := metadata["format_version"]) != str(VERSION):
+                raise UserError(f"its format is {version}, and this deepinv reads {VERSION}")
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            self._blocks = set(json.loads(metadata["blocks"]))
+            json.loads(metadata["state"])
+            return metadata["state"], tensors
+
+    def read_block(self, name: str) -> Tensor:
+        with error_context(f"cannot resume from {self._folder}"):
+            return load_file(self._block_path(name))["values"]
+
+    def write(self, text: str, tensors: dict[str, Tensor], blocks: dict[str, Blob]) -> None:
+        for name in blocks.keys() - self._blocks:
+            with replacing(self._block_path(name)) as draft:
+                save_tensors({"values": _plain(blocks[name].read())}, draft)
+        metadata = {"format_version": str(VERSION), "state": text, "blocks": json.dumps([*blocks])}
+        with replacing(self._folder / STATE) as draft:
+            save_tensors(tensors, draft, metadata)
+        self._blocks = set(blocks)
+        needed = set(map(self._block_path, blocks))
+        # safetensors makes temporary files of its own, which a killed job leaves behind.
+        for path in {*self._folder.glob("block-*"), *self._folder.glob(".tmp*")} - needed:
+            path.unlink()

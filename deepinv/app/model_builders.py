@@ -1,0 +1,107 @@
+"""Build the models under the keys ``model``, ``student`` and ``verifier``."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from deepinv.app.config import Config, ModelConfig, VerifierConfig
+from deepinv.core.context import Context
+from deepinv.defaults import defaults_of
+from deepinv.errors import UserError, error_context, settings_named
+from deepinv.models.image_model import ImageModel
+from deepinv.models.metadata import NetworkInfo
+from deepinv.models.sources import SOURCES, Request
+from deepinv.models.weights import load_weights
+from deepinv.models.wrapping import has_initial_statistics, wrap, wrap_student, wrap_verifier
+from deepinv.options import ImagesFromFolder, ModelOptions, Recipe
+
+
+def keys_of(role: str) -> AbstractContextManager[Any]:
+    """A block whose messages name the keys under ``role``."""
+    names = {key: f"{role}.{key}" for key in ModelOptions.model_fields if key != "classes"}
+    return settings_named(names | {"class_names": f"{role}.classes"})
+
+
+def _load(
+    role: str, config: ModelConfig, teacher: ImageModel | None, context: Context
+) -> NetworkInfo:
+    """The network, with the same initial weights on every rank."""
+    if config.source not in SOURCES:
+        raise UserError(f"{role}={config.source} gives no network, and this task needs one")
+    key, name = ("factory", config.factory) if config.source == "custom" else ("name", config.name)
+    if name is None:
+        raise UserError(f"{role}={config.source} needs {role}.{key}")
+    pretrained = config.pretrained and config.weights is None
+    classes = config.classes or (teacher.classes if teacher else ())
+    size = config.input_size or (teacher.input_size if teacher else None)
+    ends = (None, None) if pretrained else (len(classes) or None, size[0] if size else None)
+    context.rng.at("weights", role).seed_torch()
+    with error_context(f"{role}.{key}={name}"):
+        info = SOURCES[config.source](Request(name, pretrained, config.options, *ends))
+    if config.weights is not None:
+        opt_in = f"{role}.trust_pickle"
+        load_weights(info.network, config.weights, trust=config.trust_pickle, opt_in=opt_in)
+    return info
+
+
+def _check_trained(role: str, config: ModelConfig, model: ImageModel) -> None:
+    """Refuse random weights, unless they were asked for."""
+    if (config.pretrained or config.weights) and has_initial_statistics(model):
+        raise UserError(
+            f"{role}: all running statistics are still 0 and 1, so it remembers nothing. Give "
+            f"trained weights as {role}.weights"
+        )
+
+
+def build_model(config: ModelConfig, context: Context) -> ImageModel:
+    with keys_of("model"):
+        return wrap("model", _load("model", config, None, context), config, context)
+
+
+def build_teacher(config: Config, context: Context) -> ImageModel:
+    """The model in evaluation mode, for a task that may aim at its running statistics."""
+    model = build_model(config.model, context).eval()
+    is_control = getattr(config.task, "control", "none") != "none"
+    if not (
+        config.statistics.targets or is_control or isinstance(config.synthesis, ImagesFromFolder)
+    ):
+        _check_trained("model", config.model, model)
+    return model
+
+
+def build_student(config: ModelConfig, teacher: ImageModel, context: Context) -> ImageModel:
+    with keys_of("student"):
+        info = _load("student", config, teacher, context)
+        return wrap_student(
+            info, config, teacher, context, trained=bool(config.pretrained or config.weights)
+        )
+
+
+def build_disagreeing_student(
+    config: Config, model: ImageModel, context: Context
+) -> ImageModel | None:
+    """The trained student that an inversion's disagreement term needs, if it has that term."""
+    if not isinstance(recipe := config.synthesis, Recipe):
+        return None
+    weight = recipe.terms.disagreement.weight
+    if weight and (config.student.pretrained or config.student.weights):
+        return build_student(config.student, model, context)
+    default = defaults_of(f"synthesis/{recipe.source}")["terms"]["disagreement"]["weight"]
+    if weight not in (0, default):
+        raise UserError(
+            f"synthesis.terms.disagreement.weight={weight} needs a trained student to disagree "
+            "with. Give student.weights, or student.pretrained=true"
+        )
+    return None
+
+
+def build_verifier(
+    config: VerifierConfig | None, model: ImageModel, context: Context
+) -> ImageModel | None:
+    if config is None or config.source == "none":
+        if config is not None and (config.name or config.factory or config.weights):
+            raise UserError("the verifier has settings but no source. Add one, as in verifier=timm")
+        return None
+    with keys_of("verifier"):
+        verifier = wrap_verifier(_load("verifier", config, model, context), config, model, context)
+    _check_trained("verifier", config, verifier)
+    return verifier

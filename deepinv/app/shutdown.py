@@ -1,0 +1,85 @@
+"""How a command ends when it does not finish: one message, and an exit on every rank."""
+
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple, NoReturn
+
+from deepinv.app.signals import Stopped
+from deepinv.distributed.launch import World, is_first_on_machine, is_lost_contact
+from deepinv.errors import UserError, is_out_of_memory
+
+_BRIEF = 2
+_exiting = threading.Lock()
+
+
+class ExitReason(NamedTuple):
+    """``patience`` is how many seconds the other ranks get to come to the same end."""
+
+    status: int
+    message: str
+    patience: float
+
+    @classmethod
+    def of(cls, error: BaseException) -> "ExitReason":
+        if isinstance(error, Stopped):
+            message = f"{error}. To go on, run the command that was printed at the start"
+            return cls(128 + error.number, message, _BRIEF if error.saved is None else 25)
+        if is_out_of_memory(error):
+            setting = getattr(error, "setting_to_lower", "task.batch_size")
+            afresh = (
+                ""
+                if setting in ("task.micro_batch", "eval.batch_size")
+                else ", in a new output_dir"
+            )
+            return cls(2, f"error: out of memory. Lower {setting}{afresh}", _BRIEF)
+        if isinstance(error, UserError | OSError):
+            return cls(2, f"error: {error}", 10)
+        if is_lost_contact(error):
+            return cls(1, "error: lost contact with another rank", 1)
+        return cls(1, "".join(traceback.format_exception(error)).rstrip(), 0)
+
+
+def _leave(note: str | None) -> NoReturn:
+    """Exit at once: the main thread may be inside a collective that will never end."""
+    _exiting.acquire()
+    status, message = json.loads(note) if note else (1, "error: lost contact with the launcher")
+    if is_first_on_machine():
+        print(message, file=sys.stderr, flush=True)
+    os._exit(status)
+
+
+@contextmanager
+def exit_with_any_rank(world: World) -> Iterator[None]:
+    with nullcontext() if world.abort_store is None else world.abort_store.watched(_leave):
+        yield
+
+
+def end(error: BaseException, world: World | None) -> int:
+    """Show why a job ended, and return its status. If other ranks are still at work, end them."""
+    ending = ExitReason.of(error)
+    abort_store = world.abort_store if world is not None and world.group.size > 1 else None
+    if world is not None and abort_store is not None:
+        # Ranks that ended at different points may have left collectives queued on their GPUs.
+        is_tidy = ending.patience > _BRIEF or (ending.status != 1 and world.device.type == "cpu")
+        if not (abort_store.barrier(ending.patience) and is_tidy):
+            note = abort_store.post(
+                json.dumps([ending.status, f"rank {world.group.rank}: {ending.message}"])
+            )
+            # torchrun kills a machine's ranks once one exits, so its first has a moment to speak.
+            time.sleep(0 if is_first_on_machine() else 1.5)
+            _leave(note)
+    elif ending.status == 1:
+        raise error
+    if is_first_on_machine():
+        print(ending.message, file=sys.stderr, flush=True)
+    if abort_store is not None:
+        abort_store.barrier(ending.patience)
+    elif world is not None:
+        world.barrier()
+    return ending.status

@@ -1,0 +1,68 @@
+"""One task's run: the callbacks that the command line adds, and its last lines."""
+
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+
+from deepinv.api.session import standard_callbacks
+from deepinv.app.callbacks.checkpoint_manager import CheckpointManager
+from deepinv.app.callbacks.folder_logger import FolderLogger
+from deepinv.app.callbacks.wandb_logger import WandbLogger
+from deepinv.app.config import Config, with_eval_data
+from deepinv.app.run_folder import RunFolder
+from deepinv.callbacks.base import Callback, Job
+from deepinv.callbacks.progress_bar import ProgressBar
+from deepinv.core.context import Context
+from deepinv.options import JobOptions
+from deepinv.reporting.output import JobOutput
+
+Inputs = dict[str, list[Tensor]]
+
+
+class TaskRun:
+    """Hands a task its callbacks and saves its output. ``stack`` holds what must be closed."""
+
+    def __init__(self, config: Config, context: Context, command: str, stack: ExitStack) -> None:
+        assert config.output_dir is not None
+        self._config, self._context, self.path = config, context, config.output_dir.resolve()
+        folder = RunFolder(self.path)
+        self._folder_logger = FolderLogger(
+            config, folder, command, stack.enter_context(ExitStack())
+        )
+        self._wandb = WandbLogger(config, folder)
+        stack.callback(self._wandb.finish, None)
+
+    def _callbacks(self, inputs: Inputs) -> list[Callback]:
+        world, every = self._context.world, self._config.checkpoint_every
+        checkpoints = CheckpointManager(self.path / "checkpoint", world, every, inputs)
+        return [self._folder_logger, checkpoints, self._wandb, ProgressBar(sys.stdout)]
+
+    def keywords(self, inputs: Inputs | None = None) -> dict[str, Any]:
+        """The config as the keywords of ``quantize``, ``prune`` or ``distill``."""
+        config = with_eval_data(self._config)
+        keywords = config.task.model_dump(exclude={"name"})
+        keywords |= {key: getattr(config, key) for key in JobOptions.model_fields}
+        keywords["precision"] = self._context.precision.name
+        return keywords | {"progress": False, "callbacks": self._callbacks(inputs or {})}
+
+    def job(self, steps: int, batch_size: float, inputs: Inputs) -> Job:
+        """For a task that has a loop of its own."""
+        callbacks = standard_callbacks(self._config, False, self._callbacks({}))
+        return Job(self._config.task.name, steps, batch_size, self._context, callbacks, inputs)
+
+    def finish(self, output: JobOutput) -> None:
+        """Save ``output``, close wandb, and say where everything is."""
+        with self._context.world.sync_errors():
+            if self._context.world.is_main:
+                output.save_files(self.path)
+                self._wandb.finish(output.report)
+                output.save_summary(self.path)
+        if self._context.world.is_main:
+            summary = output.report.summary
+            files = ", ".join(sorted(path.name for path in self.path.iterdir() if path.is_file()))
+            places = {"results": self.path, "files": files, "wandb": self._wandb.location or "off"}
+            print(f"\nFinished {summary['steps']} steps in {summary['seconds']:.0f} s.")
+            for name, text in {**output.report.lines, **places}.items():
+                print(f"  {name:<11}{text}", flush=True)

@@ -1,0 +1,27 @@
+"""``task=distill``: call ``deepinv.distill``, or with ``student=pruned`` ``deepinv.prune``."""
+
+from deepinv.api.distillation import distill, prune
+from deepinv.app.config import Config
+from deepinv.app.limits import check_checkpoint_size
+from deepinv.app.model_builders import build_student, build_teacher
+from deepinv.app.task_run import TaskRun
+from deepinv.core.context import Context
+from deepinv.errors import UserError
+from deepinv.reporting.output import JobOutput
+
+
+def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
+    own, is_pruned = config.student, config.student.source == "pruned"
+    if is_pruned and (own.ratio is None or own.name or own.factory or own.weights):
+        raise UserError("student=pruned is cut from the model, and takes only a ratio")
+    if own.ratio and not is_pruned:
+        raise UserError(f"student.ratio={own.ratio} is for student=pruned")
+    with context.world.sync_errors():
+        teacher = build_teacher(config, context)
+        student = None if is_pruned else build_student(own, teacher, context)
+    check_checkpoint_size(config, teacher, context)
+    keywords = run.keywords({"student": student.tensors()} if student and own.weights else {})
+    keywords["images"] = keywords["images"] or "online"
+    if student is None:
+        return prune(teacher, ratio=own.ratio, **keywords).output
+    return distill(teacher, student, **keywords).output

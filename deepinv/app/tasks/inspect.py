@@ -1,0 +1,70 @@
+"""``task=inspect``: how far a folder of images is from the model's statistics, layer by layer."""
+
+import math
+from functools import partial
+
+import torch
+
+from deepinv.app.config import Config, InspectConfig
+from deepinv.app.model_builders import build_teacher
+from deepinv.app.task_run import TaskRun
+from deepinv.callbacks.base import StepMetrics
+from deepinv.core.context import Context
+from deepinv.data.gallery import gallery_as_seen
+from deepinv.data.images import fingerprint, read_batch
+from deepinv.data.loading import read_images
+from deepinv.data.noise import noise_images
+from deepinv.errors import UserError, oom_hint
+from deepinv.evaluation.image_evaluator import ImageEvaluator
+from deepinv.reporting.output import JobOutput
+from deepinv.reporting.report import Report
+from deepinv.statistics.moments_file import FILE, save_moments
+from deepinv.statistics.targets import check_targets, read_targets, target_tensors
+
+
+def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
+    task, group = config.task, context.group
+    assert isinstance(task, InspectConfig)
+    folder, argument = task.data or config.eval.data, "data" if task.data else "eval_data"
+    if folder is None:
+        raise UserError("task=inspect needs a folder of images as task.data")
+    with context.world.sync_errors():
+        model, targets = build_teacher(config, context), read_targets(config.statistics.targets)
+        check_targets(model.network, targets)
+        data = read_images(argument, folder, "t10k", model, context, labelled=False, streamed=True)
+        gallery = gallery_as_seen(data, model, context.precision)
+    count, each = len(data.labels), math.ceil(task.batch_size / group.size)
+    most, divergence = min(each, task.micro_batch or each), config.statistics.divergence
+    seen, noise = (
+        ImageEvaluator(model, None, targets, context, most=most, divergence=divergence)
+        for _ in range(2)
+    )
+    images = noise_images(model, context.rng.at("noise"), group.shard(task.batch_size), context)
+    noise.add(images, torch.full([len(images)], -1))
+
+    def metrics(is_last: bool, _: bool) -> StepMetrics:
+        values = dict.fromkeys(("loss", "loss/statistics"), sum(seen.moments.gaps.values()))
+        values |= {f"gap/{name}": gap for name, gap in seen.moments.gaps.items()}
+        return StepMetrics(values, gallery if is_last else None)
+
+    steps = math.ceil(count / task.batch_size)
+    inputs = {"model": model.tensors(), argument: fingerprint(data), **target_tensors(targets)}
+    with run.job(steps, count / steps, inputs).running() as job:
+        job.callbacks.on_state("assessment", seen)
+        with job.callbacks.around_loop(), oom_hint("task.micro_batch"):
+            for step in range(job.done + 1, steps + 1):
+                seen.add(*read_batch(data, (step - 1) * task.batch_size, task.batch_size, context))
+                job.callbacks.on_step(step, partial(metrics, step == steps))
+                job.callbacks.on_safe_point(step, force=step == steps)
+    gap, gaps = seen.moments.gap, seen.moments.gaps
+    control = {"gap": noise.moments.gap, "gaps": noise.moments.gaps}
+    first, widest = next(iter(gaps)), sorted(gaps, key=gaps.__getitem__, reverse=True)[:3]
+    lines = {
+        "images": f"{count:,} in {folder}",
+        "gap": f"{gap:.3f} on average (control: noise {control['gap']:.3f})",
+        "first": f"{first} {gaps[first]:.3f}",
+        "widest": ", ".join(f"{name} {gaps[name]:.3f}" for name in widest),
+    }
+    results = {"images": count, "gap": gap, "gaps": gaps, "controls": {"noise": control}}
+    report = Report.of(job, config, results, lines, {"images": gaps, "noise": noise.moments.gaps})
+    return JobOutput(report, {FILE: partial(save_moments, seen.moments.moments)})

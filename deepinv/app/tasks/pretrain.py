@@ -1,0 +1,29 @@
+"""``task=pretrain``: train a teacher on real, labelled images."""
+
+from functools import partial
+
+from deepinv.app.config import Config, PretrainConfig
+from deepinv.app.model_builders import build_model
+from deepinv.app.task_run import TaskRun
+from deepinv.core.context import Context
+from deepinv.data.images import fingerprint
+from deepinv.data.loading import read_eval_images, read_images
+from deepinv.evaluation.accuracy import score
+from deepinv.models.weights import save_weights
+from deepinv.reporting.output import JobOutput
+from deepinv.reporting.report import Report
+from deepinv.training.supervised import train_supervised
+
+
+def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
+    task = config.task
+    assert isinstance(task, PretrainConfig)
+    with context.world.sync_errors():
+        model = build_model(config.model.model_copy(update={"pretrained": False}), context)
+        data = read_images("data", task.data, "train", model, context)
+        scored = read_eval_images(config.eval.data, model, context)
+    evaluate = partial(score, model, scored, context, config.eval.batch_size)
+    with run.job(task.steps, task.batch_size, {"data": fingerprint(data)}).running() as job:
+        result = train_supervised(model, data, task, job, evaluate)
+    report = Report.of(job, config, result._asdict(), {"model": str(result)})
+    return JobOutput(report, {"model.safetensors": partial(save_weights, model.network)})

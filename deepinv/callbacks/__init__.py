@@ -1,0 +1,1 @@
+"""What watches a job without shaping its result: progress, metrics and sanity checks."""

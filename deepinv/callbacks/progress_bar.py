@@ -1,0 +1,56 @@
+"""A progress bar on a terminal or in a notebook, and plain lines anywhere else."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from deepinv.callbacks.base import Callback, Job, Row, StepMetrics
+from deepinv.data.gallery import Gallery
+
+_SHOWN = {"loss": "loss {:.4f}", "accuracy": "accuracy {:.2f}%"}
+
+
+class ProgressBar(Callback):
+    """Writes to ``stream``, on rank 0. The bar is text, so a notebook needs no widgets for it."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._bar: Any = None
+
+    def on_start(self, job: Job) -> None:
+        self._steps = job.steps
+        if job.context.world.is_main:
+            disable = False if "ipykernel" in sys.modules else None  # None: unless on a terminal
+            self._bar = tqdm(
+                desc=job.name,
+                total=job.steps,
+                initial=job.done,
+                unit="step",
+                file=self._stream,
+                disable=disable,
+            )
+
+    def on_step(self, step: int, metrics: Callable[[bool], StepMetrics], log: bool = False) -> None:
+        if self._bar is not None:
+            self._bar.update()
+
+    def on_metrics(self, row: Row, gallery: Gallery | None) -> None:
+        if self._bar is None:
+            return
+        text = "  ".join(form.format(row[name]) for name, form in _SHOWN.items() if name in row)
+        if self._bar.disable:
+            speed = f"{row['throughput/images_per_second']:.0f} images/s"
+            self.on_message(f"step {row['step']}/{self._steps}  {text}  {speed}")
+        else:
+            self._bar.set_postfix_str(text)
+
+    def on_message(self, text: str) -> None:
+        if self._bar is not None:
+            self._bar.write(text, self._stream)
+            self._stream.flush()
+
+    def on_end(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,1 @@
+"""Knowledge distillation, structured pruning and quantization, and the images that they use."""

@@ -1,0 +1,129 @@
+"""The same compression from noise and from real images, and what each may be scored on."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from deepinv.compression.image_providers import ImageProvider, NoiseProvider, StoredProvider
+from deepinv.core.context import Context
+from deepinv.data.idx import has_idx_files
+from deepinv.data.images import Images, Subset
+from deepinv.data.loading import read_eval_images, read_images
+from deepinv.distributed.collectives import all_gather_objects
+from deepinv.errors import UserError, setting, warn
+from deepinv.evaluation.accuracy import score
+from deepinv.models.image_model import ImageModel
+from deepinv.options import CompressionOptions, DistillOptions, JobOptions, QuantizeOptions
+
+
+def _fingerprints(data: Images, context: Context) -> list[bytes]:
+    own = range(len(data.labels))[context.group.shard(len(data.labels))]
+    prints = []
+    with context.world.sync_errors():
+        for start in range(0, len(own), 256):
+            for pixels in data.read(own[start : start + 256]):
+                prints.append(hashlib.blake2b(pixels.numpy().tobytes(), digest_size=12).digest())
+    return [one for rank in all_gather_objects(prints, context.group) for one in rank]
+
+
+def _unseen(scored: Images, seen: Images, context: Context) -> Images:
+    """``scored`` without the images in ``seen``, whatever their files are called."""
+    known = set(_fingerprints(seen, context))
+    prints = _fingerprints(scored, context)
+    return Subset(scored, [index for index, one in enumerate(prints) if one not in known])
+
+
+def _some(data: Images, most: int | None, context: Context) -> Images:
+    if most is None or most >= len(data.labels):
+        return data
+    return Subset(data, context.rng.at("control").permutation(len(data.labels))[:most].tolist())
+
+
+def _check(task: CompressionOptions, options: JobOptions) -> None:
+    control, controls = setting("control"), f"{setting('controls')}=true"
+    if (task.control == "real" and not task.data) or (
+        task.data and task.control != "real" and not options.controls
+    ):
+        raise UserError(
+            f"{control}={task.control} with {setting('data')}={task.data or 'null'}: real training "
+            f"images are for {controls} or {control}=real, which needs them. To score on a folder, "
+            f"set {setting('eval_data')}"
+        )
+    if options.controls and task.control != "none":
+        raise UserError(f"{controls} already includes {control}={task.control}")
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """The images of a compression's controls, and the real images that score it.
+
+    ``own`` replaces synthesis in a run that is itself a control, and ``reruns`` come after it.
+    ``common`` is ``eval_images`` without any that a control learns from.
+    """
+
+    eval_images: Images | None
+    own: ImageProvider | None
+    reruns: dict[str, ImageProvider]
+    common: Images | None
+
+    @classmethod
+    def of(
+        cls,
+        model: ImageModel,
+        task: DistillOptions | QuantizeOptions,
+        options: JobOptions,
+        context: Context,
+    ) -> "Baselines":
+        """Every rank must call this, outside ``sync_errors``."""
+        _check(task, options)
+        real, folder = None, options.eval.data
+        with context.world.sync_errors():
+            scored = common = read_eval_images(folder, model, context)
+            if task.data is not None:
+                real = read_images("data", task.data, "train", model, context, labelled=False)
+            elif options.controls and folder and has_idx_files(folder, "train"):
+                real = read_images("eval_data", folder, "train", model, context)
+        if real is not None:
+            real = _some(real, task.images, context)
+        elif options.controls and scored is not None and (half := len(scored.labels) // 2):
+            real = _some(scored, min(half, task.images or half), context)
+        if real is not None and scored is not None:
+            common = _unseen(scored, real, context)
+            if not len(common.labels):
+                raise UserError(
+                    f"every image in {setting('eval_data')} is one that the real control would "
+                    f"learn from. Give other images as {setting('data')}, or drop it to let the "
+                    f"controls split {setting('eval_data')}"
+                )
+        providers: dict[str, ImageProvider] = {"noise": NoiseProvider(model, context)}
+        with context.world.sync_errors():
+            if real is not None:
+                argument = "data" if task.data else "eval_data"
+                providers["real"] = StoredProvider(real, model, context, argument)
+        if options.controls and scored is None:
+            warn(f"without {setting('eval_data')}, the controls are saved but cannot be scored")
+        if task.control != "none":
+            return cls(common, providers[task.control], {}, common)
+        return cls(scored, None, providers if options.controls else {}, common)
+
+    def inputs(self) -> dict[str, list[Tensor]]:
+        return {k: v for provider in self.reruns.values() for k, v in provider.inputs().items()}
+
+    def compare(
+        self, models: Mapping[str, nn.Module], context: Context, batch_size: int
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        """The summary's entry and the report's line. All are scored on the same images."""
+        if not self.reruns:
+            return {}, {}
+        scores = {k: score(v, self.common, context, batch_size) for k, v in models.items()}
+        entry = {
+            k: {"accuracy": v.accuracy, "eval_images": v.eval_images} for k, v in scores.items()
+        }
+        line = f"in controls/, and not scored for lack of {setting('eval_data')}"
+        if self.common is not None:
+            figures = ", ".join(f"{name} {one.accuracy:.2f}%" for name, one in scores.items())
+            line = f"{figures}, on {len(self.common.labels):,} images that none has seen"
+        return {"controls": entry}, {"controls": line}

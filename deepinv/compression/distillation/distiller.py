@@ -1,0 +1,142 @@
+"""The student's training loop, on the images of any provider."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from torch import Tensor
+
+from deepinv.callbacks.base import Job, StepMetrics
+from deepinv.compression.distillation.feature_loss import FeatureLoss
+from deepinv.compression.distillation.loss import DistillationLoss
+from deepinv.compression.image_providers import ImageProvider, views_of
+from deepinv.compression.pruning.pruner import Pruner
+from deepinv.core.batchnorm_folding import with_folded_batchnorm
+from deepinv.core.context import Context
+from deepinv.core.rng import RngKey
+from deepinv.core.state import PerRank, State, rank_metrics
+from deepinv.data.noise import example_images
+from deepinv.errors import error_context
+from deepinv.models.channel_plan import Plan, apply_plan
+from deepinv.models.image_model import ImageModel
+from deepinv.options import DistillOptions, JvpOptions
+from deepinv.synthesis.augment import jitter
+from deepinv.synthesis.teacher import fastest_copy
+from deepinv.training.trainer import Trainer
+
+
+@dataclass
+class _StudentState:
+    """A student's channel plan, its trainer, and this rank's latest value of each term."""
+
+    student: ImageModel
+    context: Context
+    task: DistillOptions
+    is_pruned: bool
+    plan: Plan = field(default_factory=dict)
+    trainer: Trainer | None = None
+    terms: dict[str, Tensor | float] = field(default_factory=dict)
+
+    def start(self) -> Trainer:
+        """Make the trainer, once the student has its final shape."""
+        # A pruned student's BatchNorm statistics are of real images, and worth keeping.
+        self.student.train(not self.is_pruned)
+        example = example_images(self.student, self.context)
+        self.trainer = Trainer(self.student, example, self.context, self.task)
+        return self.trainer
+
+    def state_dict(self) -> State:
+        assert self.trainer is not None
+        terms = PerRank({name: float(term) for name, term in self.terms.items()})
+        return {"trainer": self.trainer.state_dict(), "plan": self.plan, "terms": terms}
+
+    def load_state_dict(self, state: State) -> None:
+        if self.is_pruned:
+            self.plan = state["plan"]
+            with error_context("its channel plan does not fit the model"):
+                apply_plan(self.student.network, self.plan)
+        self.start().load_state_dict(state["trainer"])
+        self.terms = rank_metrics(state["terms"], self.context.group)
+
+
+@dataclass(frozen=True)
+class Distiller:
+    """Knowledge distillation from ``teacher``. With a ``pruner``, the student is cut first."""
+
+    teacher: ImageModel
+    pruner: Pruner | None
+    task: DistillOptions
+    jvp: JvpOptions
+    context: Context
+
+    def fit(
+        self,
+        student: ImageModel,
+        provider: ImageProvider,
+        job: Job,
+        metrics: Callable[[Mapping[str, Tensor | float], bool], StepMetrics] | None = None,
+        control: str = "",
+    ) -> None:
+        """Train ``student`` in place. Every rank must call this.
+
+        ``metrics`` gets this rank's latest terms, and whether to evaluate. A ``control`` has none:
+        its steps are not the job's.
+        """
+        task, context, callbacks = self.task, self.context, job.callbacks
+        provider.prepare(job)
+        state = _StudentState(student, context, task, self.pruner is not None)
+        callbacks.on_state(f"{control} student".strip(), state)
+        is_cut_now = self.pruner is not None and state.trainer is None
+        if self.pruner is not None and is_cut_now:
+            callbacks.on_message("ranking channels and refitting layers")
+            state.plan = self.pruner.prune(
+                student, views_of(provider, self._view, self.teacher, context)
+            )
+        trainer = state.trainer or state.start()
+        loss_fn, share = self._loss(student, state.plan), context.group.share(task.batch_size)
+        with callbacks.around_loop():
+            if is_cut_now:
+                callbacks.on_safe_point(0, force=True)
+            for step in range(trainer.done, task.steps):
+                provider.refill(step)
+                images, tangent = self._batch(provider, student, step, loss_fn.uses_jvp(step))
+                with context.precision.autocast():
+                    loss, terms = loss_fn(trainer.parallel, images, tangent, share)
+                trainer.update(loss)
+                state.terms |= terms
+                callbacks.on_losses(step + 1, terms, control)
+                if metrics is not None:
+                    callbacks.on_step(step + 1, partial(metrics, state.terms))
+                callbacks.on_safe_point(step + 1, force=step + 1 == task.steps)
+
+    def _view(self, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
+        return jitter(images, rng, shard, shift=self.task.shift, flip=self.task.flip)
+
+    def _loss(self, student: ImageModel, plan: Plan) -> DistillationLoss:
+        task, jvp, features = self.task, self.jvp, None
+        if self.pruner and task.feature_weight and (channels := self.pruner.features(plan)):
+            features = FeatureLoss(self.teacher.network, student.network, channels)
+        teacher = fastest_copy(self.teacher, student.input_size, self.context.precision)
+        teacher = with_folded_batchnorm(teacher, example_images(student, self.context))
+        options = jvp.kind, jvp.weight, jvp.every, features, task.feature_weight
+        return DistillationLoss(teacher, task.temperature, *options)
+
+    def _batch(
+        self, provider: ImageProvider, student: ImageModel, step: int, with_tangent: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """This rank's shard of a step's images, after mixup, and of its tangents."""
+        task, context = self.task, self.context
+        rng, shard = context.begin("student", step), context.group.shard(task.batch_size)
+
+        def view(name: str) -> Tensor:
+            return self._view(provider.sample(rng.at(name), shard), rng.at(name), shard)
+
+        images = view("first")
+        if task.mix:
+            amounts = task.mix * context.precision.place(rng.at("mix").uniform(shard))
+            images = images.lerp(view("second"), amounts.view(-1, 1, 1, 1))
+        if not with_tangent:
+            return images, None
+        # Unit variance after normalisation, so that one weight suits any input scale.
+        noise = rng.at("tangent").normal(shard, student.input_size)
+        return images, context.precision.place(noise) * student.std

@@ -1,0 +1,56 @@
+"""The student's loss: the teacher's soft labels and features, and a Jacobian regularizer."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from deepinv.compression.distillation.feature_loss import FeatureLoss
+from deepinv.core.channels import upcast
+from deepinv.derivatives.penalty import jvp_penalty
+
+
+@dataclass(frozen=True)
+class DistillationLoss:
+    """Distillation (Hinton et al. 2015), with the jvp penalty on every ``jvp_every``-th step."""
+
+    teacher: nn.Module
+    temperature: float
+    jvp_kind: Literal["norm", "match", "none"]
+    jvp_weight: float
+    jvp_every: int
+    features: FeatureLoss | None = None
+    feature_weight: float = 0.0
+
+    def uses_jvp(self, step: int) -> bool:
+        return self.jvp_kind != "none" and self.jvp_weight > 0 and step % self.jvp_every == 0
+
+    def __call__(
+        self, student: nn.Module, images: Tensor, tangent: Tensor | None, share: float
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """This rank's loss, and its weighted terms as they count per step on average."""
+        terms = {}
+        if tangent is not None:
+            guide = self.teacher if self.jvp_kind == "match" else None
+            logits, penalty = jvp_penalty(
+                student, images, tangent, teacher=guide, return_output=True
+            )
+            terms["jvp"] = self.jvp_weight * penalty
+        errors: list[Tensor] = []
+        with self.features.record(errors) if self.features else nullcontext():
+            if tangent is None or self.features:  # the features of a jvp's pass are dual tensors
+                logits = student(images)
+            with torch.no_grad():
+                targets = self.teacher(images)
+        if errors:
+            terms["features"] = self.feature_weight * torch.stack(errors).sum() * share
+        ours, theirs = ((upcast(x) / self.temperature).log_softmax(1) for x in (logits, targets))
+        gap = F.kl_div(ours, theirs, log_target=True, reduction="sum")
+        terms["distillation"] = gap * self.temperature**2 * share
+        loss = (
+            terms["distillation"] + terms.get("features", 0) + self.jvp_every * terms.get("jvp", 0)
+        )
+        return loss, {name: term.detach() for name, term in terms.items()}

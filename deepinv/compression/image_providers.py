@@ -1,0 +1,139 @@
+"""Images for a compression that need no synthesis: a folder, a tensor, or noise."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from deepinv.callbacks.base import Job
+from deepinv.compression.least_squares.views import Views
+from deepinv.core.context import Context
+from deepinv.core.rng import RngKey
+from deepinv.data.folders import to_uint8
+from deepinv.data.gallery import Gallery, gallery_as_seen
+from deepinv.data.idx import LabelledImages
+from deepinv.data.images import Images, fingerprint
+from deepinv.data.loading import is_from_inversion, read_images
+from deepinv.data.noise import noise_images
+from deepinv.errors import UserError, setting, warn
+from deepinv.models.image_model import ImageModel
+from deepinv.options import ImagesFromFolder
+
+_KEPT_IN_MEMORY = 2**31  # bytes
+_PIXELS_AT_ONCE = 2**19
+
+
+class ImageProvider:
+    """An endless series of images for a compression to learn from or calibrate on."""
+
+    steps = 0  # how many of the job's steps ``prepare`` takes
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        """Images in [0, 1] for the global indices in ``shard``."""
+        raise NotImplementedError
+
+    def inputs(self) -> dict[str, list[Tensor]]:
+        """By argument, what must not change before the job resumes."""
+        return {}
+
+    def prepare(self, job: Job) -> None:
+        """Called on every rank before the first sample."""
+
+    def refill(self, step: int) -> None:
+        """Called on every rank before each of the student's steps."""
+
+    def metrics(self) -> dict[str, Tensor | float]:
+        return {}
+
+    def gaps(self) -> dict[str, dict[str, float]]:
+        """By set of images, the gap at each layer."""
+        return {}
+
+    def gallery(self) -> Gallery | None:
+        return None
+
+    def close(self) -> None:
+        pass
+
+
+def views_of(
+    provider: ImageProvider,
+    view: Callable[[Tensor, RngKey, slice], Tensor],
+    model: ImageModel,
+    context: Context,
+) -> Views:
+    size = max(1, min(32, _PIXELS_AT_ONCE // math.prod(model.input_size[1:])))
+    rng = context.rng.at("calibration")
+    return Views(lambda part: view(provider.sample(rng, part), rng, part), size, context.group)
+
+
+class NoiseProvider(ImageProvider):
+    def __init__(self, model: ImageModel, context: Context) -> None:
+        self._model, self._context = model, context
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        return noise_images(self._model, rng, shard, self._context)
+
+
+class StoredProvider(ImageProvider):
+    """Images that exist as bytes, and that ``argument`` named. Their labels are not used."""
+
+    def __init__(self, data: Images, model: ImageModel, context: Context, argument: str) -> None:
+        count = len(data.labels)
+        if count * math.prod(model.input_size) <= _KEPT_IN_MEMORY:
+            data = LabelledImages(data.read(range(count)), data.labels)
+        self._data, self._model, self._precision = data, model, context.precision
+        self._argument = argument
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        chosen = rng.integers(shard, len(self._data.labels)).tolist()
+        return self._precision.from_uint8(self._data.read(chosen))
+
+    def inputs(self) -> dict[str, list[Tensor]]:
+        return {self._argument: fingerprint(self._data)}
+
+    def gallery(self) -> Gallery:
+        return gallery_as_seen(self._data, self._model, self._precision)
+
+
+class TensorProvider(ImageProvider):
+    """The caller's own images, as they are."""
+
+    def __init__(self, images: Tensor, model: ImageModel, context: Context) -> None:
+        if images.shape[1:] != model.input_size or not len(images):
+            raise UserError(
+                f"images has shape {tuple(images.shape)}, and the model takes one or more of size "
+                f"{model.input_size}"
+            )
+        if not (images.is_floating_point() and images.min() >= 0 and images.max() <= 1):
+            raise UserError(
+                f"images holds {images.dtype} from {images.min():.3g} to {images.max():.3g}. Give "
+                "floats in [0, 1], before any normalisation"
+            )
+        self._images, self._model, self._precision = images.detach(), model, context.precision
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        return self._precision.place(self._images[rng.integers(shard, len(self._images))])
+
+    def gallery(self) -> Gallery:
+        pixels = to_uint8(self._images[:: math.ceil(len(self._images) / 24)])
+        data = LabelledImages(pixels, torch.full([len(pixels)], -1))
+        return gallery_as_seen(data, self._model, self._precision)
+
+
+def folder_provider(
+    options: ImagesFromFolder, model: ImageModel, context: Context
+) -> ImageProvider:
+    name = setting("synthesis_data")
+    if options.data is None:
+        raise UserError(
+            f"{setting('synthesis')}=folder needs the run folder of an inversion as {name}"
+        )
+    data = read_images("synthesis_data", options.data, "train", model, context, labelled=False)
+    if not is_from_inversion(options.data):
+        warn(
+            f"{name}={options.data} is not a run folder. The result is data-free only if its "
+            "images are synthetic"
+        )
+    return StoredProvider(data, model, context, "synthesis_data")

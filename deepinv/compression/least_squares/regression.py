@@ -1,0 +1,43 @@
+"""The normal equations of one layer, summed over batches and ranks."""
+
+import torch
+from torch import Tensor
+
+from deepinv.distributed.collectives import all_reduce_sum
+from deepinv.distributed.group import Group
+
+WIDEST = 10_000  # the Gram matrix of a wider patch would take over 0.8 GB
+
+
+class Regression:
+    """For a layer whose weights are ``matrix``, as ``Geometry.matrix`` gives them."""
+
+    def __init__(self, matrix: Tensor, with_bias: bool) -> None:
+        groups, outputs, width = matrix.shape
+        self.matrix, self.with_bias = matrix.detach().double(), with_bias
+        self.rows = self.matrix.new_zeros(())
+        self.gram = self.matrix.new_zeros(groups, width, width)
+        self._cross = self.matrix.new_zeros(groups, width, outputs)
+
+    def add(self, patches: Tensor, errors: Tensor | None = None) -> None:
+        """``errors`` are the rows that the layer should give, less those that it gives."""
+        self.rows += patches.shape[1]
+        self.gram += patches.mT @ patches
+        if errors is not None:
+            self._cross += patches.mT @ errors
+
+    def finish(self, group: Group, damping: float) -> None:
+        """Merge the ranks, and hold each weight to its value by ``damping`` x the mean energy.
+
+        The images may leave a channel quiet that real ones do not. So the mean is over all groups,
+        where a depthwise channel would be alone. A bias is hardly held.
+        """
+        for total in (self.rows, self.gram, self._cross):
+            all_reduce_sum(total, group)
+        diagonal = self.gram.diagonal(dim1=1, dim2=2)
+        weights = diagonal[:, :-1] if self.with_bias else diagonal
+        weights += damping * weights.mean() + 1e-12
+        diagonal *= 1 + 1e-4
+
+    def solution(self) -> Tensor:
+        return self.matrix + torch.cholesky_solve(self._cross, torch.linalg.cholesky(self.gram)).mT

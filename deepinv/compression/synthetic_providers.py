@@ -1,0 +1,149 @@
+"""Images for a compression that are synthesised: a replay pool, or a calibration set."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from deepinv.callbacks.base import Job
+from deepinv.compression.image_providers import ImageProvider
+from deepinv.compression.replay_pool import ReplayPool
+from deepinv.core.context import Context
+from deepinv.core.rng import RngKey
+from deepinv.core.state import PerRank, State, rank_metrics
+from deepinv.data.folders import to_uint8
+from deepinv.data.gallery import Gallery
+from deepinv.models.image_model import ImageModel
+from deepinv.options import DistillOptions, InversionOptions, JobOptions, Recipe
+from deepinv.statistics.targets import read_targets, target_tensors
+from deepinv.synthesis.builder import build_optimizer
+from deepinv.synthesis.inversion import Inversion
+from deepinv.synthesis.runner import SynthesisRunner
+
+
+def pool_capacity(task: DistillOptions, recipe: Recipe) -> int:
+    made = math.ceil(task.steps / recipe.every) * recipe.batch_size
+    return task.images or min(task.pool_size, made)
+
+
+class ReplayProvider(ImageProvider):
+    """A replay pool that gains a batch every few steps, or all its images before the first."""
+
+    def __init__(
+        self,
+        teacher: ImageModel,
+        student: ImageModel,
+        task: DistillOptions,
+        options: JobOptions,
+        context: Context,
+    ) -> None:
+        recipe = options.synthesis
+        assert isinstance(recipe, Recipe)
+        with context.world.sync_errors():
+            self._targets = read_targets(options.statistics.targets)
+        optimizer = build_optimizer(teacher, task, options, context, self._targets, student=student)
+        # The first rounds would otherwise hold only the first of many classes.
+        order: list[int] = list(range(len(teacher.classes)))
+        if len(order) > recipe.batch_size:
+            order = context.rng.at("classes").permutation(len(order)).tolist()
+        self._runner = SynthesisRunner(optimizer, order, recipe.steps)
+        self._pool = ReplayPool(pool_capacity(task, recipe), context.world.device)
+        self._recipe, self._classes, self._total = recipe, teacher.classes, task.images
+        self._group = context.group
+        self._metrics: dict[str, Tensor | float] = {}
+        self._latest: list[Tensor] = []  # the bytes and labels of the last round
+
+    def state_dict(self) -> State:
+        return {
+            "rounds": self._runner.batches,
+            "synthesis": self._runner.optimizer.state_dict(),
+            "pool": self._pool.state_dict(),
+            "latest": self._latest,
+            "figures": PerRank(self._metrics),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._runner.batches, self._latest = state["rounds"], state["latest"]
+        self._runner.optimizer.load_state_dict(state["synthesis"])
+        self._pool.load_state_dict(state["pool"])
+        self._metrics = rank_metrics(state["figures"], self._group)
+
+    def _round(self, done: int) -> None:
+        """One batch of synthesis, after ``done`` steps of the student."""
+        size, runner = self._recipe.batch_size, self._runner
+        span = range(runner.batches * size, (runner.batches + 1) * size)
+        batch = runner.next_batch(span, self._callbacks, inside=done + 1)
+        self._metrics = {name: float(value) for name, value in runner.metrics.items()}
+        self._latest = [to_uint8(batch.images), batch.labels]
+        if runner.batches > self._recipe.warmup_rounds:
+            self._pool.add(batch.images)
+
+    def inputs(self) -> dict[str, list[Tensor]]:
+        return target_tensors(self._targets)
+
+    def prepare(self, job: Job) -> None:
+        self._callbacks = callbacks = job.callbacks
+        callbacks.on_state("supply", self)
+        rounds = math.ceil((self._total or 1) / self._recipe.batch_size)
+        with callbacks.around_loop():
+            while self._runner.batches < self._recipe.warmup_rounds + rounds:
+                self._round(0)
+                if self._total and len(self._pool):
+                    callbacks.on_message(f"synthesised {len(self._pool)}/{self._total} images")
+                callbacks.on_safe_point(0, ends_step=False, force=self._total is not None)
+
+    def refill(self, step: int) -> None:
+        due = self._recipe.warmup_rounds + 1 + step // self._recipe.every
+        if not self._total and self._runner.batches < due:
+            self._round(step)
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        return self._pool.sample(rng, shard)
+
+    def metrics(self) -> dict[str, Tensor | float]:
+        """Those of the last synthesis step."""
+        return self._metrics | {"pool/images": len(self._pool)}
+
+    def gallery(self) -> Gallery:
+        gallery = Gallery(self._classes)
+        gallery.add(*self._latest)
+        return gallery
+
+    def close(self) -> None:
+        self._runner.optimizer.close()
+
+
+class CalibrationProvider(ImageProvider):
+    """A fixed set of images, made in the job's first steps and kept as bytes."""
+
+    def __init__(
+        self,
+        model: ImageModel,
+        student: ImageModel | None,
+        task: InversionOptions,
+        options: JobOptions,
+        context: Context,
+    ) -> None:
+        with context.world.sync_errors():
+            targets = read_targets(options.statistics.targets)
+        self._inversion = Inversion(model, task, options, context, targets, student=student)
+        self._inputs = target_tensors(targets) | ({"student": student.tensors()} if student else {})
+        self._precision, self.steps = context.precision, self._inversion.steps
+
+    def inputs(self) -> dict[str, list[Tensor]]:
+        return self._inputs
+
+    def prepare(self, job: Job) -> None:
+        inversion = self._inversion
+        inversion.run(job, lambda _, batch: inversion.kept.append(to_uint8(batch.images).cpu()))
+        self._pixels = torch.cat(inversion.kept)
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        return self._precision.from_uint8(self._pixels[rng.integers(shard, len(self._pixels))])
+
+    def gaps(self) -> dict[str, dict[str, float]]:
+        inversion = self._inversion
+        return {
+            "synthetic": inversion.synthetic.moments.gaps,
+            "noise": inversion.noise.moments.gaps,
+        }

@@ -1,0 +1,1 @@
+"""What every method needs: random keys, precision, callbacks, state and module utilities."""

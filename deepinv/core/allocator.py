@@ -1,0 +1,39 @@
+"""Let the C allocator keep the memory that a step frees, for the next step.
+
+By default glibc hands large blocks back to the kernel, which must clear every page again when the
+next step asks for it. For a large network on the CPU that can cost as much as the arithmetic.
+"""
+
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from deepinv.core.global_modes import SharedMode
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+
+
+@contextmanager
+def _keeping() -> Iterator[None]:
+    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name.startswith(("MALLOC_MMAP", "MALLOC_TRIM")) for name in os.environ
+    )
+    if is_tuned or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # Once set, the thresholds no longer adapt. These are the values that they adapt to.
+        libc.mallopt(_MMAP_MAX, 2**16)
+        libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
+
+
+retain_freed_memory = SharedMode(_keeping).hold

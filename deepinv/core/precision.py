@@ -1,0 +1,57 @@
+"""The number formats of a job."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from deepinv.torch_internals import cpu_has_bf16
+
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def fastest_format(device: torch.device) -> str:
+    """bf16 where the hardware computes in it. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp32"
+    is_native = torch.backends.mkldnn.is_available() and cpu_has_bf16()
+    return "bf16" if device.type == "cpu" and is_native else "fp32"
+
+
+def to_device(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """``x`` on ``device``. A copy from the host does not wait for the device's queue to empty."""
+    return x.to(device, dtype or x.dtype, non_blocking=x.is_cpu)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """``name`` is fp64, fp32, bf16 or fp16. The last two autocast around float32 weights."""
+
+    name: str
+    device: torch.device
+
+    @classmethod
+    def resolve(cls, name: str, device: torch.device, *, allow_half: bool) -> "Precision":
+        """``auto`` is fp32, or with ``allow_half`` the fastest format of the hardware."""
+        automatic = fastest_format(device) if allow_half else "fp32"
+        return cls(automatic if name == "auto" else name, device)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float64 if self.name == "fp64" else torch.float32
+
+    @property
+    def half(self) -> torch.dtype | None:
+        return _HALF.get(self.name)
+
+    def place(self, x: Tensor) -> Tensor:
+        return to_device(x, self.device, self.dtype)
+
+    def from_uint8(self, images: Tensor) -> Tensor:
+        """Stored images as models take them: placed, and in [0, 1]."""
+        return self.place(images) / 255
+
+    def autocast(self) -> torch.autocast:
+        # Cached casts made under no_grad would cut a later pass off from the weights.
+        half = self.half
+        return torch.autocast(self.device.type, half, half is not None, cache_enabled=False)

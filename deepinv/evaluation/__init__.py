@@ -1,0 +1,1 @@
+"""Accuracy, fidelity and cost of models, and the quality of images."""

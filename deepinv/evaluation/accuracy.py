@@ -1,0 +1,47 @@
+"""Top-1 accuracy, with the images shared among the ranks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from deepinv.core.context import Context
+from deepinv.core.modules import frozen
+from deepinv.data.images import Images, batches
+from deepinv.distributed.collectives import gather
+from deepinv.errors import oom_hint, setting
+
+
+class Score(NamedTuple):
+    """A model's top-1 accuracy in percent, if there were images to score it on, and its size."""
+
+    accuracy: float | None
+    eval_images: int
+    parameters: int
+
+    @property
+    def text(self) -> str:
+        if self.accuracy is None:
+            return f"not scored for lack of {setting('eval_data')}"
+        return f"{self.accuracy:.2f}% on {self.eval_images:,} images"
+
+    def __str__(self) -> str:
+        return f"{self.text}, {self.parameters:,} parameters"
+
+    def metrics(self) -> dict[str, float]:
+        return {} if self.accuracy is None else {"accuracy": self.accuracy}
+
+
+@torch.no_grad()
+def score(model: nn.Module, data: Images | None, context: Context, batch_size: int) -> Score:
+    """The percentage that ``model`` gets right, and its size. Every rank must call this."""
+    parameters = sum(weight.numel() for weight in model.parameters())
+    if data is None:
+        return Score(None, 0, parameters)
+    correct = torch.zeros(1, dtype=torch.long, device=context.world.device)
+    with frozen(model), oom_hint(setting("eval_batch_size")):
+        for images, labels in batches(data, batch_size, context):
+            if len(images):
+                correct += (model(images).argmax(1) == labels).sum()
+    count = len(data.labels)
+    return Score(100 * int(gather(correct, context.group).sum()) / count, count, parameters)

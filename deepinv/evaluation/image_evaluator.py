@@ -1,0 +1,73 @@
+"""Measure a set of images as it streams by: its gap per layer, and what models make of it."""
+
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from deepinv.core.context import Context
+from deepinv.core.state import PerRank, State
+from deepinv.evaluation.class_metrics import ClassMetrics
+from deepinv.models.image_model import ImageModel
+from deepinv.statistics.moments import Moments
+from deepinv.statistics.running_moments import RunningMoments
+
+
+class ImageEvaluator:
+    """The gap, accuracy and diversity of a set of images, added shard by shard on every rank.
+
+    The models must be in evaluation mode. They get ``most`` images at a time.
+    """
+
+    def __init__(
+        self,
+        model: ImageModel,
+        verifier: ImageModel | None,
+        targets: Mapping[str, Moments],
+        context: Context,
+        *,
+        most: int,
+        divergence: str = "kl",
+    ) -> None:
+        self.moments = RunningMoments(model.network, context.group, targets, divergence=divergence)
+        self._model = ClassMetrics(model, model.input_size)
+        self._verifier = None if verifier is None else ClassMetrics(verifier, verifier.input_size)
+        self._group, self._most = context.group, most
+
+    def add(self, images: Tensor, labels: Tensor) -> None:
+        labels = labels.to(images.device)
+        parts = list(zip(images.split(self._most), labels.split(self._most), strict=True))
+        with self.moments.record():
+            for part in parts:
+                self._model.add(*part)
+        if self._verifier is not None:
+            for part in parts:
+                self._verifier.add(*part)
+
+    def state_dict(self) -> State:
+        judges = [
+            PerRank(one.own_state()) for one in (self._model, self._verifier) if one is not None
+        ]
+        return {"tally": self.moments.state_dict(), "judges": judges}
+
+    def load_state_dict(self, state: State) -> None:
+        self.moments.load_state_dict(state["tally"])
+        for judge, ranks in zip(
+            filter(None, (self._model, self._verifier)), state["judges"], strict=True
+        ):
+            judge.take_over(ranks[self._group.rank :: self._group.size])
+
+    def compute(self) -> dict[str, Any]:
+        """Diversity is in the verifier's features, or without one in the model's own."""
+        own = self._model.compute(self._group)
+        second = None if self._verifier is None else self._verifier.compute(self._group)
+        diversity = (second or own)[1]
+        return {
+            "model_accuracy": own[0],
+            "verifier_accuracy": second and second[0],
+            "diversity": fmean(diversity.values()) if diversity else None,
+            "class_diversity": {str(label): value for label, value in diversity.items()},
+            "gap": self.moments.gap,
+            "gaps": self.moments.gaps,
+        }

@@ -1,0 +1,238 @@
+"""The types and ranges of the jobs' arguments. Their defaults and meanings are in ``conf/``."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+)
+
+from deepinv.errors import UserError
+
+
+def _path_text(value: Any) -> Any:
+    if value == "":
+        raise ValueError("a path cannot be empty")
+    return str(value) if type(value) is int else value  # YAML reads a folder called 7 as a number
+
+
+Count = Annotated[int, Field(strict=True, gt=0)]
+Side = Annotated[Count, Field(le=8192)]
+ImageSize = tuple[Annotated[Count, Field(le=1024)], Side, Side]
+ImageCount = Annotated[Count, Field(le=10_000_000)]
+BatchSize = Annotated[Count, Field(le=65_536)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Positive = Annotated[Number, Field(gt=0)]
+Weight = Annotated[Number, Field(ge=0)]
+Share = Annotated[Weight, Field(le=1)]
+Shift = Annotated[Weight, Field(lt=1)]
+Ratio = Annotated[Number, Field(gt=0, lt=1)]
+Location = Annotated[Path, BeforeValidator(_path_text), AfterValidator(Path.expanduser)]
+ClassChoice = Annotated[list[StrictInt | str], Field(min_length=1)]
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class ModelOptions(Options):
+    """How a network is fed and read. ``None`` leaves it to the network's metadata."""
+
+    input_size: ImageSize | None
+    mean: Annotated[list[Number], Field(min_length=1)] | None
+    std: Annotated[list[Positive], Field(min_length=1)] | None
+    classes: Annotated[list[str], Field(min_length=2)] | None
+    crop: Annotated[Share, Field(gt=0)] | None
+
+
+class TrainingOptions(Options):
+    steps: Count
+    batch_size: Annotated[BatchSize, Field(ge=2)]
+    lr: Positive
+    weight_decay: Weight
+    shift: Shift
+    flip: StrictBool
+
+
+class CompressionOptions(Options):
+    control: Literal["none", "noise", "real"]
+    data: Location | None
+
+
+class DistillOptions(CompressionOptions, TrainingOptions):
+    temperature: Positive
+    mix: Share
+    micro_batch: Count | None
+    pool_size: Count
+    images: ImageCount | None
+    feature_weight: Weight
+
+
+class InversionOptions(Options):
+    images: ImageCount
+    classes: ClassChoice | None
+    steps: Count
+    batch_size: BatchSize
+    micro_batch: Count | None
+    shift: Shift
+    flip: StrictBool
+
+
+class QuantizeOptions(CompressionOptions, InversionOptions):
+    weight_bits: Literal[4, 8]
+    activation_bits: Literal[8]
+
+
+class TermOptions(Options):
+    weight: Weight
+
+
+class StatisticsTermOptions(TermOptions):
+    layers: Literal["sum", "mean"]
+
+
+class ClassTermOptions(TermOptions):
+    margin: Weight
+
+
+class DisagreementTermOptions(TermOptions):
+    form: Literal["kl", "js"]
+    temperature: Positive
+
+
+class PriorTermOptions(TermOptions):
+    form: Literal["scale_free", "published"]
+
+
+class CustomTermOptions(TermOptions):
+    """A user's own term. Further keys are the arguments of ``_target_``."""
+
+    model_config = ConfigDict(extra="allow")
+    target: str = Field(alias="_target_")
+
+
+class LossOptions(Options):
+    """The terms of the synthesis loss. Further keys are the user's own."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, CustomTermOptions]
+    statistics: StatisticsTermOptions
+    class_: ClassTermOptions = Field(alias="class")
+    disagreement: DisagreementTermOptions
+    total_variation: PriorTermOptions
+    image_norm: PriorTermOptions
+    jvp: TermOptions
+
+
+class Recipe(Options):
+    """A way to synthesise images. The first four keys time the rounds of a distillation."""
+
+    every: Count
+    steps: Count
+    warmup_rounds: Annotated[int, Field(strict=True, ge=0)]
+    batch_size: Annotated[BatchSize, Field(ge=2)]
+    source: str
+    lr: Positive
+    terms: LossOptions
+
+
+class GeneratorRecipe(Recipe):
+    source: Literal["generator"]
+    width: Count
+    latent_lr: Weight
+    meta_lr: Weight
+
+
+def _ends_at_full_size(stages: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    if not stages or stages[-1][0] != 1:
+        raise ValueError("the last stage must have scale 1")
+    return stages
+
+
+class StagedRecipe(Recipe):
+    stages: Annotated[list[tuple[Share, Positive]], AfterValidator(_ends_at_full_size)]
+    min_size: Count
+
+
+class PyramidRecipe(StagedRecipe):
+    source: Literal["pixels"]
+    weight_decay: Weight
+    zoom: Shift
+    rotation: Weight
+    colour: Share
+    noise: Weight
+
+
+class PixelRecipe(StagedRecipe):
+    source: Literal["plain_pixels"]
+
+
+class ImagesFromFolder(Options):
+    source: Literal["folder"]
+    data: Location | None
+
+
+class StatisticsOptions(Options):
+    scope: Literal["global", "replica"]
+    divergence: Literal["kl", "l2"]
+    first_layer_weight: Weight
+    targets: Location | None
+    carry: Share
+
+
+class JvpOptions(Options):
+    kind: Literal["norm", "match", "none"]
+    weight: Weight
+    every: Count
+
+
+class EvalOptions(Options):
+    data: Location | None
+    every: Count
+    batch_size: Count
+
+
+class JobOptions(Options):
+    """What every job takes, beside the options of its own kind."""
+
+    synthesis: Annotated[
+        GeneratorRecipe | PyramidRecipe | PixelRecipe | ImagesFromFolder,
+        Field(discriminator="source"),
+    ]
+    statistics: StatisticsOptions
+    jvp: JvpOptions
+    eval: EvalOptions
+    seed: StrictInt
+    precision: Literal["auto", "fp64", "fp32", "bf16", "fp16"]
+    log_every: Count
+    controls: StrictBool
+    compile: StrictBool | Literal["auto", "cuda_graphs"]
+
+
+Schema = TypeVar("Schema", bound=Options)
+
+
+def validated(
+    schema: type[Schema], values: Any, name: Callable[[list[str]], str] = ".".join
+) -> Schema:
+    """Check nested dicts against ``schema``. The error has the ``name`` of each key that fails."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            path = [str(part) for part in fault["loc"]]
+            if (field := schema.model_fields.get(path[0] if path else "")) and field.discriminator:
+                del path[1:2]  # the name by which pydantic chose the schema
+            reason = "no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
+            given = "" if fault["type"] == "missing" else f"={fault['input']}"
+            faults.append(f"{name(path)}{given}: {reason[0].lower()}{reason[1:]}")
+        raise UserError("; ".join(faults)) from error

@@ -1,0 +1,1 @@
+"""What a finished job shows: ``summary.json``, ``report.html`` and their charts."""

@@ -1,1 +1,0 @@
-"""What a job leaves behind: its folder, metrics, pictures and messages."""

@@ -1,1 +1,0 @@
-"""Modules, random draws, precision and the process-wide state of PyTorch."""

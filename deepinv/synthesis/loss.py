@@ -1,0 +1,107 @@
+"""The synthesis loss and its gradient, in one pass or in micro-batches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from deepinv.core.channels import upcast
+from deepinv.core.context import Context
+from deepinv.core.optimizer import ScaledOptimizer
+from deepinv.core.precision import to_device
+from deepinv.core.rng import RngKey
+from deepinv.statistics.batches import BatchStatistics, Part
+from deepinv.synthesis.image_priors import Prior, Shard
+from deepinv.synthesis.loss_terms import Batch, Term, summed
+
+Losses = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class SynthesisLoss:
+    """``teacher`` is frozen, maps images in [0, 1] to logits, and is watched by ``statistics``."""
+
+    teacher: nn.Module
+    statistics: BatchStatistics
+    statistics_weight: float
+    context: Context
+    terms: Mapping[str, tuple[float, Term]] = field(default_factory=dict)
+    priors: Mapping[str, tuple[float, Prior]] = field(default_factory=dict)
+    micro_batch: int | None = None
+
+    def backward(
+        self, images: Tensor, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer
+    ) -> Losses:
+        """Send the gradient into this rank's ``images``, and return its weighted losses.
+
+        ``labels`` are those of the whole batch. Every rank must call this.
+        """
+        group = self.context.group
+        shard = Shard(images, views, group.share(len(labels)), group)
+        losses = {name: weight * prior(shard) for name, (weight, prior) in self.priors.items()}
+        # Also keeps a rank with no images in the backward pass of a shared source.
+        loss = sum(losses.values(), images[:0].sum())
+        # All ranks take one path, so that their collectives come in one order.
+        split = (
+            self.micro_batch is not None and group.shard_sizes(len(labels))[0] > self.micro_batch
+        )
+        if split:
+            leaves = views.detach().requires_grad_()
+            own = self._in_parts(leaves, labels, rng, optimizer)
+            gradient = torch.zeros_like(views) if leaves.grad is None else leaves.grad
+            torch.autograd.backward([optimizer.scaled(loss), views], [None, gradient])  # type: ignore[list-item]
+        else:
+            with self.statistics:
+                logits = self._logits(views)
+            own = {"statistics": self.statistics_weight * self.statistics.loss()}
+            own |= self._terms(views, logits, labels, rng, group.shard(len(labels)))
+            optimizer.scaled(torch.stack([*own.values(), loss]).sum()).backward()
+        return {name: value.detach() for name, value in (own | losses).items()}
+
+    def _logits(self, views: Tensor) -> Tensor:
+        if not len(views):  # many models cannot take an empty batch
+            return views
+        with self.context.precision.autocast():
+            return upcast(self.teacher(views))
+
+    def _terms(
+        self, views: Tensor, logits: Tensor, labels: Tensor, rng: RngKey, indices: slice
+    ) -> Losses:
+        if not len(views):
+            return dict.fromkeys(self.terms, views.new_zeros(()))
+        batch = Batch(views, to_device(labels[indices], views.device), logits, rng, indices)
+        share = self.context.group.share(len(labels))
+        with self.context.precision.autocast():
+            return {
+                name: weight * (summed(term, batch) * share)
+                for name, (weight, term) in self.terms.items()
+            }
+
+    def _in_parts(
+        self, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer
+    ) -> Losses:
+        assert self.micro_batch is not None
+        starts = range(0, len(views), self.micro_batch)
+        parts: list[Part] = []
+        with self.statistics.survey(parts) as end_part:
+            for start in starts:
+                rng.at("part", start).seed_torch()  # a model that draws must repeat itself
+                self._logits(views[start : start + self.micro_batch])
+                end_part()
+        statistics = self.statistics_weight * self.statistics.loss()
+        statistics.backward()
+
+        totals = dict.fromkeys(self.terms, views.new_zeros(()))
+        offset = self.context.group.shard(len(labels)).start
+        for start, part in zip(starts, parts, strict=True):
+            rng.at("part", start).seed_torch()
+            some = views[start : start + self.micro_batch]
+            pulled: list[Tensor] = []
+            with self.statistics.replay(part, pulled):
+                logits = self._logits(some)
+            indices = slice(offset + start, offset + start + len(some))
+            terms = self._terms(some, logits, labels, rng, indices)
+            optimizer.scaled(torch.stack([*pulled, *terms.values()]).sum()).backward()
+            totals = {name: total + terms[name].detach() for name, total in totals.items()}
+        return {"statistics": statistics, **totals}

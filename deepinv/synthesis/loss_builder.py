@@ -1,0 +1,92 @@
+"""Turn a recipe's terms into weighted callables."""
+
+import inspect
+from collections.abc import Iterable
+from functools import partial
+from itertools import product
+from typing import Any
+
+import torch
+from torch import nn
+
+from deepinv.core.context import Context
+from deepinv.core.imports import resolve
+from deepinv.errors import UserError, error_context, setting
+from deepinv.models.image_model import ImageModel
+from deepinv.options import LossOptions, PriorTermOptions
+from deepinv.synthesis import image_priors, loss_terms
+from deepinv.synthesis.image_priors import Prior
+from deepinv.synthesis.image_source import freedom
+from deepinv.synthesis.loss_terms import Batch, Term
+from deepinv.synthesis.schedule import Size
+
+Terms = dict[str, tuple[float, Term]]
+
+
+def built_in_terms(options: LossOptions, teacher: nn.Module, student: nn.Module | None) -> Terms:
+    chosen = {"class": (options.class_.weight, loss_terms.class_targets(options.class_.margin))}
+    if student is not None:
+        given = options.disagreement
+        form = loss_terms.disagreement if given.form == "kl" else loss_terms.competition
+        chosen["disagreement"] = given.weight, form(student, given.temperature)
+    if options.jvp.weight:
+        chosen["jvp"] = options.jvp.weight, loss_terms.sensitivity(teacher)
+    return chosen
+
+
+def built_in_priors(options: LossOptions, model: ImageModel) -> dict[str, tuple[float, Prior]]:
+    forms: dict[str, dict[str, Prior]] = {
+        "total_variation": {
+            "scale_free": image_priors.total_variation,
+            "published": image_priors.published_total_variation(model.std),
+        },
+        "image_norm": {
+            "scale_free": image_priors.image_norm,
+            "published": image_priors.published_image_norm(model.mean, model.std),
+        },
+    }
+    given: dict[str, PriorTermOptions] = {name: getattr(options, name) for name in forms}
+    factors = {"scale_free": freedom(model.input_size[1:]), "published": 1.0}
+    return {
+        name: (one.weight * factors[one.form], forms[name][one.form])
+        for name, one in given.items()
+        if one.weight
+    }
+
+
+def _instantiate(target: Any, keywords: dict[str, Any]) -> Term:
+    """A class or factory is called with ``keywords``. A function that needs more takes a batch."""
+    if not keywords.pop("_partial_", False):
+        try:
+            inspect.signature(target).bind(**keywords)
+        except TypeError:
+            if inspect.isclass(target):
+                raise
+        else:
+            return target(**keywords)
+    return partial(target, **keywords)
+
+
+def own_terms(options: LossOptions) -> Terms:
+    found = {}
+    for name, one in (options.model_extra or {}).items():
+        with error_context(f"{setting('synthesis_terms')}.{name}._target_={one.target}"):
+            found[name] = one.weight, _instantiate(resolve(one.target), dict(one.model_extra))
+    return found
+
+
+def try_out(chosen: Terms, model: ImageModel, sizes: Iterable[Size], context: Context) -> None:
+    """Place a user's terms and run them at each size, so that a fault shows before the work."""
+    for (name, (_, term)), size in product(chosen.items(), sizes):
+        shapes = (3, model.input_size[0], *size), (3, len(model.classes))
+        images, logits = (context.precision.place(torch.rand(s)).requires_grad_() for s in shapes)
+        labels = torch.tensor([0, 1, 0], device=images.device)
+        batch = Batch(images, labels, logits, context.rng, slice(0, 3))
+        with (
+            error_context(f"term {name}, on images of size {list(size)}"),
+            context.precision.autocast(),
+        ):
+            if isinstance(term, nn.Module):
+                context.place(term)
+            if not loss_terms.summed(term, batch).requires_grad:
+                raise UserError("its value has no gradient for the images or the logits")

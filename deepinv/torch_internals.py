@@ -1,0 +1,218 @@
+"""Every private PyTorch interface that deepinv relies on, where there is no public one.
+
+``tests/test_torch_internals.py`` has a test for each name here. Run it first on a new PyTorch.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Base classes and trees of tensors
+
+BatchNormBase = _BatchNorm
+ConvBase = _ConvNd
+InstanceNormBase = _InstanceNorm
+pytree = _pytree
+
+# A module's tables
+
+COMPILED_CHILD = "_orig_mod"
+CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def pre_hook_table(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def replace_tables(module: nn.Module, **tables: Any) -> None:
+    """Give ``module`` its own ``modules``, ``parameters``, ``buffers`` or ``forward_pre_hooks``."""
+    vars(module).update({f"_{name}": table for name, table in tables.items()})
+
+
+def remove_pre_hook(module: nn.Module, key: int) -> None:
+    del module._forward_pre_hooks[key]
+    module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def has_hooks(module: nn.Module, before: bool = True) -> bool:
+    """Whether a call of ``module`` runs hooks. Forward pre-hooks count only with ``before``."""
+    kinds = ["forward", "backward", "backward_pre", *["forward_pre"] * before]
+    return any(
+        getattr(module, f"_{kind}_hooks") or getattr(nn.modules.module, f"_global_{kind}_hooks")
+        for kind in kinds
+    )
+
+
+def forget_compilation(module: nn.Module) -> None:
+    """Undo ``module.compile()``."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made ``module``."""
+    return getattr(module, "_is_replica", False)
+
+
+def replica_parameters(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters, also on a DataParallel replica, which hides them."""
+    return vars(module).get("_former_parameters", module._parameters)
+
+
+def conv_padding(layer: ConvBase) -> list[int]:
+    """In the order that ``F.pad`` takes."""
+    return layer._reversed_padding_repeated_twice
+
+
+def conv_forward(layer: nn.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
+    return layer._conv_forward(x, weight, layer.bias)
+
+
+# Tensors and autograd
+
+
+def tensor_version(x: Tensor) -> int:
+    """How often ``x`` was written in place."""
+    return x._version
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
+def is_zero_tensor(x: Tensor) -> bool:
+    """Whether ``x`` is forward mode's stand-in for zeros, which has no storage."""
+    return x._is_zerotensor()
+
+
+def has_gradient_hooks(x: Tensor) -> bool:
+    return bool(x._backward_hooks)
+
+
+def sequence_number(node: Any = None) -> int:
+    """The place of an autograd node in this thread's order; by default, of the next one."""
+    return torch.autograd._get_sequence_nr() if node is None else node._sequence_nr()
+
+
+def graph_task_id() -> int:
+    """The number of the running backward pass, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore
+
+
+def in_function_mode() -> bool:
+    return torch._C._is_torch_function_mode_enabled()
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_batched(x: Tensor) -> bool:
+    """Whether ``x`` is a gradient under ``is_grads_batched``, which has a ``vmap`` of its own."""
+    return torch._C._functorch.is_legacy_batchedtensor(x)
+
+
+# Forward mode
+
+
+def forward_grad_mode(enabled: bool) -> AbstractContextManager[Any]:
+    return forward_ad._set_fwd_grad_enabled(enabled)
+
+
+def is_forward_grad_enabled() -> bool:
+    """False inside the ``forward`` of an ``autograd.Function``."""
+    return torch._C._is_fwd_grad_enabled()
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def load_forward_rules() -> None:
+    forward_ad._maybe_load_decompositions()
+
+
+# Kernels
+
+weight_norm_kernel = torch._weight_norm
+
+
+def divide_all(tensors: Iterable[Tensor], divisor: int) -> None:
+    """In place, in one kernel."""
+    torch._foreach_div_(list(tensors), divisor)
+
+
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """``x @ weight.T`` through oneDNN."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+# torch.compile
+
+
+def never_compiled(function: _Function) -> _Function:
+    """``torch.compiler.disable``, without importing the compiler."""
+    return cast(_Function, torch._disable_dynamo(function))
+
+
+def is_compiler_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[Any]:
+    return torch._dynamo.config.patch(recompile_limit=limit)
+
+
+# DistributedDataParallel
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The wrapper whose ``forward`` is running."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def ddp_before_forward(ddp: DistributedDataParallel, *inputs: Any) -> Any:
+    """What ``ddp`` does before it calls its module. Returns the inputs, on its device."""
+    return ddp._pre_forward(*inputs)[0]
+
+
+def ddp_after_forward(ddp: DistributedDataParallel, output: Any) -> Any:
+    """What ``ddp`` does with its module's output, so that backward averages the gradients."""
+    return ddp._post_forward(output)
+
+
+def settle_ddp_buckets(ddp: DistributedDataParallel) -> None:
+    """Fix the order of the buckets now, which DDP would change after one step."""
+    ddp.reducer._push_all_rebuilt_params()  # type: ignore[attr-defined]
+    ddp.reducer._rebuild_buckets()

@@ -1,0 +1,1 @@
+"""The data-parallel training loop of students and teachers."""

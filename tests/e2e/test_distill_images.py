@@ -1,0 +1,78 @@
+"""Distillation from a folder, by the papers' recipes, and with controls."""
+
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from deepinv.models import fashion
+from tests import reference
+from tests.jobs import (
+    INVERT,
+    SMALL,
+    metrics,
+    shared_figures,
+    summary,
+    train,
+)
+from tests.reference import close
+
+FROM_FOLDER = ["task.steps=3", "task.batch_size=7", "synthesis=folder", "precision=fp64"]
+
+
+def test_distilling_from_an_inversion(ranks, tmp_path, capsys):
+    train(tmp_path / "made", *INVERT)
+    train(tmp_path / "one", *FROM_FOLDER, f"synthesis.data={tmp_path}/made", report=True)
+    ranks.run(train, tmp_path / "three", *FROM_FOLDER, f"synthesis.data={tmp_path}/made/images")
+    assert not capsys.readouterr().err
+    shutil.copytree(tmp_path / "made" / "images", tmp_path / "moved")
+    train(tmp_path / "copy", *FROM_FOLDER, f"synthesis.data={tmp_path}/moved")
+    assert "data-free only if" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        train(tmp_path / "grid", *FROM_FOLDER, f"synthesis.data={tmp_path}/one")
+    assert "run folder with no images" in capsys.readouterr().err
+    for other in ("three", "copy"):
+        close(shared_figures(tmp_path / other), shared_figures(tmp_path / "one"), 1e-8)
+
+
+@pytest.mark.parametrize("name", ["fast_dfkd", "adaptive_deepinversion"])
+def test_the_papers_recipes_on_any_world_size(ranks, tmp_path, name):
+    overrides = [f"experiment={name}", *SMALL, "precision=fp64"]
+    train(tmp_path / "one", *overrides)
+    ranks.run(train, tmp_path / "three", *overrides)
+    close(shared_figures(tmp_path / "three"), shared_figures(tmp_path / "one"), 1e-7)
+
+
+def test_controls_repeat_the_job_and_leave_it_as_it_was(ranks, tmp_path, idx_folder):
+    common = [*SMALL, "precision=fp64", f"eval.data={idx_folder}"]
+    ranks.run(train, tmp_path / "all", *common, "controls=true")
+    singles = {"synthetic": [], "noise": ["task.control=noise"]}
+    singles["real"] = ["task.control=real", f"task.data={idx_folder}"]
+    for name, overrides in singles.items():
+        train(tmp_path / name, *common, *overrides)
+        saved = tmp_path / "all" / ("" if name == "synthetic" else f"controls/{name}")
+        close(*(load_file(run / "student.safetensors") for run in (saved, tmp_path / name)), 1e-6)
+        expected = {"accuracy": summary(tmp_path / name)["accuracy"], "eval_images": 40}
+        assert summary(tmp_path / "all")["controls"][name] == expected
+    assert len(metrics(tmp_path / "all")) == 4
+
+
+def test_controls_with_no_real_images(tmp_path, capsys):
+    teacher = ["model.source=custom", f"model.factory={__name__}:teacher"]
+    teacher += ["model.input_size=[1,28,28]", "model.mean=[0]", "model.std=[1]"]
+    train(tmp_path, *SMALL, *teacher, "controls=true")
+    assert "cannot be scored" in capsys.readouterr().err
+    assert [path.name for path in (tmp_path / "controls").iterdir()] == ["noise"]
+
+
+def teacher():
+    return reference.trained(fashion.build("teacher").network)
+
+
+def test_bad_settings(refused, idx_folder):
+    refused("needs .*synthesis.data", "synthesis=folder")
+    refused("makes no images", "task=invert", "synthesis=folder")
+    refused("already includes", "controls=true", "task.control=noise")
+    for path in idx_folder.glob("t10k*"):
+        shutil.copy(path, path.with_name(path.name.replace("t10k", "train")))
+    refused("every image in eval.data", "controls=true", f"eval.data={idx_folder}")

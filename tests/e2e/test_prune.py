@@ -1,0 +1,95 @@
+"""``student=pruned``."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import deepinv
+from deepinv.evaluation.cost import count_macs
+from deepinv.models import fashion
+from tests.jobs import SMALL, metrics, shared_figures, summary, train
+from tests.reference import close, trained
+
+PRUNED = [*SMALL, "student=pruned", "task.images=10"]
+
+
+@pytest.fixture(scope="module")
+def pruned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pruned")
+    train(folder, *PRUNED, "precision=fp64", "jvp.kind=match", export=True)
+    return folder
+
+
+def test_three_ranks_prune_like_one(ranks, pruned, tmp_path):
+    ranks.run(train, tmp_path, *PRUNED, "precision=fp64", "jvp.kind=match")
+    close(shared_figures(tmp_path), shared_figures(pruned), 1e-6)
+    close(*(load_file(run / "student.safetensors") for run in (tmp_path, pruned)), 1e-5)
+
+
+def test_the_pruned_student_is_smaller_and_loads(pruned):
+    figures, original = summary(pruned), fashion.build("teacher")
+    assert 0.67 < figures["macs"] / figures["teacher_macs"] <= 0.7
+    assert min(figures["latency_ms"], figures["teacher_latency_ms"]) > 0
+    assert metrics(pruned)[0]["loss/features"] > 0
+    before = copy.deepcopy(original.state_dict())
+    student = deepinv.load_pruned(
+        nn.DataParallel(original.network), f"{pruned}/student.safetensors"
+    )
+    close(original.state_dict(), before, 0)
+    assert sum(weight.numel() for weight in student.parameters()) == figures["parameters"]
+    images, program = torch.rand(5, 1, 28, 28), torch.export.load(pruned / "student.pt2").module()
+    close(student((images - original.mean) / original.std), program(images), 1e-4)
+
+
+def test_a_pruned_model_can_be_pruned_again(pruned, tmp_path):
+    train(tmp_path, *PRUNED, f"model.weights={pruned}/student.safetensors")
+    assert summary(tmp_path)["teacher_macs"] == summary(pruned)["macs"]
+    twice = deepinv.load_pruned(fashion.build("teacher").network, tmp_path / "student.safetensors")
+    assert count_macs(twice, torch.rand(1, 1, 28, 28)) == summary(tmp_path)["macs"]
+
+
+class Auxiliary(nn.Sequential):
+    def __init__(self):
+        super().__init__(trained(fashion.build("teacher").network), nn.Linear(10, 10))
+
+    def forward(self, x):
+        return (logits := self[0](x)), self[1](logits)
+
+
+def test_a_head_that_gets_no_gradient_on_several_ranks(ranks, tmp_path):
+    model = ["model.source=custom", f"model.factory={__name__}:Auxiliary"]
+    model += ["model.input_size=[1,28,28]", "model.mean=[0]", "model.std=[1]"]
+    ranks.run(train, tmp_path, *PRUNED, *model)
+    assert len(metrics(tmp_path)) == 4
+
+
+def test_a_plan_for_another_model_is_named(pruned, tmp_path):
+    with pytest.raises(ValueError, match=r"student\.safetensors does not fit"):
+        deepinv.load_pruned(nn.Linear(2, 2), pruned / "student.safetensors")
+    save_file({"a": torch.zeros(1)}, tmp_path / "b.safetensors", {"channel_plans": "{"})
+    with pytest.raises(ValueError, match=r"channel plan in .*b\.safetensors"):
+        deepinv.load_pruned(nn.Linear(2, 2), tmp_path / "b.safetensors")
+
+
+def test_pruning_keeps_more_with_synthetic_images_than_with_noise(tmp_path):
+    short = ["task.images=64", "synthesis.steps=30", "task.steps=20", "student.ratio=0.5"]
+    train(tmp_path, "student=pruned", *short, "controls=true")
+    scores = {name: one["accuracy"] for name, one in summary(tmp_path)["controls"].items()}
+    assert min(scores["synthetic"], scores["real"]) > max(78, scores["noise"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("student=pruned student.ratio=0.999", r"student.ratio=0.999: at most 0\.9\d+ of"),
+        ("student=pruned student.ratio=30", "student.ratio=30: .*less than 1"),
+        ("student=pruned student.ratio=0", "student.ratio=0: .*greater than 0"),
+        ("student=pruned student.name=resnet18", "takes only a ratio"),
+        ("student.ratio=0.3", "student.ratio=0.3 is for student=pruned"),
+    ],
+)
+def test_a_bad_setting(refused, changes, message):
+    refused(message, *changes.split())

@@ -1,0 +1,50 @@
+"""Run folders that released versions began."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from deepinv import defaults
+from tests.jobs import ROOT, metrics, train
+from tests.reference import close
+
+FILES = ROOT / "tests" / "files"
+
+
+@pytest.mark.parametrize("path", sorted(FILES.glob("runs/*/*")), ids=lambda p: p.name)
+def test_a_released_folder_resumes(path, tmp_path, capsys):
+    """Each holds the overrides that made it, and the losses of its unbroken run."""
+    copy = shutil.copytree(path, tmp_path / "run")
+    expected = json.loads((copy / "expected.json").read_text())
+    train(copy, *expected["overrides"])
+    assert "Resuming after step" in capsys.readouterr().out
+    name = expected.get("metric", "loss")
+    close([row[name] for row in metrics(copy) if name in row], expected["losses"], 1e-6)
+    assert yaml.safe_load((copy / "config.yaml").read_text())["output_dir"] == str(copy)
+
+
+@pytest.fixture
+def new_defaults(tmp_path, monkeypatch):
+    """A later version, in which an inversion has another shift and learning rate."""
+    package = tmp_path / "later" / "deepinv"
+    conf = shutil.copytree(defaults.conf_folder(), package / "conf")
+    for name, key in (("task/invert", "shift"), ("synthesis/pixels", "lr")):
+        path = conf / f"{name}.yaml"
+        path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {key: 0.25}))
+    monkeypatch.setattr(defaults, "__file__", str(package / "defaults.py"))
+
+
+def test_a_run_goes_on_with_the_defaults_that_it_began_with(new_defaults, tmp_path, capsys):
+    copy = shutil.copytree(FILES / "runs/0.2/invert", tmp_path / "run")
+    expected = json.loads((copy / "expected.json").read_text())
+    for typed in ("task.shift=0.25", "seed=1", "synthesis=plain_pixels"):
+        with pytest.raises(SystemExit, match="2"):
+            train(copy, *expected["overrides"], typed)
+        assert "holds a job with other settings" in capsys.readouterr().err
+    train(copy, *expected["overrides"])
+    assert "task.shift=0.25 (was 0.1)" in capsys.readouterr().out
+    close([row["loss"] for row in metrics(copy)], expected["losses"], 1e-6)
+    train(copy, *expected["overrides"])
+    assert "Already finished" in capsys.readouterr().out
