@@ -12,8 +12,8 @@ from deepinv.models.image_model import ImageModel
 from deepinv.statistics.moments_file import load_moments
 from tests import reference
 from tests.jobs import INVERT, SMALL, cpu_context, saved_images, summary, train
+from tests.networks import teacher
 from tests.reference import close
-from tests.terms import teacher
 
 CLASSES = ["tench", "crane", "Crème brûlée", "T-shirt/top", "crane", "sea lion"]
 CLASSES += [f"thing {letter}" for letter in "abcdef"]
