@@ -6,6 +6,7 @@ defaults:
   - task: distill
   - model: fashion
   - verifier: none
+  - prior: none
   - optional pairing: ${task}-${student}
   - experiment: null
   - override hydra/job_logging: none
@@ -15,26 +16,32 @@ output_dir: null # null: a new folder under outputs/. An unfinished job in it is
 seed: 0
 precision: auto # fp64, fp32, bf16, or fp16. auto: fp32, but invert and quantize synthesise in native bf16
 compile: auto # torch.compile the teacher in synthesis: true, false or cuda_graphs. auto: in long CPU jobs
-controls: false # true repeats a distillation or quantization from noise, and from real images
+controls: false # true repeats a distillation or quantization from white and 1/f noise, and from real images
 log_every: 50 # in steps; the first and the last step are logged too
 checkpoint_every: 100 # in steps; also every five minutes, and on SIGTERM or Ctrl-C
 
-# model=, student= and verifier= choose a source: fashion, timm, torchvision, huggingface or custom.
+# model=, student=, verifier= and prior= choose a source: fashion, timm, torchvision, huggingface,
+# custom or onnx.
 model: &network
   name: null # the architecture or checkpoint, as the source calls it
   factory: null # for custom: file.py:function or module:function
   options: {} # keywords for the source or factory, as in +student.options.dropout=0.1
-  weights: null # a checkpoint, in place of the source's own weights
+  weights: null # a checkpoint, in place of the source's own weights; for onnx, the file
   trust_pickle: false # true lets that checkpoint run code as it loads
   input_size: null # [channels, height, width]. null, here and below: from the model's metadata
-  mean: null # per channel, of images in [0, 1]
+  mean: null # per channel, in the network's own order and scale
   std: null
+  channel_order: null # rgb or bgr. Without metadata, rgb
+  scale: null # 1 or 255: the value of white before mean and std apply. Without metadata, 1
+  output: auto # or classification, multilabel, segmentation, embedding, raw
   classes: null # their names, in the order of the outputs
+  resize: null # crop or stretch: how a photograph of another size is fitted. Without metadata, crop
   crop: null # the central share of a photograph to score on, if it needs resizing
 student: # also student=pruned
   <<: *network
   ratio: null
 verifier: *network # judges task=invert's images, and has no part in making them
+prior: *network # a network with BatchNorm, whose statistics shape the images too
 
 statistics:
   scope: global # global: merge moments over ranks first. replica: average the ranks' losses
@@ -49,9 +56,11 @@ jvp:
   every: 4 # the penalty runs on every k-th step, at k times the weight
 
 eval:
-  data: null # class folders of images, or t10k IDX files. null: for model=fashion, bundled ones
+  data: null # images, in class folders or not, or t10k IDX files. null: for model=fashion, bundled ones
   every: 500 # training steps between scores and image grids
   batch_size: 64 # per rank
+  holdout: 32 # synthetic images that a compression never sees, for its fidelity and verdict
+  metric: null # file.py:function, which maps (model, eval.data) to a score. Higher is better
 
 wandb:
   mode: auto # auto: WANDB_MODE if set, else online when logged in. Or online, offline, disabled
@@ -75,8 +84,8 @@ hydra:
   help:
     app_name: deepinv
     template: |
-      deepinv recovers images from a trained model's BatchNorm statistics, and uses them to distil,
-      prune or quantize the model without its training data.
+      deepinv recovers images from a trained vision model, and uses them to quantize, prune or
+      distil the model without its training data.
 
       Usage
         deepinv [key=value ...]                                    one process
@@ -91,16 +100,18 @@ hydra:
         task=distill     train a student on synthetic images (the default); student=pruned prunes
         task=invert      write labelled images
         task=quantize    write an ONNX model with task.weight_bits=8 or 4
+        task=calibrate   write a calibration set for another toolchain
         task=inspect     measure how far the images in task.data are from the model's statistics
         task=ntk         compute the tangent kernel on the images in task.data
         task=pretrain    train a teacher on the real images in task.data
 
-      Your own model; student= and verifier= take the same keys
+      Your own model; student=, verifier= and prior= take the same keys
         model=timm model.name=resnet18.a1_in1k                     after: pip install timm
         model=torchvision model.name=resnet50
         model=huggingface model.name=microsoft/resnet-50           after: pip install transformers
         model=custom model.factory=my_net.py:build model.weights=net.pth
             'model.input_size=[3,32,32]' 'model.mean=[0.5,0.5,0.5]' 'model.std=[0.25,0.25,0.25]'
+        model=onnx model.weights=net.onnx 'model.mean=[0]' 'model.std=[1]' model.channel_order=bgr
 
       Common settings
         output_dir=runs/a      the results go here, by default under outputs/. Open report.html
@@ -108,7 +119,7 @@ hydra:
         task.steps=N           more steps, better results
         task.images=N          how many to make, for invert and quantize
         task.micro_batch=N     less memory in synthesis, with the same result
-        eval.data=photos/      real images in class folders, for scoring only
+        eval.data=photos/      real images, for scoring only
         seed=N                 precision=auto|fp32|bf16            wandb.mode=auto|offline|disabled
 
       More

@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     StrictBool,
     StrictInt,
     ValidationError,
@@ -24,6 +25,11 @@ def _path_text(value: Any) -> Any:
     return str(value) if type(value) is int else value  # YAML reads a folder called 7 as a number
 
 
+def _callable_name(value: Any) -> str:
+    return value if isinstance(value, str) else getattr(value, "__name__", repr(value))
+
+
+AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 Count = Annotated[int, Field(strict=True, gt=0)]
 Side = Annotated[Count, Field(le=8192)]
 ImageSize = tuple[Annotated[Count, Field(le=1024)], Side, Side]
@@ -51,6 +57,12 @@ class ModelOptions(Options):
     std: Annotated[list[Positive], Field(min_length=1)] | None
     classes: Annotated[list[str], Field(min_length=2)] | None
     crop: Annotated[Share, Field(gt=0)] | None
+    resize: Annotated[Literal["crop", "stretch"] | None, AnyCase]
+    channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase]
+    scale: Literal[1, 255] | None
+    output: Annotated[
+        Literal["auto", "classification", "multilabel", "segmentation", "embedding", "raw"], AnyCase
+    ]
 
 
 class TrainingOptions(Options):
@@ -63,7 +75,8 @@ class TrainingOptions(Options):
 
 
 class CompressionOptions(Options):
-    control: Literal["none", "noise", "real"]
+    control: Literal["none", "noise", "pink", "real"]
+    min_fidelity: Annotated[Weight, Field(le=100)] | None
     data: Location | None
 
 
@@ -89,6 +102,7 @@ class InversionOptions(Options):
 class QuantizeOptions(CompressionOptions, InversionOptions):
     weight_bits: Literal[4, 8]
     activation_bits: Literal[8]
+    target: Annotated[Literal["generic", "tensorrt"], AnyCase]
 
 
 class TermOptions(Options):
@@ -198,6 +212,8 @@ class EvalOptions(Options):
     data: Location | None
     every: Count
     batch_size: Count
+    holdout: Annotated[int, Field(strict=True, ge=0, le=4096)]
+    metric: Annotated[str | Callable[..., Any], PlainSerializer(_callable_name)] | None
 
 
 class JobOptions(Options):

@@ -26,6 +26,7 @@ from deepinv.core.precision import Precision, fastest_format
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
 from deepinv.synthesis.builder import build_optimizer
+from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.schedule import StepInfo
 
 Step = Callable[[], object]
@@ -89,7 +90,7 @@ def bare(
 def synthesis(model: ImageModel, settings: config.Config, context: Context, batch: int) -> Step:
     """A step of ``task=invert`` at full size: rendering, views, all terms and the update."""
     assert isinstance(settings.task, config.InvertConfig)
-    loop = build_optimizer(model, settings.task, settings, context, {})
+    loop = build_optimizer(model, settings.task, settings, context, Guidance())
     labels = torch.arange(batch) % len(model.classes)
     loop.begin(0, batch)
     return partial(loop.step, 0, labels, StepInfo(250, 500, range(500), model.input_size[1:]))

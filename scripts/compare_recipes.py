@@ -29,12 +29,12 @@ def closest_pair(images: Tensor) -> float:
 
 def judge(folder: Path) -> tuple[float, float]:
     with opened(folder) as (config, model, context):
-        verifier = build_verifier(config.verifier, model, context) or model
+        verifier = build_verifier(config, model, context) or model
         data = read_images("images", folder, "t10k", model, context)
         images = context.precision.from_uint8(data.read(range(len(data.labels))))
-        running = ClassMetrics(verifier, verifier.input_size)
+        running = ClassMetrics(verifier)
         running.add(images, data.labels)
-        return running.compute(context.group)[0], closest_pair(images)
+        return running.compute(context.group)[0] or 0.0, closest_pair(images)
 
 
 def main() -> None:

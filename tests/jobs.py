@@ -28,6 +28,7 @@ from deepinv.distributed.launch import World
 from deepinv.models import fashion
 from deepinv.reporting.report import Report
 from deepinv.synthesis import builder
+from deepinv.synthesis.guidance import Guidance
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = [
@@ -45,9 +46,10 @@ SMALL = [
 INVERT = ["task=invert", "task.images=7", "task.batch_size=4", "task.steps=3", "log_every=1"]
 
 
-def train(folder, *overrides, export=False, report=False):
-    """The job in this process, or on this rank. Its two slow last steps are off unless asked."""
-    argv = ["train.py", f"output_dir='{folder}'", "wandb.mode=disabled", *overrides]
+def train(folder, *overrides, export=False, report=False, holdout=False):
+    """The job in this process, or on this rank. Its slow last steps are off unless asked."""
+    argv = ["train.py", f"output_dir='{folder}'", "wandb.mode=disabled"]
+    argv += [*["eval.holdout=0"] * (not holdout), *overrides]
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(sys, "argv", argv))
         stack.enter_context(mock.patch.dict(os.environ))
@@ -175,4 +177,4 @@ def check_autocast(folder, name, overrides):
 def synthesis_of(context, *overrides):
     config = composed(*overrides)
     model = context.place(fashion.build("teacher").eval())
-    return builder.build_optimizer(model, config.task, config, context, {})
+    return builder.build_optimizer(model, config.task, config, context, Guidance())

@@ -166,6 +166,6 @@ def test_no_other_module_reaches_into_pytorch():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute | ast.Import | ast.ImportFrom):
                 text = ast.unparse(node)
-                assert not re.match(r"(from |import )?(torch|forward_ad|nn)\b.*[. ]_(?!_)", text), (
-                    path
-                )
+                assert not re.match(
+                    r"(from torch.*[. ]|(import )?(torch|forward_ad|nn)[\w.]*\.)_(?!_)", text
+                ), path

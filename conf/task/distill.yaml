@@ -11,5 +11,6 @@ mix: 0.5 # each image is blended with up to this much of another
 feature_weight: 0.0 # for student=pruned: the weight of matching features as well as logits
 images: null # make this many before the first step, and no more. null: a batch every synthesis.every
 pool_size: 16384 # the latest images to keep
-control: none # noise or real: a labelled control, which trains on those instead
+min_fidelity: null # from 0 to 100: a result below it is saved, and the job exits with 3
+control: none # noise, pink or real: a labelled control, which trains on those instead
 data: null # real images for the real control: a folder, or the train IDX files

@@ -4,7 +4,9 @@ defaults:
 name: quantize
 weight_bits: 8 # or 4. The first and the last layer keep 8
 activation_bits: 8
-control: none # noise or real: a labelled control, which calibrates on those instead
+target: generic # ONNX Runtime and OpenVINO on any x86 processor, or tensorrt
+min_fidelity: null # from 0 to 100: a result below it is saved, and the job exits with 3
+control: none # noise, pink or real: a labelled control, which calibrates on those instead
 data: null # real images for the real control
 
 # The calibration images, as in task=invert.

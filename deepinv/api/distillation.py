@@ -10,7 +10,14 @@ from torch import Tensor, nn
 from deepinv.api.arguments import Arguments, resolve_arguments
 from deepinv.api.providers import split_images
 from deepinv.api.result import Result
-from deepinv.api.session import deep_copy, job_context, standard_callbacks, working_model
+from deepinv.api.session import (
+    deep_copy,
+    job_context,
+    standard_callbacks,
+    unspecified_model,
+    working_guidance,
+    working_model,
+)
 from deepinv.api.student_job import train_student
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.core.context import Context
@@ -22,8 +29,8 @@ from deepinv.errors import UserError, error_context, setting
 from deepinv.models.image_model import ImageModel
 from deepinv.models.metadata import network_info
 from deepinv.models.wrapping import has_initial_statistics, wrap_student
-from deepinv.options import DistillOptions, ModelOptions, Options, Ratio, validated
-from deepinv.statistics.layers import has_running_statistics
+from deepinv.options import DistillOptions, Options, Ratio, validated
+from deepinv.statistics.layers import has_statistics
 
 
 class _PruneOptions(Options):
@@ -43,11 +50,8 @@ def _arguments(
 def _working_student(twin: nn.Module, teacher: ImageModel, context: Context) -> ImageModel:
     """``twin`` as it is trained, starting from rank 0's weights."""
     if not isinstance(twin, ImageModel):
-        has_statistics = any(map(has_running_statistics, twin.modules()))
-        trained = has_statistics and not has_initial_statistics(twin)
-        options = ModelOptions(
-            **{key: defaults_of("config")["student"][key] for key in ModelOptions.model_fields}
-        )
+        trained = has_statistics(twin) and not has_initial_statistics(twin)
+        options = unspecified_model()
         with context.world.sync_errors():
             twin = wrap_student(network_info(twin), options, teacher, context, trained=trained)
     broadcast_tensors(context.place(twin).tensors(), context.group)
@@ -65,6 +69,7 @@ def distill(
     std: Sequence[float] | Tensor | float | None = None,
     steps: int | None = None,
     images: int | Tensor | Literal["online"] | None = None,
+    prior: nn.Module | None = None,
     process_group: "ProcessGroup | None" = None,
     sync: bool = True,
     progress: bool = True,
@@ -83,7 +88,7 @@ def distill(
         steps: The student's updates. Here and below, ``None`` is the default in ``conf/``.
         images: How many to synthesise before the first step, ``"online"`` for a new batch every
             few steps, or a tensor of images in [0, 1] to use as it is.
-        process_group, sync, progress, **settings: As for ``quantize``.
+        prior, process_group, sync, progress, **settings: As for ``quantize``.
 
     Returns:
         A result with ``model``, ``summary`` and ``save(folder)``.
@@ -97,12 +102,14 @@ def distill(
         student = deep_copy("student", student)  # now, as it may share layers with the teacher
     with job_context(teacher, arguments.options, process_group, sync, allow_half=False) as context:
         reference = working_model(teacher, arguments.model, context)
+        guidance = working_guidance(reference, prior, arguments.options, context)
         callbacks = standard_callbacks(arguments.options, progress, more)
         return train_student(
             reference,
             _working_student(student, reference, context),
             None,
             given,
+            guidance,
             arguments,
             context,
             callbacks,
@@ -118,6 +125,7 @@ def prune(
     ratio: float | None = None,
     steps: int | None = None,
     images: int | Tensor | Literal["online"] | None = None,
+    prior: nn.Module | None = None,
     process_group: "ProcessGroup | None" = None,
     sync: bool = True,
     progress: bool = True,
@@ -132,7 +140,7 @@ def prune(
         model, input_size, mean, std: As for ``quantize``.
         ratio: The share of multiply-accumulates to remove. ``None`` is the default in ``conf/``.
         steps, images: Of the recovery, as for ``distill``.
-        process_group, sync, progress, **settings: As for ``quantize``.
+        prior, process_group, sync, progress, **settings: As for ``quantize``.
 
     Returns:
         A result with ``model``, ``summary`` and ``save(folder)``.
@@ -147,5 +155,8 @@ def prune(
         with context.world.sync_errors(), error_context(f"{setting('ratio')}={ratio}"):
             pruner = Pruner(reference, ratio, example_images(reference, context))
         student = copy.deepcopy(reference).requires_grad_()
+        guidance = working_guidance(reference, prior, arguments.options, context)
         callbacks = standard_callbacks(arguments.options, progress, more)
-        return train_student(reference, student, pruner, given, arguments, context, callbacks)
+        return train_student(
+            reference, student, pruner, given, guidance, arguments, context, callbacks
+        )

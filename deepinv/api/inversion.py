@@ -1,19 +1,20 @@
 """``deepinv.invert``: recover images from a model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from deepinv.api.arguments import resolve_arguments
-from deepinv.api.session import job_context, standard_callbacks, working_model
+from deepinv.api.session import job_context, standard_callbacks, working_guidance, working_model
 from deepinv.callbacks.base import Job
 from deepinv.distributed.group import ProcessGroup
 from deepinv.errors import UserError, settings_named
 from deepinv.options import InversionOptions, LossOptions
 from deepinv.statistics.moments import Moments
-from deepinv.statistics.targets import read_targets
+from deepinv.statistics.targets import check_targets
 from deepinv.synthesis.image_optimizer import SyntheticBatch
 from deepinv.synthesis.inversion import Inversion
 
@@ -32,6 +33,7 @@ def invert(
     targets: Mapping[str, Moments] | None = None,
     carry: float = 0.0,
     terms: Mapping[str, float | tuple[float, Callable[[Any], Tensor]]] | None = None,
+    prior: nn.Module | None = None,
     seed: int = 0,
     precision: str = "auto",
     process_group: "ProcessGroup | None" = None,
@@ -39,13 +41,13 @@ def invert(
     progress: bool = True,
     **settings: Any,
 ) -> tuple[Tensor, Tensor]:
-    """Recover ``count`` images from a classifier's BatchNorm statistics (Yin et al. 2020).
+    """Recover ``count`` images from a model's BatchNorm statistics and classes (Yin et al. 2020).
 
     The work runs on the model's device, and each batch is sharded over the ranks. Every rank
     must call this with the same arguments. The model and the random state are left as they were.
 
     Args:
-        model: A classifier of normalised images, plain or wrapped, in any mode.
+        model: A network of normalised images, plain or wrapped, in any mode.
         input_size: Channels, height and width.
         mean, std: Its normalisation of images in [0, 1], for each channel or for all. A timm or
             Hugging Face model brings these three itself.
@@ -58,6 +60,7 @@ def invert(
         terms: By name, a new weight for a built-in term, or ``(weight, function)`` for your own.
             The function gets a batch with ``images``, ``labels`` and ``logits``, and returns a
             value for each image.
+        prior: Another network with BatchNorm, whose statistics shape the images too.
         precision: ``"fp64"``, ``"fp32"``, ``"bf16"`` or ``"fp16"``. ``"auto"`` is fp64 for a
             float64 model, else bf16 where the hardware has it, else fp32.
         process_group: The ranks that share the work; by default all.
@@ -67,7 +70,7 @@ def invert(
 
     Returns:
         Images in [0, 1], shaped ``(count, *input_size)``, and their labels: whole on every rank,
-        and on the CPU.
+        and on the CPU. A model without classes gives every image the label 0.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(1, 2, 8), nn.BatchNorm2d(2), nn.Flatten())
@@ -102,8 +105,11 @@ def invert(
         task, options = arguments.task, arguments.options
         with job_context(model, options, process_group, sync, allow_half=True) as context:
             teacher = working_model(model, arguments.model, context, shares_weights=True)
-            targets = targets or read_targets(options.statistics.targets)
-            inversion = Inversion(teacher, task, options, context, targets, terms=own_terms)
+            guidance = replace(working_guidance(teacher, prior, options, context), terms=own_terms)
+            if targets:
+                check_targets(teacher.network, targets)
+                guidance = replace(guidance, targets=targets)
+            inversion = Inversion(teacher, task, options, context, guidance)
             images = torch.empty(count, *teacher.input_size, dtype=context.precision.dtype)
             labels = torch.empty(count, dtype=torch.long)
 

@@ -10,21 +10,26 @@ from typing import Any
 from torch import Tensor, nn
 
 from deepinv.api.arguments import resolve_arguments
+from deepinv.api.comparison import Comparison, advice
 from deepinv.api.providers import existing_images, split_images
 from deepinv.api.result import Result
-from deepinv.api.session import job_context, settings_text, standard_callbacks, working_model
+from deepinv.api.session import (
+    job_context,
+    settings_text,
+    standard_callbacks,
+    working_guidance,
+    working_model,
+)
 from deepinv.callbacks.base import Callback, Job, StepMetrics
 from deepinv.compression.baselines import Baselines
+from deepinv.compression.holdout import make_holdout
 from deepinv.compression.synthetic_providers import CalibrationProvider
 from deepinv.distributed.group import ProcessGroup
-from deepinv.errors import warn
-from deepinv.evaluation.accuracy import Score, score
+from deepinv.errors import setting
 from deepinv.models.image_model import ImageModel
 from deepinv.options import QuantizeOptions
 from deepinv.reporting.output import JobOutput
-from deepinv.reporting.report import Report
-
-_ALARMING = 0.25
+from deepinv.reporting.report import Report, VerdictSection, describe
 
 
 def quantize(
@@ -34,7 +39,9 @@ def quantize(
     mean: Sequence[float] | Tensor | float | None = None,
     std: Sequence[float] | Tensor | float | None = None,
     weight_bits: int | None = None,
+    target: str | None = None,
     images: int | Tensor | None = None,
+    prior: nn.Module | None = None,
     process_group: "ProcessGroup | None" = None,
     sync: bool = True,
     progress: bool = True,
@@ -49,7 +56,9 @@ def quantize(
         model: A network, plain or wrapped, in any mode, or the ``model`` of an earlier result.
         input_size, mean, std: As for ``invert``.
         weight_bits: 8 or 4. Here and below, ``None`` is the default in ``conf/``.
+        target: ``"generic"``, for ONNX Runtime and OpenVINO, or ``"tensorrt"``.
         images: How many to synthesise, or a tensor of images in [0, 1] to use as it is.
+        prior: Another network with BatchNorm, whose statistics shape the images too.
         process_group: The ranks that share the work; by default all.
         sync: ``False`` keeps to this process.
         progress: Whether to show a progress bar, on standard error.
@@ -67,7 +76,7 @@ def quantize(
         >>> result.model(torch.rand(5, 1, 8, 8)).shape
         torch.Size([5, 2])
     """
-    from deepinv.compression.quantization.quantizer import Quantizer  # it loads ONNX Runtime
+    from deepinv.compression.post_training import PostTrainingQuantization  # it loads ONNX Runtime
 
     callbacks: Sequence[Callback] = settings.pop("callbacks", ())
     student: ImageModel | None = settings.pop("disagreeing_student", None)
@@ -77,18 +86,26 @@ def quantize(
         "mean": mean,
         "std": std,
         "weight_bits": weight_bits,
+        "target": target,
         "images": count,
     }
     arguments = resolve_arguments(QuantizeOptions, "quantize", keywords | settings)
     task, options = arguments.task, arguments.options
     with job_context(model, options, process_group, sync, allow_half=True) as context:
         reference = working_model(model, arguments.model, context)
+        guidance = working_guidance(reference, prior, options, context, student)
         baselines = Baselines.of(reference, task, options, context)
-        provider = existing_images(given, baselines, reference, options, context)
-        provider = provider or CalibrationProvider(reference, student, task, options, context)
+        provider = existing_images(given, baselines, reference, options, guidance, context)
+        provider = provider or CalibrationProvider(reference, task, options, context, guidance)
         with context.world.sync_errors():
-            quantizer = Quantizer(reference, task, context)
-        inputs = {"model": reference.tensors(), **baselines.inputs(), **provider.inputs()}
+            method = PostTrainingQuantization(reference, task, context)
+        comparison = Comparison(reference, baselines.eval_images, task, options.eval, context)
+        inputs = {
+            "model": reference.tensors(),
+            **guidance.inputs(),
+            **baselines.inputs(),
+            **provider.inputs(),
+        }
         job = Job(
             "quantize",
             provider.steps + 1,
@@ -98,44 +115,77 @@ def quantize(
             inputs,
             settings_text(arguments),
         )
-        evaluate = partial(
-            score, data=baselines.eval_images, context=context, batch_size=options.eval.batch_size
-        )
+        say, controls = job.callbacks.on_message, {}
         with closing(provider), job.running():
+            say(describe(reference, provider.source))
             provider.prepare(job)
-            job.callbacks.on_message(f"fitting and rounding weights to {task.weight_bits} bits")
-            quantized, figures = quantizer.fit(provider)
-            if (change := figures["logit_error"]) > _ALARMING:
-                warn(f"quantization changes the logits by {change:.0%}. Check its accuracy")
-            after, before = evaluate(quantized), evaluate(reference)
-            values = {"quantization/logit_error": change, **after.metrics()}
+            holdout = make_holdout(reference, task, options, guidance, job)
+            say(f"fitting and rounding weights to {task.weight_bits} bits")
+            quantized, figures = method.fit(provider, say)
+            evidence = comparison.evidence(quantized, holdout)
+            results = comparison.summary(evidence, "float") | figures
+            values = {"quantization/logit_error": figures["logit_error"]}
+            values |= {
+                key: results[key] for key in ("accuracy", "fidelity") if results[key] is not None
+            }
             job.callbacks.on_step(job.steps, lambda _: StepMetrics(values, provider.gallery()))
-            controls = {}
             for name, other in baselines.reruns.items():
-                job.callbacks.on_message(f"control: the same quantization on {name} images")
-                controls[name] = quantizer.fit(other)[0]
+                say(f"control: the same quantization on {name} images")
+                controls[name] = method.fit(other, lambda _: None)[0]
         compared, control_line = baselines.compare(
-            {"synthetic": quantized, **controls}, context, options.eval.batch_size
+            {"synthetic": quantized, **controls}, reference, context, options.eval
         )
-        results: dict[str, Any] = {"accuracy": after.accuracy, "eval_images": after.eval_images}
-        results |= {"float_accuracy": before.accuracy, "parameters": before.parameters}
-        results |= {**figures, "control": task.control, **compared}
-        lines = _lines(figures, after, before, task.control) | control_line
-        report = Report.of(job, options, results, lines, provider.gaps())
+        results["parameters"] = sum(weight.numel() for weight in reference.parameters())
+        results |= {"image_source": provider.source, "control": task.control, **compared}
+        verdict = VerdictSection(
+            comparison.table(evidence) + _cost_rows(figures),
+            advice(evidence, _remedies(task)),
+            _slowdown(figures),
+        )
+        lines = _lines(figures, provider.source, task.control) | control_line
+        report = Report.of(job, options, reference, results, lines, provider.gaps(), verdict)
     files = {"model.onnx": quantized} | {f"controls/{k}/model.onnx": v for k, v in controls.items()}
     writers = {name: partial(Path.write_bytes, data=one.file) for name, one in files.items()}
     return Result(quantized, JobOutput(report, writers, context.group.rank))
 
 
-def _lines(figures: dict[str, Any], after: Score, before: Score, control: str) -> dict[str, str]:
-    label = "" if control == "none" else f" (control: calibrated on {control} images)"
-    cost = "{}, {:.2f} MB, {:.2f} ms".format
+def _remedies(task: QuantizeOptions) -> str:
+    wider = f"{setting('weight_bits')}=8, or " if task.weight_bits == 4 else ""
+    return f"{wider}more {setting('images')} and {setting('steps')}"
+
+
+def _slowdown(figures: dict[str, Any]) -> str | None:
+    latency, before = figures["latency_ms"], figures["float_latency_ms"]
+    if latency <= before:
+        return None
+    remedy = "Time it on the processor and runtime that you deploy on, or keep the float model"
+    if figures["weight_bits"] == 4:
+        remedy = (
+            f"ONNX Runtime has no 4-bit convolutions, so for speed try {setting('weight_bits')}=8"
+        )
+    return f"the file is slower than float here, at {latency:.2f} against {before:.2f} ms. {remedy}"
+
+
+def _cost_rows(figures: dict[str, Any]) -> list[tuple[str, str, str]]:
+    size, latency = "{:.2f} MB".format, "{:.2f} ms".format
+    return [
+        ("size", size(figures["float_bytes"] / 1e6), size(figures["bytes"] / 1e6)),
+        (
+            "latency in ONNX Runtime",
+            latency(figures["float_latency_ms"]),
+            latency(figures["latency_ms"]),
+        ),
+    ]
+
+
+def _lines(figures: dict[str, Any], source: str, control: str) -> dict[str, str]:
     widths = Counter(figures["layer_bits"].values())
     kinds = Counter(figures["float_operators"].values())
+    weights = ", ".join(f"{count} layer(s) at {bits} bits" for bits, count in widths.items())
     return {
-        "quantized": cost(after.text, figures["bytes"] / 1e6, figures["latency_ms"]) + label,
-        "float": cost(before.text, figures["float_bytes"] / 1e6, figures["float_latency_ms"]),
-        "weights": ", ".join(f"{count} layer(s) at {bits} bits" for bits, count in widths.items()),
-        "logits": f"off by {figures['logit_error']:.1%} on the calibration images",
+        "images": f"from {source}" + ("" if control == "none" else " (a control)"),
+        "weights": weights,
+        "quantized": f"{figures['quantized_convolutions']} of {figures['convolutions']} "
+        f"convolutions, for target {figures['target']}",
         "in float": ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "nothing",
     }

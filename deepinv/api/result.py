@@ -32,4 +32,4 @@ class Result:
         self.output.save_summary(folder)
 
     def __repr__(self) -> str:
-        return "\n".join(f"{name:<11}{text}" for name, text in self.output.report.lines.items())
+        return self.output.report.text()

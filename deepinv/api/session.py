@@ -20,14 +20,16 @@ from deepinv.core.context import Context
 from deepinv.core.modules import frozen, unwrap
 from deepinv.core.precision import Precision
 from deepinv.core.rng import RngKey
+from deepinv.defaults import defaults_of
 from deepinv.distributed.group import ProcessGroup
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, collecting_warnings, error_context
 from deepinv.models.image_model import ImageModel
 from deepinv.models.metadata import network_info
-from deepinv.models.wrapping import wrap
+from deepinv.models.wrapping import wrap, wrap_prior
 from deepinv.options import JobOptions, ModelOptions
 from deepinv.statistics.layers import device_of
+from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.teacher import frozen_copy
 
 
@@ -88,6 +90,27 @@ def working_model(
         return context.place(twin).eval().requires_grad_(False)
     with context.world.sync_errors():
         return wrap("model", network_info(twin), options, context).eval().requires_grad_(False)
+
+
+def unspecified_model() -> ModelOptions:
+    """Options that leave everything to a network's metadata."""
+    defaults = defaults_of("config")["model"]
+    return ModelOptions(**{key: defaults[key] for key in ModelOptions.model_fields})
+
+
+def working_guidance(
+    model: ImageModel,
+    prior: nn.Module | None,
+    options: JobOptions,
+    context: Context,
+    student: ImageModel | None = None,
+) -> Guidance:
+    """What steers the synthesis of ``model``, with a copy of the caller's ``prior``."""
+    twin: Any = None if prior is None else deep_copy("prior", prior)
+    with context.world.sync_errors():
+        if twin is not None and not isinstance(twin, ImageModel):
+            twin = wrap_prior(network_info(twin), unspecified_model(), model, context)
+        return Guidance.of(model, options, twin, student)
 
 
 def standard_callbacks(

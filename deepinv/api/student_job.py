@@ -10,19 +10,21 @@ from typing import Any
 from torch import Tensor
 
 from deepinv.api.arguments import Arguments
+from deepinv.api.comparison import Comparison, advice
 from deepinv.api.providers import existing_images
 from deepinv.api.result import Result
 from deepinv.api.session import settings_text
 from deepinv.callbacks.base import Callback, Job, StepMetrics
 from deepinv.compression.baselines import Baselines
 from deepinv.compression.distillation.distiller import Distiller
+from deepinv.compression.holdout import make_holdout
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.compression.synthetic_providers import ReplayProvider
 from deepinv.core.context import Context
 from deepinv.core.modules import frozen
 from deepinv.data.noise import example_images
-from deepinv.errors import error_context
-from deepinv.evaluation.accuracy import Score, score
+from deepinv.errors import error_context, setting
+from deepinv.evaluation.accuracy import score
 from deepinv.evaluation.cost import count_macs, latencies
 from deepinv.models import export
 from deepinv.models.channel_plan import apply_plan, plans_of
@@ -30,7 +32,8 @@ from deepinv.models.image_model import ImageModel
 from deepinv.models.weights import save_weights
 from deepinv.options import DistillOptions
 from deepinv.reporting.output import JobOutput, Writer
-from deepinv.reporting.report import Report
+from deepinv.reporting.report import Report, VerdictSection, describe
+from deepinv.synthesis.guidance import Guidance
 
 
 def train_student(
@@ -38,6 +41,7 @@ def train_student(
     untrained: ImageModel,
     pruner: Pruner | None,
     images: Tensor | None,
+    guidance: Guidance,
     arguments: Arguments[DistillOptions],
     context: Context,
     callbacks: Callback,
@@ -49,55 +53,65 @@ def train_student(
         if context.world.is_main:
             export.export_program(untrained)
     student = copy.deepcopy(untrained)
-    provider = existing_images(images, baselines, teacher, options, context)
-    provider = provider or ReplayProvider(teacher, student, task, options, context)
+    provider = existing_images(images, baselines, teacher, options, guidance, context)
+    provider = provider or ReplayProvider(teacher, student, task, options, context, guidance)
+    comparison = Comparison(teacher, baselines.eval_images, task, options.eval, context)
     distiller = Distiller(teacher, pruner, task, options.jvp, context)
     evaluate = partial(
         score, data=baselines.eval_images, context=context, batch_size=options.eval.batch_size
     )
-    scores: list[Score] = []
 
     def metrics(terms: Mapping[str, Tensor | float], evaluates: bool) -> StepMetrics:
         losses = {f"loss/{name}": float(term) for name, term in terms.items()}
         values = {"loss": sum(losses.values()), **losses, **provider.metrics()}
         if not evaluates:
             return StepMetrics(values)
-        scores[:] = [evaluate(student)]
-        return StepMetrics(values | scores[0].metrics(), provider.gallery())
+        return StepMetrics(values | evaluate(student).metrics(), provider.gallery())
 
-    inputs = {"model": teacher.tensors(), **baselines.inputs(), **provider.inputs()}
+    inputs = {
+        "model": teacher.tensors(),
+        **guidance.inputs(),
+        **baselines.inputs(),
+        **provider.inputs(),
+    }
     job = Job(
         "distill", task.steps, task.batch_size, context, callbacks, inputs, settings_text(arguments)
     )
     controls = {name: copy.deepcopy(untrained) for name in baselines.reruns}
     with closing(provider), job.running():
+        callbacks.on_message(describe(teacher, provider.source))
         distiller.fit(student, provider, job, metrics)
         for name, control in controls.items():
             callbacks.on_message(f"control: the same student on {name} images")
             distiller.fit(control, baselines.reruns[name], job, control=name)
-    after, before = scores[0] if scores else evaluate(student), evaluate(teacher)
-    compared, control_line = baselines.compare(
-        {"synthetic": student, **controls}, context, options.eval.batch_size
-    )
+        holdout = make_holdout(teacher, task, options, guidance, job)
     plain = _with_stock_layers(student, untrained)
+    evidence = comparison.evidence(plain, holdout)
+    compared, control_line = baselines.compare(
+        {"synthetic": student, **controls}, teacher, context, options.eval
+    )
     costs = _costs(plain, teacher, example_images(teacher, context))
-    results = {
-        **after._asdict(),
-        "teacher_accuracy": before.accuracy,
-        "teacher_parameters": before.parameters,
-    }
-    results |= {**costs, "control": task.control, **compared}
-    label = "" if baselines.own is None else f" (control: trained on {task.control} images)"
-    cost = "{:,} multiply-accumulates, {:.2f} ms".format
+    results = comparison.summary(evidence, "teacher") | costs
+    results |= {"image_source": provider.source, "control": task.control, **compared}
+    forms = {"parameters": "{:,}", "macs": "{:,}", "latency_ms": "{:.2f} ms"}
+    titles = "parameters", "multiply-accumulates", "latency in PyTorch"
+    rows = [
+        (title, form.format(costs[f"teacher_{key}"]), form.format(costs[key]))
+        for title, (key, form) in zip(titles, forms.items(), strict=True)
+    ]
+    smaller = f"a lower {setting('ratio')}" if pruner else "a larger student"
+    verdict = VerdictSection(
+        comparison.table(evidence) + rows,
+        advice(evidence, f"more {setting('steps')}, or {smaller}"),
+    )
     lines = {
-        "student": f"{after}, {cost(costs['macs'], costs['latency_ms'])}{label}",
-        "teacher": f"{before}, {cost(costs['teacher_macs'], costs['teacher_latency_ms'])}",
+        "images": f"from {provider.source}" + ("" if baselines.own is None else " (a control)")
     }
     writers: dict[str, Writer] = {"student.safetensors": partial(save_weights, plain.network)}
     for name, control in controls.items():
         writers[f"controls/{name}/student.safetensors"] = partial(save_weights, control.network)
     writers["student.pt2"] = partial(_write_program, plain)
-    report = Report.of(job, options, results, lines | control_line)
+    report = Report.of(job, options, teacher, results, lines | control_line, verdict=verdict)
     return Result(plain, JobOutput(report, writers, context.group.rank))
 
 
@@ -120,6 +134,8 @@ def _costs(student: ImageModel, teacher: ImageModel, example: Tensor) -> dict[st
     with frozen(student):
         latency, teacher_latency = latencies([student, teacher], example[:1])
         return {
+            "parameters": sum(weight.numel() for weight in student.parameters()),
+            "teacher_parameters": sum(weight.numel() for weight in teacher.parameters()),
             "macs": count_macs(student, example),
             "teacher_macs": count_macs(teacher, example),
             "latency_ms": latency,

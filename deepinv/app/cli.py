@@ -26,12 +26,12 @@ from deepinv.app.arguments import (
 )
 from deepinv.app.config import Config, parse, with_eval_data
 from deepinv.app.model_builders import keys_of
-from deepinv.app.run_folder import is_finished, resumed_config
+from deepinv.app.run_folder import is_finished, read_summary, resumed_config
 from deepinv.app.run_names import launch_name, sweep_name
 from deepinv.app.shutdown import end, exit_with_any_rank
 from deepinv.app.signals import Stopped, signals
 from deepinv.app.task_run import TaskRun
-from deepinv.app.tasks import distill, inspect, invert, ntk, pretrain, quantize
+from deepinv.app.tasks import calibrate, distill, inspect, invert, ntk, pretrain, quantize
 from deepinv.core.allocator import retain_freed_memory
 from deepinv.core.context import Context
 from deepinv.core.precision import Precision
@@ -43,6 +43,7 @@ from deepinv.errors import UserError, collecting_warnings, settings_named
 from deepinv.options import InversionOptions, Recipe
 
 TASKS = {
+    "calibrate": calibrate.run,
     "distill": distill.run,
     "inspect": inspect.run,
     "invert": invert.run,
@@ -82,7 +83,22 @@ def _config_keys(config: Config) -> dict[str, str]:
     return keys
 
 
-def _run(settings: DictConfig, world: World, launch: str) -> None:
+def _status(config: Config, world: World) -> int:
+    """That of a finished job: 3 if it is not known to meet ``task.min_fidelity``, else 0."""
+    assert config.output_dir is not None
+    needed, status = getattr(config.task, "min_fidelity", None), 0
+    with world.sync_errors():
+        if world.is_main and needed is not None:
+            summary = read_summary(config.output_dir)
+            known = [
+                summary[key] for key in ("real_fidelity", "fidelity") if summary[key] is not None
+            ]
+            status = 0 if known and known[0] >= needed else 3
+    return broadcast_object(status, world.host_group)
+
+
+def _run(settings: DictConfig, world: World, launch: str) -> int:
+    """Run one job, and return its exit status."""
     try:
         config = parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
@@ -102,7 +118,7 @@ def _run(settings: DictConfig, world: World, launch: str) -> None:
     if finished:
         print(f"Already finished: {config.output_dir.resolve()}")
         print("Nothing was read or changed. For new weights or images, choose another output_dir.")
-        return
+        return _status(config, world)
     precision = Precision.resolve(config.precision, world.device, allow_half=is_inversion)
     context = Context(world, precision, RngKey(config.seed))
     with (
@@ -114,7 +130,7 @@ def _run(settings: DictConfig, world: World, launch: str) -> None:
     ):
         run = TaskRun(config, context, resume, stack)
         run.finish(TASKS[config.task.name](with_eval_data(config), context, run))
-    world.barrier()
+    return _status(config, world)
 
 
 def _launch(world: World) -> int:
@@ -124,7 +140,7 @@ def _launch(world: World) -> int:
     @hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")
     def job(settings: Any) -> None:
         try:
-            _run(settings, world, launch)
+            statuses.append(_run(settings, world, launch))
         except Exception as error:  # kept from Hydra, which would add lines of its own
             statuses.append(end(error, world))
 

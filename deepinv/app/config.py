@@ -7,6 +7,7 @@ from pydantic import Field, StrictBool
 from deepinv.app.migration import migrate
 from deepinv.models.fashion import TEST_IMAGES
 from deepinv.options import (
+    AnyCase,
     BatchSize,
     ClassChoice,
     Count,
@@ -22,7 +23,7 @@ from deepinv.options import (
     validated,
 )
 
-Source = Literal["fashion", "timm", "torchvision", "huggingface", "custom"]
+Source = Literal["fashion", "timm", "torchvision", "huggingface", "custom", "onnx"]
 
 
 class ModelConfig(ModelOptions):
@@ -35,7 +36,7 @@ class ModelConfig(ModelOptions):
     trust_pickle: StrictBool
 
 
-class VerifierConfig(ModelConfig):
+class OptionalModelConfig(ModelConfig):
     source: Literal["none", Source]  # type: ignore[assignment]
 
 
@@ -59,6 +60,11 @@ class InvertConfig(InversionOptions):
 
 class QuantizeConfig(QuantizeOptions):
     name: Literal["quantize"]
+
+
+class CalibrateConfig(InversionOptions):
+    name: Literal["calibrate"]
+    layout: Annotated[Literal["nchw", "nhwc"], AnyCase]
 
 
 class InspectConfig(Options):
@@ -88,12 +94,19 @@ class WandbConfig(Options):
 
 class Config(JobOptions):
     task: Annotated[
-        DistillConfig | PretrainConfig | InvertConfig | InspectConfig | QuantizeConfig | NtkConfig,
+        DistillConfig
+        | PretrainConfig
+        | InvertConfig
+        | InspectConfig
+        | QuantizeConfig
+        | CalibrateConfig
+        | NtkConfig,
         Field(discriminator="name"),
     ]
     model: ModelConfig
     student: StudentConfig
-    verifier: VerifierConfig | None
+    verifier: OptionalModelConfig | None
+    prior: OptionalModelConfig | None
     wandb: WandbConfig
     output_dir: Location | None
     checkpoint_every: Count

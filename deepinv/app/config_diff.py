@@ -13,7 +13,7 @@ from deepinv.version import __version__
 _FREE = ("output_dir", "log_every", "checkpoint_every", "eval", "wandb", "task.micro_batch")
 # These say which job it is. No new default changes them, so a difference is the user's.
 _IDENTITY = ["task.name", "task.control", "task.data", "task.classes", "seed", "controls"]
-_IDENTITY += ["synthesis.data", "statistics.targets", "eval.data", "model", "verifier"]
+_IDENTITY += ["synthesis.data", "statistics.targets", "eval.data", "model", "verifier", "prior"]
 _IDENTITY += [f"student.{key}" for key in ("source", "name", "factory", "options", "weights")]
 
 
@@ -29,9 +29,18 @@ def _is_under(key: str, sections: Collection[str]) -> bool:
     return any(f"{key}.".startswith(f"{section}.") for section in sections)
 
 
+def _settings(config: Config) -> dict[str, Any]:
+    """As nested dicts, in which a network that is absent has no keys."""
+    settings = config.model_dump(by_alias=True)
+    for role in ("verifier", "prior"):
+        if settings[role] is None or settings[role]["source"] == "none":
+            del settings[role]
+    return settings
+
+
 def differences(saved: Config, given: Config) -> dict[str, str]:
     """The keys that make ``given`` another job, each with the text ``key=given (was saved)``."""
-    old, new = (dict(flat_keys(one.model_dump(by_alias=True))) for one in (saved, given))
+    old, new = (dict(flat_keys(_settings(one))) for one in (saved, given))
     keys = [key for key in old | new if not _is_under(key, _FREE)]
     if old["task.name"] != new["task.name"]:
         keys = ["task.name"]

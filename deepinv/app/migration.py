@@ -6,11 +6,19 @@ from deepinv.defaults import Settings, merged
 
 # Each key that a release lacked, with the value that does what that release did. These are history
 # and not defaults: they stay as they are when conf/ changes.
-_NETWORK: Settings = {"crop": None}
+_NETWORK: Settings = {
+    "crop": None,
+    "resize": None,
+    "channel_order": None,
+    "scale": None,
+    "output": "auto",
+}
 _ADDED: Settings = {
     "model": _NETWORK,
     "student": _NETWORK | {"ratio": None},
     "verifier": None,
+    "prior": None,
+    "eval": {"holdout": 0, "metric": None},
     "synthesis": {"source": "generator"},
     "statistics": {"first_layer_weight": 1.0, "targets": None, "carry": 0.0},
     "wandb": {"group": None, "artifacts": False},
@@ -19,7 +27,8 @@ _ADDED: Settings = {
     "compile": "auto",
 }
 _ADDED_TO_TASKS: dict[str, Settings] = {
-    "distill": {"micro_batch": None, "images": None, "feature_weight": 0.0},
+    "distill": {"micro_batch": None, "images": None, "feature_weight": 0.0, "min_fidelity": None},
+    "quantize": {"target": "generic", "min_fidelity": None},
 }
 _ADDED_TERMS: Settings = {
     "statistics": {"layers": "sum"},
@@ -41,8 +50,9 @@ def migrate(settings: Any) -> Any:
     if not isinstance(settings, dict):
         return settings
     settings = merged(_ADDED, settings)
-    if isinstance(settings["verifier"], dict):
-        settings["verifier"] = merged(_NETWORK, settings["verifier"])
+    for role in ("verifier", "prior"):
+        if isinstance(settings[role], dict):
+            settings[role] = merged(_NETWORK, settings[role])
     for section, key, added in (
         ("task", "name", _ADDED_TO_TASKS),
         ("synthesis", "source", _ADDED_TO_RECIPES),

@@ -1,18 +1,26 @@
 """Build the models under the keys ``model``, ``student`` and ``verifier``."""
 
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
-from deepinv.app.config import Config, ModelConfig, VerifierConfig
+from deepinv.app.config import Config, ModelConfig, OptionalModelConfig
 from deepinv.core.context import Context
 from deepinv.defaults import defaults_of
 from deepinv.errors import UserError, error_context, settings_named
 from deepinv.models.image_model import ImageModel
-from deepinv.models.metadata import NetworkInfo
+from deepinv.models.metadata import NetworkInfo, network_info
 from deepinv.models.sources import SOURCES, Request
 from deepinv.models.weights import load_weights
-from deepinv.models.wrapping import has_initial_statistics, wrap, wrap_student, wrap_verifier
+from deepinv.models.wrapping import (
+    has_initial_statistics,
+    wrap,
+    wrap_prior,
+    wrap_student,
+    wrap_verifier,
+)
 from deepinv.options import ImagesFromFolder, ModelOptions, Recipe
+from deepinv.synthesis.guidance import Guidance
 
 
 def keys_of(role: str) -> AbstractContextManager[Any]:
@@ -27,20 +35,24 @@ def _load(
     """The network, with the same initial weights on every rank."""
     if config.source not in SOURCES:
         raise UserError(f"{role}={config.source} gives no network, and this task needs one")
-    key, name = ("factory", config.factory) if config.source == "custom" else ("name", config.name)
+    key = {"custom": "factory", "onnx": "weights"}.get(config.source, "name")
+    name = getattr(config, key) and str(getattr(config, key))
     if name is None:
         raise UserError(f"{role}={config.source} needs {role}.{key}")
     pretrained = config.pretrained and config.weights is None
-    classes = config.classes or (teacher.classes if teacher else ())
+    is_sized = teacher is not None and teacher.kind.has_classes and role != "prior"
+    classes = config.classes or (teacher.classes if teacher and is_sized else ())
     size = config.input_size or (teacher.input_size if teacher else None)
     ends = (None, None) if pretrained else (len(classes) or None, size[0] if size else None)
     context.rng.at("weights", role).seed_torch()
     with error_context(f"{role}.{key}={name}"):
         info = SOURCES[config.source](Request(name, pretrained, config.options, *ends))
-    if config.weights is not None:
+    if config.weights is not None and config.source != "onnx":
         opt_in = f"{role}.trust_pickle"
         load_weights(info.network, config.weights, trust=config.trust_pickle, opt_in=opt_in)
-    return info
+    if config.source == "torchvision" and info.input_size is None:
+        info = network_info(info.network)
+    return info._replace(name=name if key == "name" else Path(name).name)
 
 
 def _check_trained(role: str, config: ModelConfig, model: ImageModel) -> None:
@@ -94,14 +106,29 @@ def build_disagreeing_student(
     return None
 
 
-def build_verifier(
-    config: VerifierConfig | None, model: ImageModel, context: Context
+def _build_optional(
+    role: str, config: OptionalModelConfig | None, model: ImageModel, context: Context
 ) -> ImageModel | None:
     if config is None or config.source == "none":
         if config is not None and (config.name or config.factory or config.weights):
-            raise UserError("the verifier has settings but no source. Add one, as in verifier=timm")
+            raise UserError(f"the {role} has settings but no source. Add one, as in {role}=timm")
         return None
-    with keys_of("verifier"):
-        verifier = wrap_verifier(_load("verifier", config, model, context), config, model, context)
-    _check_trained("verifier", config, verifier)
-    return verifier
+    with keys_of(role):
+        wrap_it = wrap_verifier if role == "verifier" else wrap_prior
+        second = wrap_it(_load(role, config, model, context), config, model, context)
+    _check_trained(role, config, second)
+    return second
+
+
+def build_verifier(config: Config, model: ImageModel, context: Context) -> ImageModel | None:
+    return _build_optional("verifier", config.verifier, model, context)
+
+
+def build_prior(config: Config, model: ImageModel, context: Context) -> ImageModel | None:
+    return _build_optional("prior", config.prior, model, context)
+
+
+def build_guidance(config: Config, model: ImageModel, context: Context) -> Guidance:
+    """What steers an inversion of ``model``."""
+    student = build_disagreeing_student(config, model, context)
+    return Guidance.of(model, config, build_prior(config, model, context), student)

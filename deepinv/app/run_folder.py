@@ -28,6 +28,8 @@ _RESULTS = (
     "images",
     "controls",
     "model.onnx",
+    "calibration.npy",
+    "calibration.txt",
     "moments.safetensors",
     "ntk.safetensors",
     "student.safetensors",
@@ -91,6 +93,11 @@ def is_finished(config: Config) -> bool:
     if (saved := _saved_config(path)) is not None:
         _refuse(path, differences(saved, config).values())
     return saved is not None and (path / "summary.json").exists()
+
+
+def read_summary(path: Path) -> dict[str, Any]:
+    with error_context(f"cannot read {path / 'summary.json'}"):
+        return json.loads((path / "summary.json").read_bytes())
 
 
 class RunFolder:

@@ -64,5 +64,4 @@ class TaskRun:
             files = ", ".join(sorted(path.name for path in self.path.iterdir() if path.is_file()))
             places = {"results": self.path, "files": files, "wandb": self._wandb.location or "off"}
             print(f"\nFinished {summary['steps']} steps in {summary['seconds']:.0f} s.")
-            for name, text in {**output.report.lines, **places}.items():
-                print(f"  {name:<11}{text}", flush=True)
+            print(output.report.text(places), flush=True)

@@ -7,16 +7,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deepinv.compression.image_providers import ImageProvider, NoiseProvider, StoredProvider
+from deepinv.compression.image_providers import (
+    ImageProvider,
+    NoiseProvider,
+    PinkNoiseProvider,
+    StoredProvider,
+)
 from deepinv.core.context import Context
 from deepinv.data.idx import has_idx_files
-from deepinv.data.images import Images, Subset
+from deepinv.data.images import Images, Subset, batches
 from deepinv.data.loading import read_eval_images, read_images
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, setting, warn
-from deepinv.evaluation.accuracy import score
+from deepinv.evaluation.fidelity import measure_agreement
 from deepinv.models.image_model import ImageModel
-from deepinv.options import CompressionOptions, DistillOptions, JobOptions, QuantizeOptions
+from deepinv.options import (
+    CompressionOptions,
+    DistillOptions,
+    EvalOptions,
+    JobOptions,
+    QuantizeOptions,
+)
 
 
 def _fingerprints(data: Images, context: Context) -> list[bytes]:
@@ -98,7 +109,10 @@ class Baselines:
                     f"learn from. Give other images as {setting('data')}, or drop it to let the "
                     f"controls split {setting('eval_data')}"
                 )
-        providers: dict[str, ImageProvider] = {"noise": NoiseProvider(model, context)}
+        providers: dict[str, ImageProvider] = {
+            "noise": NoiseProvider(model, context),
+            "pink": PinkNoiseProvider(model, context),
+        }
         with context.world.sync_errors():
             if real is not None:
                 argument = "data" if task.data else "eval_data"
@@ -113,17 +127,35 @@ class Baselines:
         return {k: v for provider in self.reruns.values() for k, v in provider.inputs().items()}
 
     def compare(
-        self, models: Mapping[str, nn.Module], context: Context, batch_size: int
+        self,
+        models: Mapping[str, nn.Module],
+        reference: ImageModel,
+        context: Context,
+        options: EvalOptions,
     ) -> tuple[dict[str, Any], dict[str, str]]:
         """The summary's entry and the report's line. All are scored on the same images."""
         if not self.reruns:
             return {}, {}
-        scores = {k: score(v, self.common, context, batch_size) for k, v in models.items()}
-        entry = {
-            k: {"accuracy": v.accuracy, "eval_images": v.eval_images} for k, v in scores.items()
+        if self.common is None:
+            entry: dict[str, Any] = {name: {"accuracy": None, "eval_images": 0} for name in models}
+            return {"controls": entry}, {
+                "controls": f"in controls/, and not scored for lack of {setting('eval_data')}"
+            }
+        count, entries, texts = len(self.common.labels), {}, []
+        for name, model in models.items():
+            real = measure_agreement(
+                model, reference, batches(self.common, options.batch_size, context), context
+            )
+            entries[name] = {
+                "accuracy": real.accuracy,
+                "eval_images": count,
+                "real_fidelity": real.fidelity,
+            }
+            texts.append(
+                f"{name} fidelity {real.fidelity:.1f}"
+                if real.accuracy is None
+                else f"{name} {real.accuracy:.2f}%"
+            )
+        return {"controls": entries}, {
+            "controls": f"{', '.join(texts)}, on {count:,} images that none has seen"
         }
-        line = f"in controls/, and not scored for lack of {setting('eval_data')}"
-        if self.common is not None:
-            figures = ", ".join(f"{name} {one.accuracy:.2f}%" for name, one in scores.items())
-            line = f"{figures}, on {len(self.common.labels):,} images that none has seen"
-        return {"controls": entry}, {"controls": line}

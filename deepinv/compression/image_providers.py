@@ -15,7 +15,7 @@ from deepinv.data.gallery import Gallery, gallery_as_seen
 from deepinv.data.idx import LabelledImages
 from deepinv.data.images import Images, fingerprint
 from deepinv.data.loading import is_from_inversion, read_images
-from deepinv.data.noise import noise_images
+from deepinv.data.noise import noise_images, pink_noise
 from deepinv.errors import UserError, setting, warn
 from deepinv.models.image_model import ImageModel
 from deepinv.options import ImagesFromFolder
@@ -27,6 +27,7 @@ _PIXELS_AT_ONCE = 2**19
 class ImageProvider:
     """An endless series of images for a compression to learn from or calibrate on."""
 
+    source: str  # where the images come from, for the summary
     steps = 0  # how many of the job's steps ``prepare`` takes
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
@@ -69,11 +70,25 @@ def views_of(
 
 
 class NoiseProvider(ImageProvider):
+    source = "white noise"
+
     def __init__(self, model: ImageModel, context: Context) -> None:
         self._model, self._context = model, context
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
         return noise_images(self._model, rng, shard, self._context)
+
+
+class PinkNoiseProvider(ImageProvider):
+    """1/f noise, which has the spectrum of photographs and none of their content."""
+
+    source = "1/f noise"
+
+    def __init__(self, model: ImageModel, context: Context) -> None:
+        self._size, self._precision = model.input_size, context.precision
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        return self._precision.place(pink_noise(self._size, rng, shard))
 
 
 class StoredProvider(ImageProvider):
@@ -85,6 +100,7 @@ class StoredProvider(ImageProvider):
             data = LabelledImages(data.read(range(count)), data.labels)
         self._data, self._model, self._precision = data, model, context.precision
         self._argument = argument
+        self.source = "folder" if argument == "synthesis_data" else "real images"
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
         chosen = rng.integers(shard, len(self._data.labels)).tolist()
@@ -99,6 +115,8 @@ class StoredProvider(ImageProvider):
 
 class TensorProvider(ImageProvider):
     """The caller's own images, as they are."""
+
+    source = "tensor"
 
     def __init__(self, images: Tensor, model: ImageModel, context: Context) -> None:
         if images.shape[1:] != model.input_size or not len(images):

@@ -1,7 +1,10 @@
 """Images for a compression that are synthesised: a replay pool, or a calibration set."""
 
 import math
+import os
+from dataclasses import replace
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -13,10 +16,11 @@ from deepinv.core.rng import RngKey
 from deepinv.core.state import PerRank, State, rank_metrics
 from deepinv.data.folders import to_uint8
 from deepinv.data.gallery import Gallery
+from deepinv.errors import UserError, setting
 from deepinv.models.image_model import ImageModel
 from deepinv.options import DistillOptions, InversionOptions, JobOptions, Recipe
-from deepinv.statistics.targets import read_targets, target_tensors
 from deepinv.synthesis.builder import build_optimizer
+from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.inversion import Inversion
 from deepinv.synthesis.runner import SynthesisRunner
 
@@ -36,12 +40,14 @@ class ReplayProvider(ImageProvider):
         task: DistillOptions,
         options: JobOptions,
         context: Context,
+        guidance: Guidance,
     ) -> None:
         recipe = options.synthesis
         assert isinstance(recipe, Recipe)
-        with context.world.sync_errors():
-            self._targets = read_targets(options.statistics.targets)
-        optimizer = build_optimizer(teacher, task, options, context, self._targets, student=student)
+        optimizer = build_optimizer(
+            teacher, task, options, context, replace(guidance, student=student)
+        )
+        self.source = guidance.source(teacher)
         # The first rounds would otherwise hold only the first of many classes.
         order: list[int] = list(range(len(teacher.classes)))
         if len(order) > recipe.batch_size:
@@ -77,9 +83,6 @@ class ReplayProvider(ImageProvider):
         self._latest = [to_uint8(batch.images), batch.labels]
         if runner.batches > self._recipe.warmup_rounds:
             self._pool.add(batch.images)
-
-    def inputs(self) -> dict[str, list[Tensor]]:
-        return target_tensors(self._targets)
 
     def prepare(self, job: Job) -> None:
         self._callbacks = callbacks = job.callbacks
@@ -119,19 +122,26 @@ class CalibrationProvider(ImageProvider):
     def __init__(
         self,
         model: ImageModel,
-        student: ImageModel | None,
         task: InversionOptions,
         options: JobOptions,
         context: Context,
+        guidance: Guidance,
     ) -> None:
-        with context.world.sync_errors():
-            targets = read_targets(options.statistics.targets)
-        self._inversion = Inversion(model, task, options, context, targets, student=student)
-        self._inputs = target_tensors(targets) | ({"student": student.tensors()} if student else {})
+        # Each rank on the machine holds the batches, and all of them joined.
+        needed = (
+            2
+            * task.images
+            * math.prod(model.input_size)
+            * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        )
+        if needed > (memory := psutil.virtual_memory().total) / 2:
+            raise UserError(
+                f"{setting('images')}={task.images} needs {needed / 1e9:,.0f} GB of this machine's "
+                f"{memory / 1e9:,.0f}. A few hundred images are enough to calibrate on"
+            )
+        self._inversion = Inversion(model, task, options, context, guidance)
         self._precision, self.steps = context.precision, self._inversion.steps
-
-    def inputs(self) -> dict[str, list[Tensor]]:
-        return self._inputs
+        self.source = guidance.source(model)
 
     def prepare(self, job: Job) -> None:
         inversion = self._inversion

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from deepinv.core import channels
 from deepinv.core.modules import Model, shadow
+from deepinv.core.outputs import all_values
 from deepinv.torch_internals import has_hooks, parameter_table
 
 _PAIRS = {(nn.Conv2d, nn.BatchNorm2d, 4), (nn.Linear, nn.BatchNorm1d, 2)}
@@ -36,7 +37,7 @@ def _pairs(model: nn.Module, example: Tensor) -> list[tuple[Any, Any]]:
         for layer in model.modules():
             if any(type(layer) in pair for pair in _PAIRS) and not has_hooks(layer, before=False):
                 stack.enter_context(layer.register_forward_hook(see))
-        readers = _readers(model(example.detach().requires_grad_()))
+        readers = _readers(all_values(model(example.detach().requires_grad_())))
     once = {layer: own[0] for layer, own in calls.items() if len(own) == 1}
     makers = {made: layer for layer, (_, made, _) in once.items() if readers[made] == 1}
     return [
@@ -57,6 +58,6 @@ def with_folded_batchnorm(model: Model, example: Tensor) -> Model:
         parameter_table(layer).update(zip(("weight", "bias"), new, strict=True))
         norm.__class__ = nn.Identity
     with torch.no_grad():
-        ours, theirs = twin(example), model(example)
-    tolerance = torch.finfo(theirs.dtype).eps ** 0.5
-    return twin if (ours - theirs).norm() <= tolerance * theirs.norm() else model
+        folded, original = all_values(twin(example)), all_values(model(example))
+    tolerance = torch.finfo(original.dtype).eps ** 0.5
+    return twin if (folded - original).norm() <= tolerance * original.norm() else model

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import MethodType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from deepinv.torch_internals import (
     child_table,
     forget_compilation,
     parameter_table,
+    pytree,
     replace_tables,
     replica_parameters,
 )
@@ -120,3 +122,17 @@ def frozen(model: nn.Module) -> Iterator[nn.Module]:
             module.training = training
         for weight, requires_grad in flags:
             weight.requires_grad_(requires_grad)
+
+
+@contextmanager
+def recording_outputs(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, Any]]:
+    """Yields a dict that gains a copy of each layer's latest output, by its name in ``layers``."""
+    outputs: dict[str, Any] = {}
+
+    def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
+        outputs[name] = pytree.tree_map_only(Tensor, Tensor.clone, output)
+
+    with ExitStack() as stack:
+        for name, layer in layers.items():
+            stack.enter_context(layer.register_forward_hook(partial(keep, name)))
+        yield outputs

@@ -28,12 +28,16 @@ def to_picture(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.cpu().permute(1, 2, 0).squeeze(2).numpy())
 
 
+def image_name(index: int) -> str:
+    return f"{index:07d}.png"
+
+
 def write_images(
-    folder: Path, images: Tensor, labels: Tensor, start: int, classes: Sequence[str]
+    folder: Path, images: Tensor, labels: Tensor, start: int, classes: Sequence[str] | None
 ) -> None:
-    """Save bytes as PNG files, numbered from ``start``."""
+    """Save bytes as PNG files, numbered from ``start``: with ``classes``, in a folder for each."""
     for index, (pixels, label) in enumerate(zip(images, labels.tolist(), strict=True), start):
-        path = folder / folder_name(label, classes) / f"{index:07d}.png"
+        path = folder / (folder_name(label, classes) if classes else "") / image_name(index)
         with error_context(f"cannot write {path}"):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as file:
@@ -73,13 +77,14 @@ def find_images(folder: Path) -> dict[str, list[Path]]:
 class ImageFolder:
     """Files that are decoded when asked for.
 
-    An image of another size than ``size`` is scaled, and its central share ``crop`` is kept.
+    An image of another size than ``size`` is scaled, and its central share ``crop`` is kept. With
+    no ``crop`` it is stretched.
     """
 
     paths: Sequence[Path]
     labels: Tensor
     size: tuple[int, int, int]
-    crop: float = 1.0
+    crop: float | None = 1.0
 
     @classmethod
     def of(
@@ -87,7 +92,7 @@ class ImageFolder:
         found: dict[str, list[Path]],
         match: Callable[[Sequence[str]], Sequence[int]],
         size: tuple[int, int, int],
-        crop: float,
+        crop: float | None,
     ) -> "ImageFolder":
         """Images in the order of their classes, whatever the folders are called."""
         groups = sorted(zip(match(list(found)), found.values(), strict=True))
@@ -113,7 +118,9 @@ class ImageFolder:
                 image = image.convert("I").point(lambda value: value / 257 + 0.5)
             # By way of RGBA, which takes every mode, a palette's transparency included.
             image = image.convert("RGBA").convert(MODES[channels])
-        if image.size != (width, height):
+        if self.crop is None:
+            image = image.resize((width, height), Image.Resampling.BILINEAR)
+        elif image.size != (width, height):
             bleed = max(0.0, 1 - self.crop) / 2
             image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC, bleed)
         return np.asarray(image)

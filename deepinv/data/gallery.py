@@ -33,7 +33,7 @@ class Gallery:
         for image, label in zip(pixels, labels.tolist(), strict=True):
             if len(self) < _IMAGES and (label in self._kept or len(self._kept) < _CLASSES):
                 members = self._kept.setdefault(label, [])
-                if len(members) < _PER_CLASS:
+                if len(members) < (_PER_CLASS if any(self._classes) else _CLASSES):
                     members.append(_shown(image))
         return len(self) > before
 
@@ -54,6 +54,8 @@ class Gallery:
     def columns(self) -> list[tuple[str, list[Image.Image]]]:
         """Each class's caption and pictures, in the order of the classes."""
         ordered = sorted(self._kept.items())
+        if not any(self._classes):
+            return [("", [picture]) for _, kept in ordered for picture in kept]
         return [(self._caption + self._classes[label], kept) for label, kept in ordered]
 
     def grid(self) -> Image.Image:
@@ -90,8 +92,9 @@ def _shown(pixels: Tensor) -> Image.Image:
 
 def gallery_as_seen(data: Images, model: ImageModel, precision: Precision) -> Gallery:
     """Evenly spaced images, under the class that ``model`` gives them."""
-    count, gallery = len(data.labels), Gallery(model.classes, caption="seen as ")
+    count, gallery = len(data.labels), Gallery(model.classes, "seen as " * model.kind.has_classes)
     with torch.no_grad(), frozen(model):
         for pixels in data.read(range(0, count, math.ceil(count / 24))).split(4):
-            gallery.add(pixels, model(precision.from_uint8(pixels)).argmax(1))
+            scores = model.kind.scores(model(precision.from_uint8(pixels)))
+            gallery.add(pixels, scores.argmax(1) * model.kind.has_classes)
     return gallery

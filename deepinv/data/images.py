@@ -25,6 +25,10 @@ class Subset:
         return self._data.read([self._indices[index] for index in indices])
 
 
+def has_labels(data: Images) -> bool:
+    return bool((data.labels >= 0).all())
+
+
 def fingerprint(data: Images) -> list[Tensor]:
     """The labels and a few of the images, which change when images come or go."""
     count = len(data.labels)

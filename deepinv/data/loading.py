@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+import torch
+
 from deepinv.core.context import Context
 from deepinv.data.folders import MODES, ImageFolder, find_images
 from deepinv.data.idx import LabelledImages, has_idx_files, read_idx
@@ -28,6 +30,8 @@ def _from_idx(folder: Path, split: Split, model: ImageModel) -> LabelledImages:
     data = read_idx(folder, split)
     if (size := tuple(data.images.shape[1:])) != model.input_size:
         raise UserError(f"{folder} has images of size {size}, not {model.input_size}")
+    if model.kind.name != "classification":
+        return data._replace(labels=torch.full_like(data.labels, -1))
     if (highest := int(data.labels.max())) >= len(model.classes):
         raise UserError(
             f"{folder} has label {highest}, but the model has {len(model.classes)} classes"
@@ -43,7 +47,7 @@ def is_from_inversion(folder: Path) -> bool:
     return _is_run(folder) or (folder.name == "images" and _is_run(folder.parent))
 
 
-def _from_files(folder: Path, model: ImageModel, labelled: bool) -> ImageFolder:
+def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> ImageFolder:
     check_channels(model)
     if _is_run(folder):
         if not (folder / "images").is_dir():
@@ -52,6 +56,8 @@ def _from_files(folder: Path, model: ImageModel, labelled: bool) -> ImageFolder:
             )
         folder /= "images"
     found = find_images(folder)
+    if labelled is None:
+        labelled = model.kind.name == "classification" and list(found) not in ([""], ["images"])
     if not labelled:
         return ImageFolder.of(found, lambda names: [-1] * len(names), model.input_size, model.crop)
     if list(found) == [""]:
@@ -74,11 +80,12 @@ def read_images(
     model: ImageModel,
     context: Context,
     *,
-    labelled: bool = True,
+    labelled: bool | None = True,
     streamed: bool = False,
 ) -> Images:
     """The images that ``argument`` points at, checked against ``model``.
 
+    With ``labelled=None`` they have labels where the folders and the model's kind allow.
     Files may be used late in a job, so unless they are ``streamed`` at once, each rank first
     decodes its share of them.
     """
@@ -94,4 +101,8 @@ def read_images(
 
 
 def read_eval_images(folder: Path | None, model: ImageModel, context: Context) -> Images | None:
-    return None if folder is None else read_images("eval_data", folder, "t10k", model, context)
+    return (
+        None
+        if folder is None
+        else read_images("eval_data", folder, "t10k", model, context, labelled=None)
+    )

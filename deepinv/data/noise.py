@@ -1,16 +1,35 @@
 """Noise in the place of images: for baselines, and to try a model on."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 from deepinv.core.context import Context
 from deepinv.core.rng import RngKey
 from deepinv.models.image_model import ImageModel
 
+GREY, _SPREAD = 0.45, 0.22  # the mean and spread of the brightness of photographs
+
 
 def noise_images(model: ImageModel, rng: RngKey, shard: slice, context: Context) -> Tensor:
-    """Gaussian noise with the mean and spread of the model's normalisation."""
+    """White Gaussian noise with the mean and spread of the model's normalisation."""
     noise = context.precision.place(rng.normal(shard, model.input_size))
-    return (noise * model.std + model.mean).clamp(0, 1)
+    return (noise * model.spread + model.mean).clamp(0, 1)
+
+
+def pink_noise(size: Sequence[int], rng: RngKey, shard: slice) -> Tensor:
+    """1/f noise: the spectrum of photographs, with colour a third as strong as brightness."""
+    channels, height, width = size
+    white = rng.normal(shard, (channels + 1, height, width))
+    if not len(white):
+        return white[:, 1:]
+    rows, columns = torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width)
+    amplitude = 1 / torch.hypot(rows, columns).clamp(min=1 / max(height, width))
+    fields = torch.fft.irfft2(torch.fft.rfft2(white) * amplitude, (height, width))
+    images = fields[:, :1] + fields[:, 1:] / 3
+    size_of_each = images.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-12)
+    return (GREY + _SPREAD * images / size_of_each).clamp(0, 1)
 
 
 def example_images(model: ImageModel, context: Context) -> Tensor:

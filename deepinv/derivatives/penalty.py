@@ -70,9 +70,9 @@ def jvp_penalty(
     slopes = _floats(output_tangent)
     if teacher is not None:
         goals = _floats(push_forward(teacher, x, tangent, *options, constant=True)[1])
-        ours, theirs = ([tuple(one.shape) for one in side] for side in (slopes, goals))
-        if ours != theirs:
-            raise ValueError(f"the model's outputs have shapes {ours}, the teacher's {theirs}")
+        shapes, expected = ([tuple(one.shape) for one in side] for side in (slopes, goals))
+        if shapes != expected:
+            raise ValueError(f"the model's outputs have shapes {shapes}, the teacher's {expected}")
         if isinstance(tangent, Tensor) and not (x.requires_grad or tangent.requires_grad):
             goals = [goal.detach() for goal in goals]
         slopes = [slope - goal.to(slope) for slope, goal in zip(slopes, goals, strict=True)]

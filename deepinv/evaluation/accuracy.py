@@ -7,7 +7,7 @@ from torch import nn
 
 from deepinv.core.context import Context
 from deepinv.core.modules import frozen
-from deepinv.data.images import Images, batches
+from deepinv.data.images import Images, batches, has_labels
 from deepinv.distributed.collectives import gather
 from deepinv.errors import oom_hint, setting
 
@@ -21,6 +21,8 @@ class Score(NamedTuple):
 
     @property
     def text(self) -> str:
+        if self.accuracy is None and self.eval_images:
+            return "no labels to score on"
         if self.accuracy is None:
             return f"not scored for lack of {setting('eval_data')}"
         return f"{self.accuracy:.2f}% on {self.eval_images:,} images"
@@ -36,8 +38,8 @@ class Score(NamedTuple):
 def score(model: nn.Module, data: Images | None, context: Context, batch_size: int) -> Score:
     """The percentage that ``model`` gets right, and its size. Every rank must call this."""
     parameters = sum(weight.numel() for weight in model.parameters())
-    if data is None:
-        return Score(None, 0, parameters)
+    if data is None or not has_labels(data):
+        return Score(None, 0 if data is None else len(data.labels), parameters)
     correct = torch.zeros(1, dtype=torch.long, device=context.world.device)
     with frozen(model), oom_hint(setting("eval_batch_size")):
         for images, labels in batches(data, batch_size, context):

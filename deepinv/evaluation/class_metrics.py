@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from deepinv.core.state import State
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
+from deepinv.models.image_model import ImageModel
 
 
 @contextmanager
@@ -37,8 +38,8 @@ class ClassMetrics:
     cosine of a pair is (|sum|**2 - n) / (n * (n - 1)).
     """
 
-    def __init__(self, model: nn.Module, size: tuple[int, int, int]) -> None:
-        self._model, self._size = model, size
+    def __init__(self, model: ImageModel) -> None:
+        self._model, self._size = model, model.input_size
         self._correct = self._count = 0
         self._sums: dict[int, tuple[int, Tensor]] = {}
 
@@ -49,13 +50,14 @@ class ClassMetrics:
         if images.shape[2:] != self._size[1:]:
             images = F.interpolate(images, self._size[1:], mode="bilinear", antialias=True)
         with _head_inputs(self._model) as seen:
-            logits = self._model(images)
+            logits = self._model.kind.scores(self._model(images))
         features = seen.get(logits.shape[1], logits)
         if features.ndim != 2 or len(features) != len(images):
             features = logits
         features, labels = F.normalize(features.cpu().double()), labels.cpu()
-        self._correct += int((logits.argmax(1).cpu() == labels).sum())
-        self._count += len(labels)
+        if self._model.kind.has_classes:
+            self._correct += int((logits.argmax(1).cpu() == labels).sum())
+            self._count += int((labels >= 0).sum())
         for label in labels.unique().tolist():
             members = features[labels == label]
             _add(self._sums, label, len(members), members.sum(0))
@@ -72,7 +74,7 @@ class ClassMetrics:
             for entry in state["sums"]:
                 _add(self._sums, *entry)
 
-    def compute(self, group: Group) -> tuple[float, dict[int, float]]:
+    def compute(self, group: Group) -> tuple[float | None, dict[int, float]]:
         """Top-1 in percent, and the diversity of each class with two images, over all ranks."""
         ranks = all_gather_objects((self._correct, self._count, self._sums), group)
         sums: dict[int, tuple[int, Tensor]] = {}
@@ -84,7 +86,8 @@ class ClassMetrics:
             for label, (count, total) in sorted(sums.items())
             if count > 1
         }
-        return 100 * sum(rank[0] for rank in ranks) / sum(rank[1] for rank in ranks), diversity
+        correct, labelled = (sum(rank[column] for rank in ranks) for column in (0, 1))
+        return 100 * correct / labelled if labelled else None, diversity
 
 
 def _add(sums: dict[int, tuple[int, Tensor]], label: int, count: int, total: Tensor) -> None:

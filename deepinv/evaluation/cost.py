@@ -1,4 +1,4 @@
-"""What one image costs a model."""
+"""What one image costs a model, and the processor on which that was measured."""
 
 import statistics
 import time
@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
+
+from deepinv.core.outputs import Output, tensors_of
 
 
 @torch.no_grad()
@@ -18,12 +20,14 @@ def count_macs(model: nn.Module, images: Tensor) -> int:
 
 
 @torch.no_grad()
-def latencies(models: Sequence[Callable[[Tensor], Tensor]], image: Tensor) -> list[float]:
+def latencies(models: Sequence[Callable[[Tensor], Output]], image: Tensor) -> list[float]:
     """Each model's median milliseconds for one image. They take turns, so all meet one load."""
     times: list[list[float]] = [[] for _ in models]
-    for _ in range(31):
+    for turn in range(31):
+        if turn >= 5 and sum(map(sum, times)) > 10_000:  # a large model needs few turns
+            break
         for model, own in zip(models, times, strict=True):
             started = time.perf_counter()
-            model(image).cpu()
+            tensors_of(model(image))[0].cpu()
             own.append(1000 * (time.perf_counter() - started))
     return [round(statistics.median(own), 3) for own in times]

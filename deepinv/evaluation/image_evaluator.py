@@ -30,9 +30,11 @@ class ImageEvaluator:
         most: int,
         divergence: str = "kl",
     ) -> None:
-        self.moments = RunningMoments(model.network, context.group, targets, divergence=divergence)
-        self._model = ClassMetrics(model, model.input_size)
-        self._verifier = None if verifier is None else ClassMetrics(verifier, verifier.input_size)
+        self.moments = RunningMoments(
+            model.measured(), context.group, targets, divergence=divergence
+        )
+        self._model = ClassMetrics(model)
+        self._verifier = None if verifier is None else ClassMetrics(verifier)
         self._group, self._most = context.group, most
 
     def add(self, images: Tensor, labels: Tensor) -> None:

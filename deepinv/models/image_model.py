@@ -1,35 +1,23 @@
 """A network together with what is needed to feed it and to read its answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from deepinv.core.channels import upcast
-from deepinv.errors import UserError
-
-
-def _logits(output: Any, images: Tensor) -> Tensor:
-    """The logits among a network's outputs: so named, alone in a dict, or first in a tuple."""
-    logits = getattr(output, "logits", output)
-    if isinstance(logits, Mapping):
-        logits = next(iter(logits.values())) if len(logits) == 1 else logits.get("logits")
-    elif isinstance(logits, tuple | list):
-        logits = logits[0]
-    if not isinstance(logits, Tensor):
-        raise UserError(f"its output, a {type(output).__name__}, has no tensor called logits")
-    if logits.ndim == 1 and len(images) == 1:  # the network ends in squeeze()
-        logits = logits[None]
-    if logits.ndim != 2 or logits.shape[1] < 2:
-        raise UserError(f"its output has shape {tuple(logits.shape)}, not (images, 2+ classes)")
-    return logits
+from deepinv.core.outputs import Output
+from deepinv.models.output_kinds import Classification, OutputKind
 
 
 class ImageModel(nn.Module):
-    """Maps images in [0, 1], NCHW, to logits. Normalisation is inside.
+    """Maps RGB images in [0, 1], NCHW, to outputs of one ``kind``. Normalisation is inside.
 
-    ``crop`` is the central share of a photograph that the network is meant to be scored on.
+    ``mean`` and ``std`` are of such images, whatever the network takes. ``crop`` is the central
+    share of a photograph that it is scored on, or ``None`` if photographs are stretched.
+    ``ends_in`` names a last activation, which is undone to give logits. A kind without classes has
+    one nameless class, so that every image has a label.
     """
 
     mean: Tensor
@@ -42,17 +30,45 @@ class ImageModel(nn.Module):
         mean: Sequence[float],
         std: Sequence[float],
         classes: Sequence[str],
-        crop: float = 1.0,
+        crop: float | None = 1.0,
+        *,
+        is_bgr: bool = False,
+        name: str | None = None,
     ) -> None:
         super().__init__()
         self.network, self.input_size, self.classes = network, input_size, tuple(classes)
-        self.crop, self.ends_in_softmax = crop, False
+        self.crop, self.is_bgr, self.name = crop, is_bgr, name or type(network).__name__
+        self.kind: OutputKind = Classification()
+        self.ends_in: str | None = None
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    @property
+    def spread(self) -> Tensor:
+        """The spread of its training images: ``std``, unless that only undoes a scale of 255."""
+        return torch.where(self.std < 0.02, 0.25, self.std)
+
+    def measured(self) -> nn.Module:
+        """The module whose layers hold the statistics that synthesis matches."""
+        return self.network
 
     def tensors(self) -> list[Tensor]:
         return [*self.parameters(), *self.buffers()]
 
-    def forward(self, images: Tensor) -> Tensor:
-        logits = _logits(self.network((images - self.mean) / self.std), images)
-        return upcast(logits).clamp(min=1e-30).log() if self.ends_in_softmax else logits
+    def normalise(self, images: Tensor) -> Tensor:
+        """``images`` as the network takes them."""
+        x = (images - self.mean) / self.std
+        return x.flip(1) if self.is_bgr else x
+
+    def read(self, output: Any, images: Tensor) -> Output:
+        """The network's own ``output`` as one of this model's kind."""
+        output = self.kind.select(output, images)
+        if self.ends_in == "softmax":
+            return upcast(output).clamp(min=1e-30).log()
+        if self.ends_in == "sigmoid":
+            chance = upcast(output).clamp(1e-30, 1 - 1e-7)
+            return chance.log() - (1 - chance).log()
+        return output
+
+    def forward(self, images: Tensor) -> Output:
+        return self.read(self.network(self.normalise(images)), images)

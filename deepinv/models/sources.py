@@ -1,7 +1,9 @@
 """Build a network by name: from timm, torchvision, Hugging Face, or the user's own factory."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -52,34 +54,61 @@ def _torchvision(request: Request) -> NetworkInfo:
     name, _, tag = request.name.partition(".")
     weights = models.get_model_weights(name)[tag.upper() or "DEFAULT"]
     chosen = weights if request.pretrained else None
-    network = models.get_model(
-        name, weights=chosen, **request.keywords(num_classes=request.classes)
-    )
-    steps = weights.transforms()
-    size = (3, steps.crop_size[0], steps.crop_size[-1])
-    crop = steps.crop_size[0] / steps.resize_size[0]
-    return NetworkInfo(network, size, steps.mean, steps.std, weights.meta["categories"], crop)
+    options = request.keywords(num_classes=request.classes)
+    if "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters:
+        options.setdefault("weights_backbone", None)  # or random weights would start a download
+    network = models.get_model(name, weights=chosen, **options)
+    steps, names = weights.transforms(), weights.meta.get("categories")
+    if hasattr(steps, "crop_size"):
+        size = (3, steps.crop_size[0], steps.crop_size[-1])
+        return NetworkInfo(
+            network, size, steps.mean, steps.std, names, steps.crop_size[0] / steps.resize_size[0]
+        )
+    if hasattr(steps, "resize_size"):
+        size = (3, steps.resize_size[0], steps.resize_size[-1])
+        return NetworkInfo(network, size, steps.mean, steps.std, names, output="segmentation")
+    return NetworkInfo(network)  # a detector, which describes itself once it has its weights
+
+
+def _huggingface_class(transformers: Any, config: Any) -> Any:
+    """The automatic class for the head that ``config`` names, and by default a classifier's."""
+    saved = "".join(config.architectures or ["ForImageClassification"])
+    for head in (
+        "ImageClassification",
+        "ObjectDetection",
+        "SemanticSegmentation",
+        "DepthEstimation",
+    ):
+        if f"For{head}" in saved:
+            return getattr(transformers, f"AutoModelFor{head}")
+    return transformers.AutoModel
 
 
 def _huggingface(request: Request) -> NetworkInfo:
     transformers = import_optional("transformers")
-    kind = transformers.AutoModelForImageClassification
     options = request.keywords(num_labels=request.classes, num_channels=request.channels)
     config = transformers.AutoConfig.from_pretrained(
         request.name, trust_remote_code=False, **options
     )
-    if request.pretrained:
-        network, report = kind.from_pretrained(
-            request.name, config=config, output_loading_info=True
+    kind = _huggingface_class(transformers, config)
+    if request.classes and kind is transformers.AutoModel:  # a backbone that is to get a head
+        kind = transformers.AutoModelForImageClassification
+    if not request.pretrained:
+        return huggingface_info(kind.from_config(config), request.name)
+    network, report = kind.from_pretrained(request.name, config=config, output_loading_info=True)
+    if missing := [key for key in report["missing_keys"] if "num_batches_tracked" not in key]:
+        raise UserError(
+            f"the checkpoint is not a whole {type(network).__name__}: it "
+            f"lacks {sorted(missing)[:8]}"
         )
-        missing = [key for key in report["missing_keys"] if "num_batches_tracked" not in key]
-        if missing:
-            raise UserError(
-                f"the checkpoint is not a whole classifier: it lacks {sorted(missing)[:8]}"
-            )
-    else:
-        network = kind.from_config(config)
     return huggingface_info(network, request.name)
+
+
+def _onnx(request: Request) -> NetworkInfo:
+    from deepinv.models.onnx_import import OnnxNetwork  # it loads ONNX Runtime
+
+    network = OnnxNetwork(Path(request.name))
+    return NetworkInfo(network, network.input_size)
 
 
 def _custom(request: Request) -> NetworkInfo:
@@ -95,4 +124,5 @@ SOURCES: dict[str, Callable[[Request], NetworkInfo]] = {
     "torchvision": _torchvision,
     "huggingface": _huggingface,
     "custom": _custom,
+    "onnx": _onnx,
 }

@@ -1,56 +1,107 @@
 """Make an ``ImageModel`` of a network, and check that it runs as described."""
 
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from deepinv.core.context import Context
 from deepinv.core.modules import frozen
-from deepinv.errors import UserError, error_context, oom_hint, setting
+from deepinv.core.outputs import tensors_of
+from deepinv.errors import UserError, error_context, oom_hint, setting, warn
 from deepinv.models.class_names import plain
 from deepinv.models.image_model import ImageModel
 from deepinv.models.metadata import NetworkInfo
+from deepinv.models.output_detection import KINDS, guess_kind, last_activation, measured_raw
+from deepinv.models.output_kinds import Raw
 from deepinv.options import ModelOptions
-from deepinv.statistics.layers import Layer, are_untrained, has_running_statistics
+from deepinv.statistics.layers import Layer, are_untrained, has_running_statistics, has_statistics
 
 
-def _count_classes(role: str, model: ImageModel, context: Context) -> int:
-    """Run ``model`` once, which shows that it takes its input size, and if it ends in softmax."""
-    size, channels = model.input_size, model.input_size[0]
-    for key, values in (("mean", model.mean), ("std", model.std)):
-        if len(values) not in (1, channels):
-            raise UserError(
-                f"{setting(key)} has {len(values)} values, which does not fit {channels} input "
-                "channel(s)"
-            )
-    failure = f"{role} cannot classify images of size {list(size)}"
-    with oom_hint(setting("input_size")), error_context(failure), torch.no_grad(), frozen(model):
-        images = torch.rand(2, *size, generator=torch.Generator().manual_seed(0))
-        answer = model(context.precision.place(images))
-    model.ends_in_softmax = bool((answer >= 0).all() and ((answer.sum(1) - 1).abs() < 1e-4).all())
-    return answer.shape[1]
-
-
-def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) -> ImageModel:
-    """``info.network``, moved in place to the job's device. ``options`` overrule its metadata."""
+def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
+    """The arguments of ``ImageModel`` that say how it is fed."""
     size = options.input_size or info.input_size
     mean, std = options.mean or info.mean, options.std or info.std
     if size is None or mean is None or std is None:
         unknown = {"input_size": size, "mean": mean, "std": std}
         keys = ", ".join(setting(key) for key, value in unknown.items() if value is None)
         raise UserError(f"the model does not say how it was fed in training. Give {keys}")
-    crop = options.crop or info.crop or 1.0
-    model = ImageModel(info.network, (size[0], size[1], size[2]), mean, std, (), crop)
-    count = _count_classes(role, context.place(model), context)
+    scale, is_bgr = (
+        options.scale or info.scale,
+        (options.channel_order or info.channel_order) == "bgr",
+    )
+    for key, values in (("mean", mean), ("std", std)):
+        if len(values) not in (1, size[0]):
+            raise UserError(
+                f"{setting(key)} has {len(values)} values, which does not fit {size[0]} input "
+                "channel(s)"
+            )
+    if scale == 1 and max(mean) > 2:
+        raise UserError(
+            f"{setting('mean')}={list(mean)} lies outside images in [0, 1]. If the model takes "
+            f"values from 0 to 255, set {setting('scale')}=255"
+        )
+    if is_bgr and size[0] != 3:
+        raise UserError(f"{setting('channel_order')}=bgr needs 3 input channels, not {size[0]}")
+    mean, std = ([value / scale for value in one][:: -1 if is_bgr else 1] for one in (mean, std))
+    is_stretched = (options.resize or ("crop" if options.crop else info.resize)) == "stretch"
+    crop = None if is_stretched else options.crop or info.crop or 1.0
+    return {"input_size": tuple(size), "mean": mean, "std": std, "crop": crop, "is_bgr": is_bgr}
+
+
+def _probe(model: ImageModel, count: int, context: Context) -> tuple[Any, Tensor]:
+    """The network's own output for random images, and those."""
+    images = torch.rand(count, *model.input_size, generator=torch.Generator().manual_seed(0))
+    images = context.precision.place(images)
+    return model.network(model.normalise(images)), images
+
+
+def _read_output(model: ImageModel, name: str, context: Context) -> int:
+    """Run ``model``, set its kind of output, and return how many classes that has."""
+    with torch.no_grad():
+        output, images = _probe(model, 2, context)
+        model.kind = KINDS[guess_kind(output, images) if name == "auto" else name]()
+        output = model.kind.select(output, images)
+        if isinstance(model.kind, Raw):
+            model.kind = measured_raw({2: output, 3: model.kind.select(*_probe(model, 3, context))})
+    if not model.kind.has_classes:
+        return 0
+    if output.min() >= 0 and output.max() <= 1:  # they may be probabilities
+        with torch.enable_grad():
+            model.ends_in = last_activation(model(images.requires_grad_()))
+    if model.ends_in == "sigmoid" and model.kind.name == "classification":
+        model.ends_in = None
+        warn(
+            f"the model ends in a sigmoid, and is read as a classifier. If its labels are "
+            f"independent, set {setting('output')}=multilabel"
+        )
+    return model.kind.scores(output).shape[1]
+
+
+def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) -> ImageModel:
+    """``info.network``, moved in place to the job's device. ``options`` overrule its metadata."""
+    model = ImageModel(info.network, classes=(), name=info.name, **_input_format(info, options))
+    asked = info.output if options.output == "auto" else options.output
+    failure = f"{role} cannot take images of size {list(model.input_size)}"
+    with oom_hint(setting("input_size")), error_context(failure), frozen(context.place(model)):
+        count = _read_output(model, asked, context)
+    if options.output == "auto" and info.likely_output not in (None, model.kind.name):
+        warn(
+            f"{role} is read as {model.kind.name}, but its metadata suggests "
+            f"{setting('output')}={info.likely_output}"
+        )
     names = options.classes or info.classes or ()
-    if options.classes and len(names) != count:
+    if options.classes and count and len(names) != count:
         raise UserError(
             f"{role} has {count} outputs, but {setting('class_names')} names {len(names)} classes"
         )
-    model.classes = tuple(names if len(names) == count else map(str, range(count)))
+    model.classes = tuple(names if len(names) == count else map(str, range(count))) or ("",)
     return model
 
 
-def _normalised_like(info: NetworkInfo, teacher: ImageModel) -> NetworkInfo:
-    return info._replace(mean=teacher.mean.flatten().tolist(), std=teacher.std.flatten().tolist())
+def _fed_like(info: NetworkInfo, model: ImageModel) -> NetworkInfo:
+    mean, std = (one.flatten().tolist() for one in (model.mean, model.std))
+    return info._replace(mean=mean, std=std, scale=1, channel_order="rgb")
 
 
 def _check_classes(role: str, model: ImageModel, teacher: ImageModel) -> None:
@@ -64,6 +115,15 @@ def _check_classes(role: str, model: ImageModel, teacher: ImageModel) -> None:
         raise UserError(f"{role} has the teacher's classes in another order")
 
 
+@torch.no_grad()
+def _check_shapes(student: ImageModel, teacher: ImageModel, context: Context) -> None:
+    with frozen(student), frozen(teacher):
+        outputs = (one.read(*_probe(one, 2, context)) for one in (student, teacher))
+        shapes, expected = ([tuple(x.shape) for x in tensors_of(one)] for one in outputs)
+    if shapes != expected:
+        raise UserError(f"student has outputs of shapes {shapes}, but the teacher {expected}")
+
+
 def wrap_student(
     info: NetworkInfo,
     options: ModelOptions,
@@ -73,29 +133,54 @@ def wrap_student(
     trained: bool,
 ) -> ImageModel:
     """It takes the teacher's size and classes, and its normalisation unless trained on another."""
-    info = info._replace(input_size=teacher.input_size, classes=teacher.classes)
+    info = info._replace(
+        input_size=teacher.input_size,
+        classes=teacher.classes,
+        output=teacher.kind.name,
+        likely_output=None,
+    )
     if info.mean is None or not trained:
-        info = _normalised_like(info, teacher)
+        info = _fed_like(info, teacher)
     student = wrap("student", info, options, context)
     _check_classes("student", student, teacher)
     if student.input_size != teacher.input_size:
         raise UserError("student must have the teacher's input size")
+    if teacher.kind.name != "classification":
+        _check_shapes(student, teacher, context)
     return student
+
+
+def _wrap_second(
+    role: str, info: NetworkInfo, options: ModelOptions, model: ImageModel, context: Context
+) -> ImageModel:
+    """A network that looks at ``model``'s images: fed as its metadata says, or else like that."""
+    info = info._replace(input_size=info.input_size or model.input_size)
+    second = wrap(role, _fed_like(info, model) if info.mean is None else info, options, context)
+    if second.input_size[0] != model.input_size[0]:
+        raise UserError(
+            f"{role} takes {second.input_size[0]} channel(s), and model {model.input_size[0]}"
+        )
+    return second.eval().requires_grad_(False)
 
 
 def wrap_verifier(
     info: NetworkInfo, options: ModelOptions, model: ImageModel, context: Context
 ) -> ImageModel:
-    """It is fed as its own metadata says, and otherwise like ``model``."""
-    info = info._replace(input_size=info.input_size or model.input_size)
-    info = _normalised_like(info, model) if info.mean is None else info
-    verifier = wrap("verifier", info, options, context)
+    if not model.kind.has_classes:
+        raise UserError(f"a verifier judges classes, and the model's output is {model.kind.name}")
+    verifier = _wrap_second("verifier", info, options, model, context)
     _check_classes("verifier", verifier, model)
-    if verifier.input_size[0] != model.input_size[0]:
-        raise UserError(
-            f"verifier takes {verifier.input_size[0]} channel(s), and model {model.input_size[0]}"
-        )
-    return verifier.eval()
+    return verifier
+
+
+def wrap_prior(
+    info: NetworkInfo, options: ModelOptions, model: ImageModel, context: Context
+) -> ImageModel:
+    if not has_statistics(info.network):
+        raise UserError("prior has no BatchNorm layer with running statistics to borrow")
+    return _wrap_second(
+        "prior", info._replace(output="raw", likely_output=None), options, model, context
+    )
 
 
 def has_initial_statistics(network: torch.nn.Module) -> bool:

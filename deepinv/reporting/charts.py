@@ -24,10 +24,12 @@ def _picture(figure: Figure) -> Image.Image:
     return Image.open(buffer).convert("RGB")
 
 
-def curves(rows: Sequence[Mapping[str, float]]) -> Image.Image:
-    """A panel for the loss, for each of its terms and for the accuracy."""
+def curves(rows: Sequence[Mapping[str, float]]) -> Image.Image | None:
+    """A panel for the loss, for each of its terms and for the accuracy, if any were logged."""
     names = dict.fromkeys(name for row in rows for name in row)
     shown = [name for name in names if name.partition("/")[0] in _CURVES]
+    if not shown:
+        return None
     across = min(len(shown), 3)
     down = -(-len(shown) // across)
     figure = Figure((3.7 * across, 2.5 * down), layout="constrained")
@@ -42,7 +44,7 @@ def curves(rows: Sequence[Mapping[str, float]]) -> Image.Image:
     return _picture(figure)
 
 
-def layer_gaps(gaps: Gaps) -> Image.Image:
+def by_layer(gaps: Gaps, label: str) -> Image.Image:
     """A line for each set of images, along the layers of the first."""
     layers = list(next(iter(gaps.values())))
     figure = Figure((11.1, 4.5), layout="constrained")
@@ -55,7 +57,7 @@ def layer_gaps(gaps: Gaps) -> Image.Image:
     axes.set_xticks(ticks, names, rotation=90, fontsize=8, parse_math=False)
     if all(gap > 0 for values in gaps.values() for gap in values.values()):
         axes.set_yscale("log")
-    axes.set_ylabel("gap")
+    axes.set_ylabel(label)
     axes.grid(alpha=0.3)
     axes.legend()
     return _picture(figure)

@@ -8,15 +8,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.resources import files
 from io import BytesIO
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL.Image import Image
 
 from deepinv.callbacks.base import Job, Row
+from deepinv.core.hardware import processor_name
 from deepinv.data.gallery import Gallery
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import collected_warnings
+from deepinv.models.image_model import ImageModel
 from deepinv.options import JobOptions
 from deepinv.version import __version__
 
@@ -31,6 +33,21 @@ def _embedded(picture: Image) -> str:
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
 
+def describe(model: ImageModel, source: str | None = None) -> str:
+    """One line on how a run reads its model, and where its images come from."""
+    size = "x".join(map(str, model.input_size))
+    text = f"{model.name}: input {size}, output read as {model.kind.name}"
+    return f"{text}; images from {source}" if source else text
+
+
+class VerdictSection(NamedTuple):
+    """A compression's rows of (title, before, after), what to try if it fails, and any slowdown."""
+
+    table: list[tuple[str, str, str]]
+    advice: str
+    slowdown: str | None = None
+
+
 @dataclass
 class Report:
     """A finished job's ``summary``, the same in words as ``lines``, and what its page shows."""
@@ -41,6 +58,7 @@ class Report:
     gallery: Gallery | None
     gaps: Gaps
     settings: str
+    verdict: VerdictSection | None = None
     more_charts: Mapping[str, Image] = field(default_factory=dict)
 
     @classmethod
@@ -48,23 +66,28 @@ class Report:
         cls,
         job: Job,
         options: JobOptions,
+        model: ImageModel,
         results: Mapping[str, Any],
         lines: Mapping[str, str],
         gaps: Gaps | None = None,
+        verdict: VerdictSection | None = None,
     ) -> "Report":
         """Rank 0's figures, on every rank. ``gaps`` are by default the last ones logged."""
         context, is_measured = job.context, options.statistics.targets is not None
         summary = {
             "format_version": FORMAT_VERSION,
             "task": job.name,
+            "model": model.name,
+            "output": model.kind.name,
             **results,
-            "warnings": collected_warnings(),
+            "warnings": [*filter(None, [verdict and verdict.slowdown]), *collected_warnings()],
             "targets": "measured" if is_measured else "running",
             "steps": job.steps,
             "seconds": round(job.seconds, 1),
             "seed": options.seed,
             "world_size": context.group.size,
             "device": context.world.device.type,
+            "processor": processor_name(context.world.device),
             "precision": context.precision.name,
             "versions": {
                 "deepinv": __version__,
@@ -74,16 +97,23 @@ class Report:
         }
         if is_measured:
             lines = {**lines, "targets": "measured on images, so this run is not data-free"}
-        summary, lines = broadcast_object((summary, lines), context.world.host_group)
+        lines = {"output": model.kind.name, **lines}
+        summary, lines, verdict = broadcast_object(
+            (summary, lines, verdict), context.world.host_group
+        )
         gaps = gaps or ({"synthetic": job.gaps} if job.gaps else {})
-        return cls(summary, dict(lines), job.rows, job.gallery, gaps, job.settings)
+        return cls(summary, dict(lines), job.rows, job.gallery, gaps, job.settings, verdict)
 
     @cached_property
     def charts(self) -> dict[str, Image]:
         from deepinv.reporting import charts  # Matplotlib takes half a second to load
 
-        pictures = {"curves": charts.curves(self.rows), **self.more_charts}
-        return pictures | ({"layer_gaps": charts.layer_gaps(self.gaps)} if self.gaps else {})
+        pictures = dict(self.more_charts)
+        if curves := charts.curves(self.rows):
+            pictures["curves"] = curves
+        if errors := self.summary.get("layer_errors"):
+            pictures["layer_errors"] = charts.by_layer({"quantized": errors}, "relative error")
+        return pictures | ({"layer_gaps": charts.by_layer(self.gaps, "gap")} if self.gaps else {})
 
     def html(self) -> str:
         import jinja2
@@ -94,11 +124,29 @@ class Report:
         return environment.from_string(template).render(
             summary=self.summary,
             lines=self.lines,
+            verdict=self.verdict,
             columns=self.gallery.columns() if self.gallery else [],
             pictures=self.charts,
             gaps=self.gaps,
             settings=self.settings,
         )
+
+    def text(self, more: Mapping[str, object] | None = None) -> str:
+        """The summary for a terminal. A failed verdict or a slowdown leads it."""
+        summary, verdict, lines = self.summary, self.verdict, []
+        if verdict is not None:
+            passed = summary["verdict"] == "pass"
+            lines = [f"Verdict: {'pass' if passed else 'FAIL'}: {summary['verdict_reason']}."]
+            lines += [] if passed else [verdict.advice]
+            if verdict.slowdown:
+                lines.insert(0 if passed else len(lines), f"Warning: {verdict.slowdown}.")
+            width = max(len(title) for title, *_ in verdict.table)
+            lines += [
+                f"  {a:<{width}}  {b:>12}  {c:>12}"
+                for a, b, c in [("", "before", "after"), *verdict.table]
+            ]
+        lines += [f"  {name:<11}{text}" for name, text in {**self.lines, **(more or {})}.items()]
+        return "\n".join(lines)
 
     def json(self) -> str:
         return json.dumps(self.summary, indent=2) + "\n"

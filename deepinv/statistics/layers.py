@@ -1,4 +1,4 @@
-"""Find a model's BatchNorm layers, and the channel axis of what they are given."""
+"""Find a model's normalisation layers, and the channel axis of what they are given."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -19,6 +19,16 @@ def has_running_statistics(module: nn.Module) -> bool:
     )
 
 
+def has_statistics(model: nn.Module) -> bool:
+    return any(map(has_running_statistics, model.modules()))
+
+
+def is_sample_norm(module: nn.Module) -> bool:
+    """Whether it is GroupNorm, or LayerNorm over one axis. These count where they have a target."""
+    is_layer_norm = isinstance(module, nn.LayerNorm) and len(module.normalized_shape) == 1
+    return is_layer_norm or isinstance(module, nn.GroupNorm)
+
+
 @dataclass(eq=False)
 class Layer:
     """One layer of the original model. Its replicas and shadows run the same hook."""
@@ -29,6 +39,11 @@ class Layer:
 
     @property
     def channels(self) -> int:
+        if is_sample_norm(self.module):
+            return (
+                getattr(self.module, "num_channels", 0)
+                or cast(Any, self.module).normalized_shape[0]
+            )
         mean: Any = self.module.running_mean
         return cast(BatchNormBase, self.module).num_features if mean is None else mean.numel()
 
@@ -49,6 +64,8 @@ class Layer:
             if x.ndim < 2 or x.shape[1] != self.channels:
                 raise self._no_axis(x)
             return x
+        if self.forward in (nn.LayerNorm.forward, nn.GroupNorm.forward):
+            return x.movedim(-1, 1) if isinstance(self.module, nn.LayerNorm) else x
         # Layers that do not save their input leave the model free to overwrite it.
         return x.movedim(self._axis(x), 1).clone()
 
@@ -105,7 +122,9 @@ def find_layers(model: nn.Module, with_targets: Collection[str]) -> list[Layer]:
     untracked = False
     for name, module in named_layers(model):
         is_batchnorm = isinstance(module, BatchNormBase)
-        if has_running_statistics(module) or (is_batchnorm and name in with_targets):
+        if has_running_statistics(module) or (
+            name in with_targets and (is_batchnorm or is_sample_norm(module))
+        ):
             if isinstance(module, torch.jit.ScriptModule):
                 raise ValueError(
                     f"layer {name!r} is TorchScript, which runs no hooks. Pass the eager model"

@@ -40,7 +40,8 @@ class FeatureStatistics:
         scope: ``"global"`` merges all moments before the divergence. ``"replica"`` takes the
             divergence on each replica, and averages by sample count.
         layer_weights: Factors by layer name. Other layers weigh 1.
-        targets: Moments by layer name, to use in place of the running statistics.
+        targets: Moments by layer name, to use in place of the running statistics. They may
+            also name LayerNorm and GroupNorm layers.
         process_group: The ranks to merge over; by default all.
         sync: ``False`` keeps to this process.
 

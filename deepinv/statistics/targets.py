@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from deepinv.errors import UserError, error_context, setting
+from deepinv.statistics.layers import has_statistics
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.moments_file import load_moments
 from deepinv.statistics.recorder import FeatureStatistics
@@ -19,9 +20,10 @@ def read_targets(path: Path | None) -> Targets:
 
 
 def check_targets(network: nn.Module, targets: Targets) -> None:
-    """Refuse a network that has nothing to match, and targets that do not fit it."""
+    """Refuse targets that do not fit ``network``, and statistics that cannot be read."""
     try:
-        FeatureStatistics(network, targets=targets)
+        if targets or has_statistics(network):
+            FeatureStatistics(network, targets=targets)
     except ValueError as error:
         raise UserError(
             f"{setting('statistics_targets') if targets else 'model'}: {error}"

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from deepinv.core.precision import to_device
 from deepinv.core.rng import RngKey
-from deepinv.synthesis.image_source import GREY
+from deepinv.data.noise import GREY
 from deepinv.synthesis.schedule import StepInfo
 
 View = Callable[[Tensor, RngKey, slice, StepInfo], Tensor]

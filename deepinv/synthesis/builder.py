@@ -2,9 +2,11 @@
 
 import math
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from deepinv.core.context import Context
+from deepinv.data.noise import GREY
 from deepinv.errors import UserError, setting, warn
 from deepinv.models.image_model import ImageModel
 from deepinv.options import (
@@ -19,26 +21,27 @@ from deepinv.options import (
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.layers import find_layers
 from deepinv.statistics.running_moments import RunningMoments
-from deepinv.statistics.targets import Targets, check_targets
 from deepinv.synthesis.augment import Jitter, RandomDistortion, Roll, View
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.generator import GeneratorSource
+from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.image_optimizer import ImageOptimizer
-from deepinv.synthesis.image_source import GREY, ImageSource, freedom
+from deepinv.synthesis.image_source import ImageSource, freedom
 from deepinv.synthesis.loss import SynthesisLoss
 from deepinv.synthesis.loss_builder import (
-    Terms,
     built_in_priors,
     built_in_terms,
+    feature_layers,
     own_terms,
     try_out,
 )
 from deepinv.synthesis.pixels import PixelSource, PyramidSource
 from deepinv.synthesis.schedule import Schedule
-from deepinv.synthesis.teacher import AnySize, answer_shape, fastest_copy
+from deepinv.synthesis.teacher import AnySize, accept_sizes, fastest_copy, free_position_embeddings
 from deepinv.torch_internals import BatchNormBase
 
+_CPU_ACTIVATIONS = 6 * 10**9  # bytes
 _REPAID = 20_000  # steps for each image size
 
 
@@ -67,12 +70,34 @@ def _source(
 
 
 def _any_size(model: ImageModel, schedule: Schedule, context: Context) -> nn.Module:
-    def fits(size: tuple[int, int]) -> bool:
-        shape = answer_shape(model, (model.input_size[0], *size), context.precision)
-        return shape == (3, len(model.classes))
+    """``model`` for every stage of ``schedule``. A prior inside it gets sizes of its own."""
+    teacher = AnySize(model, schedule.size)
+    accept_sizes(teacher, model.input_size[0], schedule.sizes(), context.precision)
+    if isinstance(prior := getattr(model, "prior", None), AnySize):
+        sizes = [schedule.size, *teacher.accepted.values()]
+        accept_sizes(prior, model.input_size[0], sizes, context.precision)
+    return teacher
 
-    coarse = set(schedule.sizes()) - {schedule.size}
-    return AnySize(model, schedule.size, list(filter(fits, coarse)))
+
+def _largest_micro_batch(model: ImageModel, count: int, context: Context) -> int | None:
+    """How many images at a time, if the activations of all ``count`` would take too much memory."""
+    if math.prod(model.input_size[1:]) < 200**2:
+        return None
+    sizes = {}
+
+    def pack(x: Tensor) -> Tensor:
+        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x.detach()
+
+    image = context.precision.place(torch.zeros(1, *model.input_size)).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x), context.precision.autocast():
+        output = model(image)  # noqa: F841  # it keeps the saved tensors apart
+    weights = {one.untyped_storage().data_ptr() for one in model.tensors()}
+    each = sum(size for pointer, size in sizes.items() if pointer not in weights)
+    budget = _CPU_ACTIVATIONS
+    if image.is_cuda:
+        budget = torch.cuda.get_device_properties(image.device).total_memory * 2 // 3
+    return None if each * count <= budget else max(1, budget // 2 // each)
 
 
 def _compiles(
@@ -98,16 +123,14 @@ def build_optimizer(
     task: DistillOptions | InversionOptions,
     options: JobOptions,
     context: Context,
-    targets: Targets,
-    *,
-    student: nn.Module | None = None,
-    more_terms: Terms | None = None,
+    guidance: Guidance,
 ) -> ImageOptimizer:
     """The optimiser for ``options.synthesis``, on a copy of ``model``. All ranks call this."""
     recipe, statistics, compile = options.synthesis, options.statistics, options.compile
     assert isinstance(recipe, Recipe)
-    check_targets(model.network, targets)
-    model, group = fastest_copy(model, model.input_size, context.precision), context.group
+    targets, student, group = guidance.targets, guidance.student, context.group
+    model = fastest_copy(guidance.guided(model), model.input_size, context.precision)
+    free_position_embeddings(model)
     prepare_convolutions(model, context.precision)
     batch_size = task.batch_size if isinstance(task, InversionOptions) else recipe.batch_size
     schedule = Schedule(model.input_size[1:])
@@ -116,14 +139,17 @@ def build_optimizer(
     teacher = _any_size(model, schedule, context)
     with context.world.sync_errors():
         context.rng.at("weights", "terms").seed_torch()
-        own = own_terms(recipe.terms) | (more_terms or {})
-        try_out(own, model, dict.fromkeys(schedule.sizes()), context)
+        own = own_terms(recipe.terms) | dict(guidance.terms)
+        try_out(own, model, teacher, dict.fromkeys(schedule.sizes()), context)
     if statistics.carry and statistics.scope != "global":
         raise UserError(
             f"{setting('statistics_carry')}={statistics.carry} needs "
             f"{setting('statistics_scope')}=global"
         )
-    if (task.micro_batch or group.size > 1) and any(
+    micro_batch = task.micro_batch or _largest_micro_batch(
+        model, group.shard_sizes(batch_size)[0], context
+    )
+    if (micro_batch or group.size > 1) and any(
         isinstance(layer, BatchNormBase) and layer.running_mean is None for layer in model.modules()
     ):
         warn(
@@ -131,11 +157,11 @@ def build_optimizer(
             "images and each micro-batch by itself, so the result depends on the split"
         )
 
-    layers = find_layers(model.network, targets)
+    layers = find_layers(model.measured(), targets)
     weight = recipe.terms.statistics.weight
     weight /= len(layers) if recipe.terms.statistics.layers == "mean" else 1
     recorder = BatchStatistics(
-        model.network,
+        model.measured(),
         divergence=statistics.divergence,
         scope=statistics.scope,
         layer_weights={layers[0].name: statistics.first_layer_weight},
@@ -144,14 +170,24 @@ def build_optimizer(
         sync=group.size > 1,
     )
     rival = None if student is None else AnySize(student, schedule.size)
-    terms = built_in_terms(recipe.terms, teacher, rival) | own
+    terms = built_in_terms(recipe.terms, model, teacher, rival) | own
     priors = built_in_priors(recipe.terms, model)
     # A user's term may differentiate the logits, which a compiled graph does not allow.
     if not (own and compile == "auto") and _compiles(compile, task, recipe, schedule, context):
         teacher = CompiledTeacher(teacher, recorder, cuda_graphs=compile == "cuda_graphs")
-    objective = SynthesisLoss(teacher, recorder, weight, context, terms, priors, task.micro_batch)
+    objective = SynthesisLoss(
+        teacher,
+        recorder,
+        weight,
+        context,
+        terms,
+        priors,
+        micro_batch,
+        model.kind,
+        feature_layers(own, model),
+    )
     history = (
-        RunningMoments(model.network, group, targets, statistics.carry)
+        RunningMoments(model.measured(), group, targets, statistics.carry)
         if statistics.carry
         else None
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.core.modules import shadow
+from deepinv.core.outputs import all_values
 from deepinv.errors import warn
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.hooks import Hook
@@ -71,7 +72,9 @@ class CompiledTeacher(nn.Module):
             with torch.random.fork_rng([images.device] if images.is_cuda else []):
                 leaf = images.detach().requires_grad_()
                 logits, calls = self._run(leaf)
-                total = sum(((one.mean + one.var).sum() for _, one in calls), logits.sum())
+                total = sum(
+                    ((one.mean + one.var).sum() for _, one in calls), all_values(logits).sum()
+                )
                 torch.autograd.grad(total, leaf)
         except Exception as error:  # a user's model, or the machine's compiler, may fail anyhow
             self.failed = True

@@ -11,8 +11,6 @@ from deepinv.core.rng import RngKey
 from deepinv.core.state import PerRank, State
 from deepinv.synthesis.schedule import Size, StepInfo
 
-GREY = 0.45  # the mean brightness of photographs
-
 
 def freedom(size: Size) -> float:
     """How much an image needs regularising: 1 from 224 pixels up, and 0.38 at 32.

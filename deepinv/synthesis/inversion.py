@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from deepinv.callbacks.base import Job, StepMetrics
@@ -18,10 +19,9 @@ from deepinv.evaluation.image_evaluator import ImageEvaluator
 from deepinv.models.class_names import class_index
 from deepinv.models.image_model import ImageModel
 from deepinv.options import InversionOptions, JobOptions, Recipe
-from deepinv.statistics.targets import Targets
 from deepinv.synthesis.builder import build_optimizer
+from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.image_optimizer import SyntheticBatch
-from deepinv.synthesis.loss_builder import Terms
 from deepinv.synthesis.runner import SynthesisRunner
 
 _FEWEST_ON_A_GPU = 16
@@ -29,6 +29,8 @@ _FEWEST_ON_A_GPU = 16
 
 def _class_order(task: InversionOptions, classes: Sequence[str], context: Context) -> list[int]:
     if task.classes is not None:
+        if classes == ("",):
+            raise UserError(f"{setting('classes')} is set, but the model's output has no classes")
         return [class_index(one, classes) for one in task.classes]
     return context.rng.at("classes").permutation(len(classes)).tolist()
 
@@ -57,29 +59,36 @@ class Inversion:
         task: InversionOptions,
         options: JobOptions,
         context: Context,
-        targets: Targets,
-        *,
+        guidance: Guidance,
         verifier: ImageModel | None = None,
-        student: ImageModel | None = None,
-        terms: Terms | None = None,
     ) -> None:
         if not isinstance(options.synthesis, Recipe):
             raise UserError(
                 f"{setting('synthesis')}=folder makes no images, and this job needs new ones"
             )
         order = _class_order(task, model.classes, context)
-        warn_of_idle_gpus(task, context)
-        optimizer = build_optimizer(
-            model, task, options, context, targets, student=student, more_terms=terms
-        )
+        if guidance.basis(model) is None:
+            raise UserError(
+                "the model has neither BatchNorm statistics nor classes, so nothing shapes its "
+                f"images. Borrow another network's statistics with {setting('prior')}=, or give "
+                f"measured ones as {setting('statistics_targets')}"
+            )
+        optimizer = build_optimizer(model, task, options, context, guidance)
         self._runner = SynthesisRunner(optimizer, order, task.steps)
         self._spans = even_batches(task.images, task.batch_size)
-        self._model, self._context, self._steps_each = model, context, task.steps
+        self._model, self._context, self._task = model, context, task
         self.steps = task.steps * len(self._spans)
         self.batch_size = task.images / len(self._spans)
-        shard = task.micro_batch or context.group.shard_sizes(task.batch_size)[0]
-        self.most = min(options.eval.batch_size, shard)
-        self.evaluator = partial(ImageEvaluator, model, verifier, targets, context, most=self.most)
+        shard = context.group.shard_sizes(task.batch_size)[0]
+        self.most = min(options.eval.batch_size, optimizer.loss_fn.micro_batch or shard)
+        self.evaluator = partial(
+            ImageEvaluator,
+            guidance.guided(model),
+            verifier,
+            guidance.targets,
+            context,
+            most=self.most,
+        )
         self.synthetic, self.noise = self.evaluator(), self.evaluator()
         self._parts: dict[str, Stateful] = {
             "synthesis": optimizer,
@@ -87,10 +96,11 @@ class Inversion:
             "noise": self.noise,
         }
         self.kept: list[Tensor] = []
+        self._name = "images"
 
     def state_dict(self) -> State:
         parts = {name: part.state_dict() for name, part in self._parts.items()}
-        kept = [Blob(f"images-{i}", one.clone) for i, one in enumerate(self.kept)]
+        kept = [Blob(f"{self._name}-{i}", one.clone) for i, one in enumerate(self.kept)]
         return {"batches": self._runner.batches, "kept": kept, **parts}
 
     def load_state_dict(self, state: State) -> None:
@@ -100,6 +110,7 @@ class Inversion:
 
     def run(self, job: Job, store: Callable[[range, SyntheticBatch], None]) -> None:
         """Make the batches that are still missing. ``store`` gets each, with its numbers."""
+        warn_of_idle_gpus(self._task, self._context)
         callbacks = job.callbacks
         callbacks.on_state("inversion", self)
         gallery = job.gallery or Gallery(self._model.classes)
@@ -108,9 +119,21 @@ class Inversion:
                 batch = self._runner.next_batch(span, callbacks)
                 store(span, batch)
                 metrics = self._measure(span, batch, gallery)
-                done = self._runner.batches * self._steps_each
+                done = self._runner.batches * self._task.steps
                 callbacks.on_step(done, lambda _, metrics=metrics: metrics, log=True)  # type: ignore[misc]
                 callbacks.on_safe_point(done, force=done == self.steps)
+
+    def run_aside(self, job: Job, name: str) -> Tensor:
+        """All images as bytes, made between two steps of ``job`` and saved under ``name``."""
+        self._name, callbacks = name, job.callbacks
+        callbacks.on_state(name, self)
+        with closing(self._runner.optimizer), callbacks.around_loop():
+            for span in self._spans[self._runner.batches :]:
+                batch = self._runner.next_batch(span, callbacks, inside=job.done + 1)
+                self.kept.append(to_uint8(batch.images).cpu())
+                self._measure(span, batch, Gallery(self._model.classes))
+                callbacks.on_safe_point(job.done, ends_step=False, force=True)
+        return torch.cat(self.kept)
 
     def _measure(self, span: range, batch: SyntheticBatch, gallery: Gallery) -> StepMetrics:
         context, pixels = self._context, to_uint8(batch.images)

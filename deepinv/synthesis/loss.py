@@ -8,19 +8,27 @@ from torch import Tensor, nn
 
 from deepinv.core.channels import upcast
 from deepinv.core.context import Context
+from deepinv.core.modules import recording_outputs
 from deepinv.core.optimizer import ScaledOptimizer
+from deepinv.core.outputs import Output
 from deepinv.core.precision import to_device
 from deepinv.core.rng import RngKey
+from deepinv.models.output_kinds import Classification, OutputKind
 from deepinv.statistics.batches import BatchStatistics, Part
 from deepinv.synthesis.image_priors import Prior, Shard
 from deepinv.synthesis.loss_terms import Batch, Term, summed
+from deepinv.torch_internals import pytree
 
 Losses = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class SynthesisLoss:
-    """``teacher`` is frozen, maps images in [0, 1] to logits, and is watched by ``statistics``."""
+    """The weighted sum of the statistics' divergence, the ``terms`` and the image ``priors``.
+
+    ``teacher`` is frozen, maps images in [0, 1] to outputs of one ``kind``, and is watched by
+    ``statistics``. The terms also get the outputs of its ``feature_layers``.
+    """
 
     teacher: nn.Module
     statistics: BatchStatistics
@@ -29,6 +37,8 @@ class SynthesisLoss:
     terms: Mapping[str, tuple[float, Term]] = field(default_factory=dict)
     priors: Mapping[str, tuple[float, Prior]] = field(default_factory=dict)
     micro_batch: int | None = None
+    kind: OutputKind = field(default_factory=Classification)
+    feature_layers: Mapping[str, nn.Module] = field(default_factory=dict)
 
     def backward(
         self, images: Tensor, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer
@@ -53,24 +63,32 @@ class SynthesisLoss:
             torch.autograd.backward([optimizer.scaled(loss), views], [None, gradient])  # type: ignore[list-item]
         else:
             with self.statistics:
-                logits = self._logits(views)
+                answer = self._forward(views)
             own = {"statistics": self.statistics_weight * self.statistics.loss()}
-            own |= self._terms(views, logits, labels, rng, group.shard(len(labels)))
+            own |= self._terms(views, answer, labels, rng, group.shard(len(labels)))
             optimizer.scaled(torch.stack([*own.values(), loss]).sum()).backward()
         return {name: value.detach() for name, value in (own | losses).items()}
 
-    def _logits(self, views: Tensor) -> Tensor:
+    def _forward(self, views: Tensor) -> tuple[Output, dict[str, Output]]:
+        """The teacher's output, and its features."""
         if not len(views):  # many models cannot take an empty batch
-            return views
-        with self.context.precision.autocast():
-            return upcast(self.teacher(views))
+            return None, {}
+        with self.context.precision.autocast(), recording_outputs(self.feature_layers) as features:
+            output = self.teacher(views)
+        return pytree.tree_map_only(Tensor, upcast, output), features
 
     def _terms(
-        self, views: Tensor, logits: Tensor, labels: Tensor, rng: RngKey, indices: slice
+        self,
+        views: Tensor,
+        answer: tuple[Output, dict[str, Output]],
+        labels: Tensor,
+        rng: RngKey,
+        indices: slice,
     ) -> Losses:
         if not len(views):
             return dict.fromkeys(self.terms, views.new_zeros(()))
-        batch = Batch(views, to_device(labels[indices], views.device), logits, rng, indices)
+        targets, logits = to_device(labels[indices], views.device), self.kind.scores(answer[0])
+        batch = Batch(views, targets, logits, rng, indices, *answer)
         share = self.context.group.share(len(labels))
         with self.context.precision.autocast():
             return {
@@ -87,7 +105,7 @@ class SynthesisLoss:
         with self.statistics.survey(parts) as end_part:
             for start in starts:
                 rng.at("part", start).seed_torch()  # a model that draws must repeat itself
-                self._logits(views[start : start + self.micro_batch])
+                self._forward(views[start : start + self.micro_batch])
                 end_part()
         statistics = self.statistics_weight * self.statistics.loss()
         statistics.backward()
@@ -99,9 +117,9 @@ class SynthesisLoss:
             some = views[start : start + self.micro_batch]
             pulled: list[Tensor] = []
             with self.statistics.replay(part, pulled):
-                logits = self._logits(some)
+                answer = self._forward(some)
             indices = slice(offset + start, offset + start + len(some))
-            terms = self._terms(some, logits, labels, rng, indices)
+            terms = self._terms(some, answer, labels, rng, indices)
             optimizer.scaled(torch.stack([*pulled, *terms.values()]).sum()).backward()
             totals = {name: total + terms[name].detach() for name, total in totals.items()}
         return {"statistics": statistics, **totals}

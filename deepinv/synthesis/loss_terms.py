@@ -5,7 +5,8 @@ To add a term, write its function here, list it in ``loss_builder.py``, and give
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -14,15 +15,19 @@ from torch.nn import functional as F
 
 from deepinv.core.channels import upcast
 from deepinv.core.modules import frozen
+from deepinv.core.outputs import Output
 from deepinv.core.precision import to_device
 from deepinv.core.rng import RngKey
 from deepinv.derivatives.forward import jvp
+from deepinv.models.output_kinds import OutputKind
 
 
 class Batch(NamedTuple):
     """Some images as the model saw them, their target classes, and its logits.
 
     ``indices`` is their place in the whole batch, and ``draws`` the step's random numbers.
+    ``output`` is the model's whole answer. ``features`` has the output of each layer that a term
+    names in its attribute ``layers``.
     """
 
     images: Tensor
@@ -30,6 +35,8 @@ class Batch(NamedTuple):
     logits: Tensor
     draws: RngKey
     indices: slice
+    output: Output = None
+    features: Mapping[str, Output] = MappingProxyType({})
 
 
 Term = Callable[[Batch], Tensor]
@@ -44,15 +51,18 @@ def summed(term: Term, batch: Batch) -> Tensor:
     return upcast(values).sum() if values.ndim else upcast(values) * count
 
 
-def class_targets(margin: float) -> Term:
-    """Softplus of ``margin`` minus the log-odds of the target class. At 0 it is cross-entropy.
+def class_targets(margin: float, kind: OutputKind) -> Term:
+    """How far each image is from showing its target class by ``margin``."""
+    return lambda batch: kind.target_loss(batch.output, batch.labels, margin)
 
-    Cross-entropy stops pulling once the model is sure, long before a second model would be.
-    """
+
+def mismatch(student: nn.Module, kind: OutputKind) -> Term:
+    """The disagreement term of a model that is no classifier. It levels off at -1."""
 
     def term(batch: Batch) -> Tensor:
-        handicap = torch.zeros_like(batch.logits).scatter_(1, batch.labels[:, None], margin)
-        return F.cross_entropy(batch.logits - handicap, batch.labels, reduction="none")
+        with frozen(student):
+            loss = kind.distillation_loss(student(batch.images), batch.output, 1.0)
+        return -loss / (1 + loss)
 
     return term
 
@@ -64,8 +74,8 @@ def _answers(student: nn.Module, batch: Batch, temperature: float) -> tuple[Tens
     return (logits / temperature).log_softmax(1), (batch.logits / temperature).log_softmax(1)
 
 
-def _divergence(ours: Tensor, theirs: Tensor) -> Tensor:
-    return F.kl_div(ours, theirs, log_target=True, reduction="none").sum(1)
+def _divergence(logs: Tensor, target_logs: Tensor) -> Tensor:
+    return F.kl_div(logs, target_logs, log_target=True, reduction="none").sum(1)
 
 
 def disagreement(student: nn.Module, temperature: float = 1.0) -> Term:
@@ -75,8 +85,10 @@ def disagreement(student: nn.Module, temperature: float = 1.0) -> Term:
     """
 
     def term(batch: Batch) -> Tensor:
-        ours, theirs = _answers(student, batch, temperature)
-        return -_divergence(ours, theirs) * (ours.argmax(1) == theirs.argmax(1))
+        student_logs, teacher_logs = _answers(student, batch, temperature)
+        return -_divergence(student_logs, teacher_logs) * (
+            student_logs.argmax(1) == teacher_logs.argmax(1)
+        )
 
     return term
 
@@ -85,9 +97,9 @@ def competition(student: nn.Module, temperature: float) -> Term:
     """One minus the Jensen-Shannon divergence of teacher and student (Yin et al. 2020)."""
 
     def term(batch: Batch) -> Tensor:
-        ours, theirs = _answers(student, batch, temperature)
-        middle = torch.logaddexp(ours, theirs) - math.log(2)
-        return 1 - (_divergence(middle, ours) + _divergence(middle, theirs)) / 2
+        student_logs, teacher_logs = _answers(student, batch, temperature)
+        middle = torch.logaddexp(student_logs, teacher_logs) - math.log(2)
+        return 1 - (_divergence(middle, student_logs) + _divergence(middle, teacher_logs)) / 2
 
     return term
 

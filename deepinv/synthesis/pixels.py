@@ -9,7 +9,8 @@ from torch.nn import functional as F
 from deepinv.core.context import Context
 from deepinv.core.optimizer import ScaledOptimizer, adam
 from deepinv.core.rng import RngKey
-from deepinv.synthesis.image_source import GREY, ImageSource, freedom
+from deepinv.data.noise import GREY
+from deepinv.synthesis.image_source import ImageSource, freedom
 from deepinv.synthesis.schedule import Size, StepInfo
 
 

@@ -1,15 +1,18 @@
 """The copy of a model that synthesis runs, which leaves the model itself as it was."""
 
-from collections.abc import Sequence
-from typing import cast
+import inspect
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv.core.modules import Model, shadow
+from deepinv.core.outputs import Output, tensors_of
 from deepinv.core.precision import Precision
-from deepinv.synthesis.schedule import Size
+from deepinv.models.image_model import ImageModel
 from deepinv.torch_internals import buffer_table, replace_tables
 
 
@@ -34,27 +37,65 @@ def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = Fa
 def fastest_copy(model: Model, size: Sequence[int], precision: Precision) -> Model:
     """Channels-last, unless the model cannot take it, as one that calls ``view`` cannot."""
     copy = frozen_copy(model, precision, channels_last=True)
-    fits = answer_shape(copy, size, precision) is not None
+    fits = output_shapes(copy, size, precision) is not None
     return cast(Model, copy if fits else frozen_copy(model, precision))
 
 
 class AnySize(nn.Module):
-    """Enlarges images to ``size`` where ``model`` cannot take them as they are."""
+    """Resizes images to ``size``, or to the size that ``accepted`` has for their own."""
 
-    def __init__(self, model: nn.Module, size: Size, accepted: Sequence[Size] = ()) -> None:
+    def __init__(self, model: nn.Module, size: Sequence[int]) -> None:
         super().__init__()
-        self.model, self.size, self.accepted = model, size, {size, *accepted}
+        self.model, self.size = model, tuple(size)
+        self.accepted: dict[tuple[int, ...], tuple[int, ...]] = {}
 
-    def forward(self, images: Tensor) -> Tensor:
-        if images.shape[2:] not in self.accepted:
-            images = F.interpolate(images, self.size, mode="bilinear")
+    def forward(self, images: Tensor) -> Output:
+        size = self.accepted.get(tuple(images.shape[2:]), self.size)
+        if images.shape[2:] != size:
+            images = F.interpolate(images, size, mode="bilinear")
         return self.model(images)
 
 
 @torch.no_grad()
-def answer_shape(model: nn.Module, size: Sequence[int], precision: Precision) -> torch.Size | None:
-    """The shape of the logits for three images, or None if the model cannot take them."""
+def output_shapes(
+    model: nn.Module, size: Sequence[int], precision: Precision
+) -> list[torch.Size] | None:
+    """The shapes of the outputs for three images, or None if the model cannot take them."""
     try:
-        return model(precision.place(torch.zeros(3, *size))).shape
+        return [x.shape for x in tensors_of(model(precision.place(torch.zeros(3, *size))))]
     except Exception:  # a user's model may raise anything at a size that it was not built for
         return None
+
+
+def accept_sizes(
+    resizer: AnySize, channels: int, sizes: Iterable[tuple[int, ...]], precision: Precision
+) -> None:
+    """Let the model see each of ``sizes`` as it is where it can, or else in whole patches."""
+    model = resizer.model
+    is_vector = isinstance(model, ImageModel) and model.kind.name not in ("segmentation", "raw")
+    full = output_shapes(model, (channels, *resizer.size), precision) if is_vector else None
+    for size in set(sizes) - {resizer.size}:
+        for patch in (1, 16, 32, 14):
+            near = tuple(max(1, round(side / patch)) * patch for side in size)
+            shapes = output_shapes(model, (channels, *near), precision)
+            if shapes is not None and full in (None, shapes):
+                resizer.accepted[size] = near
+                break
+
+
+def free_position_embeddings(copy: nn.Module) -> None:
+    """Let the vision transformers of timm and Hugging Face in a frozen copy take other sizes."""
+    for module in copy.modules():
+        embedding: Any = getattr(module, "patch_embed", None)
+        if (
+            type(module).__name__ == "VisionTransformer"
+            and getattr(module, "dynamic_img_size", None) is False
+            and type(embedding).__name__ == "PatchEmbed"
+        ):
+            vars(module)["dynamic_img_size"] = True
+            vars(embedding).update(
+                strict_img_size=False, flatten=False, output_fmt=type(embedding.output_fmt).NHWC
+            )
+    network: Any = getattr(copy, "network", copy)
+    if "interpolate_pos_encoding" in inspect.signature(network.forward).parameters:
+        network.forward = partial(network.forward, interpolate_pos_encoding=True)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from deepinv.core.context import Context
 from deepinv.core.modules import own_buffers, shadow
 from deepinv.core.optimizer import ScaledOptimizer, adam
+from deepinv.core.outputs import all_values
 from deepinv.core.state import State, fill
 from deepinv.derivatives.sync_batchnorm import convert_sync_batchnorm
 from deepinv.options import TrainingOptions
@@ -25,7 +26,7 @@ def _freeze_unused(model: nn.Module, example: Tensor) -> None:
     """DDP waits for every parameter that needs a gradient, an auxiliary head's too."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     trial = own_buffers(shadow(model, {}))
-    gradients = torch.autograd.grad(trial(example).sum(), weights, allow_unused=True)
+    gradients = torch.autograd.grad(all_values(trial(example)).sum(), weights, allow_unused=True)
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.requires_grad_(gradient is not None)
 

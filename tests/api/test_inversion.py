@@ -11,6 +11,7 @@ from torch import nn
 import deepinv
 from deepinv.distributed.group import Group
 from deepinv.evaluation.class_metrics import ClassMetrics
+from deepinv.models.image_model import ImageModel
 from tests import reference
 from tests.jobs import (
     ROOT,
@@ -97,7 +98,10 @@ def test_habits_of_models_change_nothing(habit):
 
 def test_the_judge_takes_a_head_that_is_called_by_keyword():
     model, x = reference.network().eval(), reference.randn(4, 2, 6, 9)
-    judges = [ClassMetrics(one, (2, 6, 9)) for one in (model, Squeezing(*model))]
+    judges = [
+        ClassMetrics(ImageModel(one, (2, 6, 9), [0.0], [1.0], "abc"))
+        for one in (model, Squeezing(*model))
+    ]
     for judge in judges:
         judge.add(x, torch.tensor([0, 0, 1, 1]))
     assert judges[0].compute(Group()) == judges[1].compute(Group())
@@ -129,11 +133,11 @@ def test_the_library_takes_terms_and_targets():
         ({"count": 0}, "count=0"),
         ({"std": [1, 0]}, "std.1=0"),
         ({"mean": [0, 0, 0]}, "3 values"),
-        ({"input_size": (3, 6, 9), "mean": 0}, "cannot classify"),
+        ({"input_size": (3, 6, 9), "mean": 0}, "cannot take"),
         ({"classes": [3]}, "^classes has 3"),
         ({"precision": "half"}, "precision=half"),
         ({"terms": {"tv": 1}}, "total_variation"),
-        ({"model": nn.Flatten()}, "no BatchNorm"),
+        ({"model": nn.Flatten(), "output": "raw"}, "neither BatchNorm statistics nor classes"),
     ],
 )
 def test_bad_arguments(changes, message):

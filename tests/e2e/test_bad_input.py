@@ -44,7 +44,7 @@ from tests.reference import close
         ("student.pretrained=true", "student.name=student: pretrained=true"),
         ("model.std=[0]", "model.std.0=0: .* greater than 0"),
         ("model.mean=[0,0]", "does not fit 1 input channel"),
-        ("model.input_size=[1,9,9]", r"model cannot classify images of size \[1, 9, 9\]"),
+        ("model.input_size=[1,9,9]", r"model cannot take images of size \[1, 9, 9\]"),
         ("model.classes=[a,b]", "10 outputs, but model.classes names 2"),
         ("model=custom", "needs model.factory"),
         ("student=timm", "needs student.name"),

@@ -1,6 +1,7 @@
 """Models from each source, with no network."""
 
 import json
+import shutil
 import sys
 
 import pytest
@@ -92,9 +93,8 @@ def test_distilling_a_custom_model_on_any_world_size(custom, ranks, tmp_path):
         ("model.factory=builtins:dict", "returned a dict"),
         ("model.mean=null model.std=null", "Give model.mean, model.std"),
         ("model.weights=null", "still 0 and 1.*model.weights"),
-        ("model.weights=null +model.options.norm=Identity", "no BatchNorm layer"),
-        ("+model.options.form=unnamed", "no tensor called logits"),
-        ("+model.options.form=flat", r"shape \(2,\)"),
+        ("+model.options.form=unnamed model.output=classification", "no tensor called logits"),
+        ("+model.options.form=flat model.output=classification", r"shape \(2,\)"),
         ("+student.options.classes=3", "student has 3 outputs, but the teacher has 2"),
         ("student.input_size=[1,8,8]", "the teacher's input size"),
     ],
@@ -144,5 +144,8 @@ def test_a_huggingface_folder(tmp_path):
     images = torch.rand(2, 3, 20, 20)
     close(model(images), network((images - 0.5) / 0.25).logits, 1e-6)
     network.resnet.save_pretrained(tmp_path / "headless")
-    with pytest.raises(UserError, match="not a whole classifier"):
+    (tmp_path / "headless" / "preprocessor_config.json").write_text(json.dumps(steps))
+    assert built("model=huggingface", f"model.name={tmp_path}/headless").kind.name == "embedding"
+    shutil.copy(tmp_path / "hub" / "config.json", tmp_path / "headless")
+    with pytest.raises(UserError, match="not a whole ResNetForImageClassification"):
         built("model=huggingface", f"model.name={tmp_path}/headless")

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from deepinv.core.optimizer import ScaledOptimizer
 from deepinv.core.rng import RngKey
 from deepinv.distributed.group import Group, even_batches
+from deepinv.models.output_kinds import Classification
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.running_moments import RunningMoments
@@ -85,7 +86,7 @@ def check_objective(count, micro_batch, kind="kl", carried=0):
         past = reference.statistics(model, lambda f: f(history))[0]
         statistics.carry({k: Moments(*v) for k, v in past.items()}, carried / (carried + count))
     own = {
-        "class": (2, loss_terms.class_targets(3)),
+        "class": (2, loss_terms.class_targets(3, Classification())),
         "disagreement": (3, loss_terms.disagreement(student)),
         "jvp": (4, loss_terms.sensitivity(model)),
         "mean": (5, lambda batch: batch.images.mean()),
@@ -207,5 +208,7 @@ def test_batches_are_even(count, size):
 
 def test_no_margin_is_cross_entropy():
     logits, labels = randn(5, 4), torch.arange(5) % 4
-    values = loss_terms.class_targets(0)(loss_terms.Batch(None, labels, logits, None, None))
+    values = loss_terms.class_targets(0, Classification())(
+        loss_terms.Batch(None, labels, logits, None, None, logits)
+    )
     close(values.mean(), F.cross_entropy(logits, labels))

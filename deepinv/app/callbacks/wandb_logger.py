@@ -18,7 +18,7 @@ from deepinv.reporting.report import Report
 
 _ARTIFACTS = {
     "model": ("student.safetensors", "student.pt2", "model.safetensors", "model.onnx"),
-    "images": ("images",),
+    "images": ("images", "calibration.txt", "calibration.npy"),
 }
 
 

@@ -3,7 +3,7 @@
 from deepinv.api.distillation import distill, prune
 from deepinv.app.config import Config
 from deepinv.app.limits import check_checkpoint_size
-from deepinv.app.model_builders import build_student, build_teacher
+from deepinv.app.model_builders import build_prior, build_student, build_teacher
 from deepinv.app.task_run import TaskRun
 from deepinv.core.context import Context
 from deepinv.errors import UserError
@@ -16,12 +16,17 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         raise UserError("student=pruned is cut from the model, and takes only a ratio")
     if own.ratio and not is_pruned:
         raise UserError(f"student.ratio={own.ratio} is for student=pruned")
+    if "onnx" in (own.source, config.model.source if is_pruned else None):
+        raise UserError(
+            "an ONNX file can be inverted, calibrated and quantized, but not pruned or trained"
+        )
     with context.world.sync_errors():
         teacher = build_teacher(config, context)
         student = None if is_pruned else build_student(own, teacher, context)
+        prior = build_prior(config, teacher, context)
     check_checkpoint_size(config, teacher, context)
     keywords = run.keywords({"student": student.tensors()} if student and own.weights else {})
     keywords["images"] = keywords["images"] or "online"
     if student is None:
-        return prune(teacher, ratio=own.ratio, **keywords).output
-    return distill(teacher, student, **keywords).output
+        return prune(teacher, ratio=own.ratio, prior=prior, **keywords).output
+    return distill(teacher, student, prior=prior, **keywords).output

@@ -5,15 +5,14 @@ from typing import Any
 
 from deepinv.app.config import Config, InvertConfig
 from deepinv.app.limits import check_checkpoint_size
-from deepinv.app.model_builders import build_disagreeing_student, build_teacher, build_verifier
+from deepinv.app.model_builders import build_guidance, build_teacher, build_verifier
 from deepinv.app.task_run import TaskRun
 from deepinv.core.context import Context
 from deepinv.data.folders import to_uint8, write_images
 from deepinv.data.images import batches
 from deepinv.data.loading import check_channels, read_eval_images
 from deepinv.reporting.output import JobOutput
-from deepinv.reporting.report import Report
-from deepinv.statistics.targets import read_targets, target_tensors
+from deepinv.reporting.report import Report, describe
 from deepinv.synthesis.image_optimizer import SyntheticBatch
 from deepinv.synthesis.inversion import Inversion
 
@@ -24,12 +23,11 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     with world.sync_errors():
         model = build_teacher(config, context)
         check_channels(model)
-        verifier = build_verifier(config.verifier, model, context)
-        student = build_disagreeing_student(config, model, context)
+        verifier = build_verifier(config, model, context)
+        guidance = build_guidance(config, model, context)
         real = read_eval_images(config.eval.data, model, context)
-        targets = read_targets(config.statistics.targets)
     check_checkpoint_size(config, model, context)
-    inversion = Inversion(model, task, config, context, targets, verifier=verifier, student=student)
+    inversion = Inversion(model, task, config, context, guidance, verifier)
 
     def store(span: range, batch: SyntheticBatch) -> None:
         with world.sync_errors():
@@ -39,12 +37,13 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
                     to_uint8(batch.images),
                     batch.labels,
                     span.start,
-                    model.classes,
+                    model.classes if model.kind.has_classes else None,
                 )
 
-    models = {"model": model, "verifier": verifier, "student": student}
-    inputs = {role: one.tensors() for role, one in models.items() if one} | target_tensors(targets)
+    models = {"model": model, "verifier": verifier}
+    inputs = {role: one.tensors() for role, one in models.items() if one} | guidance.inputs()
     with run.job(inversion.steps, inversion.batch_size, inputs).running() as job:
+        job.callbacks.on_message(describe(model))
         inversion.run(job, store)
     sets = {"synthetic": inversion.synthetic.compute(), "noise": inversion.noise.compute()}
     if real is not None:
@@ -60,7 +59,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         "controls": {name: one for name, one in sets.items() if name != "synthetic"},
     }
     gaps = {name: figures["gaps"] for name, figures in sets.items()}
-    return JobOutput(Report.of(job, config, results, _lines(task, sets), gaps), {})
+    return JobOutput(Report.of(job, config, model, results, _lines(task, sets), gaps), {})
 
 
 def _share_classes(synthetic: dict[str, Any], real: dict[str, Any]) -> None:
@@ -84,7 +83,7 @@ def _lines(task: InvertConfig, sets: dict[str, dict[str, Any]]) -> dict[str, str
         "verifier": beside_controls(
             "verifier_accuracy", "{:.1f}%", "none; name one with verifier="
         ),
-        "model": beside_controls("model_accuracy", "{:.1f}%"),
+        "model": beside_controls("model_accuracy", "{:.1f}%", "has no classes"),
         "diversity": beside_controls("diversity", "{:.3f}", "needs two images of a class"),
         "gap": beside_controls("gap", "{:.3f}"),
     }

@@ -42,7 +42,7 @@ class _Logits(nn.Module):
         self.model, self.chosen = model, list(chosen)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images)[:, self.chosen]
+        return self.model.kind.scores(self.model(images))[:, self.chosen]
 
 
 class _Kernels(dict[str, Tensor]):
@@ -73,6 +73,8 @@ def _models(config: Config, context: Context) -> dict[str, ImageModel]:
 
 
 def _chosen_logits(task: NtkConfig, model: ImageModel, images: int) -> list[int]:
+    if not model.kind.has_classes:
+        raise UserError(f"task=ntk needs logits, and the model's output is {model.kind.name}")
     given = task.classes or range(len(model.classes))
     logits = list(dict.fromkeys(class_index(one, model.classes) for one in given))
     values = images**2 * len(logits) ** {"trace": 0, "diagonal": 1, "full": 2}[task.kind]
@@ -137,7 +139,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     summary = summarise_kernels(kernels, task.kind)
     lines = {"images": f"{len(indices):,} of the {len(data.labels):,} in {folder}", **summary.lines}
     lines.setdefault("alignment", "none; name a student with student= or student.weights=")
-    report = Report.of(job, config, summary.results, lines)
+    report = Report.of(job, config, model, summary.results, lines)
     report.more_charts = summary.charts() if world.is_main else {}
     tensors = {"indices": torch.tensor(indices), "classes": torch.tensor(logits), **summary.tensors}
     files = [str(data.paths[i]) for i in indices] if isinstance(data, ImageFolder) else []

@@ -8,6 +8,7 @@ from deepinv.app.task_run import TaskRun
 from deepinv.core.context import Context
 from deepinv.data.images import fingerprint
 from deepinv.data.loading import read_eval_images, read_images
+from deepinv.errors import UserError
 from deepinv.evaluation.accuracy import score
 from deepinv.models.weights import save_weights
 from deepinv.reporting.output import JobOutput
@@ -20,10 +21,14 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     assert isinstance(task, PretrainConfig)
     with context.world.sync_errors():
         model = build_model(config.model.model_copy(update={"pretrained": False}), context)
+        if model.kind.name != "classification":
+            raise UserError(
+                f"task=pretrain trains classifiers, and the model's output is {model.kind.name}"
+            )
         data = read_images("data", task.data, "train", model, context)
         scored = read_eval_images(config.eval.data, model, context)
     evaluate = partial(score, model, scored, context, config.eval.batch_size)
     with run.job(task.steps, task.batch_size, {"data": fingerprint(data)}).running() as job:
         result = train_supervised(model, data, task, job, evaluate)
-    report = Report.of(job, config, result._asdict(), {"model": str(result)})
+    report = Report.of(job, config, model, result._asdict(), {"model": str(result)})
     return JobOutput(report, {"model.safetensors": partial(save_weights, model.network)})

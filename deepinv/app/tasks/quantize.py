@@ -3,7 +3,7 @@
 from deepinv.api.quantization import quantize
 from deepinv.app.config import Config
 from deepinv.app.limits import check_checkpoint_size
-from deepinv.app.model_builders import build_disagreeing_student, build_teacher
+from deepinv.app.model_builders import build_disagreeing_student, build_prior, build_teacher
 from deepinv.app.task_run import TaskRun
 from deepinv.core.context import Context
 from deepinv.reporting.output import JobOutput
@@ -13,5 +13,6 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     with context.world.sync_errors():
         model = build_teacher(config, context)
         student = build_disagreeing_student(config, model, context)
+        prior = build_prior(config, model, context)
     check_checkpoint_size(config, model, context)
-    return quantize(model, disagreeing_student=student, **run.keywords()).output
+    return quantize(model, prior=prior, disagreeing_student=student, **run.keywords()).output

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from deepinv.callbacks.base import Job, StepMetrics
@@ -13,6 +14,7 @@ from deepinv.compression.image_providers import ImageProvider, views_of
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.core.batchnorm_folding import with_folded_batchnorm
 from deepinv.core.context import Context
+from deepinv.core.outputs import all_values
 from deepinv.core.rng import RngKey
 from deepinv.core.state import PerRank, State, rank_metrics
 from deepinv.data.noise import example_images
@@ -118,8 +120,22 @@ class Distiller:
             features = FeatureLoss(self.teacher.network, student.network, channels)
         teacher = fastest_copy(self.teacher, student.input_size, self.context.precision)
         teacher = with_folded_batchnorm(teacher, example_images(student, self.context))
-        options = jvp.kind, jvp.weight, jvp.every, features, task.feature_weight
-        return DistillationLoss(teacher, task.temperature, *options)
+        options = (
+            jvp.kind,
+            jvp.weight * self._jvp_scale(teacher),
+            jvp.every,
+            features,
+            task.feature_weight,
+        )
+        return DistillationLoss(teacher, teacher.kind, task.temperature, *options)
+
+    @torch.no_grad()
+    def _jvp_scale(self, teacher: ImageModel) -> float:
+        """The factor that gives any output the squared length of ten typical logits."""
+        if teacher.kind.name == "classification":
+            return 1.0
+        example = example_images(teacher, self.context)
+        return 100 * len(example) / max(float(all_values(teacher(example)).square().sum()), 1e-12)
 
     def _batch(
         self, provider: ImageProvider, student: ImageModel, step: int, with_tangent: bool
@@ -139,4 +155,4 @@ class Distiller:
             return images, None
         # Unit variance after normalisation, so that one weight suits any input scale.
         noise = rng.at("tangent").normal(shard, student.input_size)
-        return images, context.precision.place(noise) * student.std
+        return images, context.precision.place(noise) * student.spread

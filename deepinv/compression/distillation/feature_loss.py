@@ -29,15 +29,15 @@ class FeatureLoss:
     @contextmanager
     def record(self, errors: list[Tensor]) -> Iterator[None]:
         """Run both networks once in this block, to get each image's error in ``errors``."""
-        theirs: dict[str, Tensor] = {}
-        ours: dict[str, Tensor] = {}
+        teacher: dict[str, Tensor] = {}
+        student: dict[str, Tensor] = {}
         with (
-            watching(self._layers[0], lambda name, x, _: theirs.update({name: x})),
-            watching(self._layers[1], lambda name, x, _: ours.update({name: x})),
+            watching(self._layers[0], lambda name, x, _: teacher.update({name: x})),
+            watching(self._layers[1], lambda name, x, _: student.update({name: x})),
         ):
             yield
         for name, channels in self._channels.items():
-            x, target = upcast(ours[name]), upcast(theirs[name])
+            x, target = upcast(student[name]), upcast(teacher[name])
             if x.shape != target.shape:
                 axis = -1 if isinstance(self._layers[0][name], nn.Linear) else 1
                 target = target.index_select(axis, to_device(channels, x.device))

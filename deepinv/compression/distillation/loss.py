@@ -6,11 +6,10 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from deepinv.compression.distillation.feature_loss import FeatureLoss
-from deepinv.core.channels import upcast
 from deepinv.derivatives.penalty import jvp_penalty
+from deepinv.models.output_kinds import OutputKind
 
 
 @dataclass(frozen=True)
@@ -18,6 +17,7 @@ class DistillationLoss:
     """Distillation (Hinton et al. 2015), with the jvp penalty on every ``jvp_every``-th step."""
 
     teacher: nn.Module
+    kind: OutputKind
     temperature: float
     jvp_kind: Literal["norm", "match", "none"]
     jvp_weight: float
@@ -35,21 +35,21 @@ class DistillationLoss:
         terms = {}
         if tangent is not None:
             guide = self.teacher if self.jvp_kind == "match" else None
-            logits, penalty = jvp_penalty(
+            outputs, penalty = jvp_penalty(
                 student, images, tangent, teacher=guide, return_output=True
             )
             terms["jvp"] = self.jvp_weight * penalty
         errors: list[Tensor] = []
         with self.features.record(errors) if self.features else nullcontext():
             if tangent is None or self.features:  # the features of a jvp's pass are dual tensors
-                logits = student(images)
+                outputs = student(images)
             with torch.no_grad():
                 targets = self.teacher(images)
         if errors:
             terms["features"] = self.feature_weight * torch.stack(errors).sum() * share
-        ours, theirs = ((upcast(x) / self.temperature).log_softmax(1) for x in (logits, targets))
-        gap = F.kl_div(ours, theirs, log_target=True, reduction="sum")
-        terms["distillation"] = gap * self.temperature**2 * share
+        terms["distillation"] = (
+            self.kind.distillation_loss(outputs, targets, self.temperature).sum() * share
+        )
         loss = (
             terms["distillation"] + terms.get("features", 0) + self.jvp_every * terms.get("jvp", 0)
         )

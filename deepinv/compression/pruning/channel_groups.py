@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.compression.pruning.layers import TracedLayer
+from deepinv.core.outputs import all_values, tensors_of
 from deepinv.models.channel_plan import Plan, apply_plan
 
 
@@ -68,11 +69,9 @@ def _holds(model: Any, group: ChannelGroup, images: Tensor) -> bool:
     apply_plan(smaller.network, plan)
     for name in group.readers:
         silenced.network.get_submodule(name).weight[:, plan[name]["in"]] = 0
-    ours, theirs = smaller(images), silenced(images)
-    change = (theirs - model(images)).norm()
-    return (
-        ours.shape == theirs.shape and (ours - theirs).norm() <= 0.02 * change + 1e-5 * ours.norm()
-    )
+    cut, masked = all_values(smaller(images)), all_values(silenced(images))
+    change = (masked - all_values(model(images))).norm()
+    return cut.shape == masked.shape and (cut - masked).norm() <= 0.02 * change + 1e-5 * cut.norm()
 
 
 def find_channel_groups(
@@ -84,7 +83,10 @@ def find_channel_groups(
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
         graph = torch_pruning.DependencyGraph().build_dependency(
-            model.requires_grad_(), images, lambda f, x: f(x), verbose=False
+            model.requires_grad_(),
+            images,
+            lambda f, x: [one for one in tensors_of(f(x)) if one.requires_grad],
+            verbose=False,
         )
     names = {layer: name for name, layer in model.network.named_modules()}
     groups: list[ChannelGroup] = []

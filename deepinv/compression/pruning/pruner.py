@@ -79,19 +79,21 @@ class Pruner:
     @torch.no_grad()
     def _refit(self, student: Any, name: str, plan: Plan, views: Views) -> None:
         """Fit the layer, on what now reaches it, to what the teacher's gives."""
-        ours, theirs = student.network.get_submodule(name), self._layers[name].module
-        shape, fit = weighted.geometry(ours), weighted.regression(ours)
-        outputs = torch.tensor(kept(plan, name, "out", len(theirs.weight)), device=fit.gram.device)
+        pruned, original = student.network.get_submodule(name), self._layers[name].module
+        shape, fit = weighted.geometry(pruned), weighted.regression(pruned)
+        outputs = torch.tensor(
+            kept(plan, name, "out", len(original.weight)), device=fit.gram.device
+        )
         for images in views(self._views_for(name)):
-            x, output = _at_layer(student, ours, images)
-            target = _at_layer(self._teacher, theirs, images)[1]
+            x, output = _at_layer(student, pruned, images)
+            target = _at_layer(self._teacher, original, images)[1]
             target = target.index_select(1 if shape.kernel else -1, outputs)
-            fit.add(weighted.patches(ours, x), shape.rows(target - output))
+            fit.add(weighted.patches(pruned, x), shape.rows(target - output))
         fit.finish(views.group, DAMPING)
         solution = fit.solution().flatten(0, 1)
-        ours.weight.copy_(solution[:, : ours.weight[0].numel()].reshape(ours.weight.shape))
-        if ours.bias is not None:
-            ours.bias.copy_(solution[:, -1])
+        pruned.weight.copy_(solution[:, : pruned.weight[0].numel()].reshape(pruned.weight.shape))
+        if pruned.bias is not None:
+            pruned.bias.copy_(solution[:, -1])
 
     def features(self, plan: Plan) -> dict[str, list[int]]:
         """The layers whose inputs a student should match, with the channels that it has of each.

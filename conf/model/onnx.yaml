@@ -1,0 +1,2 @@
+source: onnx
+pretrained: true

@@ -1,0 +1,2 @@
+source: custom
+pretrained: true

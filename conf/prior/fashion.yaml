@@ -1,0 +1,3 @@
+source: fashion
+name: teacher
+pretrained: true

@@ -1,0 +1,2 @@
+source: huggingface
+pretrained: true

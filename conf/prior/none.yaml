@@ -1,0 +1,2 @@
+source: none
+pretrained: true

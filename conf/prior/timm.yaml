@@ -1,0 +1,2 @@
+source: timm
+pretrained: true

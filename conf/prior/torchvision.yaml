@@ -1,0 +1,2 @@
+source: torchvision
+pretrained: true

@@ -1,0 +1,14 @@
+defaults:
+  - override /synthesis@_global_.synthesis: calibration
+
+name: calibrate
+layout: nchw # of calibration.npy: nchw or nhwc
+
+# The images, as in task=invert.
+images: 128
+classes: null
+steps: 150
+batch_size: 32
+micro_batch: null
+shift: 0.1
+flip: true

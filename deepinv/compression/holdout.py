@@ -1,0 +1,90 @@
+"""Synthetic images that no fit, range or choice of a compression has seen."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from deepinv.callbacks.base import Job
+from deepinv.defaults import job_defaults
+from deepinv.errors import setting
+from deepinv.models.image_model import ImageModel
+from deepinv.options import (
+    DistillOptions,
+    InversionOptions,
+    JobOptions,
+    PyramidRecipe,
+    QuantizeOptions,
+    Recipe,
+    StatisticsOptions,
+)
+from deepinv.synthesis.guidance import Guidance
+from deepinv.synthesis.inversion import Inversion
+
+# Images vouch if their gap is at most this share of white noise's, or without statistics to judge
+# by, if the model sees this percentage of them as their class.
+_WIDEST_GAP, _FEWEST_RECOGNISED = 0.5, 75.0
+
+
+class Holdout(NamedTuple):
+    """The images as bytes, if there are any, and why they cannot vouch for a result, if so."""
+
+    pixels: Tensor | None
+    doubt: str | None
+
+
+def doubt_of(inversion: Inversion, basis: str | None) -> str | None:
+    """Why the images of a finished ``inversion`` cannot stand in for real ones, if so."""
+    made, noise = inversion.synthetic.compute(), inversion.noise.compute()
+    if basis != "classes" and made["gap"] > _WIDEST_GAP * noise["gap"]:
+        return (
+            f"the images did not reach the statistics "
+            f"(gap {made['gap']:.2f}, noise {noise['gap']:.2f})"
+        )
+    if basis == "classes" and made["model_accuracy"] < _FEWEST_RECOGNISED:
+        return f"the model sees only {made['model_accuracy']:.0f}% of the images as their class"
+    return None
+
+
+def _steps(task: DistillOptions | QuantizeOptions, options: JobOptions, usual: int) -> int:
+    """Those of the job's own images; in a distillation, fewer than ``usual`` only if it is tiny."""
+    if isinstance(task, QuantizeOptions):
+        return task.steps
+    return min(
+        usual,
+        task.steps * (options.synthesis.steps if isinstance(options.synthesis, Recipe) else 10),
+    )
+
+
+def make_holdout(
+    model: ImageModel,
+    task: DistillOptions | QuantizeOptions,
+    options: JobOptions,
+    guidance: Guidance,
+    job: Job,
+) -> Holdout:
+    """With the calibration recipe and a seed of their own, whatever the job's images were."""
+    count, basis = options.eval.holdout, guidance.basis(model)
+    if not count:
+        return Holdout(None, f"{setting('eval_holdout')}=0")
+    if basis is None:
+        return Holdout(None, "the model has neither statistics nor classes to make images from")
+    usual = job_defaults("quantize")
+    own = {key: usual["task"][key] for key in InversionOptions.model_fields}
+    own |= {"images": count, "steps": _steps(task, options, own["steps"])}
+    own |= {"micro_batch": task.micro_batch, "flip": task.flip}
+    recipe: dict[str, object] = {
+        "synthesis": PyramidRecipe(**usual["synthesis"]),
+        "statistics": StatisticsOptions(**usual["statistics"]),
+    }
+    context = replace(job.context, rng=job.context.rng.at("holdout"))
+    job.callbacks.on_message(f"synthesising {count} held-back images in {own['steps']} steps")
+    inversion = Inversion(
+        model,
+        InversionOptions(**own),
+        options.model_copy(update=recipe | {"compile": False}),
+        context,
+        replace(guidance, student=None),
+    )
+    pixels = inversion.run_aside(job, f"holdout-{count}")
+    return Holdout(pixels, doubt_of(inversion, basis))

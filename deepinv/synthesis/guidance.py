@@ -1,0 +1,113 @@
+"""What steers synthesis beside the model's classes: statistics, a prior, a student, own terms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from deepinv.core.outputs import Output
+from deepinv.core.rng import RngKey
+from deepinv.data.noise import pink_noise
+from deepinv.models.image_model import ImageModel
+from deepinv.options import JobOptions
+from deepinv.statistics.layers import has_statistics
+from deepinv.statistics.targets import Targets, check_targets, read_targets, target_tensors
+from deepinv.synthesis.loss_terms import Term
+from deepinv.synthesis.teacher import AnySize
+from deepinv.torch_internals import child_table, replace_tables
+
+
+class PixelStatistics(nn.Module):
+    """The prior of a model that has no statistics: the contrast of brightness and of colour.
+
+    Its layers hold the moments of 1/f noise, for the pixels and for their steps at coarser scales.
+    """
+
+    def __init__(self, size: tuple[int, int, int]) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList()
+        for x in self._features(pink_noise(size, RngKey(0), slice(0, 32))):
+            self.levels.append(layer := nn.BatchNorm2d(x.shape[1], affine=False))
+            layer.running_var, layer.running_mean = torch.var_mean(x, (0, 2, 3))
+
+    def _features(self, images: Tensor) -> list[Tensor]:
+        brightness = images.mean(1, keepdim=True)
+        x = torch.cat((brightness, images - brightness), 1) if images.shape[1] > 1 else images
+        features = [F.avg_pool2d(x, 2, ceil_mode=True)]
+        for _ in range(2):
+            x = F.avg_pool2d(x, 2, ceil_mode=True)
+            features.append(torch.cat([x - x.roll(1, axis) for axis in (2, 3)], 1))
+        return features
+
+    def forward(self, images: Tensor) -> None:
+        for layer, x in zip(self.levels, self._features(images), strict=True):
+            layer(x)
+
+
+class GuidedModel(ImageModel):
+    """A model that shows its images to a ``prior`` too, whose statistics count with its own."""
+
+    def __init__(self, model: ImageModel, prior: nn.Module) -> None:
+        vars(self).update(vars(model))
+        replace_tables(self, modules={**child_table(model), "prior": prior})
+
+    def measured(self) -> nn.Module:
+        layers = nn.Module()
+        replace_tables(layers, modules={**child_table(self.network), "prior": self.prior})
+        return layers
+
+    def forward(self, images: Tensor) -> Output:
+        self.get_submodule("prior")(images)
+        return super().forward(images)
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """``targets`` replace running statistics, and the disagreement term needs the ``student``."""
+
+    targets: Targets = field(default_factory=dict)
+    prior: ImageModel | None = None
+    student: ImageModel | None = None
+    terms: Mapping[str, tuple[float, Term]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls,
+        model: ImageModel,
+        options: JobOptions,
+        prior: ImageModel | None = None,
+        student: ImageModel | None = None,
+    ) -> "Guidance":
+        targets = read_targets(options.statistics.targets)
+        check_targets(model.network, targets)
+        return cls(targets, prior, student)
+
+    def basis(self, model: ImageModel) -> str | None:
+        """What chiefly shapes the images: ``statistics``, ``prior`` or ``classes``."""
+        if self.targets or has_statistics(model.network):
+            return "statistics"
+        if self.prior is not None:
+            return "prior"
+        return "classes" if model.kind.has_classes or self.terms else None
+
+    def source(self, model: ImageModel) -> str:
+        """The same in words, for the summary. With no basis, the images are 1/f noise."""
+        own = "the model's classes" if model.kind.has_classes else None
+        own = "the model's statistics" if self.basis(model) == "statistics" else own
+        borrowed = None if self.prior is None else f"the statistics of the prior {self.prior.name}"
+        return " and ".join(filter(None, (own, borrowed))) or "1/f noise"
+
+    def guided(self, model: ImageModel) -> ImageModel:
+        """``model``, with the prior that it needs in order to have statistics to match."""
+        if self.prior is not None:
+            return GuidedModel(model, AnySize(self.prior, self.prior.input_size[1:]))
+        if self.basis(model) == "statistics":
+            return model
+        return GuidedModel(model, PixelStatistics(model.input_size).to(model.mean).eval())
+
+    def inputs(self) -> dict[str, list[Tensor]]:
+        """By argument, what must not change before a job resumes."""
+        models = {"prior": self.prior, "student": self.student}
+        return target_tensors(self.targets) | {k: v.tensors() for k, v in models.items() if v}
