@@ -5,7 +5,14 @@ from unittest import mock
 from deepinv.app.callbacks import checkpoint_manager as keeper
 from tests.jobs import metrics, summary, train
 
-TIMES = ("seconds", "latency_ms", "teacher_latency_ms", "float_latency_ms", "world_size")
+TIMES = (
+    "seconds",
+    "latency_ms",
+    "teacher_latency_ms",
+    "float_latency_ms",
+    "world_size",
+    "warnings",
+)
 
 
 class Killed(BaseException):

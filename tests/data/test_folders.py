@@ -116,6 +116,13 @@ def test_every_kind_of_file_gives_the_same_pixels(tmp_path):
         close(pixels, torch.tensor(grey).expand(7, channels, 4, 6), 0)
 
 
+def test_a_photograph_is_stretched_for_a_model_that_has_no_crop(tmp_path):
+    image = Image.new("L", (400, 200))
+    image.paste(255, (0, 0, 100, 200))
+    save(tmp_path / "tench" / "a.png", image)
+    assert read(tmp_path, (1, 20, 20), crop=None)[0].float().mean() == pytest.approx(255 / 4, abs=2)
+
+
 def test_a_photograph_is_scaled_and_cropped_at_the_centre(tmp_path):
     image = Image.new("L", (400, 200))
     image.paste(255, (135, 35, 265, 165))

@@ -46,14 +46,14 @@ def test_the_papers_recipes_on_any_world_size(ranks, tmp_path, name):
 def test_controls_repeat_the_job_and_leave_it_as_it_was(ranks, tmp_path, idx_folder):
     common = [*SMALL, "precision=fp64", f"eval.data={idx_folder}"]
     ranks.run(train, tmp_path / "all", *common, "controls=true")
-    singles = {"synthetic": [], "noise": ["task.control=noise"]}
+    singles = {"synthetic": [], "noise": ["task.control=noise"], "pink": ["task.control=pink"]}
     singles["real"] = ["task.control=real", f"task.data={idx_folder}"]
     for name, overrides in singles.items():
         train(tmp_path / name, *common, *overrides)
         saved = tmp_path / "all" / ("" if name == "synthetic" else f"controls/{name}")
         close(*(load_file(run / "student.safetensors") for run in (saved, tmp_path / name)), 1e-6)
         expected = {"accuracy": summary(tmp_path / name)["accuracy"], "eval_images": 40}
-        assert summary(tmp_path / "all")["controls"][name] == expected
+        assert summary(tmp_path / "all")["controls"][name].items() >= expected.items()
     assert len(metrics(tmp_path / "all")) == 4
 
 
@@ -62,7 +62,7 @@ def test_controls_with_no_real_images(tmp_path, capsys):
     teacher += ["model.input_size=[1,28,28]", "model.mean=[0]", "model.std=[1]"]
     train(tmp_path, *SMALL, *teacher, "controls=true")
     assert "cannot be scored" in capsys.readouterr().err
-    assert [path.name for path in (tmp_path / "controls").iterdir()] == ["noise"]
+    assert {path.name for path in (tmp_path / "controls").iterdir()} == {"noise", "pink"}
 
 
 def teacher():

@@ -1,26 +1,57 @@
-"""The Python examples in the manual run."""
+"""The examples in the manual run, its commands compose, and its links lead somewhere."""
 
 import re
+import shlex
 
 import pytest
 import torch
 
-from tests.jobs import ROOT
+from tests.jobs import ROOT, composed
 
-EXAMPLES = {
-    f"{page.name}-{index}": code
-    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
-    for index, code in enumerate(
-        re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    )
+PAGES = {
+    page: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 }
+EXAMPLES = {
+    page.name: blocks
+    for page, text in PAGES.items()
+    if (blocks := re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+}
+COMMANDS = [
+    shlex.split(line, comments=True)
+    for text in PAGES.values()
+    for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    for line in re.findall(r"train\.py(.*)", block.replace("\\\n", " "))
+]
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_holds_or_ends_with_gradients_or_images(name):
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NNCF_CI", "1")  # no telemetry
     scope = {}
-    exec(EXAMPLES[name], scope)
-    if "\nassert " not in EXAMPLES[name]:
-        result = scope["images"] if "labels" in scope else next(scope["model"].parameters()).grad
-        assert torch.isfinite(result).all()
-        assert result.std() > 0
+    for code in EXAMPLES[page]:
+        for package in set(re.findall(r"^import (nncf|timm)", code, re.MULTILINE)):
+            pytest.importorskip(package)
+        exec(code, scope)
+        if "result = deepinv." in code:
+            assert scope["result"].summary["verdict"] in ("pass", "fail")
+        elif ".backward()" in code and "\nassert " not in code:
+            gradient = next(scope["model"].parameters()).grad
+            assert torch.isfinite(gradient).all() and gradient.std() > 0
+
+
+@pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
+def test_a_command_meets_the_schema(words):
+    assert composed(*[word for word in words if "=" in word and not word.endswith("=...")]).task
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (page.parent / file).resolve() if file else page
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", PAGES[target], re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in titles
+            ]

@@ -65,7 +65,7 @@ def test_an_unreadable_image_is_named_before_any_work(photos, refused, ranks, tm
 
 
 def test_folders_that_cannot_score(photos, refused, tmp_path):
-    refused("have no labels", f"eval.data={photos}/BAG")
+    refused("have no labels", "task=pretrain", f"task.data={photos}/BAG")
     (tmp_path / "empty").mkdir()
     refused("neither image files nor IDX", f"eval.data={tmp_path}/empty")
 

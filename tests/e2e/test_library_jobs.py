@@ -29,6 +29,7 @@ COMMANDS = {
 
 
 def call(name, model, **more):
+    more = {"eval_holdout": 0, **more}
     if name == "quantize":
         return deepinv.quantize(model, **{**FED, "images": 7, "steps": 3, **more})
     if name == "prune":
@@ -114,8 +115,8 @@ def test_given_images_replace_synthesis_and_a_result_can_be_compressed_again():
     with mock.patch(
         "deepinv.synthesis.runner.SynthesisRunner.next_batch", side_effect=AssertionError
     ):
-        pruned = deepinv.prune(tiny.teacher(), **FED, steps=3, images=images)
-        quantized = deepinv.quantize(pruned.model, images=images)
+        pruned = deepinv.prune(tiny.teacher(), **FED, steps=3, images=images, eval_holdout=0)
+        quantized = deepinv.quantize(pruned.model, images=images, eval_holdout=0)
     assert quantized.summary["parameters"] == pruned.summary["parameters"]
     close(quantized.model(images), pruned.model(images), 0.05)
 

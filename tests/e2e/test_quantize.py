@@ -25,7 +25,7 @@ def test_the_file_is_packed_and_scores_what_the_summary_says(four_bits):
     onnx.checker.check_model(model, full_check=True)
     weights = [one for one in model.graph.initializer if len(one.dims) > 1 and one.dims[0] > 1]
     kinds = sorted(onnx.TensorProto.DataType.Name(one.data_type) for one in weights)
-    assert kinds == ["UINT4"] * 4 + ["UINT8"] * 2
+    assert kinds == ["INT4"] * 4 + ["INT8"] * 2
     assert (
         (four_bits / "model.onnx").stat().st_size == figures["bytes"] < 0.75 * figures["parameters"]
     )
@@ -44,8 +44,8 @@ def test_three_ranks_with_controls(ranks, four_bits, tmp_path):
     assert figures["accuracy"] == pytest.approx(summary(four_bits)["accuracy"], abs=1.5)
     assert figures["eval_images"] == 1000
     scored = {name: one["eval_images"] for name, one in figures["controls"].items()}
-    assert scored == {"synthetic": 980, "noise": 980, "real": 980}
-    assert len({path.read_bytes() for path in tmp_path.rglob("model.onnx")}) == 3
+    assert scored == {"synthetic": 980, "noise": 980, "pink": 980, "real": 980}
+    assert len({path.read_bytes() for path in tmp_path.rglob("model.onnx")}) == 4
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,8 @@ document.body.textContent = JSON.stringify({
   charts: page.querySelectorAll('.chart').length,
   layers: [...page.querySelectorAll('#gaps td:first-child')].map(one => one.textContent),
   results: page.querySelector('#results').innerText,
+  order: [...page.querySelectorAll('h1, #verdict strong, #comparison th[scope=col], h2')]
+    .map(one => one.textContent),
   overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
 })"></iframe>"""
 
@@ -62,8 +64,12 @@ def test_the_report_of_each_task(tmp_path, idx_folder, task):
     assert (page["title"], page["scripts"], page["overflows"]) == (f"deepinv: {task}", 0, False)
     assert all(image == ["data:", True] for image in page["images"])
     assert all(any(name in caption for caption in page["captions"]) for name in NAMES[1:3])
-    expected = {"pretrain": (1, 0), "ntk": (3, 0)}.get(task, (2, 5))
+    expected = {"pretrain": (1, 0), "ntk": (3, 0), "quantize": (3, 5)}.get(task, (2, 5))
     assert (page["charts"], len(page["layers"])) == expected
+    if task == "quantize":
+        opening = ["teacher", f"Verdict: {summary(run)['verdict']}", "Results", "before", "after"]
+        assert page["order"][:7] == [*opening, "Error per layer", "What stayed in float"]
+        assert page["order"][-2:] == ["Curves", "Settings"]
     forms = {"gap": "{:.3f}", "accuracy": "{:.2f}%", "effective_rank": "rank {:.1f}"}
     key = next(key for key in forms if key in summary(run))
     assert forms[key].format(summary(run)[key]) in page["results"]

@@ -12,8 +12,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from PIL import Image
 
-from scripts import own_loop, selfcheck
+from scripts import detection_ap, own_loop, selfcheck
 from tests.jobs import ROOT, SMALL, launch, summary, train, wandb_records
 from tests.reference import close
 
@@ -106,3 +107,20 @@ def test_the_slurm_script_requeues_once_the_job_has_saved(tmp_path, runs_out):
     assert "--rdzv-endpoint=node1:20005" in step
     assert step.endswith("-m deepinv output_dir=outputs/slurm-5 seed=1")
     assert later == (["saved", "requeue 5"] if runs_out else [])
+
+
+def halves(output):
+    return (
+        torch.tensor([[0.5, 0, 1, 1], [0, 0, 0.5, 1.0]]),
+        torch.tensor([0.9, 0.8]),
+        torch.zeros(2),
+    )
+
+
+def test_the_example_metric_is_the_average_precision(tmp_path, monkeypatch):
+    monkeypatch.setenv("DETECTIONS", f"{__name__}:halves")
+    for name in ("images", "labels"):
+        (tmp_path / name).mkdir()
+    Image.new("L", (9, 9)).save(tmp_path / "images" / "a.png")
+    (tmp_path / "labels" / "a.txt").write_text("0 0.25 0.5 0.5 1\n1 0.75 0.5 0.5 1\n")
+    assert detection_ap.ap50(torch.nn.Identity(), tmp_path) == pytest.approx((50 + 0) / 2)
