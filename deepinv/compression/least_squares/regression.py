@@ -7,6 +7,7 @@ from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group
 
 WIDEST = 10_000  # the Gram matrix of a wider patch would take over 0.8 GB
+_BLOCK = 512
 
 
 class Regression:
@@ -22,20 +23,26 @@ class Regression:
     def add(self, patches: Tensor, errors: Tensor | None = None) -> None:
         """``errors`` are the rows that the layer should give, less those that it gives."""
         self.rows += patches.shape[1]
-        self.gram += patches.mT @ patches
+        for start in range(0, patches.shape[-1], _BLOCK):  # by symmetry, half of the products
+            stop = start + _BLOCK
+            block = patches[..., start:stop].mT @ patches[..., start:]
+            self.gram[:, start:stop, start:] += block
+            self.gram[:, stop:, start:stop] = self.gram[:, start:stop, stop:].mT
         if errors is not None:
             self._cross += patches.mT @ errors
 
-    def finish(self, group: Group, damping: float) -> None:
+    def finish(self, group: Group, damping: float, scarce_damping: float = 0.0) -> None:
         """Merge the ranks, and hold each weight to its value by ``damping`` x the mean energy.
 
         The images may leave a channel quiet that real ones do not. So the mean is over all groups,
-        where a depthwise channel would be alone. A bias is hardly held.
+        where a depthwise channel would be alone. A bias is hardly held. ``scarce_damping`` is
+        added for each weight per row, as a fit on few rows follows their noise.
         """
         for total in (self.rows, self.gram, self._cross):
             all_reduce_sum(total, group)
         diagonal = self.gram.diagonal(dim1=1, dim2=2)
         weights = diagonal[:, :-1] if self.with_bias else diagonal
+        damping += scarce_damping * weights.shape[1] / max(float(self.rows), 1)
         weights += damping * weights.mean() + 1e-12
         diagonal *= 1 + 1e-4
 

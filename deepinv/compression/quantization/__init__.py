@@ -1,1 +1,1 @@
-"""Turn a classifier into a QDQ ONNX model with 8-bit or 4-bit weights."""
+"""Post-training quantization of a float ONNX graph, to QDQ form with 8-bit or 4-bit weights."""

@@ -1,67 +1,34 @@
 """Run a graph up to one node after another, without starting from the images each time."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
-import numpy as np
-import onnx
-import torch
-from onnx import helper
-from torch import Tensor
+from deepinv.compression.quantization.graph import Array, Graph, Probe, Values, reads
 
-from deepinv.compression.least_squares.views import Views
-from deepinv.models.onnx_export import OnnxModule, feed
 
-_KEPT_PER_IMAGE = 2**21  # bytes
-
-Values = dict[str, Any]
+def live_tensors(graph: Graph) -> list[list[str]]:
+    """Before each node and after the last, the tensors that are made and will still be read."""
+    live: set[str] = set(graph.outputs)
+    made, result = {graph.input, *graph.producers()}, []
+    for node in reversed(graph.nodes):
+        live = live.difference(node.output) | made.intersection(reads(node))
+        result.append(sorted(live))
+    return [*result[::-1], graph.outputs]
 
 
 class ActivationCache:
-    """Keeps, for each batch, the values that were alive before the last node that it reached.
+    """Keeps, for each batch, the tensors that are live where it stopped.
 
-    The nodes before that one must not change any more.
+    The nodes before that point must not change any more. ``batch`` gives the graph's input.
     """
 
-    def __init__(self, model: onnx.ModelProto, views: Views) -> None:
-        self._model, self.views = model, views
+    def __init__(self, graph: Graph, batch: Callable[[int], Values]) -> None:
+        self._graph, self._batch = graph, batch
+        self._live = live_tensors(graph)
         self._kept: dict[int, Values] = {}
 
-    def _part(self, given: Values, wanted: list[str]) -> OnnxModule:
-        model, needed, nodes = self._model, set(wanted), []
-        for node in reversed(model.graph.node):
-            if needed.intersection(node.output) - given.keys():
-                needed.update(node.input)
-                nodes.append(node)
-        inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(one.dtype), None)
-            for name, one in given.items()
-        ]
-        outputs = [helper.make_empty_tensor_value_info(name) for name in wanted]
-        constants = [one for one in model.graph.initializer if one.name in needed]
-        graph = helper.make_graph(nodes[::-1], "part", inputs, outputs, constants)
-        part = helper.make_model(
-            graph, opset_imports=model.opset_import, ir_version=model.ir_version
-        )
-        return OnnxModule(part.SerializeToString())
-
-    def through(self, output: str, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """The input and output of the node that gives ``output``, for this rank's batches."""
-        nodes = list(self._model.graph.node)
-        index = next(index for index, node in enumerate(nodes) if output in node.output)
-        earlier = {"images", *(name for node in nodes[:index] for name in node.output if name)}
-        alive = sorted(earlier.intersection(k for node in nodes[index:] for k in node.input))
-        parts: dict[tuple[str, ...], OnnxModule] = {}
-        for start in self.views.starts(count):
-            values = self._kept.get(start) or feed(self.views.at(start))
-            wanted = [name for name in (*alive, output) if name not in values]
-            if tuple(values) not in parts:
-                parts[tuple(values)] = self._part(values, wanted)
-            results = parts[tuple(values)].session.run(None, values)
-            values = values | dict(zip(wanted, results, strict=True))
-            sizes = [
-                values[k].nbytes if isinstance(values[k], np.ndarray) else np.inf for k in alive
-            ]
-            if sum(sizes) <= _KEPT_PER_IMAGE * self.views.batch_size:
-                self._kept[start] = {name: values[name] for name in alive}
-            yield torch.from_numpy(values[nodes[index].input[0]]), torch.from_numpy(values[output])
+    def advance(self, position: int, name: str, starts: Iterable[int]) -> Iterator[Array]:
+        """Run each batch up to the node at ``position``, and give its live tensor ``name``."""
+        probe = Probe(self._graph, [name, *self._live[position]])
+        for start in starts:
+            self._kept[start] = probe(self._kept.pop(start, None) or self._batch(start))
+            yield self._kept[start][name]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_BLOCK = 128
+_BLOCK = 64
 
 
 class QParams(NamedTuple):
@@ -23,18 +23,23 @@ class QParams(NamedTuple):
 def choose_qparams(weights: Tensor, energy: Tensor, bits: int, finest: Tensor) -> QParams:
     """For each row, the range that has the least squared error, weighted by its inputs' energy.
 
-    8-bit grids are symmetric, as integer kernels need. No step is below ``finest``.
+    Grids of over 4 bits are symmetric, as integer kernels need. No step is below ``finest``.
     """
+    weights, energy, dtype = weights.float(), energy.float(), weights.dtype
     low, high = weights.amin(-1, True).clamp(max=0), weights.amax(-1, True).clamp(min=0)
-    step = torch.maximum(-low, high) / 127 if bits == 8 else (high - low) / (2**bits - 1)
-    middle = (-low / step.clamp(min=1e-30)).round() if bits < 8 else torch.full_like(low, 128)
+    if bits > 4:
+        middle = torch.full_like(low, 2 ** (bits - 1))
+        step, shrinks = torch.maximum(-low, high) / (middle - 1), torch.linspace(1, 0.8, 6)
+    else:
+        step, shrinks = (high - low) / (2**bits - 1), torch.linspace(1, 0.4, 21)
+        middle = (-low / step.clamp(min=1e-30)).round()
     best, least = step, torch.full_like(step, torch.inf)
-    for shrink in torch.linspace(1, 0.4 if bits < 8 else 0.9, 21).tolist():
-        scale = torch.maximum(step * shrink, finest).float().to(step)
+    for shrink in shrinks.tolist():
+        scale = torch.maximum(step * shrink, finest.float())
         misses = (QParams(scale, middle, bits).nearest(weights) - weights).square()
         error = (misses * energy).sum(-1, keepdim=True)
         best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
-    return QParams(best, middle, bits)
+    return QParams(best.to(dtype), middle.to(dtype), bits)
 
 
 def round_weights(matrix: Tensor, gram: Tensor, grid: QParams, count: int) -> Tensor:
@@ -47,20 +52,16 @@ def round_weights(matrix: Tensor, gram: Tensor, grid: QParams, count: int) -> Te
     energy = gram.diagonal(dim1=1, dim2=2).sum(0)
     order = torch.arange(width, device=matrix.device)
     order[:count] = energy[:count].argsort(descending=True, stable=True)
-    # The upper Cholesky factor of the inverse, from one factorisation in reverse order.
-    lower = torch.linalg.cholesky(gram[:, order.flip(0)][:, :, order.flip(0)])
-    identity = torch.eye(width, dtype=gram.dtype, device=gram.device)
-    factor = torch.linalg.solve_triangular(lower, identity, upper=False).flip(1, 2)
-    matrix = matrix[..., order]
-    for start in range(0, count, _BLOCK):
-        stop = min(start + _BLOCK, count)
-        block, errors = matrix[..., start:stop].clone(), []
-        for i in range(stop - start):
-            column, row = block[..., i : i + 1], factor[:, None, start + i, start + i : stop]
-            rounded = grid.nearest(column)
-            errors.append((column - rounded) / row[..., :1])
-            block[..., i:] -= errors[-1] * row
-            column.copy_(rounded)
-        matrix[..., start:stop] = block
-        matrix[..., stop:] -= torch.cat(errors, -1) @ factor[:, start:stop, stop:]
-    return matrix[..., order.argsort()]
+    # gram = factor @ diagonal @ factor.mT for a unit upper factor, by Cholesky in reverse order.
+    factor = torch.linalg.cholesky(gram[:, order.flip(0)[:, None], order.flip(0)])
+    factor = factor.div_(factor.diagonal(dim1=1, dim2=2)[:, None].clone()).flip(1, 2)
+    columns = matrix[..., order].mT.contiguous()
+    errors, grid = columns.clone(), QParams(grid.scale.mT, grid.zero.mT, grid.bits)
+    for start in range(0, width, _BLOCK):
+        stop = min(start + _BLOCK, width)
+        columns[:, start:stop] += factor[:, :start, start:stop].mT @ errors[:, :start]
+        for i in range(start, stop):
+            column = columns[:, i : i + 1] + factor[:, None, start:i, i] @ errors[:, start:i]
+            columns[:, i : i + 1] = grid.nearest(column) if i < count else column
+            errors[:, i] -= columns[:, i]
+    return columns.mT[..., order.argsort()]

@@ -1,62 +1,127 @@
-"""Post-training quantization of a model, on the images of any provider."""
+"""Post-training quantization (PTQ) of a float ONNX graph with one input."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
+import onnx
 
-from deepinv.compression.image_providers import ImageProvider, views_of
-from deepinv.compression.quantization import qdq
-from deepinv.core.context import Context
-from deepinv.core.rng import RngKey
-from deepinv.data.noise import example_images
-from deepinv.errors import error_context
-from deepinv.evaluation.cost import latencies
-from deepinv.models.image_model import ImageModel
-from deepinv.models.onnx_export import OnnxModule, export_graph
-from deepinv.options import QuantizeOptions
-from deepinv.synthesis.augment import RandomDistortion
-from deepinv.synthesis.schedule import StepInfo
+from deepinv.compression.quantization import inspection
+from deepinv.compression.quantization.calibration import Calibration, Sample
+from deepinv.compression.quantization.graph import Graph
+from deepinv.compression.quantization.layers import find_layers, normalize_layers
+from deepinv.compression.quantization.placement import Placement
+from deepinv.compression.quantization.planning import Planner
+from deepinv.compression.quantization.qdq import quantize_activations, quantize_weights
+from deepinv.compression.quantization.sensitivity import Measure
+from deepinv.compression.quantization.targets import TARGETS
+from deepinv.compression.quantization.weights import fit_weights
+from deepinv.distributed.collectives import broadcast_object
+from deepinv.distributed.launch import World
+from deepinv.errors import UserError, error_context, setting
+from deepinv.models.onnx_export import simplify
 
-_RANGE_IMAGES = 256
+_SMALL_LAYER = 0.01  # of all weights
+_QUANTIZED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv"}
+
+
+class Quantized(NamedTuple):
+    """A serialised QDQ model, and what was done to make it.
+
+    ``layer_bits`` is the width in which each weight is stored, and ``float_operators`` the type of
+    each node that computes in float. ``float_tensors`` were too sensitive to quantize.
+    ``layer_errors`` is the relative error of each layer's output. ``convolutions`` counts those
+    with quantized inputs and weights, and all.
+    """
+
+    file: bytes
+    layer_bits: dict[str, int]
+    float_operators: dict[str, str]
+    float_tensors: list[str]
+    layer_errors: dict[str, float]
+    convolutions: tuple[int, int]
+
+
+def _prepared(model: onnx.ModelProto) -> Graph:
+    if any(node.op_type in _QUANTIZED for node in model.graph.node):
+        raise UserError("the graph is already quantized")
+    graph = Graph.of(simplify(model))
+    inputs = graph.shell.graph.input
+    if len(inputs) != 1:
+        raise UserError(f"the graph has {len(inputs)} inputs, not one")
+    kind = inputs[0].type.tensor_type
+    if kind.elem_type != onnx.TensorProto.FLOAT or not kind.shape.dim:
+        raise UserError(f"the graph's input, {graph.input}, is not a batch of float32 tensors")
+    normalize_layers(graph)
+    layers = find_layers(graph)
+    if not layers:
+        raise UserError("the graph has no convolution or linear layer with float32 weights")
+    for layer in layers:
+        if not np.isfinite(layer.matrix().numpy()).all():
+            raise UserError(f"the weights of {layer.name} are not finite")
+    return graph
 
 
 class Quantizer:
-    """Exports ``model`` at once, so that one which ONNX cannot hold is refused before the work."""
+    """Refuses at once a graph that cannot be quantized, so that no images are made for it."""
 
-    def __init__(self, model: ImageModel, task: QuantizeOptions, context: Context) -> None:
-        self._model, self._task, self._context = model, task, context
-        with error_context("the model cannot be exported to ONNX"):
-            self.graph = export_graph(model, example_images(model, context))
+    def __init__(self, graph: onnx.ModelProto, *, weight_bits: int, target: str) -> None:
+        if target not in TARGETS:
+            raise UserError(f"{setting('target')} must be {' or '.join(TARGETS)}, not {target}")
+        self._target, self._weight_bits = TARGETS[target], weight_bits
+        if weight_bits not in self._target.weight_bits:
+            allowed = " or ".join(map(str, self._target.weight_bits))
+            raise UserError(f"{setting('weight_bits')} must be {allowed} for the {target} target")
+        self._graph = _prepared(graph)
 
-    def _view(self, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
-        """Other crops of the same images give the deep layers' fits more to go on."""
-        distortion = RandomDistortion(
-            0.0, self._task.flip, zoom=0.3, rotation=0, colour=0.2, noise=0
-        )
-        return distortion(
-            images, rng, shard, StepInfo(0, 100, range(100), self._model.input_size[1:])
-        )
+    def _bits(self, placement: Placement) -> dict[str, int]:
+        """The bits of each grid. A small layer that runs in float keeps its weights in float.
 
-    def fit(self, provider: ImageProvider) -> tuple[OnnxModule, dict[str, Any]]:
-        """The quantized model in ONNX Runtime, and its figures. Every rank must call this."""
-        context, rng = self._context, self._context.rng.at("ranges")
-        views = views_of(provider, self._view, self._model, context)
-        images = (provider.sample(rng, slice(i, i + 8)) for i in range(0, _RANGE_IMAGES, 8))
-        result = qdq.quantize(self.graph, self._task.weight_bits, views, images, context.world)
-        quantized, sample = OnnxModule(result.file), provider.sample(rng, slice(0, 16))
-        with context.world.sync_errors(), torch.no_grad():
-            error = qdq.check(result, sample, self._model(sample))
-        original = self.graph.SerializeToString()
-        latency, float_latency = latencies([quantized, OnnxModule(original)], sample[:1])
-        return quantized, {
-            "weight_bits": self._task.weight_bits,
-            "activation_bits": self._task.activation_bits,
-            "layer_bits": result.bits,
-            "float_operators": result.in_float,
-            "logit_error": error,
-            "bytes": len(result.file),
-            "float_bytes": len(original),
-            "latency_ms": latency,
-            "float_latency_ms": float_latency,
-        }
+        The first, the last and the depthwise layers are small and sensitive, and never get 4 bits.
+        """
+        layers, bits = find_layers(self._graph), {}
+        small = _SMALL_LAYER * sum(layer.weight.size for layer in layers)
+        ends = (layers[0].name, layers[-1].name) if len(layers) > 2 else ()
+        for layer in layers:
+            if layer.name not in placement.layers and layer.weight.size < small:
+                continue
+            if layer.is_depthwise:
+                bits[layer.name] = 8
+            elif self._weight_bits == 8 or layer.name in ends:
+                bits[layer.name] = self._target.dense_bits
+            else:
+                bits[layer.name] = self._weight_bits
+        return bits
+
+    def fit(
+        self, sample: Sample, measure: Measure, world: World, say: Callable[[str], None]
+    ) -> Quantized:
+        """Calibrate on ``sample(stream, indices)``, whose stream "plain" is not augmented.
+
+        ``measure(outputs, reference)`` gives each image's loss and fidelity. Every rank must call
+        this, and gets the same result.
+        """
+        graph, target = self._graph, self._target
+        say("measuring the ranges and the sensitivity of activations")
+        calibration = Calibration(graph, sample, world)
+        placement, grids, float_tensors = Planner(graph, target, calibration, measure).plan()
+        reference, quantized = quantize_activations(graph, placement, grids, target)
+        bits = self._bits(placement)
+        weight_grids = fit_weights(quantized, reference, bits, calibration, say)
+        errors = inspection.layer_errors(quantized, reference, calibration)
+        packed, result = quantize_weights(quantized, weight_grids, target), None
+        with world.sync_errors(), error_context("the quantized model does not run"):
+            if world.is_main:
+                file, layers = packed.model().SerializeToString(), find_layers(graph)
+                inspection.check_file(file, graph, calibration)
+                stored = {name: 4 if one == 4 else 8 for name, one in bits.items()}
+                convolutions = [one.name for one in graph.nodes if one.op_type.startswith("Conv")]
+                result = Quantized(
+                    file,
+                    {layer.node.input[1]: stored.get(layer.name, 32) for layer in layers},
+                    inspection.float_operators(packed, calibration.float_tensors),
+                    float_tensors,
+                    errors,
+                    (len(placement.layers.intersection(convolutions)), len(convolutions)),
+                )
+        return broadcast_object(result, world.group)

@@ -1,123 +1,114 @@
-"""Refit and round the weights of an ONNX graph, layer by layer."""
+"""Refit each layer on the quantized activations that it will get, and round its weights."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator, Mapping
 
-import onnx
 import torch
-from onnx import numpy_helper
 from torch import Tensor
+from torch.nn import functional as F
 
 from deepinv.compression.least_squares.regression import WIDEST, Regression
 from deepinv.compression.quantization.activation_cache import ActivationCache
+from deepinv.compression.quantization.calibration import Calibration
 from deepinv.compression.quantization.gptq_rounding import QParams, choose_qparams, round_weights
-from deepinv.core.conv_patches import ConvGeometry
-from deepinv.distributed.collectives import all_gather_objects, gather
+from deepinv.compression.quantization.graph import Array, Graph
+from deepinv.compression.quantization.layers import Layer, find_layers
+from deepinv.compression.quantization.qdq import input_scales
+from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
 
-DAMPING = 0.01
-_ROWS_PER_WEIGHT, _FEWEST_VIEWS, _MOST_VIEWS = 8, 64, 512
+DAMPING, SCARCE_DAMPING = 0.01, 0.1
+_ROWS_PER_WEIGHT, _FEWEST_ROWS, _ROWS_AT_ONCE = 8, 8192, 2048
 
 
-def _tensor(constant: onnx.TensorProto) -> Tensor:
-    return torch.tensor(numpy_helper.to_array(constant))
+def sample_rows(layer: Layer, x: Array, y: Array, count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Up to ``count`` random patches of the input ``x``, and the same rows of the output ``y``."""
+    geometry, inputs, outputs = layer.geometry(x.shape), torch.from_numpy(x), torch.from_numpy(y)
+    if layer.is_convolution:
+        inputs = geometry.windows(inputs).movedim(1, x.ndim - 1)
+        outputs = outputs.movedim(1, -1)
+    else:
+        inputs, outputs = inputs.reshape(-1, x.shape[-1]), outputs.reshape(-1, y.shape[-1])
+    generator = torch.Generator().manual_seed(seed)
+    chosen = torch.randperm(outputs[..., 0].numel(), generator=generator)[:count].sort().values
+    index = torch.unravel_index(chosen, outputs.shape[:-1])
+    patches, rows = (one[index].view(len(chosen), layer.groups, -1) for one in (inputs, outputs))
+    return patches.transpose(0, 1), rows.transpose(0, 1)
 
 
-@dataclass(frozen=True)
-class Layer:
-    """A node that is a matrix product. ``axis`` is that of its weight's output channels."""
+def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: World) -> Regression:
+    """The normal equations that take the layer's outputs to those of the float graph."""
+    matrix = layer.matrix().to(world.device)
+    fit, waiting = Regression(matrix, layer.bias_name is not None), []
 
-    node: onnx.NodeProto
-    weight: onnx.TensorProto
-    bias: onnx.TensorProto | None
-    geometry: ConvGeometry
-    axis: int
+    def add() -> None:
+        patches, rows = (torch.cat(one, 1).to(matrix) for one in zip(*waiting, strict=True))
+        patches = F.pad(patches, (0, int(fit.with_bias)), value=1.0)
+        fit.add(patches, rows - patches @ matrix.mT)
+        waiting.clear()
 
-    def matrix(self) -> Tensor:
-        bias = None if self.bias is None else _tensor(self.bias)
-        return self.geometry.matrix(_tensor(self.weight).movedim(self.axis, 0), bias)
-
-    def store(self, matrix: Tensor) -> None:
-        rows, old = matrix.flatten(0, 1).float().cpu(), _tensor(self.weight).movedim(self.axis, 0)
-        weight = rows[:, : old[0].numel()].reshape(old.shape).movedim(0, self.axis)
-        for constant, value in ((self.weight, weight), (self.bias, rows[:, -1])):
-            if constant is not None:
-                constant.CopyFrom(
-                    numpy_helper.from_array(value.contiguous().numpy(), constant.name)
-                )
+    for sample in samples:
+        waiting.append(sample)
+        if sum(rows.shape[1] for _, rows in waiting) >= _ROWS_AT_ONCE:
+            add()
+    if waiting:
+        add()
+    fit.finish(world.group, DAMPING, SCARCE_DAMPING)
+    return fit
 
 
-def _layer(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto]) -> Layer | None:
-    given = [constants.get(name) for name in node.input[1:] if name]
-    if not given or any(one is None for one in given):
-        return None
-    weight, bias, *_ = *given, None
-    assert weight is not None
-    options = {one.name: onnx.helper.get_attribute_value(one) for one in node.attribute}
-    if node.op_type == "Conv" and options.get("auto_pad", b"NOTSET") == b"NOTSET":
-        kernel = weight.dims[2:]
-        pads = options.get("pads", [0] * 2 * len(kernel))
-        padding = [pads[i + end] for i in reversed(range(len(kernel))) for end in (0, len(kernel))]
-        stride, dilation = (options.get(key, [1] * len(kernel)) for key in ("strides", "dilations"))
-        shape = ConvGeometry(kernel, stride, dilation, padding, options.get("group", 1))
-        return Layer(node, weight, bias, shape, 0)
-    axis = 1 - options.get("transB", 0)
-    is_plain = (
-        options.get("alpha", 1) == options.get("beta", 1) == 1 - options.get("transA", 0) == 1
-    )
-    if node.op_type != "Conv" and is_plain and len(weight.dims) == 2:
-        fits = bias is None or list(bias.dims) == [weight.dims[axis]]
-        return Layer(node, weight, bias, ConvGeometry(), axis) if fits else None
-    return None
-
-
-def find_layers(model: onnx.ModelProto) -> Iterator[Layer]:
-    """In order. A layer that shares a constant with an earlier node gets a copy of its own."""
-    constants = {one.name: one for one in model.graph.initializer}
-    users = {name: node.output[0] for node in reversed(model.graph.node) for name in node.input}
-    shared = {k for node in model.graph.node for k in node.input if users[k] != node.output[0]}
-    for node in model.graph.node:
-        if node.op_type in ("Conv", "Gemm", "MatMul") and _layer(node, constants):
-            for index, name in enumerate(node.input):
-                if index and name in shared and name in constants:
-                    twin = model.graph.initializer.add()
-                    twin.CopyFrom(constants[name])
-                    twin.name = node.input[index] = f"{name}@{node.output[0]}"
-                    constants[twin.name] = twin
-            yield _layer(node, constants)  # type: ignore[misc]
-
-
-def round_layer(
-    layer: Layer, bits: int, ours: ActivationCache, theirs: ActivationCache, world: World
-) -> QParams:
-    """Fit ``layer`` in ``ours`` to its output in ``theirs``, and put its weights on a grid.
-
-    The fit makes up for the rounding of earlier layers. Every rank must call this.
-    """
-    group, device, name = world.group, world.device, layer.node.output[0]
-    matrix, with_bias = layer.matrix().to(device).double(), layer.bias is not None
-    count = matrix.shape[-1] - with_bias
-    fit = Regression(matrix, with_bias) if count <= WIDEST else None
-    # Deep layers have wide patches and few positions, so they need more views.
-    rows = [layer.geometry.rows(output).shape[1] for _, output in theirs.through(name, 1)]
-    positions = all_gather_objects(rows, group)[0][0] / theirs.views.batch_size
-    views = min(max(int(_ROWS_PER_WEIGHT * count / positions), _FEWEST_VIEWS), _MOST_VIEWS)
-    largest = matrix.new_zeros(())
-    pairs = zip(ours.through(name, views), theirs.through(name, views), strict=True)
-    for (x, output), (_, target) in pairs:
-        largest = largest.clamp(min=float(x.abs().max()))
-        if fit is not None:
-            patches = layer.geometry.patches(x.to(device), with_bias)
-            fit.add(patches, layer.geometry.rows((target - output).to(device)))
-    energy = matrix.new_ones(())
-    if fit is not None:
-        fit.finish(group, DAMPING)
-        matrix, energy = fit.solution(), fit.gram.diagonal(dim1=1, dim2=2)[:, None, :count]
+def _rounded(
+    layer: Layer, fit: Regression | None, bits: int | None, input_step: float | None
+) -> tuple[Tensor, QParams | None]:
+    matrix = layer.matrix().double() if fit is None else fit.solution()
+    if bits is None:
+        return matrix.cpu(), None
+    count = layer.weight.size // layer.weight.shape[layer.axis]
+    energy = torch.ones(()) if fit is None else fit.gram.diagonal(dim1=1, dim2=2)[:, None, :count]
     # The bias is stored in 32 bits, in units of the input's step times the weight's.
-    input_step = gather(largest, group).max().clamp(min=1e-12) / 255
-    finest = matrix[..., count:].abs().sum(-1, keepdim=True) / input_step / 2**26 + 1e-12
+    bias = matrix[..., count:].abs().sum(-1, keepdim=True)
+    finest = bias / (input_step or math.inf) / 2**26 + 1e-12
     grid = choose_qparams(matrix[..., :count], energy, bits, finest)
     if fit is None:
         matrix[..., :count] = grid.nearest(matrix[..., :count])
-    layer.store(matrix if fit is None else round_weights(matrix, fit.gram, grid, count))
-    return grid
+    else:
+        matrix = round_weights(matrix, fit.gram, grid, count)
+    return matrix.cpu(), QParams(grid.scale.cpu(), grid.zero.cpu(), bits)
+
+
+def fit_weights(
+    quantized: Graph,
+    reference: Graph,
+    bits: Mapping[str, int],
+    calibration: Calibration,
+    say: Callable[[str], None],
+) -> dict[str, QParams]:
+    """Put the weights of ``quantized`` on grids of ``bits``, in place. Every rank must call this.
+
+    Each layer makes up for the errors of those before it. One with no ``bits`` is only refitted.
+    """
+    world, layers, steps = calibration.world, find_layers(quantized), input_scales(quantized)
+    inputs, outputs = (ActivationCache(one, calibration.batch) for one in (quantized, reference))
+    grids = {}
+    for index, (layer, twin) in enumerate(zip(layers, find_layers(reference), strict=True)):
+        if index % max(len(layers) // 4, 10) == 0:
+            say(f"rounding the weights of layer {index + 1} of {len(layers)}")
+        fit, width = None, layer.weight.size // layer.weight.shape[layer.axis]
+        if not layer.is_transposed and width <= WIDEST:
+            views = calibration.views_for(layer.name)
+            starts = calibration.starts(views)
+            rows = max(_ROWS_PER_WEIGHT * width, _FEWEST_ROWS) * calibration.batch_size // views
+            xs = inputs.advance(quantized.position(layer.node), layer.node.input[0], starts)
+            ys = outputs.advance(reference.position(twin.node) + 1, twin.node.output[0], starts)
+            batches = zip(starts, xs, ys, strict=True)
+            samples = (sample_rows(layer, x, y, rows, start + index) for start, x, y in batches)
+            if twin.bias_node is not None:
+                bias = twin.matrix()[:, None, :, -1]
+                samples = ((patches, rows + bias) for patches, rows in samples)
+            fit = _regression(layer, samples, world)
+        arguments = layer, fit, bits.get(layer.name), steps.get(layer.name)
+        matrix, grid = broadcast_object(world.is_main and _rounded(*arguments), world.group)
+        layer.store(matrix)
+        if grid is not None:
+            grids[layer.name] = grid
+    return grids

@@ -1,0 +1,75 @@
+"""The views that a graph is calibrated on, as many as its size allows, shared among the ranks."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from torch import Tensor
+
+from deepinv.compression.quantization.activation_cache import live_tensors
+from deepinv.compression.quantization.graph import Graph, Probe, Values, is_float
+from deepinv.compression.quantization.layers import find_layers
+from deepinv.distributed.launch import World
+
+Sample = Callable[[str, slice], Tensor]
+
+_FEWEST_VIEWS, _MOST_VIEWS = 64, 256
+_WORK = 5e11  # multiplications in one pass over all views
+_CACHE_BYTES, _BATCH_BYTES = 3 * 2**27, 2**27
+_NODES_AT_ONCE = 64
+
+
+def _survey(graph: Graph, values: Values) -> tuple[dict[str, float], set[str]]:
+    """Each tensor's bytes per image, and the names of those in float, a few nodes at a time."""
+    images, live = len(values[graph.input]), live_tensors(graph)
+    sizes, floats = {}, set()
+    for start in range(0, len(graph.nodes), _NODES_AT_ONCE):
+        nodes = graph.nodes[start : start + _NODES_AT_ONCE]
+        made = [name for node in nodes for name in node.output if name]
+        values = Probe(graph, [*live[start], *made])(values)
+        sizes |= {name: getattr(one, "nbytes", 0) / images for name, one in values.items()}
+        floats |= {name for name, one in values.items() if is_float(one)}
+        values = {name: values[name] for name in live[start + len(nodes)]}
+    return sizes, floats
+
+
+class Calibration:
+    """Batches of ``sample``. Their sizes and counts do not depend on the number of ranks."""
+
+    def __init__(self, graph: Graph, sample: Sample, world: World) -> None:
+        self.world, self._sample, self._input = world, sample, graph.input
+        fixed = max(graph.shell.graph.input[0].type.tensor_type.shape.dim[0].dim_value, 0)
+        self.batch_size = fixed or 1
+        sizes, self.float_tensors = _survey(graph, self.batch(0))
+        layers = find_layers(graph)
+        work = sum(
+            sizes[layer.output] / 4 * layer.weight.size / layer.weight.shape[layer.axis]
+            for layer in layers
+        )
+        observed = sum(sizes[layer.node.input[0]] + sizes[layer.output] for layer in layers)
+        self.batch_size = fixed or 2 ** int(np.log2(np.clip(_BATCH_BYTES / observed, 1, 8)))
+        # Views only join as tensors shrink, so that none runs twice and the caches stay bounded.
+        views, self._views = np.clip(_WORK / work, _FEWEST_VIEWS, _MOST_VIEWS), {}
+        self.probe_views = int(np.clip(_WORK / 16 / work, 8, 32))
+        outputs = {layer.name: sizes[layer.output] for layer in layers}
+        for node, live in zip(graph.nodes[::-1], live_tensors(graph)[-2::-1], strict=True):
+            if node.name in outputs:
+                held = sum(sizes[name] for name in live) + outputs[node.name]
+                views = min(views, _CACHE_BYTES / held)
+                self._views[node.name] = max(int(views / self.batch_size), 1) * self.batch_size
+
+    def views_for(self, layer: str) -> int:
+        """How many views this layer is fitted on."""
+        return self._views[layer]
+
+    def starts(self, count: int) -> range:
+        """Where this rank's batches begin, of the whole ones that cover ``count`` views."""
+        group = self.world.group
+        return range(group.rank * self.batch_size, count, group.size * self.batch_size)
+
+    def batch(self, start: int, stream: str = "fit") -> Values:
+        views = self._sample(stream, slice(start, start + self.batch_size))
+        return {self._input: views.detach().float().cpu().contiguous().numpy()}
+
+    def batches(self, stream: str, count: int) -> Iterator[Values]:
+        """This rank's batches of the first ``count`` views of ``stream``."""
+        return (self.batch(start, stream) for start in self.starts(count))

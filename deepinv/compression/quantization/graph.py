@@ -1,0 +1,135 @@
+"""An ONNX graph in a form that is cheap to copy, to edit and to run in parts."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import NodeProto, helper, numpy_helper
+
+from deepinv.models.onnx_export import open_session
+
+Array = NDArray[Any]
+Values = dict[str, Array]
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {one.name: helper.get_attribute_value(one) for one in node.attribute}
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's inputs, with those that its branches or its loop body take from outside."""
+    inner = (k for one in node.attribute for child in one.g.node for k in reads(child))
+    return [name for name in (*node.input, *inner) if name]
+
+
+def rewire(node: NodeProto, old: str, new: str) -> None:
+    node.input[:] = [new if name == old else name for name in node.input]
+
+
+@dataclass
+class Graph:
+    """Nodes in the order of execution, and constants. ``shell`` is the model without either.
+
+    Copies share their arrays, so a constant is replaced and never changed in place.
+    """
+
+    nodes: list[NodeProto]
+    constants: Values
+    shell: onnx.ModelProto
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> "Graph":
+        """``model``, in which every node has a name of its own."""
+        nodes, taken = copy.deepcopy(list(model.graph.node)), set()
+        for index, node in enumerate(nodes):
+            if not node.name or node.name in taken:
+                node.name = f"{node.name or node.op_type}_{index}"
+            taken.add(node.name)
+        constants = {one.name: numpy_helper.to_array(one) for one in model.graph.initializer}
+        inputs = [one for one in model.graph.input if one.name not in constants]
+        shell = helper.make_model(
+            helper.make_graph([], model.graph.name or "model", inputs, model.graph.output),
+            opset_imports=model.opset_import,
+            ir_version=model.ir_version,
+            functions=model.functions,
+            producer_name="deepinv",
+        )
+        shell.metadata_props.extend(model.metadata_props)
+        return cls(nodes, constants, shell)
+
+    def copy(self) -> "Graph":
+        return replace(self, nodes=copy.deepcopy(self.nodes), constants=dict(self.constants))
+
+    @property
+    def input(self) -> str:
+        return self.shell.graph.input[0].name
+
+    @property
+    def outputs(self) -> list[str]:
+        return [one.name for one in self.shell.graph.output]
+
+    def position(self, node: NodeProto) -> int:
+        return [one.name for one in self.nodes].index(node.name)
+
+    def producers(self) -> dict[str, NodeProto]:
+        return {name: node for node in self.nodes for name in node.output}
+
+    def readers(self) -> dict[str, list[NodeProto]]:
+        """The nodes that read each tensor. The graph's outputs have a reader of type Output."""
+        readers = defaultdict(list)
+        for node in (*self.nodes, helper.make_node("Output", self.outputs, [])):
+            for name in dict.fromkeys(reads(node)):
+                readers[name].append(node)
+        return readers
+
+    def model(
+        self, given: Mapping[str, Array] | None = None, wanted: Sequence[str] | None = None
+    ) -> onnx.ModelProto:
+        """The whole model, or the part that computes ``wanted`` from tensors like ``given``."""
+        model = copy.deepcopy(self.shell)
+        graph, needed, nodes = model.graph, set(wanted or self.outputs), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.output).difference(given or ()):
+                needed.update(reads(node))
+                nodes.append(node)
+        graph.node.extend(reversed(nodes))
+        graph.initializer.extend(
+            numpy_helper.from_array(value, name)
+            for name, value in self.constants.items()
+            if name in needed
+        )
+        if given is not None:
+            del graph.input[:]
+            for name, value in given.items():
+                kind = helper.np_dtype_to_tensor_dtype(value.dtype)
+                graph.input.append(helper.make_tensor_value_info(name, kind, [None] * value.ndim))
+        if wanted is not None:
+            del graph.output[:]
+            graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))
+        return model
+
+
+class Probe:
+    """Computes the ``wanted`` tensors of a graph, with quantizers simulated in float."""
+
+    def __init__(self, graph: Graph, wanted: Sequence[str]) -> None:
+        self._graph, self._wanted = graph, list(dict.fromkeys(wanted))
+        self._sessions: dict[tuple[str, ...], Any] = {}
+
+    def __call__(self, given: Values) -> Values:
+        missing, key = [name for name in self._wanted if name not in given], tuple(given)
+        if missing and key not in self._sessions:
+            file = self._graph.model(given, missing).SerializeToString()
+            self._sessions[key] = open_session(file, simulate=True)
+        results = self._sessions[key].run(None, given) if missing else []
+        values = given | dict(zip(missing, results, strict=True))
+        return {name: values[name] for name in self._wanted}
+
+
+def is_float(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.float32

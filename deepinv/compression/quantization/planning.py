@@ -1,0 +1,111 @@
+"""Decide which activations are equalised, and which stay in float."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from deepinv.compression.quantization.calibration import Calibration
+from deepinv.compression.quantization.equalization import Equalizer
+from deepinv.compression.quantization.graph import Graph
+from deepinv.compression.quantization.placement import Placement, Placer
+from deepinv.compression.quantization.qdq import quantize_activations
+from deepinv.compression.quantization.ranges import Grid, equalized_grid, noise, observe, plain_grid
+from deepinv.compression.quantization.sensitivity import Damage, DamageMeter, Measure, worst_tensors
+from deepinv.compression.quantization.targets import Target
+from deepinv.errors import UserError
+
+RANGE_VIEWS = {"plain": 64, "ranges": 64}
+DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
+FLOAT_SHARE = 0.15  # of the layers, at most
+SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.1  # relative to the outputs' spread
+ROUNDS = 3
+
+
+def _price(damage: Damage) -> float:
+    """The share of the loss that a step towards a slower file must remove."""
+    return 0.08 if damage.error > GRAVE_ERROR else 0.6
+
+
+class Plan(NamedTuple):
+    """Where quantizers go, their grids, and the labels of the sites that were given up."""
+
+    placement: Placement
+    grids: dict[str, Grid]
+    float_tensors: list[str]
+
+
+class Planner:
+    """Plans the activations of ``graph``. Every rank must make the same calls."""
+
+    def __init__(
+        self, graph: Graph, target: Target, calibration: Calibration, measure: Measure
+    ) -> None:
+        self._graph, self._target, self._calibration = graph, target, calibration
+        self._placer = Placer(graph, target.fuses_outputs)
+        self._placement = self._placer.place()
+        self._meter = DamageMeter(graph, calibration, measure)
+
+    def _damage(self, grids: Mapping[str, Grid], in_float: Collection[str] = ()) -> Damage:
+        placement = self._placer.place(in_float) if in_float else self._placement
+        return self._meter(quantize_activations(self._graph, placement, grids, self._target)[1])
+
+    def _candidates(self) -> tuple[dict[str, Grid], list[tuple[str, Grid]]]:
+        """The grids that cost no time, and those that cost a Mul, the most useful first."""
+        sites, is_symmetric = self._placement.sites, self._target.is_symmetric
+        batches = itertools.starmap(self._calibration.batches, RANGE_VIEWS.items())
+        group, equalizer = self._calibration.world.group, Equalizer(self._graph, sites)
+        observed = observe(self._graph, sites, itertools.chain(*batches), group)
+        free, paid, gains, producers = {}, {}, {}, self._graph.producers()
+        for name, site in sites.items():
+            seen = observed[name]
+            if not (seen.low.isfinite().all() and seen.high.isfinite().all()):
+                raise UserError(f"the {site.label} is not finite on the calibration images")
+            free[name] = plain = plain_grid(seen, site, is_symmetric)
+            node = producers.get(name)
+            if node is not None and node.op_type == "MaxPool" and node.input[0] in free:
+                source = free[node.input[0]]  # only on one grid does the pool stay in integers
+                free[name] = source if source.factors is None else plain
+            strength = DENSE_STRENGTH if equalizer.has_dense_reader(name, site.axis) else 1
+            grid = equalized_grid(seen, site, is_symmetric, strength)
+            gains[name] = noise(seen, plain) - noise(seen, grid)
+            if gains[name] > noise(seen, plain) / 4 and equalizer.is_possible(name, site.axis):
+                (free if equalizer.is_free(name, site.axis) else paid)[name] = grid
+        return free, sorted(paid.items(), key=lambda item: -gains[item[0]])
+
+    def _equalized(self) -> tuple[dict[str, Grid], Damage]:
+        """The grids with the fewest multiplications that do about as well as any."""
+        free, paid = self._candidates()
+        trials = []
+        for count in sorted({0, *(len(paid) >> halvings for halvings in range(4))}):
+            grids = free | dict(paid[:count])
+            trials.append((grids, self._damage(grids)))
+            if trials[-1][1].error <= SLIGHT_ERROR:
+                break
+        least = min(damage.loss for _, damage in trials)
+        enough = (one for one in trials if least >= (1 - _price(one[1])) * one[1].loss)
+        return next(enough, trials[-1])
+
+    def _suspects(self, grids: dict[str, Grid], in_float: list[str], damage: Damage) -> list[str]:
+        def loss(names: Sequence[str]) -> float:
+            return self._damage({name: grids[name] for name in names}, in_float).loss
+
+        names = list(self._placer.place(in_float).sites)
+        return worst_tensors(names, loss, _price(damage) * damage.loss)
+
+    def plan(self) -> Plan:
+        """The worst tensors hide the others, so the search is repeated once they are in float."""
+        (grids, damage), in_float = self._equalized(), list[str]()
+        fewest = (1 - FLOAT_SHARE) * len(self._placer.layers)
+        for _ in range(ROUNDS):
+            before = damage
+            if damage.error <= SLIGHT_ERROR:
+                break
+            for name in self._suspects(grids, in_float, damage):
+                if len(self._placer.place([*in_float, name]).layers) >= fewest:
+                    trial = self._damage(grids, [*in_float, name])
+                    if trial.loss < (1 - _price(damage)) * damage.loss:
+                        damage, in_float = trial, [*in_float, name]
+            if damage.loss >= 0.75 * before.loss:
+                break
+        labels = [self._placement.sites[name].label for name in in_float]
+        return Plan(self._placer.place(in_float), grids, labels)
