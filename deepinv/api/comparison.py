@@ -19,9 +19,10 @@ from deepinv.options import DistillOptions, EvalOptions, QuantizeOptions
 
 
 class Comparison:
-    """Scores models against ``reference``. Every rank must make one, and make each call.
+    """The scoring of compressed models against ``reference``.
 
-    The user's own metric is run on ``reference`` at once, so that a fault shows before the work.
+    Every rank must make one, and make each call. The user's own metric is run on ``reference`` at
+    once, so that a fault shows before the work.
     """
 
     def __init__(

@@ -19,7 +19,10 @@ _exiting = threading.Lock()
 
 
 class ExitReason(NamedTuple):
-    """``patience`` is how many seconds the other ranks get to come to the same end."""
+    """The exit status and the message for an error.
+
+    ``patience`` is how many seconds the other ranks get to come to the same end.
+    """
 
     status: int
     message: str

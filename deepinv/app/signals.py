@@ -7,7 +7,10 @@ from contextlib import ExitStack, contextmanager
 
 
 class Stopped(BaseException):
-    """``saved`` is the step of the checkpoint that all ranks made on stopping, if they did."""
+    """The exception for a signal that stops the job.
+
+    ``saved`` is the step of the checkpoint that all ranks made on stopping, if they did.
+    """
 
     def __init__(self, number: int, saved: int | None = None) -> None:
         where = "" if saved is None else f", and saved at step {saved}"

@@ -70,6 +70,8 @@ def views_of(
 
 
 class NoiseProvider(ImageProvider):
+    """White noise, as a baseline."""
+
     source = "white noise"
 
     def __init__(self, model: ImageModel, context: Context) -> None:

@@ -85,7 +85,10 @@ class RuntimeModel(nn.Module):
 
 
 class PostTrainingQuantization:
-    """Makes the graph at once, so that a model which cannot be quantized is refused before work."""
+    """The quantization of one model, on the images of any provider.
+
+    Makes the graph at once, so that a model which cannot be quantized is refused before work.
+    """
 
     def __init__(self, model: ImageModel, task: QuantizeOptions, context: Context) -> None:
         self._model, self._task, self._context = model, task, context

@@ -10,7 +10,10 @@ from torch.nn import functional as F
 
 @dataclass(frozen=True)
 class ConvGeometry:
-    """With no ``kernel``, a linear layer. ``padding`` is in the order that ``F.pad`` takes."""
+    """The kernel, stride and padding of a convolution.
+
+    With no ``kernel``, a linear layer. ``padding`` is in the order that ``F.pad`` takes.
+    """
 
     kernel: Sequence[int] = ()
     stride: Sequence[int] = ()

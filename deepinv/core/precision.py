@@ -25,7 +25,10 @@ def to_device(x: Tensor, device: torch.device, dtype: torch.dtype | None = None)
 
 @dataclass(frozen=True)
 class Precision:
-    """``name`` is fp64, fp32, bf16 or fp16. The last two autocast around float32 weights."""
+    """A job's number format and device.
+
+    ``name`` is fp64, fp32, bf16 or fp16. The last two autocast around float32 weights.
+    """
 
     name: str
     device: torch.device

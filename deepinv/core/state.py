@@ -14,6 +14,8 @@ State = dict[str, Any]
 
 
 class Stateful(Protocol):
+    """A part of a job that a checkpoint saves and restores."""
+
     def state_dict(self) -> State:
         """The same on every rank, apart from what is marked as ``PerRank``."""
 

@@ -9,6 +9,8 @@ from deepinv.core.context import Context
 
 
 class Images(Protocol):
+    """A collection of images with random access."""
+
     @property
     def labels(self) -> Tensor:
         """The class index of each image, or -1 where it has none."""
@@ -18,6 +20,8 @@ class Images(Protocol):
 
 
 class Subset:
+    """The images of a collection at the given indices."""
+
     def __init__(self, data: Images, indices: list[int]) -> None:
         self._data, self._indices, self.labels = data, indices, data.labels[indices]
 

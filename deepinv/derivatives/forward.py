@@ -72,7 +72,7 @@ def push_forward(
 
 
 def _under_ddp(ddp: DistributedDataParallel, dual_pass: DualPass, inputs: Any) -> tuple[Any, Any]:
-    """One forward pass in DDP's books, however often the transform calls the model."""
+    """Run the jvp as a single DDP forward pass, however often the transform calls the model."""
     # A tangent does not depend on every parameter: not on the last bias, for one.
     trainable = [weight for weight in ddp.parameters() if weight.requires_grad]
     inputs = ddp_before_forward(ddp, *inputs)

@@ -30,7 +30,9 @@ def _body(function: Any) -> Callable[..., Any]:
 
 
 class TrainableForwardMode(TorchFunctionMode):
-    """Reaches functional calls as well as modules.
+    """The mode that swaps in forward rules which can be trained on.
+
+    Reaches functional calls as well as modules.
 
     ``weights`` replaces parameters by ``id`` wherever they are used. That covers the ones a
     model reaches through a closure or a plain list, which its shadow cannot replace.

@@ -25,11 +25,11 @@ def noise_like(x: Tensor) -> Tensor:
     return torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
 
 
-def agree(ours: Tensor, theirs: Tensor) -> bool:
+def agree(actual: Tensor, expected: Tensor) -> bool:
     """Whether two results differ by no more than rounding. Values that are not finite pass."""
-    gap, size = ((x.nan_to_num(0, 0, 0)).abs().amax() for x in (ours - theirs, theirs))
+    gap, size = ((x.nan_to_num(0, 0, 0)).abs().amax() for x in (actual - expected, expected))
     # By default a GPU convolves float32 with the mantissa of float16.
-    dtype = torch.float16 if ours.is_cuda and ours.dtype == torch.float32 else ours.dtype
+    dtype = torch.float16 if actual.is_cuda and actual.dtype == torch.float32 else actual.dtype
     return bool(gap <= torch.finfo(dtype).eps ** 0.6 * size)
 
 

@@ -39,6 +39,8 @@ def fresh_store(store: Any, rank: int, size: int) -> Any:
 
 
 class AbortStore:
+    """The store on which a failing rank tells the others to exit."""
+
     def __init__(self, store: Any, size: int) -> None:
         self._store, self._size, self._roll_calls = store, size, 0
 

@@ -8,6 +8,8 @@ from deepinv.evaluation.fidelity import Agreement
 
 
 class Verdict(NamedTuple):
+    """Pass or fail, and the reason in words."""
+
     passed: bool
     reason: str
 

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 
 class Block(nn.Module):
+    """A basic residual block."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from deepinv.models.image_model import ImageModel
+from deepinv.models.weights import load_weights
 
 _ASSETS = Path(__file__).resolve().parents[1] / "assets"
 TEACHER_WEIGHTS = _ASSETS / "fashion-teacher.safetensors"
@@ -63,3 +64,10 @@ def build(name: str, dropout: float = 0.0) -> ImageModel:
     network = nn.Sequential(NETWORKS[name](dropout))
     network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     return ImageModel(network, (1, 28, 28), MEAN, STD, CLASSES)
+
+
+def teacher() -> nn.Module:
+    """The trained teacher's bare network, in evaluation mode."""
+    network = build("teacher").network
+    load_weights(network, TEACHER_WEIGHTS)
+    return network.eval()

@@ -1,6 +1,7 @@
 """An ONNX file as a PyTorch module with gradients, through onnx2torch."""
 
 import copy
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from deepinv.core.imports import import_optional
 from deepinv.core.outputs import tensors_of
 from deepinv.errors import UserError
-from deepinv.models.onnx_export import OnnxModule, quiet
+from deepinv.models.onnx_export import OnnxModule
 
 _OLDEST_OPSET = 13
 
@@ -69,12 +70,15 @@ def _convert(model: onnx.ModelProto) -> nn.Module:
             unknown.add(node.op_type)
     if unknown:
         raise UserError(f"onnx2torch cannot convert the operator(s) {', '.join(sorted(unknown))}")
-    with quiet():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return onnx2torch.convert(model).eval()
 
 
 class OnnxNetwork(nn.Module):
-    """Takes NCHW batches of any size, whatever the layout and batch size of the ``file``.
+    """An ONNX file as a differentiable module.
+
+    Takes NCHW batches of any size, whatever the layout and batch size of the ``file``.
 
     Its first call checks it against ONNX Runtime.
     """

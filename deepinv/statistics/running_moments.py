@@ -14,7 +14,10 @@ from deepinv.statistics.recorder import FeatureStatistics
 
 
 class RunningMoments:
-    """Earlier batches keep at most the share ``memory``: 1 weighs all values alike."""
+    """The moments and gaps of a set of images, accumulated over batches.
+
+    Earlier batches keep at most the share ``memory``: 1 weighs all values alike.
+    """
 
     def __init__(
         self,

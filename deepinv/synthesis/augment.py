@@ -36,6 +36,8 @@ def jitter(images: Tensor, rng: RngKey, shard: slice, *, shift: float, flip: boo
 
 @dataclass(frozen=True)
 class Jitter:
+    """A random shift and flip of each image."""
+
     shift: float
     flip: bool
 

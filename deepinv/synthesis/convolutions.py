@@ -44,6 +44,8 @@ class _Stem(torch.autograd.Function):
 
 
 class PreparedConv2d(nn.Conv2d):
+    """A frozen convolution with a cached half-precision weight and a faster stem gradient."""
+
     narrow_weight: Tensor | None
     is_stem: bool
 

@@ -84,7 +84,10 @@ class MetaWeights:
 
 
 class GeneratorSource(ImageSource):
-    """Each batch has fresh latents. It starts from the last weights, or from meta-learned ones."""
+    """Images from a generator network.
+
+    Each batch has fresh latents. It starts from the last weights, or from meta-learned ones.
+    """
 
     outlives_batches = True
 

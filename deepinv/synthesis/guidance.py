@@ -22,7 +22,8 @@ from deepinv.torch_internals import child_table, replace_tables
 class PixelStatistics(nn.Module):
     """The prior of a model that has no statistics: the contrast of brightness and of colour.
 
-    Its layers hold the moments of 1/f noise, for the pixels and for their steps at coarser scales.
+    Its layers hold moments of the pixels, and of their steps at two coarser scales. They are those
+    of 1/f noise, made smoother and more colourful, as photographs are.
     """
 
     def __init__(self, size: tuple[int, int, int]) -> None:
@@ -31,6 +32,10 @@ class PixelStatistics(nn.Module):
         for x in self._features(pink_noise(size, RngKey(0), slice(0, 32))):
             self.levels.append(layer := nn.BatchNorm2d(x.shape[1], affine=False))
             layer.running_var, layer.running_mean = torch.var_mean(x, (0, 2, 3))
+            if len(self.levels) > 1:
+                layer.running_var *= 0.4
+            else:
+                layer.running_var[1:] *= 2
 
     def _features(self, images: Tensor) -> list[Tensor]:
         brightness = images.mean(1, keepdim=True)
@@ -65,7 +70,10 @@ class GuidedModel(ImageModel):
 
 @dataclass(frozen=True)
 class Guidance:
-    """``targets`` replace running statistics, and the disagreement term needs the ``student``."""
+    """What steers one synthesis.
+
+    ``targets`` replace running statistics, and the disagreement term needs the ``student``.
+    """
 
     targets: Targets = field(default_factory=dict)
     prior: ImageModel | None = None

@@ -13,7 +13,10 @@ _STUDENT_TERMS = ("jvp", "distillation", "features")
 
 
 class SynthesisRunner:
-    """Makes batch after batch, in ``steps`` steps each. The ``classes`` take turns."""
+    """The driver of synthesis.
+
+    Makes batch after batch, in ``steps`` steps each. The ``classes`` take turns.
+    """
 
     def __init__(self, optimizer: ImageOptimizer, classes: Sequence[int], steps: int) -> None:
         self.optimizer, self._classes, self._steps = optimizer, classes, steps

@@ -24,7 +24,9 @@ class StepInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """``stages`` are pairs of a scale and a share of the steps.
+    """The image size at each step of a batch.
+
+    ``stages`` are pairs of a scale and a share of the steps.
 
     No side shrinks below ``min_size``, so small images are made at full size throughout.
     """

@@ -31,7 +31,10 @@ def factors_are_cheaper(positions: int, wide: int, narrow: int, pairs: int) -> b
 
 
 class Rows(NamedTuple):
-    """By parameter index: ``columns`` of an (outputs, samples, values) ``matrix``, or ``apart``."""
+    """Rows of the Jacobian, for some samples.
+
+    By parameter index: ``columns`` of an (outputs, samples, values) ``matrix``, or ``apart``.
+    """
 
     matrix: Tensor
     columns: dict[int, slice]
@@ -97,10 +100,14 @@ def _product(left: Tensor | Factors, right: Tensor | Factors, full: bool) -> Ten
 def inner(left: Rows, right: Rows, full: bool) -> Tensor:
     """(N, M, a, b) if ``full``, and otherwise only its diagonal (N, M, a)."""
     if left.columns == right.columns:
-        total, ours, theirs = _product(left.matrix, right.matrix, full), left.apart, right.apart
+        total, left_rows, right_rows = (
+            _product(left.matrix, right.matrix, full),
+            left.apart,
+            right.apart,
+        )
     else:  # the two batches took different paths through the model
         total = _product(left.matrix[..., :0], right.matrix[..., :0], full)
-        ours, theirs = left.parts(), right.parts()
-    for index in sorted(ours.keys() & theirs.keys()):
-        total += _product(ours[index], theirs[index], full)
+        left_rows, right_rows = left.parts(), right.parts()
+    for index in sorted(left_rows.keys() & right_rows.keys()):
+        total += _product(left_rows[index], right_rows[index], full)
     return total.permute(1, 3, 0, 2) if full else total.permute(1, 2, 0)

@@ -22,6 +22,8 @@ _MOST_ROWS = 2048  # of one tile
 
 
 class Tile(NamedTuple):
+    """A block of the kernel."""
+
     rank: int
     samples: range
     outputs: range

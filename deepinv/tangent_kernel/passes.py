@@ -61,7 +61,10 @@ class Pulls:
 
 
 class Collector:
-    """Fills the rows of the parameters in ``chosen``, output by output."""
+    """The gatherer of per-sample gradients.
+
+    Fills the rows of the parameters in ``chosen``, output by output.
+    """
 
     def __init__(
         self, uses: list[Use], chosen: Mapping[int, Tensor], like: Tensor, pairs: int

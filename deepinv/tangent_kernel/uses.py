@@ -103,7 +103,9 @@ def _geometry(arguments: dict[str, Any]) -> ConvGeometry:
 
 
 class Uses(TorchFunctionMode):
-    """Runs the known layers on detached parameters, and lists those calls.
+    """The recorder of the calls that use each parameter.
+
+    Runs the known layers on detached parameters, and lists those calls.
 
     A parameter that is still in the output's graph afterwards has some other use as well. So has
     one in ``crossed``, through whose layer the block itself took a gradient.

@@ -28,6 +28,7 @@ COMMANDS = [
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NNCF_CI", "1")  # no telemetry
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     scope = {}
     for code in EXAMPLES[page]:
         for package in set(re.findall(r"^import (nncf|timm)", code, re.MULTILINE)):

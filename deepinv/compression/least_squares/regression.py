@@ -11,7 +11,10 @@ _BLOCK = 512
 
 
 class Regression:
-    """For a layer whose weights are ``matrix``, as ``Geometry.matrix`` gives them."""
+    """A ridge regression for one layer.
+
+    For a layer whose weights are ``matrix``, as ``ConvGeometry.matrix`` gives them.
+    """
 
     def __init__(self, matrix: Tensor, with_bias: bool) -> None:
         groups, outputs, width = matrix.shape

@@ -10,7 +10,10 @@ from deepinv.distributed.group import Group
 
 @dataclass(frozen=True)
 class Views:
-    """``make`` gives the images for a slice of an endless series. The ranks take turns at it."""
+    """Batches of augmented images, shared among the ranks.
+
+    ``make`` gives the images for a slice of an endless series. The ranks take turns at it.
+    """
 
     make: Callable[[slice], Tensor]
     batch_size: int

@@ -18,7 +18,10 @@ from deepinv.models.channel_plan import Plan, apply_plan
 
 @dataclass(frozen=True, eq=False)
 class ChannelGroup:
-    """For each layer and side, the indices there of each of ``width`` channels: (width, m)."""
+    """Channels that must be removed together.
+
+    For each layer and side, the indices there of each of ``width`` channels: (width, m).
+    """
 
     width: int
     indices: dict[tuple[str, str], Tensor]
@@ -94,7 +97,7 @@ def find_channel_groups(
     for name, layer in layers.items():
         if (name, "out", 0) in taken:
             continue
-        with suppress(Exception):  # whatever stops a trace or a trial only rules out this bundle
+        with suppress(Exception):  # whatever stops a trace or a trial only rules out this group
             group = _trace_group(graph, layer.module, names)
             own = {(*key, i) for key, at in group.indices.items() for i in at.flatten().tolist()}
             readers = [layers[reader] for reader in group.readers]

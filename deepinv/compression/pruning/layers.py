@@ -52,7 +52,9 @@ def patches(layer: Weighted, x: Tensor) -> Tensor:
 
 
 class TracedLayer(NamedTuple):
-    """``is_plain``: it runs once, and is the matrix product that its settings describe.
+    """A convolution or linear layer, as one forward pass showed it.
+
+    ``is_plain``: it runs once, and is the matrix product that its settings describe.
 
     ``gain`` is the factor on each output channel of a BatchNorm that comes straight after it.
     """

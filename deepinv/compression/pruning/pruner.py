@@ -35,7 +35,10 @@ def _at_layer(model: nn.Module, layer: nn.Module, images: Tensor) -> list[Tensor
 
 
 class Pruner:
-    """Refuses at once a ``ratio`` that cannot be reached. ``teacher`` has a ``network``."""
+    """Structured pruning of copies of one model.
+
+    Refuses at once a ``ratio`` that cannot be reached. ``teacher`` has a ``network``.
+    """
 
     def __init__(self, teacher: Any, ratio: float, example: Tensor) -> None:
         self._teacher: Any = copy.deepcopy(teacher).eval()

@@ -70,7 +70,7 @@ def measure_saliency(
 
 
 def macs_after(layers: Mapping[str, TracedLayer], dropped: Mapping[ChannelGroup, int]) -> float:
-    """The layers' multiply-accumulates, once each bundle has lost so many channels."""
+    """The layers' multiply-accumulates, once each group has lost so many channels."""
     left = {name: list(layer.module.weight.shape[:2]) for name, layer in layers.items()}
     for group, count in dropped.items():
         for (name, side), indices in group.indices.items():

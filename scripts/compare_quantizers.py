@@ -1,0 +1,110 @@
+"""Our data-free INT8 file beside ONNX Runtime's and NNCF's, which both get real images.
+
+    python scripts/compare_quantizers.py RUN
+
+RUN is a finished task=quantize of a classifier with labelled eval.data. The peers calibrate on
+every eighth of those images, and all are scored on the rest. It needs nncf and openvino. Run
+nothing beside it.
+"""
+
+import argparse
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from benchmarking import opened
+from torch import Tensor
+
+from deepinv.data.loading import read_eval_images
+from deepinv.evaluation.cost import latencies
+from deepinv.models.onnx_export import OnnxModule, export_graph
+
+
+def by_onnx_runtime(graph: onnx.ModelProto, images: Tensor) -> bytes:
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        feeds = ({"images": one.numpy()} for one in images.split(1))
+
+        def get_next(self) -> Any:
+            return next(self.feeds, None)
+
+    with tempfile.TemporaryDirectory() as folder:
+        source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(graph, source)
+        unsigned = quantization.QuantType.QUInt8
+        quantization.quantize_static(
+            source, result, Reader(), per_channel=True, activation_type=unsigned
+        )
+        return result.read_bytes()
+
+
+def by_nncf(graph: onnx.ModelProto, images: Tensor) -> bytes:
+    import nncf
+
+    data = nncf.Dataset([{"images": one.numpy()} for one in images.split(1)])
+    result = nncf.quantize(
+        graph, data, preset=nncf.QuantizationPreset.MIXED, subset_size=len(images)
+    )
+    return result.SerializeToString()
+
+
+def in_openvino(file: bytes) -> tuple[Any, str]:
+    """The compiled model, and how many of its convolutions run on integers."""
+    import openvino
+
+    core = openvino.Core()
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    model = core.read_model(file)
+    model.reshape([1, *model.input().partial_shape[1:]])
+    compiled = core.compile_model(model, "CPU", settings)
+    facts = [one.get_rt_info() for one in compiled.get_runtime_model().get_ops()]
+    kinds = [
+        one["runtimePrecision"].astype(str)
+        for one in facts
+        if one["layerType"].astype(str) == "Convolution"
+    ]
+    return compiled, f"{sum(kind in ('u8', 'i8') for kind in kinds)} of {len(kinds)}"
+
+
+def call(compiled: Any, image: Tensor) -> Tensor:
+    return torch.from_numpy(compiled(image.numpy())[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path)
+    run = parser.parse_args().run
+    os.environ["NNCF_CI"] = "1"  # no telemetry
+    with opened(run) as (config, model, context):
+        data = read_eval_images(config.eval.data, model, context)
+        assert data is not None
+        images = (data.read(range(len(data.labels))) / 255).contiguous()
+        graph = export_graph(model, images[:2])
+    is_scored = torch.arange(len(images)) % 8 > 0
+    files = {
+        "float": graph.SerializeToString(),
+        "deepinv, no real image": (run / "model.onnx").read_bytes(),
+        "ONNX Runtime": by_onnx_runtime(graph, images[~is_scored]),
+        "NNCF": by_nncf(graph, images[~is_scored]),
+    }
+    modules = [OnnxModule(one) for one in files.values()]
+    compiled = [in_openvino(one) for one in files.values()]
+    times = latencies([*modules, *(partial(call, one) for one, _ in compiled)], images[:1])
+    print("| file | top-1 | MB | ms in ONNX Runtime | ms in OpenVINO | INT8 convolutions there |")
+    print("| --- " * 6 + "|")
+    for index, (name, file) in enumerate(files.items()):
+        logits = torch.cat([modules[index](one) for one in images[is_scored].split(8)])
+        accuracy = 100 * (logits.argmax(1) == data.labels[is_scored]).float().mean()
+        print(
+            f"| {name} | {accuracy:.1f}% | {len(file) / 1e6:.1f} | {times[index]:.2f} | "
+            f"{times[len(files) + index]:.2f} | {compiled[index][1]} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
