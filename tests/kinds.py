@@ -57,7 +57,9 @@ class Transformer(nn.Module):
 def transformer():
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        return Transformer().eval()
+        model = Transformer().eval()
+    model.head.weight.data *= 50  # as sure of its classes as a trained model
+    return model
 
 
 # By kind of output: the form of ``build``, and what ``output`` must be set to.

@@ -1,7 +1,7 @@
 """The ranks that work together, and how a batch is split among them."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch.distributed as dist
 
@@ -25,6 +25,11 @@ class Group:
         if rank < 0:
             raise ValueError(f"rank {dist.get_rank()} is not a member of the given process_group")
         return cls(rank, dist.get_world_size(process_group), process_group)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """This group as the ``process_group`` and ``sync`` options of a public function."""
+        return {"process_group": self.handle, "sync": self.size > 1}
 
     def shard_sizes(self, total: int) -> list[int]:
         """Every rank's share of ``total`` samples. They differ by at most one, and may be 0."""

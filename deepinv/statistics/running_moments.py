@@ -31,8 +31,7 @@ class RunningMoments:
             model,
             divergence=divergence,
             targets=targets,
-            process_group=group.handle,
-            sync=group.size > 1,
+            **group.options,
         )
         self.memory, self._device = memory, device_of(model)
         self.moments: dict[str, Moments] = {}

@@ -166,8 +166,7 @@ def build_optimizer(
         scope=statistics.scope,
         layer_weights={layers[0].name: statistics.first_layer_weight},
         targets=targets,
-        process_group=group.handle,
-        sync=group.size > 1,
+        **group.options,
     )
     rival = None if student is None else AnySize(student, schedule.size)
     terms = built_in_terms(recipe.terms, model, teacher, rival) | own

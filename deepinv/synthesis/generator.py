@@ -11,7 +11,7 @@ from deepinv.core.optimizer import ScaledOptimizer, adam
 from deepinv.core.precision import Precision
 from deepinv.core.rng import RngKey
 from deepinv.core.state import State, fill
-from deepinv.derivatives.sync_batchnorm import SyncBatchNorm
+from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
 from deepinv.synthesis.image_source import ImageSource
 from deepinv.synthesis.schedule import StepInfo
 
@@ -104,6 +104,7 @@ class GeneratorSource(ImageSource):
     ) -> None:
         context.rng.at("weights", "generator").seed_torch()
         network = context.place(Generator(size, batch_size, width))
+        convert_sync_batchnorm(network, **context.group.options)
         self._latents, self._precision = network.latents, context.precision
         self._parallel = context.world.data_parallel(network)
         weights = [weight for weight in network.parameters() if weight is not self._latents]

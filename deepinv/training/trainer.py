@@ -45,7 +45,9 @@ class Trainer:
         options: TrainingOptions,
     ) -> None:
         _freeze_unused(model, example)
-        self.parallel = context.world.data_parallel(convert_sync_batchnorm(model))
+        self.parallel = context.world.data_parallel(
+            convert_sync_batchnorm(model, **context.group.options)
+        )
         inner = adam(list(model.parameters()), options.lr, weight_decay=options.weight_decay)
         self._optimizer = ScaledOptimizer(inner, context.precision)
         self._model, self._steps, self._lr = model, options.steps, options.lr

@@ -16,6 +16,7 @@ import deepinv
 from deepinv.core.rng import RngKey
 from tests import faults, tiny
 from tests.jobs import ROOT, summary, train
+from tests.ranks import subgroups
 from tests.reference import close, trained
 
 FED = {"input_size": (1, 28, 28), "mean": 0.3, "std": 0.4}
@@ -89,24 +90,29 @@ def test_nothing_is_changed_or_written_until_save(name, tmp_path, monkeypatch):
 
 
 def test_the_student_and_the_random_state_stay_as_they_were():
-    student = faults.student()
+    student, model = faults.student(), tiny.teacher()
     before, state = copy.deepcopy(student.state_dict()), torch.get_rng_state()
-    result = deepinv.distill(tiny.teacher(), student, **FED, **ROUNDS)
+    result = deepinv.distill(model, student, **FED, **ROUNDS)
     close(student.state_dict(), before, 0)
     close(torch.get_rng_state(), state, 0)
     assert not torch.equal(result.model.network[0].weight, student[0].weight)
 
 
 def check_unequal_students():
-    torch.manual_seed(0)
-    keywords = {**FED, **ROUNDS, "precision": "fp64"}
-    alone = deepinv.distill(tiny.teacher(), faults.student(), **keywords, sync=False)
+    """The last rank stays out, so a collective over all ranks would hang."""
+    if dist.get_rank() == 2:
+        return
+    keywords, model = {**FED, **ROUNDS, "precision": "fp64", "eval_holdout": 2}, tiny.teacher()
     torch.manual_seed(dist.get_rank())
-    shared = deepinv.distill(tiny.teacher(), faults.student(), **keywords)
-    close(shared.model.state_dict(), alone.model.state_dict(), 1e-6)
+    student = faults.student()
+    with mock.patch("deepinv.models.export.export_program"):
+        shared = deepinv.distill(model, student, **keywords, process_group=subgroups[2])
+        if dist.get_rank() == 0:
+            alone = deepinv.distill(model, student, **keywords, sync=False)
+            close(shared.model.state_dict(), alone.model.state_dict(), 1e-6)
 
 
-def test_all_ranks_train_the_student_of_the_first(ranks):
+def test_a_group_of_ranks_trains_the_student_of_its_first(ranks):
     ranks.run(check_unequal_students)
 
 

@@ -127,7 +127,9 @@ class Distiller:
             features,
             task.feature_weight,
         )
-        return DistillationLoss(teacher, teacher.kind, task.temperature, *options)
+        return DistillationLoss(
+            teacher, teacher.kind, self.context.group, task.temperature, *options
+        )
 
     @torch.no_grad()
     def _jvp_scale(self, teacher: ImageModel) -> float:

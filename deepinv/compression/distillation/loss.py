@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from deepinv.compression.distillation.feature_loss import FeatureLoss
 from deepinv.derivatives.penalty import jvp_penalty
+from deepinv.distributed.group import Group
 from deepinv.models.output_kinds import OutputKind
 
 
@@ -18,6 +19,7 @@ class DistillationLoss:
 
     teacher: nn.Module
     kind: OutputKind
+    group: Group
     temperature: float
     jvp_kind: Literal["norm", "match", "none"]
     jvp_weight: float
@@ -36,7 +38,7 @@ class DistillationLoss:
         if tangent is not None:
             guide = self.teacher if self.jvp_kind == "match" else None
             outputs, penalty = jvp_penalty(
-                student, images, tangent, teacher=guide, return_output=True
+                student, images, tangent, teacher=guide, return_output=True, **self.group.options
             )
             terms["jvp"] = self.jvp_weight * penalty
         errors: list[Tensor] = []
