@@ -1,71 +1,123 @@
-"""Quantizing ONNX graphs."""
+"""Quantizing whole graphs."""
 
-import copy
-
+import numpy as np
+import onnx
 import pytest
-from torch import nn
-from torch.nn import functional as F
 
-from deepinv.compression.least_squares.views import Views
-from deepinv.compression.quantization import qdq
-from deepinv.compression.quantization.activation_cache import ActivationCache
-from deepinv.compression.quantization.weights import find_layers
+from deepinv.compression.quantization import planning
+from deepinv.compression.quantization.graph import Graph
+from deepinv.compression.quantization.quantizer import Quantizer
+from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
-from deepinv.models.onnx_export import OnnxModule, export_graph
-from tests.jobs import cpu_context, views
-from tests.reference import close, randn, relative_error, trained
+from deepinv.errors import UserError
+from tests.compression.quantization.graphs import GRAPHS, build, error, fit, fitted, mobile, weights
 
 
-class Awkward(nn.Module):
-    """Uneven padding, groups, a dead filter, a layer used twice, tokens, and odd operators."""
-
-    def __init__(self):
-        super().__init__()
-        self.stem, self.norm = nn.Conv2d(2, 8, (3, 2), (2, 1), (1, 0)), nn.BatchNorm2d(8)
-        self.depthwise = nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8, bias=False)
-        self.twice, self.up = nn.Conv2d(8, 8, 1, groups=2), nn.ConvTranspose2d(8, 6, 2, 2)
-        self.tokens, self.head = nn.Linear(6, 7), nn.Linear(7, 3)
-
-    def forward(self, x):
-        x = self.depthwise(F.silu(self.norm(self.stem(x))))
-        x = self.up(x + self.twice(self.twice(x).relu()))
-        return self.head(self.tokens(x.flatten(2).mT).erf().mean(1))
-
-
-@pytest.fixture(scope="module")
-def awkward():
-    model = trained(Awkward()).float().eval().requires_grad_(False)
-    model.norm.weight[0], model.norm.bias[0] = 1e-12, 2
-    images = randn(64, 2, 7, 9).float()
-    return model, export_graph(model, images[:3]), images
+@pytest.mark.parametrize("name", GRAPHS)
+@pytest.mark.parametrize(
+    ("bits", "target", "limit"), [(8, "generic", 0.07), (8, "tensorrt", 0.07), (4, "generic", 0.25)]
+)
+def test_a_file_is_a_valid_drop_in_close_to_float(name, bits, target, limit):
+    model, result = GRAPHS[name](), fitted(name, bits, target)
+    quantized = onnx.load_from_string(result.file)
+    onnx.checker.check_model(quantized, full_check=True)
+    assert quantized.graph.input == model.graph.input
+    assert quantized.graph.output == model.graph.output
+    assert [(one.domain, one.version) for one in quantized.opset_import] == [("", 21)]
+    assert 0 < error(result.file, model) < limit
+    assert result.convolutions[0] == result.convolutions[1]
+    assert len(result.layer_errors) == len(result.layer_bits)
 
 
-def test_the_layers_of_a_graph_are_matrix_products(awkward):
-    _, graph, images = copy.deepcopy(awkward)
-    layers = list(find_layers(graph))
-    assert [layer.node.op_type for layer in layers] == ["Conv"] * 4 + ["MatMul", "Gemm"]
-    assert "BatchNormalization" not in {node.op_type for node in graph.graph.node}
-    stream = ActivationCache(graph, views(images))
-    for layer in layers:
-        ((x, y),) = stream.through(layer.node.output[0], 1)
-        patches = layer.geometry.patches(x, layer.bias is not None)
-        close(patches @ layer.matrix().mT, layer.geometry.rows(y), 1e-4)
-    close(y, awkward[0](images), 1e-4)
+def test_the_first_last_and_depthwise_layers_keep_eight_bits():
+    result = fitted("mobile", 4)
+    assert [name for name, bits in result.layer_bits.items() if bits == 4] == [
+        f"w{layer}" for layer in "gchi"
+    ]
+    assert list(result.layer_errors) == list("abgcdhiy")
+    assert 0 < result.layer_errors["a"] < result.layer_errors["y"] < 0.3
 
 
-@pytest.mark.parametrize(("bits", "limit"), [(8, 0.02), (4, 0.1)])
-def test_an_awkward_model(awkward, tmp_path, bits, limit):
-    model, graph, images = awkward
-    result = qdq.quantize(
-        graph,
-        bits,
-        Views(lambda part: images[part.start % 64 :][:16], 16, Group()),
-        [images],
-        cpu_context().world,
+def test_equalization_rescues_channels_of_uneven_ranges(monkeypatch):
+    equalized = error(fitted("mobile").file, mobile())
+    monkeypatch.setattr(planning.Equalizer, "is_possible", lambda *_: False)
+    monkeypatch.setattr(planning, "FLOAT_SHARE", 0)
+    assert error(fit(mobile()).file, mobile()) > 3 * equalized
+
+
+def test_a_tensor_that_no_grid_can_hold_stays_in_float():
+    chain = " ".join(f"t{i + 1} = Conv(t{i}, w{i})" for i in range(3, 10))
+    model = build(
+        f"t1 = Conv(x, w) t2 = Sub(t1, far) t3 = Conv(t2, w, back) {chain} y = Flatten(t10)",
+        w=np.eye(3).reshape(3, 3, 1, 1),
+        far=np.full((3, 1, 1), 500.0),
+        back=np.full(3, 500.0),
+        **{f"w{i}": np.linalg.qr(weights(f"{i}", 3, 3))[0][..., None, None] for i in range(3, 10)},
     )
-    assert list(result.bits.values()) == [8, bits, bits, bits, bits, 8]
-    assert {"Erf", "Sigmoid"} <= set(result.in_float.values())
-    assert not {"Conv", "ConvTranspose", "Gemm", "MatMul"} & set(result.in_float.values())
-    fresh = randn(43, 2, 7, 9, seed=1).float()
-    assert qdq.check(result, fresh, model(fresh)) < limit
-    assert relative_error(OnnxModule(result.file)(fresh), model(fresh)) < limit
+    result = fit(model)
+    assert result.float_tensors == ["input of t3"]
+    assert result.convolutions == (8, 9)
+    assert result.float_operators["t3"] == "Conv"
+    assert error(result.file, model) < 0.06
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes"),
+    [("transformer", "n m a z l w"), ("detector", "scores g boxes")],
+)
+def test_masks_residual_streams_and_box_arithmetic_stay_in_float(name, nodes):
+    result = fitted(name)
+    graph = Graph.of(onnx.load_from_string(result.file))
+    producers = graph.producers()
+    assert set(nodes.split()) <= result.float_operators.keys()
+    for node in graph.nodes:
+        if node.name in nodes.split():
+            assert all(
+                producers[k].op_type != "DequantizeLinear" for k in {*node.input} & {*producers}
+            )
+
+
+def test_a_quantizer_gives_the_same_file_each_time():
+    assert fit(mobile()) == fitted("mobile")
+
+
+def check_ranks(name, alone):
+    group, model = Group.of(), GRAPHS[name]()
+    result = fit(model, group=group)
+    assert all(one == result for one in all_gather_objects(result, group))
+    assert result._replace(file=b"", layer_errors={}) == alone._replace(file=b"", layer_errors={})
+    assert result.layer_errors == pytest.approx(alone.layer_errors, rel=0.2)
+    assert error(result.file, onnx.load_from_string(alone.file)) < error(alone.file, model)
+
+
+@pytest.mark.parametrize("name", ["mobile", "detector"])
+def test_three_ranks_agree_with_each_other_and_with_one(ranks, name):
+    ranks.run(check_ranks, name, fitted(name))
+
+
+def two_inputs():
+    model = build("a = Conv(x, w) b = Add(a, z) y = Flatten(b)", w=(2, 3, 1, 1))
+    model.graph.input.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, [1]))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (lambda: build("y = Flatten(x)"), {}, "no convolution or linear layer"),
+        (lambda: build("y = Unheard(x)"), {}, "cannot be loaded.*Unheard"),
+        (two_inputs, {}, "2 inputs"),
+        (lambda: onnx.load_from_string(fitted("mobile").file), {}, "already quantized"),
+        (
+            lambda: build("a = Conv(x, w) y = Flatten(a)", w=np.full((2, 3, 1, 1), np.nan)),
+            {},
+            "weights of a are not finite",
+        ),
+        (mobile, {"target": "npu"}, "generic or tensorrt"),
+        (mobile, {"weight_bits": 6}, "4 or 8"),
+        (mobile, {"weight_bits": 4, "target": "tensorrt"}, "must be 8 for the tensorrt"),
+    ],
+)
+def test_what_cannot_be_quantized_is_refused_before_any_image(make, options, message):
+    with pytest.raises(UserError, match=message):
+        Quantizer(make(), **{"weight_bits": 8, "target": "generic", **options})

@@ -1,0 +1,41 @@
+"""Equalising the ranges of channels."""
+
+import numpy as np
+import pytest
+
+from deepinv.compression.quantization.equalization import Equalizer, equalize, equalized_name
+from deepinv.compression.quantization.graph import Graph, Probe
+from deepinv.compression.quantization.layers import normalize_layers
+from deepinv.compression.quantization.placement import Placer
+from tests.compression.quantization.graphs import GRAPHS, sample
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_equalization_divides_each_tensor_and_preserves_the_function(name):
+    graph, draw = Graph.of(GRAPHS[name]()), np.random.default_rng(0)
+    given = {"x": sample("test", slice(0, 1)).numpy()}
+    expected = Probe(graph, graph.outputs)(given)
+    normalize_layers(graph)
+    sites = Placer(graph, fused_outputs=True).place().sites
+    factors, before = {}, Probe(graph, list(sites))(given)
+    for tensor, site in sites.items():
+        if Equalizer(graph, sites).is_possible(tensor, site.axis):
+            shape = before[tensor].shape[site.axis], *[1, 1] * (site.axis == 1)
+            factors[tensor] = draw.uniform(0.1, 3, shape).astype(np.float32)
+    assert len(factors) >= 4
+    wanted = [*graph.outputs, *map(equalized_name, factors)]
+    after = Probe(equalize(graph, factors, sites), wanted)(given)
+    expected |= {equalized_name(k): before[k] / one for k, one in factors.items()}
+    for tensor, value in expected.items():
+        np.testing.assert_allclose(after[tensor], value, rtol=1e-3, atol=1e-3, err_msg=tensor)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "shape", "added"),
+    [("mobile", "cr", (8, 1, 1), 0), ("mobile", "ah", (8, 1, 1), 1), ("transformer", "n", 12, 0)],
+)
+def test_factors_cost_a_node_only_where_they_cannot_fold(name, tensor, shape, added):
+    graph = Graph.of(GRAPHS[name]())
+    equalized = equalize(graph, {tensor: np.full(shape, 2, np.float32)})
+    assert len(equalized.nodes) == len(graph.nodes) + added
+    assert Equalizer(graph, ()).is_free(tensor, -1 if shape == 12 else 1) == (added == 0)

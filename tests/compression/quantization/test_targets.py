@@ -1,0 +1,92 @@
+"""The files are in the forms that runtimes accelerate."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from deepinv.compression.quantization.graph import Graph, attributes
+from deepinv.models.onnx_export import OnnxModule
+from tests.compression.quantization.graphs import GRAPHS, fitted, kernels, sample
+
+
+def layers_of(file):
+    """Each layer, with the DequantizeLinear nodes of its input and its weights."""
+    graph = Graph.of(onnx.load_from_string(file))
+    producers = graph.producers()
+    for node in graph.nodes:
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            x, weight = (producers[name] for name in node.input[:2])
+            if weight.input[0] in graph.constants:
+                assert x.op_type == weight.op_type == "DequantizeLinear"
+                yield graph, node, x, weight
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_no_pair_of_products_saturates_int16_without_vnni(name):
+    result = fitted(name)
+    layers = list(layers_of(result.file))
+    assert len(layers) == len(result.layer_bits)
+    for graph, node, x, weight in layers:
+        codes, _, zero = (graph.constants[one] for one in weight.input)
+        assert codes.dtype == np.int8 and not zero.any()
+        assert graph.constants[x.input[2]].dtype == np.uint8
+        # Depthwise kernels widen to 16 bits before they multiply.
+        if codes.shape[:2] != (attributes(node).get("group"), 1):
+            assert 2 * 255 * np.abs(codes.astype(int)).max() <= 2**15 - 1
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_a_tensorrt_file_keeps_the_rules_of_explicit_quantization(name):
+    result = fitted(name, 8, "tensorrt")
+    layers = list(layers_of(result.file))
+    assert len(layers) == len(result.layer_bits)
+    for graph, node, x, weight in layers:
+        assert graph.constants[x.input[1]].shape == ()
+        is_first = node.op_type == "Conv" or attributes(node).get("transB")
+        assert attributes(weight)["axis"] == (0 if is_first else 1)
+        assert all(graph.constants[bias].dtype == np.float32 for bias in node.input[2:])
+    for node in graph.nodes:
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            scale, zero = (graph.constants[one] for one in node.input[1:])
+            assert scale.dtype == np.float32 and (scale > 0).all()
+            assert zero.dtype == np.int8 and not zero.any()
+
+
+def test_tensorrt_gets_a_quantized_shortcut_beside_a_float_branch():
+    graph = Graph.of(onnx.load_from_string(fitted("residual", 8, "tensorrt").file))
+    producers = graph.producers()
+    assert [producers[k].op_type for k in producers["s"].input] == ["Conv", "DequantizeLinear"]
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("name", ["residual", "mobile"])
+def test_onnx_runtime_runs_the_layers_in_integers(name, bits, tmp_path):
+    result = fitted(name, bits)
+    fused = kernels(result.file, tmp_path)
+    assert (fused["QLinearConv"], fused["QGemm"]) == (result.convolutions[1], 1)
+    if name == "residual":
+        assert (fused["QLinearAdd"], fused["Relu"]) == (1, 0)
+
+
+def test_onnx_runtime_runs_a_transformers_linear_layers_in_integers(tmp_path):
+    assert kernels(fitted("transformer").file, tmp_path)["MatMulIntegerToFloat"] == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("name", ["residual", "mobile"])
+def test_openvino_runs_the_convolutions_in_integers(name, bits):
+    core, result = pytest.importorskip("openvino").Core(), fitted(name, bits)
+    model = core.read_model(result.file)
+    model.reshape([4, 3, 8, 8])
+    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    notes = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
+    kinds = [(one["layerType"].astype(str), one["runtimePrecision"].astype(str)) for one in notes]
+    precisions = [precision for kind, precision in kinds if kind == "Convolution"]
+    assert len(precisions) == result.convolutions[1] and set(precisions) <= {"u8", "i8"}
+    images = sample("test", slice(0, 4))
+    expected = OnnxModule(result.file)(images)
+    assert (
+        torch.from_numpy(compiled(images.numpy())[0]) - expected
+    ).norm() < 0.03 * expected.norm()
