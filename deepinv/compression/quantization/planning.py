@@ -17,13 +17,13 @@ from deepinv.errors import UserError
 RANGE_VIEWS = {"plain": 64, "ranges": 64}
 DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
 FLOAT_SHARE = 0.15  # of the layers, at most
-SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.1  # relative to the outputs' spread
+SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.12  # relative to the outputs' spread
 ROUNDS = 3
 
 
 def _price(damage: Damage) -> float:
     """The share of the loss that a step towards a slower file must remove."""
-    return 0.08 if damage.error > GRAVE_ERROR else 0.6
+    return 0.08 if damage.error > GRAVE_ERROR else 0.85
 
 
 class Plan(NamedTuple):

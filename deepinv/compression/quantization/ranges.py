@@ -14,7 +14,7 @@ from deepinv.distributed.group import Group
 
 HEADROOM = 1.5  # photographs reach further in a channel than a few calibration images do
 SPREAD = 64  # the largest ratio between two channels' steps
-TAIL = 16  # the values that an image's extreme in a channel stands for
+TAIL = 64  # the values that an image's extreme in a channel stands for
 
 
 class Observed(NamedTuple):
@@ -87,7 +87,7 @@ def plain_grid(seen: Observed, site: Site, is_symmetric: bool) -> Grid:
         limits = side.max() * torch.linspace(1, 0.2, 33, dtype=side.dtype)
         clipping = torch.stack([(side - one).clamp(min=0).square().mean() for one in limits])
         rounding = ((width - side.max() + limits) / 255).square() / 12
-        ends.append(limits[(rounding + clipping * min(TAIL / seen.positions, 1) * 4).argmin()])
+        ends.append(limits[(rounding + clipping * TAIL / seen.positions).argmin()])
     below, above = map(float, ends)
     if is_symmetric:
         return Grid(max(below, above) / 127, 128)
