@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -7,6 +8,8 @@ from deepinv.data.idx import read_idx
 from deepinv.models import fashion
 from tests.jobs import ROOT, train, write_idx
 from tests.ranks import Ranks
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for tests that import ONNX Runtime themselves
 
 
 def pytest_addoption(parser):

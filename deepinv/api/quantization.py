@@ -159,10 +159,6 @@ def _slowdown(figures: dict[str, Any]) -> str | None:
     if latency <= before:
         return None
     remedy = "Time it on the processor and runtime that you deploy on, or keep the float model"
-    if figures["weight_bits"] == 4:
-        remedy = (
-            f"ONNX Runtime has no 4-bit convolutions, so for speed try {setting('weight_bits')}=8"
-        )
     return f"the file is slower than float here, at {latency:.2f} against {before:.2f} ms. {remedy}"
 
 

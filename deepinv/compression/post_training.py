@@ -1,5 +1,6 @@
 """Post-training quantization of an ``ImageModel``: its ONNX graph, its views, and the result."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,11 @@ from deepinv.options import QuantizeOptions
 from deepinv.torch_internals import pytree
 
 _TINT = 0.3
+
+
+def _own_name(text: str) -> str:
+    """``text``, in which layers are named as in the user's network, without our wrappers."""
+    return re.sub(r"(?<![\w.])(model\.)?network\.", "", text)
 
 
 class _Flattened(nn.Module):
@@ -135,9 +141,9 @@ class PostTrainingQuantization:
             "weight_bits": self._task.weight_bits,
             "activation_bits": self._task.activation_bits,
             "layer_bits": result.layer_bits,
-            "layer_errors": result.layer_errors,
+            "layer_errors": {_own_name(k): v for k, v in result.layer_errors.items()},
             "float_operators": result.float_operators,
-            "float_tensors": result.float_tensors,
+            "float_tensors": list(map(_own_name, result.float_tensors)),
             "quantized_convolutions": result.convolutions[0],
             "convolutions": result.convolutions[1],
             "logit_error": float((values - expected).norm() / expected.norm().clamp(min=1e-30)),

@@ -55,7 +55,7 @@ def by_layer(gaps: Gaps, label: str) -> Image.Image:
     ticks = range(0, len(layers), -(-len(layers) // _MOST_TICKS))
     names = [layers[i] if len(layers[i]) <= 32 else f"…{layers[i][-31:]}" for i in ticks]
     axes.set_xticks(ticks, names, rotation=90, fontsize=8, parse_math=False)
-    if all(gap > 0 for values in gaps.values() for gap in values.values()):
+    if len(gaps) > 1 and all(gap > 0 for values in gaps.values() for gap in values.values()):
         axes.set_yscale("log")
     axes.set_ylabel(label)
     axes.grid(alpha=0.3)

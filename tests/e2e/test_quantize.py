@@ -25,7 +25,7 @@ def test_the_file_is_packed_and_scores_what_the_summary_says(four_bits):
     onnx.checker.check_model(model, full_check=True)
     weights = [one for one in model.graph.initializer if len(one.dims) > 1 and one.dims[0] > 1]
     kinds = sorted(onnx.TensorProto.DataType.Name(one.data_type) for one in weights)
-    assert kinds == ["INT4"] * 4 + ["INT8"] * 2
+    assert kinds == ["INT8"] * 2 + ["UINT4"] * 4
     assert (
         (four_bits / "model.onnx").stat().st_size == figures["bytes"] < 0.75 * figures["parameters"]
     )
