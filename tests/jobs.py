@@ -178,3 +178,8 @@ def synthesis_of(context, *overrides):
     config = composed(*overrides)
     model = context.place(fashion.build("teacher").eval())
     return builder.build_optimizer(model, config.task, config, context, Guidance())
+
+
+def save(path, image=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image or Image.new("RGB", (6, 4))).save(path, **options)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deepinv
 from deepinv import FeatureStatistics
+from tests import reference as ref
 from tests.reference import randn
 
 
@@ -128,3 +129,26 @@ class Frozen(nn.Module):
 
     def forward(self, x):
         return (x - self.running_mean[:, None, None]) / self.running_var[:, None, None].sqrt()
+
+
+def frozen(model):
+    return model.eval().requires_grad_(False)
+
+
+def both_losses(model, x):
+    with FeatureStatistics(model) as stats:
+        output = model(x)
+    return output, stats.loss() + output.square().sum()
+
+
+def expected_loss(model, x):
+    return ref.statistics_loss(model, x) + model(x).square().sum()
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        self.conv, self.norm, self.wiring = nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), wiring
+
+    def forward(self, x):
+        return self.wiring(self, x).flatten(1)

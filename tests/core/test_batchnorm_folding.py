@@ -8,20 +8,12 @@ from torch.nn import functional as F
 
 from deepinv.core.batchnorm_folding import with_folded_batchnorm
 from tests import reference as ref
+from tests.layers import Wired
 from tests.reference import close, gradients, randn
 
 
 def frozen(model):
     return model.eval().requires_grad_(False)
-
-
-class Wired(nn.Module):
-    def __init__(self, wiring):
-        super().__init__()
-        self.conv, self.norm, self.wiring = nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), wiring
-
-    def forward(self, x):
-        return self.wiring(self, x).flatten(1)
 
 
 WIRINGS = {

@@ -9,7 +9,7 @@ from deepinv.data.labels import folder_name, match_folders
 from deepinv.data.loading import read_images
 from deepinv.errors import UserError
 from deepinv.models.image_model import ImageModel
-from tests.jobs import cpu_context
+from tests.jobs import cpu_context, save
 from tests.reference import close
 
 CLASSES = ["tench", "crane", "Crème brûlée", "T-shirt/top", "crane", "sea lion"]
@@ -23,11 +23,6 @@ def read(folder, size=(3, 4, 6), classes=CLASSES, crop=1.0):
     model = ImageModel(torch.nn.Identity(), size, [0.0], [1.0], classes, crop)
     data = read_images("eval_data", folder, "t10k", model, cpu_context())
     return data.read(range(len(data.labels))), data.labels.tolist()
-
-
-def save(path, image=None, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (image or Image.new("RGB", (6, 4))).save(path, **options)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
 from deepinv.statistics.moments_file import load_moments
 from tests import reference
-from tests.jobs import INVERT, SMALL, cpu_context, saved_images, summary, train
+from tests.jobs import INVERT, SMALL, cpu_context, save, saved_images, summary, train
 from tests.networks import teacher
 from tests.reference import close
 
@@ -23,11 +23,6 @@ def read(folder, size=(3, 4, 6), classes=CLASSES, crop=1.0):
     model = ImageModel(torch.nn.Identity(), size, [0.0], [1.0], classes, crop)
     data = read_images("eval_data", folder, "t10k", model, cpu_context())
     return data.read(range(len(data.labels))), data.labels.tolist()
-
-
-def save(path, image=None, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    (image or Image.new("RGB", (6, 4))).save(path, **options)
 
 
 @pytest.fixture

@@ -10,25 +10,12 @@ from torch import nn
 from deepinv import FeatureStatistics
 from deepinv.derivatives.mode import graph_of
 from tests import reference as ref
+from tests.layers import both_losses, expected_loss, frozen
 from tests.reference import close, gradients, network, randn, relative_error
-
-
-def frozen(model):
-    return model.eval().requires_grad_(False)
 
 
 def is_fused(output):
     return any("_Fused" in node.name() for node in graph_of(output))
-
-
-def both_losses(model, x):
-    with FeatureStatistics(model) as stats:
-        output = model(x)
-    return output, stats.loss() + output.square().sum()
-
-
-def expected_loss(model, x):
-    return ref.statistics_loss(model, x) + model(x).square().sum()
 
 
 @pytest.mark.parametrize("seed", range(12))

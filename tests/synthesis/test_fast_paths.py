@@ -19,21 +19,8 @@ from deepinv.synthesis.schedule import StepInfo
 from deepinv.synthesis.teacher import frozen_copy
 from tests import reference as ref
 from tests.jobs import cpu_context, synthesis_of
+from tests.layers import Wired, both_losses, expected_loss, frozen
 from tests.reference import close, gradients, network, randn, relative_error
-
-
-def frozen(model):
-    return model.eval().requires_grad_(False)
-
-
-def both_losses(model, x):
-    with FeatureStatistics(model) as stats:
-        output = model(x)
-    return output, stats.loss() + output.square().sum()
-
-
-def expected_loss(model, x):
-    return ref.statistics_loss(model, x) + model(x).square().sum()
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -70,15 +57,6 @@ def test_the_prepared_teacher_in_bf16():
     assert output.dtype == torch.bfloat16
     (expected,) = gradients(expected_loss(model, x.double()), [x])
     assert relative_error(gradients(loss, [x])[0], expected) < 0.05
-
-
-class Wired(nn.Module):
-    def __init__(self, wiring):
-        super().__init__()
-        self.conv, self.norm, self.wiring = nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), wiring
-
-    def forward(self, x):
-        return self.wiring(self, x).flatten(1)
 
 
 def compiled_step(model, x):
