@@ -157,6 +157,16 @@ def _name_layers(graph: onnx.GraphProto) -> None:
             node.name = path if calls[path] == 1 else f"{path}#{calls[path]}"
 
 
+def _name_weights(graph: onnx.GraphProto) -> None:
+    """Call the transposed weights of linear layers, which the exporter numbers, by their layer."""
+    constants = {one.name: one for one in graph.initializer}
+    uses = Counter(k for one in _all_graphs(graph) for node in one.node for k in node.input)
+    for node in graph.node:
+        old, new = node.input[-1] if node.op_type == "MatMul" else "", f"{node.name}.weight"
+        if old in constants and uses[old] == 1 and new not in uses:
+            constants[old].name = node.input[-1] = new
+
+
 def _export(
     model: nn.Module, images: Tensor, output_names: Sequence[str], is_dynamic: bool
 ) -> onnx.ModelProto:
@@ -177,7 +187,9 @@ def _export(
     assert program is not None
     exported = program.model_proto
     _name_layers(exported.graph)
-    return simplify(exported)
+    simple = simplify(exported)
+    _name_weights(simple.graph)
+    return simple
 
 
 def _check(graph: onnx.ModelProto, model: nn.Module, batches: Sequence[Tensor]) -> None:

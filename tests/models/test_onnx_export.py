@@ -38,6 +38,7 @@ def test_an_export_is_folded_named_and_free_of_paths():
     assert [one.name for one in graph.graph.output] == ["features", "boxes"]
     assert [one.op_type for one in graph.graph.node] == ["Conv", "MatMul", "Add"]
     assert [one.name for one in graph.graph.node][:2] == ["stem", "head"]
+    assert [one.input[1] for one in graph.graph.node][:2] == ["stem.weight", "head.weight"]
     assert [one.domain for one in graph.opset_import] == [""]
     assert graph.graph.input[0].type.tensor_type.shape.dim[0].dim_param
     assert b".py" not in graph.SerializeToString()

@@ -30,5 +30,5 @@ class ActivationCache:
         """Run each batch up to the node at ``position``, and give its live tensor ``name``."""
         probe = Probe(self._graph, [name, *self._live[position]])
         for start in starts:
-            self._kept[start] = probe(self._kept.pop(start, None) or self._batch(start))
+            self._kept[start] = probe(self._kept.get(start) or self._batch(start))
             yield self._kept[start][name]

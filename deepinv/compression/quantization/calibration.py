@@ -21,7 +21,7 @@ _NODES_AT_ONCE = 64
 def _survey(graph: Graph, values: Values) -> tuple[dict[str, float], set[str]]:
     """Each tensor's bytes per image, and the names of those in float, a few nodes at a time."""
     images, live = len(values[graph.input]), live_tensors(graph)
-    sizes, floats = {}, set()
+    sizes, floats = dict[str, float](), set[str]()
     for start in range(0, len(graph.nodes), _NODES_AT_ONCE):
         nodes = graph.nodes[start : start + _NODES_AT_ONCE]
         made = [name for node in nodes for name in node.output if name]

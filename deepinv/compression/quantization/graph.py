@@ -31,6 +31,15 @@ def rewire(node: NodeProto, old: str, new: str) -> None:
     node.input[:] = [new if name == old else name for name in node.input]
 
 
+def _declaration(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
+    """A graph's input that takes tensors, or sequences of them, of the same type as ``value``."""
+    if isinstance(value, list):
+        kind = helper.np_dtype_to_tensor_dtype(value[0].dtype)
+        return helper.make_tensor_sequence_value_info(name, kind, None)
+    kind = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, kind, [None] * value.ndim)
+
+
 @dataclass
 class Graph:
     """Nodes in the order of execution, and constants. ``shell`` is the model without either.
@@ -105,9 +114,7 @@ class Graph:
         )
         if given is not None:
             del graph.input[:]
-            for name, value in given.items():
-                kind = helper.np_dtype_to_tensor_dtype(value.dtype)
-                graph.input.append(helper.make_tensor_value_info(name, kind, [None] * value.ndim))
+            graph.input.extend(_declaration(name, value) for name, value in given.items())
         if wanted is not None:
             del graph.output[:]
             graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))

@@ -59,7 +59,8 @@ class Placer:
         self._graph, self.layers = graph, find_layers(graph)
         self._readers, self._producers = graph.readers(), graph.producers()
         self._fused_outputs = fused_outputs
-        self._before_layers, self._streams = {one.node.input[0] for one in self.layers}, set()
+        self._before_layers = {one.node.input[0] for one in self.layers}
+        self._streams: set[str] = set()
         for node in reversed(graph.nodes):
             if node.op_type != "Shape" and self._before_layers.intersection(node.output):
                 self._before_layers.update(reads(node))
@@ -88,7 +89,7 @@ class Placer:
 
     def place(self, in_float: Collection[str] = ()) -> Placement:
         """A layer runs in float if one of its tensors is ``in_float``."""
-        sites, layers = {}, set()
+        sites, layers = dict[str, Site](), set()
         for layer in self.layers:
             source, output = layer.node.input[0], self._output(layer)
             if source in in_float or output in in_float:

@@ -55,7 +55,8 @@ class Planner:
         batches = itertools.starmap(self._calibration.batches, RANGE_VIEWS.items())
         group, equalizer = self._calibration.world.group, Equalizer(self._graph, sites)
         observed = observe(self._graph, sites, itertools.chain(*batches), group)
-        free, paid, gains, producers = {}, {}, {}, self._graph.producers()
+        free, paid = dict[str, Grid](), dict[str, Grid]()
+        gains, producers = {}, self._graph.producers()
         for name, site in sites.items():
             seen = observed[name]
             if not (seen.low.isfinite().all() and seen.high.isfinite().all()):

@@ -39,7 +39,8 @@ def sample_rows(layer: Layer, x: Array, y: Array, count: int, seed: int) -> tupl
 def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: World) -> Regression:
     """The normal equations that take the layer's outputs to those of the float graph."""
     matrix = layer.matrix().to(world.device)
-    fit, waiting = Regression(matrix, layer.bias_name is not None), []
+    fit = Regression(matrix, layer.bias_name is not None)
+    waiting: list[tuple[Tensor, Tensor]] = []
 
     def add() -> None:
         patches, rows = (torch.cat(one, 1).to(matrix) for one in zip(*waiting, strict=True))

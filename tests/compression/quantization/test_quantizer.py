@@ -81,6 +81,16 @@ def test_a_quantizer_gives_the_same_file_each_time():
     assert fit(mobile()) == fitted("mobile")
 
 
+def test_a_sequence_may_be_live_across_a_layer():
+    model = build(
+        """a = Conv(x, wa)  s = SplitToSequence<axis=1>(a, two)  l = SequenceAt(s, first)
+        b = Conv(l, wb)  e = SequenceInsert(s, b)  c = ConcatFromSequence<axis=1>(e)
+        d = Conv(c, wd)  y = Flatten(d)""",
+        **{"wa": (4, 3, 1, 1), "wb": (2, 2, 1, 1), "wd": (2, 6, 1, 1), "two": 2, "first": 0},
+    )
+    assert 0 < error(fit(model).file, model) < 0.05
+
+
 def check_ranks(name, alone):
     group, model = Group.of(), GRAPHS[name]()
     result = fit(model, group=group)
