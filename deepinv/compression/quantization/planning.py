@@ -10,6 +10,7 @@ from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.placement import Placement, Placer
 from deepinv.compression.quantization.qdq import quantize_activations
 from deepinv.compression.quantization.ranges import Grid, equalized_grid, noise, observe, plain_grid
+from deepinv.compression.quantization.residual_streams import equalize_streams
 from deepinv.compression.quantization.sensitivity import Damage, DamageMeter, Measure, worst_tensors
 from deepinv.compression.quantization.targets import Target
 from deepinv.errors import UserError
@@ -17,18 +18,19 @@ from deepinv.errors import UserError
 RANGE_VIEWS = {"plain": 64, "ranges": 64}
 DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
 FLOAT_SHARE = 0.15  # of the layers, at most
-SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.12  # relative to the outputs' spread
+SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.1  # relative to the outputs' spread
 ROUNDS = 3
 
 
 def _price(damage: Damage) -> float:
     """The share of the loss that a step towards a slower file must remove."""
-    return 0.08 if damage.error > GRAVE_ERROR else 0.85
+    return 0.08 if damage.error > GRAVE_ERROR else 0.7
 
 
 class Plan(NamedTuple):
-    """Where quantizers go, their grids, and the labels of the sites that were given up."""
+    """A float graph, its quantizers and their grids, and the sites that were given up."""
 
+    graph: Graph
     placement: Placement
     grids: dict[str, Grid]
     float_tensors: list[str]
@@ -40,9 +42,16 @@ class Planner:
     def __init__(
         self, graph: Graph, target: Target, calibration: Calibration, measure: Measure
     ) -> None:
-        self._graph, self._target, self._calibration = graph, target, calibration
+        self._target = target
         self._placer = Placer(graph, target.fuses_outputs)
         self._placement = self._placer.place()
+        sites = self._placement.sites
+        batches = itertools.chain(*itertools.starmap(calibration.batches, RANGE_VIEWS.items()))
+        observed = observe(graph, sites, batches, calibration.world.group)
+        for name, seen in observed.items():
+            if not (seen.low.isfinite().all() and seen.high.isfinite().all()):
+                raise UserError(f"the {sites[name].label} is not finite on the calibration images")
+        self._graph, self._observed = equalize_streams(graph, observed)
         self._meter = DamageMeter(graph, calibration, measure)
 
     def _damage(self, grids: Mapping[str, Grid], in_float: Collection[str] = ()) -> Damage:
@@ -52,15 +61,11 @@ class Planner:
     def _candidates(self) -> tuple[dict[str, Grid], list[tuple[str, Grid]]]:
         """The grids that cost no time, and those that cost a Mul, the most useful first."""
         sites, is_symmetric = self._placement.sites, self._target.is_symmetric
-        batches = itertools.starmap(self._calibration.batches, RANGE_VIEWS.items())
-        group, equalizer = self._calibration.world.group, Equalizer(self._graph, sites)
-        observed = observe(self._graph, sites, itertools.chain(*batches), group)
+        equalizer = Equalizer(self._graph, sites)
         free, paid = dict[str, Grid](), dict[str, Grid]()
         gains, producers = {}, self._graph.producers()
         for name, site in sites.items():
-            seen = observed[name]
-            if not (seen.low.isfinite().all() and seen.high.isfinite().all()):
-                raise UserError(f"the {site.label} is not finite on the calibration images")
+            seen = self._observed[name]
             free[name] = plain = plain_grid(seen, site, is_symmetric)
             node = producers.get(name)
             if node is not None and node.op_type == "MaxPool" and node.input[0] in free:
@@ -109,4 +114,4 @@ class Planner:
             if damage.loss >= 0.75 * before.loss:
                 break
         labels = [self._placement.sites[name].label for name in in_float]
-        return Plan(self._placer.place(in_float), grids, labels)
+        return Plan(self._graph, self._placer.place(in_float), grids, labels)

@@ -104,8 +104,9 @@ class Quantizer:
         graph, target = self._graph, self._target
         say("measuring the ranges and the sensitivity of activations")
         calibration = Calibration(graph, sample, world)
-        placement, grids, float_tensors = Planner(graph, target, calibration, measure).plan()
-        reference, quantized = quantize_activations(graph, placement, grids, target)
+        plan = Planner(graph, target, calibration, measure).plan()
+        placement = plan.placement
+        reference, quantized = quantize_activations(plan.graph, placement, plan.grids, target)
         bits = self._bits(placement)
         weight_grids = fit_weights(quantized, reference, bits, calibration, say)
         errors = inspection.layer_errors(quantized, reference, calibration)
@@ -120,7 +121,7 @@ class Quantizer:
                     file,
                     {layer.node.input[1]: stored.get(layer.name, 32) for layer in layers},
                     inspection.float_operators(packed, calibration.float_tensors),
-                    float_tensors,
+                    plan.float_tensors,
                     errors,
                     (len(placement.layers.intersection(convolutions)), len(convolutions)),
                 )

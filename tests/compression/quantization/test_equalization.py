@@ -2,11 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 
 from deepinv.compression.quantization.equalization import Equalizer, equalize, equalized_name
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import normalize_layers
 from deepinv.compression.quantization.placement import Placer
+from deepinv.compression.quantization.ranges import observe
+from deepinv.compression.quantization.residual_streams import equalize_streams, find_streams
+from deepinv.distributed.group import Group
 from tests.compression.quantization.graphs import GRAPHS, sample
 
 
@@ -39,3 +43,19 @@ def test_factors_cost_a_node_only_where_they_cannot_fold(name, tensor, shape, ad
     equalized = equalize(graph, {tensor: np.full(shape, 2, np.float32)})
     assert len(equalized.nodes) == len(graph.nodes) + added
     assert Equalizer(graph, ()).is_free(tensor, -1 if shape == 12 else 1) == (added == 0)
+
+
+def test_a_residual_stream_is_equalized_with_no_node_and_the_same_function():
+    graph, given = Graph.of(GRAPHS["residual"]()), {"x": sample("test", slice(0, 8)).numpy()}
+    assert [one.tensors for one in find_streams(graph)] == [{"a", "ar", "p", "c", "s", "sr"}]
+    sites = Placer(graph, fused_outputs=True).place().sites
+    before = observe(graph, sites, [given], Group())
+    equalized, predicted = equalize_streams(graph, before)
+    after = observe(equalized, sites, [given], Group())
+    assert equalized.nodes == graph.nodes
+    assert after["sr"].high.amax(0).std() < before["sr"].high.amax(0).std()
+    for name in sites:
+        torch.testing.assert_close(after[name][:3], predicted[name][:3], rtol=1e-3, atol=1e-4)
+    np.testing.assert_allclose(
+        *(Probe(k, ["y"])(given)["y"] for k in (equalized, graph)), atol=1e-4
+    )
