@@ -46,5 +46,10 @@ class Regression:
         weights += damping * weights.mean() + 1e-12
         diagonal *= 1 + 1e-4
 
-    def solution(self) -> Tensor:
-        return self.matrix + torch.cholesky_solve(self._cross, torch.linalg.cholesky(self.gram)).mT
+    def solution(self, damping: float = 0.0) -> Tensor:
+        """The fitted matrix, with its weights held by a further ``damping`` x the mean energy."""
+        gram = self.gram.clone() if damping else self.gram
+        if damping:
+            weights = gram.diagonal(dim1=1, dim2=2)[:, : gram.shape[-1] - self.with_bias]
+            weights += damping * weights.mean()
+        return self.matrix + torch.cholesky_solve(self._cross, torch.linalg.cholesky(gram)).mT

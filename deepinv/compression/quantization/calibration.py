@@ -12,7 +12,7 @@ from deepinv.distributed.launch import World
 
 Sample = Callable[[str, slice], Tensor]
 
-_FEWEST_VIEWS, _MOST_VIEWS = 64, 256
+_FEWEST_VIEWS, _MOST_VIEWS = 64, 128
 _WORK = 5e11  # multiplications in one pass over all views
 _CACHE_BYTES, _BATCH_BYTES = 3 * 2**27, 2**27
 _NODES_AT_ONCE = 64

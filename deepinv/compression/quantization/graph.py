@@ -31,13 +31,20 @@ def rewire(node: NodeProto, old: str, new: str) -> None:
     node.input[:] = [new if name == old else name for name in node.input]
 
 
+def _known_shape(value: Array | list[Array]) -> tuple[int | None, ...]:
+    """The rank alone, but for a vector of integers, whose length shape inference may need."""
+    if isinstance(value, list):
+        return ()
+    return value.shape if value.ndim == 1 and value.dtype == np.int64 else (None,) * value.ndim
+
+
 def _declaration(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
     """A graph's input that takes tensors, or sequences of them, of the same type as ``value``."""
     if isinstance(value, list):
         kind = helper.np_dtype_to_tensor_dtype(value[0].dtype)
         return helper.make_tensor_sequence_value_info(name, kind, None)
     kind = helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, kind, [None] * value.ndim)
+    return helper.make_tensor_value_info(name, kind, _known_shape(value))
 
 
 @dataclass
@@ -126,10 +133,11 @@ class Probe:
 
     def __init__(self, graph: Graph, wanted: Sequence[str]) -> None:
         self._graph, self._wanted = graph, list(dict.fromkeys(wanted))
-        self._sessions: dict[tuple[str, ...], Any] = {}
+        self._sessions: dict[object, Any] = {}
 
     def __call__(self, given: Values) -> Values:
-        missing, key = [name for name in self._wanted if name not in given], tuple(given)
+        missing = [name for name in self._wanted if name not in given]
+        key = tuple((name, _known_shape(value)) for name, value in given.items())
         if missing and key not in self._sessions:
             file = self._graph.model(given, missing).SerializeToString()
             self._sessions[key] = open_session(file, simulate=True)

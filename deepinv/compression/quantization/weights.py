@@ -58,10 +58,20 @@ def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: W
     return fit
 
 
+def _refit_damping(layer: Layer, bits: int | None) -> float:
+    """A free refit learns the calibration images, so it is held unless errors are large.
+
+    A few outlying tokens would rule a linear layer's refit, which moves little but the bias.
+    """
+    if not layer.is_convolution:
+        return 1000
+    return 0.1 if bits == 4 else 1
+
+
 def _rounded(
     layer: Layer, fit: Regression | None, bits: int | None, input_step: float | None
 ) -> tuple[Tensor, QParams | None]:
-    matrix = layer.matrix().double() if fit is None else fit.solution()
+    matrix = layer.matrix().double() if fit is None else fit.solution(_refit_damping(layer, bits))
     if bits is None:
         return matrix.cpu(), None
     count = layer.weight.size // layer.weight.shape[layer.axis]
