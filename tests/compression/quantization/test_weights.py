@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from deepinv.compression.least_squares.regression import Regression
 from deepinv.compression.quantization.activation_cache import ActivationCache
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
 from deepinv.compression.quantization.weights import sample_rows
+from deepinv.distributed.group import Group
 from tests.compression.quantization.graphs import GRAPHS, sample
 
 
@@ -24,3 +26,15 @@ def test_each_layer_is_a_matrix_product_of_cached_activations(name):
         patches = F.pad(patches, (0, int(layer.bias_name is not None)), value=1.0)
         torch.testing.assert_close(patches @ layer.matrix().mT, rows, rtol=1e-4, atol=1e-4)
     assert asked == [0]
+
+
+def test_a_wide_and_heavily_damped_refit_moves_only_the_bias():
+    patches = F.pad(torch.randn(1, 50, 600, dtype=torch.float64), (0, 1), value=1.0)
+    errors = torch.randn(1, 50, 2, dtype=torch.float64) + 3
+    fit = Regression(torch.zeros(1, 2, 601), with_bias=True)
+    for rows in (slice(20), slice(20, 50)):
+        fit.add(patches[:, rows], errors[:, rows])
+    torch.testing.assert_close(fit.gram, patches.mT @ patches)
+    fit.finish(Group(), 0.01)
+    expected = F.pad(errors.mean(1)[..., None], (600, 0))
+    torch.testing.assert_close(fit.solution(1e6), expected, rtol=0, atol=1e-3)
