@@ -12,7 +12,7 @@ from deepinv.distributed.launch import World
 
 Sample = Callable[[str, slice], Tensor]
 
-_FEWEST_VIEWS, _MOST_VIEWS = 64, 256
+_FEWEST_VIEWS, _MOST_VIEWS = 64, 128
 _WORK = 5e11  # multiplications in one pass over all views
 _CACHE_BYTES, _BATCH_BYTES = 3 * 2**27, 2**27
 _NODES_AT_ONCE = 64
@@ -21,7 +21,7 @@ _NODES_AT_ONCE = 64
 def _survey(graph: Graph, values: Values) -> tuple[dict[str, float], set[str]]:
     """Each tensor's bytes per image, and the names of those in float, a few nodes at a time."""
     images, live = len(values[graph.input]), live_tensors(graph)
-    sizes, floats = {}, set()
+    sizes, floats = dict[str, float](), set[str]()
     for start in range(0, len(graph.nodes), _NODES_AT_ONCE):
         nodes = graph.nodes[start : start + _NODES_AT_ONCE]
         made = [name for node in nodes for name in node.output if name]

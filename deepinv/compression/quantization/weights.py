@@ -39,7 +39,8 @@ def sample_rows(layer: Layer, x: Array, y: Array, count: int, seed: int) -> tupl
 def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: World) -> Regression:
     """The normal equations that take the layer's outputs to those of the float graph."""
     matrix = layer.matrix().to(world.device)
-    fit, waiting = Regression(matrix, layer.bias_name is not None), []
+    fit = Regression(matrix, layer.bias_name is not None)
+    waiting: list[tuple[Tensor, Tensor]] = []
 
     def add() -> None:
         patches, rows = (torch.cat(one, 1).to(matrix) for one in zip(*waiting, strict=True))
@@ -57,10 +58,20 @@ def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: W
     return fit
 
 
+def _refit_damping(layer: Layer, bits: int | None) -> float:
+    """A free refit learns the calibration images, so it is held unless errors are large.
+
+    A few outlying tokens would rule a linear layer's refit, which moves little but the bias.
+    """
+    if not layer.is_convolution:
+        return 1000
+    return 0.1 if bits == 4 else 1
+
+
 def _rounded(
     layer: Layer, fit: Regression | None, bits: int | None, input_step: float | None
 ) -> tuple[Tensor, QParams | None]:
-    matrix = layer.matrix().double() if fit is None else fit.solution()
+    matrix = layer.matrix().double() if fit is None else fit.solution(_refit_damping(layer, bits))
     if bits is None:
         return matrix.cpu(), None
     count = layer.weight.size // layer.weight.shape[layer.axis]
