@@ -33,9 +33,12 @@ def _survey(graph: Graph, values: Values) -> tuple[dict[str, float], set[str]]:
 
 
 class Calibration:
-    """Batches of ``sample``. Their sizes and counts do not depend on the number of ranks."""
+    """Batches of ``sample``. Their sizes and counts do not depend on the number of ranks.
 
-    def __init__(self, graph: Graph, sample: Sample, world: World) -> None:
+    ``effort`` multiplies the number of views that a layer is fitted on, where memory allows.
+    """
+
+    def __init__(self, graph: Graph, sample: Sample, world: World, effort: int = 1) -> None:
         self.world, self._sample, self._input = world, sample, graph.input
         fixed = max(graph.shell.graph.input[0].type.tensor_type.shape.dim[0].dim_value, 0)
         self.batch_size = fixed or 1
@@ -48,7 +51,7 @@ class Calibration:
         observed = sum(sizes[layer.node.input[0]] + sizes[layer.output] for layer in layers)
         self.batch_size = fixed or 2 ** int(np.log2(np.clip(_BATCH_BYTES / observed, 1, 8)))
         # Views only join as tensors shrink, so that none runs twice and the caches stay bounded.
-        views, self._views = np.clip(_WORK / work, _FEWEST_VIEWS, _MOST_VIEWS), {}
+        views, self._views = effort * np.clip(_WORK / work, _FEWEST_VIEWS, _MOST_VIEWS), {}
         self.probe_views = int(np.clip(_WORK / 16 / work, 8, 32))
         outputs = {layer.name: sizes[layer.output] for layer in layers}
         for node, live in zip(graph.nodes[::-1], live_tensors(graph)[-2::-1], strict=True):

@@ -103,7 +103,7 @@ class Quantizer:
         """
         graph, target = self._graph, self._target
         say("measuring the ranges and the sensitivity of activations")
-        calibration = Calibration(graph, sample, world)
+        calibration = Calibration(graph, sample, world, effort=4 if self._weight_bits == 4 else 1)
         plan = Planner(graph, target, calibration, measure).plan()
         placement = plan.placement
         reference, quantized = quantize_activations(plan.graph, placement, plan.grids, target)
