@@ -4,15 +4,11 @@ This is the one module that imports ONNX Runtime, whose telemetry must be off be
 """
 
 import copy
-import logging
 import os
 import re
 import tempfile
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +19,7 @@ from torch import Tensor, nn
 
 from deepinv.core.modules import portable
 from deepinv.errors import UserError, error_context
+from deepinv.models.export import quiet_exporter
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -30,19 +27,6 @@ import onnxruntime
 
 OPSET, _IR_VERSION = 21, 10  # the first with 4-bit types
 Level = onnxruntime.GraphOptimizationLevel
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter gives advice that is meant for developers, not for users."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), redirect_stderr(StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(before)
 
 
 def open_session(
@@ -170,7 +154,7 @@ def _name_weights(graph: onnx.GraphProto) -> None:
 def _export(
     model: nn.Module, images: Tensor, output_names: Sequence[str], is_dynamic: bool
 ) -> onnx.ModelProto:
-    with _quiet():
+    with quiet_exporter():
         try:
             program = torch.onnx.export(
                 model,

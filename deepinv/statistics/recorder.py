@@ -46,6 +46,7 @@ class FeatureStatistics:
         sync: ``False`` keeps to this process.
 
     Example:
+        >>> import torch
         >>> model = nn.BatchNorm1d(1).eval()
         >>> _ = model.running_mean.fill_(2.0)
         >>> stats = FeatureStatistics(model, divergence="l2")

@@ -23,7 +23,7 @@ def four_bits(tmp_path_factory):
 def test_the_file_is_packed_and_scores_what_the_summary_says(four_bits):
     figures, model = summary(four_bits), onnx.load(four_bits / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
-    weights = [one for one in model.graph.initializer if len(one.dims) > 1 and one.dims[0] > 1]
+    weights = [one for one in model.graph.initializer if sum(side > 1 for side in one.dims) > 1]
     kinds = sorted(onnx.TensorProto.DataType.Name(one.data_type) for one in weights)
     assert kinds == ["INT8"] * 2 + ["UINT4"] * 4
     assert (

@@ -22,7 +22,7 @@ JOBS = {
         ["task=invert", "task.images=6", "task.batch_size=6", "task.micro_batch=1"],
         [(1, STATISTICS), (1, STATISTICS), (1, STOP)],
     ),
-    "quantize": (["task=quantize", *INVERT], [(1, STATISTICS), (1, STATISTICS), (1, STOP)]),
+    "calibrate": (["task=calibrate", *INVERT], [(1, STATISTICS), (1, STATISTICS), (1, STOP)]),
     "distill": (
         [*DISTILL, "jvp.kind=none"],
         [(4, STUDENT_NORMS), (4, STUDENT_NORMS), (2, 4 * 56794 + STOP)],

@@ -18,7 +18,7 @@ from deepinv.errors import UserError
 RANGE_VIEWS = {"plain": 64, "ranges": 64}
 DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
 FLOAT_SHARE = 0.15  # of the layers, at most
-SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.1  # relative to the outputs' spread
+SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.06  # relative to the outputs' spread
 ROUNDS = 3
 
 
