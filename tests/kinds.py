@@ -18,6 +18,7 @@ class Net(nn.Module):
             *(nn.Conv2d(width, width, 1), norms[norm](width), nn.ReLU(), nn.Conv2d(width, 4, 1)),
         )
         self.form = form
+        self.register_buffer("odd", torch.ones(1).as_strided([1], [0]), persistent=False)
 
     def forward(self, x):
         maps = self.body(x)

@@ -88,7 +88,7 @@ class OutputKind:
 class Classification(OutputKind):
     """One logit for each class. Fidelity is top-1 agreement."""
 
-    name, has_classes, passing_fidelity, crops = "classification", True, 91.0, 512
+    name, has_classes, passing_fidelity, crops = "classification", True, 92.0, 512
 
     def _shaped(self, tensor: Tensor, images: Tensor) -> Tensor:
         if tensor.ndim == 1 and len(images) == 1:  # the network ends in squeeze()

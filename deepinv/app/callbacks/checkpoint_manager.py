@@ -66,9 +66,11 @@ class CheckpointManager(Callback):
         """Refuse to go on with an input that has changed under the same name."""
         digest = hashlib.blake2b(digest_size=16)
         for tensor in tensors:
-            digest.update(
-                tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            # A new tensor, since one of a single value counts as contiguous whatever its stride.
+            values = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(
+                tensor.detach().flatten()
             )
+            digest.update(values.view(torch.uint8).numpy().data)
         inputs = self._waiting.setdefault("inputs", {})
         if inputs.setdefault(key, digest.hexdigest()) != digest.hexdigest():
             raise UserError(
