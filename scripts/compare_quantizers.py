@@ -50,6 +50,8 @@ def by_nncf(graph: onnx.ModelProto, images: Tensor) -> bytes:
     result = nncf.quantize(
         graph, data, preset=nncf.QuantizationPreset.MIXED, subset_size=len(images)
     )
+    # At opset 21, ONNX Runtime's optimiser breaks NNCF's signed activations.
+    result.opset_import[0].version = 19
     return result.SerializeToString()
 
 

@@ -18,8 +18,12 @@ def noise_images(model: ImageModel, rng: RngKey, shard: slice, context: Context)
     return (noise * model.spread + model.mean).clamp(0, 1)
 
 
-def pink_noise(size: Sequence[int], rng: RngKey, shard: slice) -> Tensor:
-    """1/f noise: the spectrum of photographs, with colour a third as strong as brightness."""
+def pink_noise(size: Sequence[int], rng: RngKey, shard: slice, *, varied: bool = True) -> Tensor:
+    """1/f noise: the spectrum of photographs, with colour about a third as strong as brightness.
+
+    If ``varied``, contrast and colour differ between images, so that the ranges which they give a
+    quantizer reach as far as those of photographs.
+    """
     channels, height, width = size
     white = rng.normal(shard, (channels + 1, height, width))
     if not len(white):
@@ -27,9 +31,13 @@ def pink_noise(size: Sequence[int], rng: RngKey, shard: slice) -> Tensor:
     rows, columns = torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width)
     amplitude = 1 / torch.hypot(rows, columns).clamp(min=1 / max(height, width))
     fields = torch.fft.irfft2(torch.fft.rfft2(white) * amplitude, (height, width))
-    images = fields[:, :1] + fields[:, 1:] / 3
+
+    def factor(name: str) -> Tensor:
+        return 3 ** (varied * (2 * rng.at(name).uniform(shard).float().view(-1, 1, 1, 1) - 1))
+
+    images = fields[:, :1] + fields[:, 1:] * factor("colour") / 3
     size_of_each = images.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-12)
-    return (GREY + _SPREAD * images / size_of_each).clamp(0, 1)
+    return (GREY + _SPREAD * factor("contrast") * images / size_of_each).clamp(0, 1)
 
 
 def example_images(model: ImageModel, context: Context) -> Tensor:
