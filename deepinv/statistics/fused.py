@@ -14,6 +14,7 @@ from deepinv.core import channels
 from deepinv.core.global_modes import is_transformed, needs_primitives
 from deepinv.statistics.moments import Moments, plain_moments, pull_back
 from deepinv.torch_internals import (
+    BatchNormBase,
     has_hooks,
     has_saved_tensor_hooks,
     in_function_mode,
@@ -23,7 +24,7 @@ from deepinv.torch_internals import (
 
 # These ask their input for its shape, and hand it to F.batch_norm.
 _KNOWN = {
-    ("torch.nn.modules.batchnorm", "BatchNormBase.forward"),
+    (BatchNormBase.__module__, BatchNormBase.forward.__qualname__),
     ("timm.layers.norm_act", "BatchNormAct2d.forward"),
 }
 
