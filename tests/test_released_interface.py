@@ -1,5 +1,6 @@
 """What released versions exported and accepted still works."""
 
+import importlib
 import inspect
 import json
 from operator import attrgetter
@@ -8,6 +9,7 @@ import pytest
 import yaml
 
 import deepinv
+from deepinv.app import cli
 from deepinv.app.config import parse
 from tests.jobs import ROOT, composed
 
@@ -41,3 +43,7 @@ def test_the_settings_of_the_first_release_still_parse():
     settings = parse(yaml.safe_load((FILES / "config-0.1.yaml").read_text()))
     assert (settings.synthesis.source, settings.verifier) == ("generator", None)
     assert settings.synthesis.terms == composed().synthesis.terms
+
+
+def test_the_released_entry_point_still_imports():
+    assert importlib.import_module("deepinv.cli").main is cli.main

@@ -62,7 +62,7 @@ def _processed_size(steps: Mapping[str, Any]) -> tuple[int, int] | None:
     """The height and width that an image processor gives a square image."""
     size = (steps.get("do_center_crop", True) and steps.get("crop_size")) or steps.get("size")
     if isinstance(size, Mapping):
-        size = size.get("shortest_edge") or (size["height"], size["width"])
+        size = size.get("shortest_edge") or (size.get("height") and (size["height"], size["width"]))
     return (size, size) if isinstance(size, int) else size
 
 
