@@ -27,6 +27,7 @@ model: &network
   factory: null # for custom: file.py:function or module:function
   options: {} # keywords for the source or factory, as in +student.options.dropout=0.1
   weights: null # a checkpoint, in place of the source's own weights; for onnx, the file
+  weights_key: null # which set of weights in that checkpoint, as a key or a prefix
   trust_pickle: false # true lets that checkpoint run code as it loads
   input_size: null # [channels, height, width]. null, here and below: from the model's metadata
   mean: null # per channel, in the network's own order and scale

@@ -33,6 +33,7 @@ class ModelConfig(ModelOptions):
     options: dict[str, Any]
     pretrained: StrictBool
     weights: Location | None
+    weights_key: str | None
     trust_pickle: StrictBool
 
 

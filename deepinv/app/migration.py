@@ -12,6 +12,7 @@ _NETWORK: Settings = {
     "channel_order": None,
     "scale": None,
     "output": "auto",
+    "weights_key": None,
 }
 _ADDED: Settings = {
     "model": _NETWORK,
