@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.core import channels
+from deepinv.core.exact import exact_fp32
 from deepinv.core.modules import Model, shadow
 from deepinv.core.outputs import all_values
 from deepinv.torch_internals import has_hooks, parameter_table
@@ -57,7 +58,7 @@ def with_folded_batchnorm(model: Model, example: Tensor) -> Model:
         new = channels.folded(layer.weight, layer.bias, *channels.scale_and_shift(*constants))
         parameter_table(layer).update(zip(("weight", "bias"), new, strict=True))
         norm.__class__ = nn.Identity
-    with torch.no_grad():
+    with torch.no_grad(), exact_fp32():
         folded, original = all_values(twin(example)), all_values(model(example))
     tolerance = torch.finfo(original.dtype).eps ** 0.5
     return twin if (folded - original).norm() <= tolerance * original.norm() else model
