@@ -10,12 +10,13 @@ from deepinv.callbacks.base import Job
 from deepinv.compression.least_squares.views import Views
 from deepinv.core.context import Context
 from deepinv.core.rng import RngKey
-from deepinv.data.folders import to_uint8
+from deepinv.data.folders import ImageFolder, to_uint8
 from deepinv.data.gallery import Gallery, gallery_as_seen
 from deepinv.data.idx import LabelledImages
 from deepinv.data.images import Images, fingerprint
-from deepinv.data.loading import is_from_inversion, read_images
+from deepinv.data.loading import read_images
 from deepinv.data.noise import noise_images, pink_noise
+from deepinv.data.provenance import MEASURED_FOLDER, had_measured_targets, runs_behind
 from deepinv.errors import UserError, setting, warn
 from deepinv.models.image_model import ImageModel
 from deepinv.options import ImagesFromFolder
@@ -151,9 +152,13 @@ def folder_provider(
             f"{setting('synthesis')}=folder needs the run folder of an inversion as {name}"
         )
     data = read_images("synthesis_data", options.data, "train", model, context, labelled=False)
-    if not is_from_inversion(options.data):
+    runs = runs_behind(data.paths) if isinstance(data, ImageFolder) else {None}
+    if None in runs:
         warn(
             f"{name}={options.data} is not a run folder. The result is data-free only if its "
             "images are synthetic"
         )
-    return StoredProvider(data, model, context, "synthesis_data")
+    provider = StoredProvider(data, model, context, "synthesis_data")
+    if any(had_measured_targets(run) for run in runs if run):
+        provider.source = MEASURED_FOLDER
+    return provider

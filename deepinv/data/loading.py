@@ -12,6 +12,7 @@ from deepinv.data.folders import MODES, ImageFolder, find_images
 from deepinv.data.idx import LabelledImages, has_idx_files, read_idx
 from deepinv.data.images import Images
 from deepinv.data.labels import match_folders
+from deepinv.data.provenance import is_run
 from deepinv.errors import UserError, error_context, setting, warn
 from deepinv.models.image_model import ImageModel
 from deepinv.models.metadata import wordnet_ids
@@ -39,17 +40,9 @@ def _from_idx(folder: Path, split: Split, model: ImageModel) -> LabelledImages:
     return data
 
 
-def _is_run(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in ("config.yaml", "metrics.jsonl"))
-
-
-def is_from_inversion(folder: Path) -> bool:
-    return _is_run(folder) or (folder.name == "images" and _is_run(folder.parent))
-
-
 def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> ImageFolder:
     check_channels(model)
-    if _is_run(folder):
+    if is_run(folder):
         if not (folder / "images").is_dir():
             raise UserError(
                 f"{folder} is a run folder with no images. Only an inversion saves them"

@@ -16,6 +16,7 @@ from PIL.Image import Image
 from deepinv.callbacks.base import Job, Row
 from deepinv.core.hardware import processor_name
 from deepinv.data.gallery import Gallery
+from deepinv.data.provenance import MEASURED_FOLDER
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import collected_warnings
 from deepinv.models.image_model import ImageModel
@@ -73,7 +74,8 @@ class Report:
         verdict: VerdictSection | None = None,
     ) -> "Report":
         """Rank 0's figures, on every rank. ``gaps`` are by default the last ones logged."""
-        context, is_measured = job.context, options.statistics.targets is not None
+        context, is_inherited = job.context, results.get("image_source") == MEASURED_FOLDER
+        is_measured = is_inherited or options.statistics.targets is not None
         summary = {
             "format_version": FORMAT_VERSION,
             "task": job.name,

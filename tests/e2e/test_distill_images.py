@@ -35,6 +35,24 @@ def test_distilling_from_an_inversion(ranks, tmp_path, capsys):
         close(shared_figures(tmp_path / other), shared_figures(tmp_path / "one"), 1e-8)
 
 
+def test_a_folder_passes_on_that_real_images_steered_it(tmp_path, idx_folder, capsys):
+    train(tmp_path / "seen", "task=inspect", f"task.data={idx_folder}")
+    train(tmp_path / "runs/steered", *INVERT, f"statistics.targets={tmp_path}/seen")
+    train(tmp_path / "runs/free", *INVERT)
+    shutil.rmtree(tmp_path / "seen")
+    (tmp_path / "link").symlink_to(next((tmp_path / "runs/steered/images").iterdir()))
+    folders = {
+        "runs/free": "running",
+        **dict.fromkeys(["runs/steered", "link", "runs"], "measured"),
+    }
+    for index, (folder, targets) in enumerate(folders.items()):
+        capsys.readouterr()
+        images = ["synthesis=folder", f"synthesis.data={tmp_path / folder}"]
+        train(tmp_path / str(index), "task.steps=1", *images, f"eval.data={idx_folder}")
+        assert summary(tmp_path / str(index))["targets"] == targets
+        assert ("not data-free" in capsys.readouterr().out) == (targets == "measured")
+
+
 @pytest.mark.parametrize("name", ["fast_dfkd", "adaptive_deepinversion"])
 def test_the_papers_recipes_on_any_world_size(ranks, tmp_path, name):
     overrides = [f"experiment={name}", *SMALL, "precision=fp64"]

@@ -1,0 +1,30 @@
+"""Which runs made the images in a folder, and whether real images steered those runs."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from deepinv.errors import error_context
+
+MEASURED_FOLDER = "a folder made with moments measured on images"
+
+
+def is_run(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in ("config.yaml", "metrics.jsonl"))
+
+
+def runs_behind(paths: Iterable[Path]) -> set[Path | None]:
+    """The run folders whose ``images/`` hold these files, and ``None`` if some lie in none."""
+    places = {(path.resolve() if path.is_symlink() else path).parent for path in paths}
+    found: set[Path | None] = set()
+    for place in map(Path.resolve, places):
+        above = (one.parent for one in (place, *place.parents) if one.name == "images")
+        found.add(next(filter(is_run, above), None))
+    return found
+
+
+def had_measured_targets(run: Path) -> bool:
+    with error_context(f"cannot read {run / 'config.yaml'}"):
+        settings = yaml.safe_load((run / "config.yaml").read_bytes())
+        return settings.get("statistics", {}).get("targets") is not None
