@@ -1,18 +1,8 @@
 """Invert, quantize, prune and distil a vision model without its data, on any number of devices."""
 
-from deepinv.api.distillation import distill, prune
-from deepinv.api.inversion import invert
-from deepinv.api.quantization import quantize
-from deepinv.derivatives.forward import jvp
-from deepinv.derivatives.jacobians import jacobian
-from deepinv.derivatives.opaque import opaque
-from deepinv.derivatives.penalty import jvp_penalty
-from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
-from deepinv.models.weights import load_pruned
-from deepinv.statistics.moments import Moments
-from deepinv.statistics.recorder import FeatureStatistics
-from deepinv.tangent_kernel.kernel import ntk
-from deepinv.tangent_kernel.product import ntk_vector_product
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from deepinv.version import __version__ as __version__
 
 __all__ = [
@@ -32,3 +22,47 @@ __all__ = [
     "prune",
     "quantize",
 ]
+
+_MODULES = {
+    "distill": "api.distillation",
+    "prune": "api.distillation",
+    "invert": "api.inversion",
+    "quantize": "api.quantization",
+    "jvp": "derivatives.forward",
+    "jacobian": "derivatives.jacobians",
+    "opaque": "derivatives.opaque",
+    "jvp_penalty": "derivatives.penalty",
+    "SyncBatchNorm": "derivatives.sync_batchnorm",
+    "convert_sync_batchnorm": "derivatives.sync_batchnorm",
+    "load_pruned": "models.weights",
+    "Moments": "statistics.moments",
+    "FeatureStatistics": "statistics.recorder",
+    "ntk": "tangent_kernel.kernel",
+    "ntk_vector_product": "tangent_kernel.product",
+}
+
+if TYPE_CHECKING:
+    from deepinv.api.distillation import distill, prune
+    from deepinv.api.inversion import invert
+    from deepinv.api.quantization import quantize
+    from deepinv.derivatives.forward import jvp
+    from deepinv.derivatives.jacobians import jacobian
+    from deepinv.derivatives.opaque import opaque
+    from deepinv.derivatives.penalty import jvp_penalty
+    from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
+    from deepinv.models.weights import load_pruned
+    from deepinv.statistics.moments import Moments
+    from deepinv.statistics.recorder import FeatureStatistics
+    from deepinv.tangent_kernel.kernel import ntk
+    from deepinv.tangent_kernel.product import ntk_vector_product
+else:
+    # Each name loads at its first use, so that the command line can answer without PyTorch.
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 _setting_names: ContextVar[Mapping[str, str]] = ContextVar("setting_names")
 _warnings: ContextVar[list[str]] = ContextVar("warnings")
@@ -12,6 +13,10 @@ _warnings: ContextVar[list[str]] = ContextVar("warnings")
 
 class UserError(ValueError):
     """A fault that the user can mend. The command line shows its message with no traceback."""
+
+
+class TemporaryFolderFull(UserError):
+    """No room for temporary files. It is the cause, whatever the work was that needed them."""
 
 
 def setting(argument: str) -> str:
@@ -38,14 +43,29 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+class MemoryHint(NamedTuple):
+    """The setting to lower, if one helps, and what did not fit."""
+
+    name: str | None
+    holding: str
+
+
 @contextmanager
-def oom_hint(name: str) -> Iterator[None]:
-    """Name the setting to lower if memory runs out in this block. The innermost block wins."""
+def oom_hint(name: str | None, holding: str = "") -> Iterator[None]:
+    """Name the cause if memory runs out in this block. The innermost block wins.
+
+    ``name`` is the setting to lower, or ``None`` if none helps. ``holding`` is what the block
+    allocates, as in ``"the Gram matrix of fc1 (8 GB)"``.
+    """
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        vars(error).setdefault("setting_to_lower", name)
+        vars(error).setdefault("memory_hint", MemoryHint(name, holding))
         raise
+
+
+def memory_hint(error: BaseException) -> MemoryHint | None:
+    return getattr(error, "memory_hint", None)
 
 
 @contextmanager
@@ -54,7 +74,7 @@ def error_context(subject: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, TemporaryFolderFull):
             raise
         kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
         raise UserError(f"{subject}: {kind}{' '.join(str(error).split())}") from error

@@ -7,20 +7,45 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 
 _FOLDER = re.compile(r"\+*output_dir=")
-_NUMERIC_PATH = re.compile(r"^(\+*(?:output_dir|\w+\.(?:data|weights|targets))=)(\d[\d_.eE]*)$")
+_PATH_KEY = re.compile(r"\+*(output_dir|\w+\.(data|weights|targets|factory|metric))")
 
 
 def _is_override(word: str) -> bool:
     return not word.startswith("-") and ("=" in word or word.startswith("~"))
 
 
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _as_typed(value: str, is_path: bool, is_sweep: bool) -> str:
+    """``value``, quoted where Hydra's grammar would refuse it, or read a path as something else."""
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        if is_sweep and "," in value and value[0] not in "[{":
+            return ",".join(_as_typed(one, is_path, False) for one in value.split(","))
+        if not is_path and re.fullmatch(r"\[[^\[\]{}]*\]", value):
+            items = value[1:-1].split(",")
+            return f"[{','.join(_as_typed(one.strip(), False, False) for one in items)}]"
+        return value if not is_path and value.startswith(tuple("[{'\"")) else _quoted(value)
+    if parsed.is_sweep_override():
+        return _quoted(value) if is_path and not is_sweep else value
+    return _quoted(value) if is_path and not isinstance(parsed.value(), str | None) else value
+
+
 def tidied(words: list[str]) -> list[str]:
-    """Overrides first, as Hydra takes only one stretch of them. A path such as 1.10 stays text."""
+    """Overrides first, as Hydra takes only one stretch of them, and each value as it was typed."""
     words = [word for word in words if not re.fullmatch(r"--local[-_]rank=\d+", word)]
-    words = [_NUMERIC_PATH.sub(r"\1'\2'", word) for word in words]
-    return sorted(words, key=lambda word: not _is_override(word))
+    is_sweep = not {"-m", "--multirun", "hydra.mode=MULTIRUN"}.isdisjoint(words)
+    overrides = []
+    for key, sign, value in (word.partition("=") for word in words if _is_override(word)):
+        overrides.append(key + sign + _as_typed(value, bool(_PATH_KEY.fullmatch(key)), is_sweep))
+    return overrides + [word for word in words if not _is_override(word)]
 
 
 def typed_keys(overrides: Iterable[str]) -> list[str]:
@@ -44,7 +69,7 @@ def folder_override(folder: Path, suffix: str = "") -> str:
     """``suffix`` may be an interpolation."""
     if re.fullmatch(r"[A-Za-z0-9_./-]+", text := str(folder.resolve())) and not suffix:
         return f"output_dir={text}"
-    return "output_dir='{}{}'".format(text.replace("'", r"\'").replace("${", r"\${"), suffix)
+    return "output_dir=" + _quoted(text.replace("${", r"\${") + suffix)
 
 
 def command(argv: list[str], overrides: list[str]) -> str:

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, StrictBool
 
 from deepinv.app.migration import migrate
-from deepinv.models.fashion import TEST_IMAGES
 from deepinv.options import (
     AnyCase,
     BatchSize,
@@ -122,4 +121,6 @@ def with_eval_data(config: Config) -> Config:
     """``config``, in which the bundled images stand in for ``eval.data`` of the bundled model."""
     if config.eval.data or config.model.source != "fashion":
         return config
+    from deepinv.models.fashion import TEST_IMAGES  # a config is checked without PyTorch
+
     return config.model_copy(update={"eval": config.eval.model_copy(update={"data": TEST_IMAGES})})

@@ -8,13 +8,17 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from deepinv.app.signals import Stopped
-from deepinv.distributed.launch import World, is_first_on_machine, is_lost_contact
-from deepinv.errors import UserError, is_out_of_memory
+from deepinv.app.signals import Stopped, is_first_on_machine
+from deepinv.errors import UserError, is_out_of_memory, memory_hint
+
+if TYPE_CHECKING:
+    from deepinv.distributed.launch import World
 
 _BRIEF = 2
+_PACKAGE = Path(__file__).parents[1]
 _exiting = threading.Lock()
 
 
@@ -34,18 +38,28 @@ class ExitReason(NamedTuple):
             message = f"{error}. To go on, run the command that was printed at the start"
             return cls(128 + error.number, message, _BRIEF if error.saved is None else 25)
         if is_out_of_memory(error):
-            setting = getattr(error, "setting_to_lower", "task.batch_size")
-            afresh = (
-                ""
-                if setting in ("task.micro_batch", "eval.batch_size")
-                else ", in a new output_dir"
-            )
-            return cls(2, f"error: out of memory. Lower {setting}{afresh}", _BRIEF)
+            return cls(2, f"error: {_out_of_memory(error)}", _BRIEF)
         if isinstance(error, UserError | OSError):
             return cls(2, f"error: {error}", 10)
+        from deepinv.distributed.launch import is_lost_contact  # bad input needs no PyTorch
+
         if is_lost_contact(error):
             return cls(1, "error: lost contact with another rank", 1)
         return cls(1, "".join(traceback.format_exception(error)).rstrip(), 0)
+
+
+def _out_of_memory(error: BaseException) -> str:
+    """What did not fit, and the setting that helps. Without a hint, no setting is blamed."""
+    if (hint := memory_hint(error)) is None:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [one for one in frames if Path(one.filename).is_relative_to(_PACKAGE)]
+        where = f" in {Path(own[-1].filename).relative_to(_PACKAGE.parent)}" if own else ""
+        return f"out of memory{where}: {' '.join(str(error).split()) or type(error).__name__}"
+    cause = f"out of memory for {hint.holding}" if hint.holding else "out of memory"
+    if hint.name is None:
+        return f"{cause}. No setting makes that smaller, so use a device with more memory"
+    is_free = hint.name in ("task.micro_batch", "eval.batch_size")
+    return f"{cause}. Lower {hint.name}{'' if is_free else ', in a new output_dir'}"
 
 
 def _leave(note: str | None) -> NoReturn:
@@ -58,12 +72,12 @@ def _leave(note: str | None) -> NoReturn:
 
 
 @contextmanager
-def exit_with_any_rank(world: World) -> Iterator[None]:
+def exit_with_any_rank(world: "World") -> Iterator[None]:
     with nullcontext() if world.abort_store is None else world.abort_store.watched(_leave):
         yield
 
 
-def end(error: BaseException, world: World | None) -> int:
+def end(error: BaseException, world: "World | None") -> int:
     """Show why a job ended, and return its status. If other ranks are still at work, end them."""
     ending = ExitReason.of(error)
     abort_store = world.abort_store if world is not None and world.group.size > 1 else None

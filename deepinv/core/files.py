@@ -1,6 +1,7 @@
 """Write a file so that a reader, after any crash, finds the old one or the whole new one."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from deepinv.errors import error_context
+from deepinv.errors import TemporaryFolderFull, error_context
 
 
 def flush(path: Path) -> None:
@@ -32,6 +33,34 @@ def replacing(path: Path, rank: int = 0) -> Iterator[Path]:
             flush(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """A folder under ``TMPDIR``. If the block fails for lack of room there, the error says so."""
+    with _blaming_tmpdir():
+        made = tempfile.TemporaryDirectory()
+    with made as folder:
+        try:
+            yield Path(folder)
+        except Exception:
+            # Native writers report a short write in words of their own, so try to write on.
+            with _blaming_tmpdir():
+                for path in (*filter(Path.is_file, Path(folder).iterdir()), Path(folder, "room")):
+                    with path.open("ab") as file:
+                        file.write(bytes(2**20))
+            raise
+
+
+@contextmanager
+def _blaming_tmpdir() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TemporaryFolderFull(
+            f"cannot write temporary files in {tempfile.tempdir or 'any folder'}: "
+            f"{error.strerror}. Free some space there, or set TMPDIR to another folder"
+        ) from error
 
 
 def write_text(path: Path, text: str) -> None:

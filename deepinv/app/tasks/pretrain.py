@@ -8,7 +8,7 @@ from deepinv.app.task_run import TaskRun
 from deepinv.core.context import Context
 from deepinv.data.images import fingerprint
 from deepinv.data.loading import read_eval_images, read_images
-from deepinv.errors import UserError
+from deepinv.errors import UserError, oom_hint
 from deepinv.evaluation.accuracy import score
 from deepinv.models.weights import save_weights
 from deepinv.reporting.output import JobOutput
@@ -28,7 +28,8 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         data = read_images("data", task.data, "train", model, context)
         scored = read_eval_images(config.eval.data, model, context)
     evaluate = partial(score, model, scored, context, config.eval.batch_size)
-    with run.job(task.steps, task.batch_size, {"data": fingerprint(data)}).running() as job:
+    job = run.job(task.steps, task.batch_size, {"data": fingerprint(data)})
+    with job.running(), oom_hint("task.batch_size"):
         result = train_supervised(model, data, task, job, evaluate)
     report = Report.of(job, config, model, result._asdict(), {"model": str(result)})
     return JobOutput(report, {"model.safetensors": partial(save_weights, model.network)})

@@ -1,0 +1,55 @@
+"""Read config files as editors save them, and name the line of one that is not YAML."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+from hydra._internal.core_plugins import file_config_source
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import DictConfig, OmegaConf
+
+from deepinv.errors import UserError, error_context
+
+
+class _Files(file_config_source.FileConfigSource):
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        if not path.is_file():
+            return super().load_config(config_path)  # Hydra lists the choices
+        with error_context(f"cannot read {path}"):
+            text, config = _parsed(path.read_bytes())
+            header = self._get_header_dict(text)
+        if path.parent.name == "experiment":  # its keys are top-level ones, with or without header
+            header["package"] = header["package"] or "_global_"
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+def _parsed(content: bytes) -> tuple[str, DictConfig]:
+    """YAML's own reader picks the encoding, by the byte-order mark."""
+    try:
+        text = content.decode(yaml.reader.Reader(content).encoding or "").removeprefix("\ufeff")
+        config = OmegaConf.create(text)
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"byte {error.position} is not text. Save the file as UTF-8") from error
+    except yaml.MarkedYAMLError as error:
+        number = error.problem_mark.line if error.problem_mark else 0
+        has_tab = "\t" in "".join(text.splitlines()[number : number + 1])
+        problem = "it has a tab, and YAML takes only spaces" if has_tab else error.problem
+        raise UserError(f"line {number + 1}: {problem}") from error
+    if not isinstance(config, DictConfig):
+        raise UserError("it holds a list, and settings are written as `key: value`")
+    return text, config
+
+
+@contextmanager
+def reading_config_files() -> Iterator[None]:
+    Plugins.instance()  # registers Hydra's own reader
+    readers = SourcesRegistry.instance().types
+    stock, readers["file"] = readers["file"], _Files
+    try:
+        yield
+    finally:
+        readers["file"] = stock
