@@ -28,6 +28,7 @@ pytree = _pytree
 
 # A module's tables
 
+BUFFER_TABLE = "_buffers"
 COMPILED_CHILD = "_orig_mod"
 CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 
@@ -48,6 +49,10 @@ def pre_hook_table(module: nn.Module) -> dict[int, Any]:
     return module._forward_pre_hooks
 
 
+def post_hook_table(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
 def replace_tables(module: nn.Module, **tables: Any) -> None:
     """Give ``module`` its own ``modules``, ``parameters``, ``buffers`` or ``forward_pre_hooks``."""
     vars(module).update({f"_{name}": table for name, table in tables.items()})
@@ -56,6 +61,11 @@ def replace_tables(module: nn.Module, **tables: Any) -> None:
 def remove_pre_hook(module: nn.Module, key: int) -> None:
     del module._forward_pre_hooks[key]
     module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def remove_post_hook(module: nn.Module, key: int) -> None:
+    del module._forward_hooks[key]
+    module._forward_hooks_always_called.pop(key, None)
 
 
 def has_hooks(module: nn.Module, before: bool = True) -> bool:

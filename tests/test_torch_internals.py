@@ -57,6 +57,7 @@ def test_the_tables_of_a_module():
     assert private.child_table(model) == {"0": layer}
     assert private.parameter_table(layer)["weight"] is layer.weight
     assert private.buffer_table(layer)["running_var"] is layer.running_var
+    assert vars(layer)[private.BUFFER_TABLE] is private.buffer_table(layer)
     private.replace_tables(layer, parameters={"weight": 1}, buffers={"running_var": 2})
     private.replace_tables(model, modules={})
     assert (layer.weight, layer.running_var, len(model)) == (1, 2, 0)
@@ -68,6 +69,9 @@ def test_the_hooks_of_a_module():
     assert private.pre_hook_table(layer) == {handle.id: print}
     assert private.has_hooks(layer) and not private.has_hooks(layer, before=False)
     private.remove_pre_hook(layer, handle.id)
+    handle = layer.register_forward_hook(print, always_call=True)
+    assert private.post_hook_table(layer) == {handle.id: print}
+    private.remove_post_hook(layer, handle.id)
     assert not private.has_hooks(layer)
     with nn.modules.module.register_module_forward_hook(print):
         assert private.has_hooks(layer)

@@ -1,6 +1,5 @@
 """What every public job does around its work, so that the caller's state stays as it was."""
 
-import copy
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -17,7 +16,8 @@ from deepinv.callbacks.non_finite_check import NonFiniteCheck
 from deepinv.callbacks.progress_bar import ProgressBar
 from deepinv.core.allocator import retain_freed_memory
 from deepinv.core.context import Context
-from deepinv.core.modules import frozen, unwrap
+from deepinv.core.copy_checks import check_copy, refusing_stray_writes
+from deepinv.core.modules import faithful_copy, frozen, shadow, unwrap
 from deepinv.core.precision import Precision
 from deepinv.core.rng import RngKey
 from deepinv.defaults import defaults_of
@@ -74,7 +74,7 @@ def deep_copy(role: str, model: nn.Module) -> nn.Module:
     """A copy of the caller's ``model``, out of any wrapper, and with no gradients."""
     model = _checked(role, model)
     with error_context(f"{role} cannot be copied"):
-        return copy.deepcopy(model)
+        return faithful_copy(model)
 
 
 def working_model(
@@ -89,7 +89,18 @@ def working_model(
     if isinstance(twin, ImageModel):
         return context.place(twin).eval().requires_grad_(False)
     with context.world.sync_errors():
-        return wrap("model", network_info(twin), options, context).eval().requires_grad_(False)
+        with refusing_stray_writes(model, twin):
+            wrapped = wrap("model", network_info(twin), options, context)
+        if wrapped.network is twin:
+            _check_copies(unwrap(model), wrapped)
+        return wrapped.eval().requires_grad_(False)
+
+
+def _check_copies(network: nn.Module, wrapped: ImageModel) -> None:
+    """On a shadow, which has the precision of the caller's ``network``, as the copy may not."""
+    images = torch.rand(2, *wrapped.input_size, generator=torch.Generator().manual_seed(0))
+    example = wrapped.normalise(images.to(wrapped.mean)).to(next(network.parameters(), images))
+    check_copy(network, shadow(network, {}), example)
 
 
 def unspecified_model() -> ModelOptions:

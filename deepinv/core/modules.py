@@ -1,16 +1,17 @@
 """Look inside a user's model, and vary it, without changing it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
+from deepinv.core.references import repoint
 from deepinv.torch_internals import (
     CHECKPOINTED_CHILD,
     COMPILED_CHILD,
@@ -63,50 +64,65 @@ def shallow_copy(module: nn.Module) -> nn.Module:
     return twin
 
 
-def shadow(model: nn.Module, weights: Mapping[int, Tensor]) -> nn.Module:
-    """A copy of the module tree that shares hooks, buffers and parameters with ``model``.
+def shadow(model: nn.Module, tensors: Mapping[int, Tensor]) -> nn.Module:
+    """A copy of the module tree that shares buffers and parameters with ``model``.
 
-    ``weights`` replaces parameters, by their ``id``. ``torch.func.functional_call`` would put
-    them into the model itself, where other threads see them.
+    ``tensors`` replaces parameters, by their ``id``. ``torch.func.functional_call`` would put
+    them into the model itself, where other threads see them. Hooks and attributes are shared too,
+    unless they refer to the model or to ``tensors``: the shadow's then refer to its own.
     """
-    return _twin(model, weights, {})
+    twins: dict[int, nn.Module] = {}
+    twin = _twin(model, twins)
+    repoint(twins.values(), {**tensors, **twins}, set(map(id, twins.values())))
+    return twin
 
 
-def _twin(
-    module: nn.Module, weights: Mapping[int, Tensor], twins: dict[int, nn.Module]
-) -> nn.Module:
+def _twin(module: nn.Module, twins: dict[int, nn.Module]) -> nn.Module:
+    if id(module) in twins:
+        return twins[id(module)]
     if COMPILED_CHILD in child_table(module):
-        return _twin(module.get_submodule(COMPILED_CHILD), weights, twins)
-    if id(module) not in twins:
-        twin = twins[id(module)] = shallow_copy(module)
-        state = vars(twin)
-        state.update({k: weights[id(v)] for k, v in state.items() if id(v) in weights})
-        for key, value in vars(module).items():
-            if isinstance(value, MethodType) and value.__self__ is module:
-                state[key] = MethodType(value.__func__, twin)
-        parameters = {k: weights.get(id(v), v) for k, v in parameter_table(module).items()}
-        forget_compilation(twin)
-        children = {
-            name: None if child is None else _twin(child, weights, twins)
-            for name, child in child_table(module).items()
-        }
-        replace_tables(twin, parameters=parameters, modules=children)
-    return twins[id(module)]
+        return twins.setdefault(id(module), _twin(module.get_submodule(COMPILED_CHILD), twins))
+    twin = twins[id(module)] = shallow_copy(module)
+    forget_compilation(twin)
+    children = {k: v if v is None else _twin(v, twins) for k, v in child_table(module).items()}
+    replace_tables(twin, parameters=dict(parameter_table(module).items()), modules=children)
+    return twin
 
 
-def own_buffers(twin: nn.Module) -> nn.Module:
+def own_buffers(twin: Model, copied: Callable[[Tensor], Tensor] = Tensor.clone) -> Model:
     """Give a shadow copies of the buffers, so that running it leaves no trace in the model."""
-    for layer in twin.modules():
-        replace_tables(
-            layer,
-            buffers={k: v if v is None else v.clone() for k, v in buffer_table(layer).items()},
-        )
+    layers = list(twin.modules())
+    for layer in layers:
+        replace_tables(layer, buffers=dict(buffer_table(layer).items()))
+    if copies := {id(buffer): copied(buffer) for buffer in twin.buffers()}:
+        repoint(layers, copies, set(map(id, layers)))
+    return twin
+
+
+class _Detaching(TorchFunctionMode):
+    """Lets ``deepcopy`` take the tensors that a forward pass left behind, which have a graph."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
+def faithful_copy(model: Model) -> Model:
+    """``copy.deepcopy``, whose lambdas, closures and weak references point at the copy too."""
+    memo: dict[Any, Any] = {}
+    with _Detaching():
+        twin = copy.deepcopy(model, memo)
+    copies = {key: one for key, one in memo.items() if isinstance(key, int) and key != id(memo)}
+    repoint([twin], copies, set(map(id, copies.values())))
     return twin
 
 
 def portable(model: Model) -> Model:
     """A copy to export: float32, contiguous, on the CPU and in evaluation mode."""
-    model = copy.deepcopy(model).cpu().float().eval().requires_grad_(False)
+    model = faithful_copy(model).cpu().float().eval().requires_grad_(False)
     return model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
 

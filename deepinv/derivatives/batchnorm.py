@@ -12,6 +12,7 @@ from deepinv.core.global_modes import is_transformed, needs_primitives
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
 from deepinv.statistics.moments import measure, merge
+from deepinv.statistics.normalised_input import report
 from deepinv.torch_internals import in_func_transform
 
 
@@ -125,6 +126,7 @@ def batch_norm(
     ``batches`` is the layer's ``num_batches_tracked``, already advanced. It is set back if all
     shards are empty, so that such a step leaves no trace.
     """
+    report(input, running_mean)
     if not training:
         if running_mean is None or running_var is None:
             raise ValueError("BatchNorm needs running statistics in evaluation mode")

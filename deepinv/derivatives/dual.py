@@ -1,12 +1,14 @@
 """One forward pass with dual tensors, on one replica."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from deepinv.core.copy_checks import refusing_stray_writes
 from deepinv.core.global_modes import dual_level, eager
 from deepinv.core.modules import named_weights, shadow
 from deepinv.derivatives.mode import TrainableForwardMode, guard_stock_norms
@@ -16,6 +18,19 @@ from deepinv.torch_internals import pytree, sequence_number
 
 Transform = Callable[[Callable[..., Any], Tensor], Any]
 _SYNCHRONIZED = (nn.SyncBatchNorm, SyncBatchNorm)
+
+
+class Transformed(nn.Module):
+    """A model and its transform, which a shadow then points at the shadow's layers."""
+
+    def __init__(self, model: nn.Module, transform: Transform | None) -> None:
+        super().__init__()
+        self.model = model
+        vars(self)["transform"] = transform  # not as a child, even if it is a module
+
+    def forward(self, x: Tensor) -> Any:
+        transform: Any = self.transform
+        return self.model(x) if transform is None else transform(self.model, x)
 
 
 class DualPass(nn.Module):
@@ -49,22 +64,25 @@ class DualPass(nn.Module):
             for index, name in enumerate(self.names):
                 direction = getattr(self, f"direction{index}")
                 swaps[id(weights[name])] = forward_ad.make_dual(weights[name], direction)
-            model = self.model
+            model: nn.Module = Transformed(self.model, transform)
+            guard: AbstractContextManager[None] = nullcontext()
             synced = [one for one in model.modules() if isinstance(one, _SYNCHRONIZED)]
             as_asked = sync and process_group is None
             if swaps or not all(as_asked and isinstance(one, SyncBatchNorm) for one in synced):
                 model = shadow(model, swaps)
+                guard = refusing_stray_writes(self.model, model.get_submodule("model"))
                 for layer in model.modules():
                     if isinstance(layer, _SYNCHRONIZED):
                         group = layer.process_group or process_group
                         synchronize(layer, group, sync and getattr(layer, "sync", True))
             first_node = sequence_number()
+            inputs = [x, tangent, *weights.values(), *self.buffers(recurse=False)]
             # Copies, because a model may overwrite its input.
             x = x.clone() if tangent is None else forward_ad.make_dual(x.clone(), tangent.clone())
-            with TrainableForwardMode(swaps):
-                output = model(x) if transform is None else transform(model, x)
+            with guard, TrainableForwardMode(swaps):
+                output = model.forward(x)
             values, tangents = _unpack(output, needs_tangent=tangent is not None and x.numel() > 0)
-        guard_stock_norms(values, tangents, first_node)
+        guard_stock_norms(values, tangents, inputs, first_node)
         return values, tangents
 
 

@@ -79,23 +79,35 @@ def _refuse(_: Tensor) -> None:
     )
 
 
-def graph_of(values: Any, first_node: int = 0) -> set[Any]:
-    """The autograd nodes behind the tensors in ``values``, back to a sequence number."""
-    waiting, seen = [x.grad_fn for x in pytree.tree_leaves(values) if isinstance(x, Tensor)], set()
+def graph_of(values: Any, is_inside: Callable[[Any], bool] = lambda _: True) -> set[Any]:
+    """The autograd nodes behind the tensors in ``values``, as far as they are inside."""
+    waiting, seen = list(_nodes(values)), set()
     while waiting:
         node: Any = waiting.pop()
-        if node is not None and node not in seen and sequence_number(node) >= first_node:
+        if node is not None and node not in seen and is_inside(node):
             seen.add(node)
             waiting += [parent for parent, _ in node.next_functions]
     return seen
 
 
-def guard_stock_norms(values: Any, tangents: Any, first_node: int) -> None:
+def leaves_of(values: Any) -> set[int]:
+    """The ``id`` of each tensor that a backward pass from ``values`` would give a gradient."""
+    return {id(node.variable) for node in graph_of(values) if hasattr(node, "variable")}
+
+
+def _nodes(values: Any) -> set[Any]:
+    return {x.grad_fn for x in pytree.tree_leaves(values) if isinstance(x, Tensor)}
+
+
+def guard_stock_norms(values: Any, tangents: Any, inputs: Any, first_node: int) -> None:
     """Forbid backward through ``tangents`` if a stock normalisation ran out of the mode's sight.
 
-    ``first_node`` is autograd's sequence number at the start of the pass.
+    ``first_node`` is autograd's sequence number at the start of the pass. Each thread counts for
+    itself, so that alone does not tell the pass from what another thread made its ``inputs`` of.
     """
-    if any(_STOCK_NORM.search(node.name()) for node in graph_of(values, first_node)):
+    numbers, before = range(first_node, sequence_number()), _nodes(inputs)
+    nodes = graph_of(values, lambda node: sequence_number(node) in numbers and node not in before)
+    if any(_STOCK_NORM.search(node.name()) for node in nodes):
         for tangent in pytree.tree_leaves(tangents):
             if isinstance(tangent, Tensor) and tangent.requires_grad:
                 tangent.register_hook(_refuse)

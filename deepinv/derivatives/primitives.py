@@ -6,6 +6,7 @@ pass, which gives wrong gradients without an error. The others raise.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -13,8 +14,27 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from deepinv.core.channels import per_channel, upcast
+from deepinv.derivatives import linear_algebra
 from deepinv.derivatives.batchnorm import batch_norm, functional_arguments, update_buffers
 from deepinv.torch_internals import weight_norm_kernel
+
+_Form = Callable[..., Tensor]
+
+
+def _autocast_like(stock: Callable[[Tensor], Tensor]) -> Callable[[_Form], _Form]:
+    """Answer in float32 where autocast makes ``stock`` do so, as it does on CUDA."""
+
+    def decorate(form: _Form) -> _Form:
+        @wraps(form)
+        def cast(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if input.dtype.itemsize == 2 and torch.is_autocast_enabled(input.device.type):
+                probe = torch.ones(1, 1, 2, dtype=input.dtype, device=input.device)
+                input = input.to(stock(probe).dtype)
+            return form(input, *args, **kwargs)
+
+        return cast
+
+    return decorate
 
 
 def _standardise(x: Tensor, axes: list[int], eps: float) -> Tensor:
@@ -28,6 +48,7 @@ def _scale_and_shift(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> T
     return x if bias is None else x + bias.to(x.dtype)
 
 
+@_autocast_like(lambda x: F.layer_norm(x, [2]))
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -40,6 +61,7 @@ def layer_norm(
     return _scale_and_shift(_standardise(input, axes, eps), weight, bias).to(input.dtype)
 
 
+@_autocast_like(lambda x: F.rms_norm(x, [2]))
 def rms_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -52,6 +74,7 @@ def rms_norm(
     return _scale_and_shift(x, weight, None).to(input.dtype)
 
 
+@_autocast_like(lambda x: F.group_norm(x, 1))
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -66,6 +89,7 @@ def group_norm(
     return _scale_and_shift(x, weight, bias).to(input.dtype)
 
 
+@_autocast_like(F.instance_norm)
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -82,13 +106,29 @@ def instance_norm(
         update_buffers(
             lambda x: F.instance_norm(x, running_mean, running_var, momentum=momentum), input
         )
-    return group_norm(input, input.shape[1], weight, bias, eps)
+    return group_norm(input, input.shape[1], weight, bias, eps).to(input.dtype)
 
 
+@_autocast_like(lambda x: x.logsumexp(0))
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
-    peak = input.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
-    total = (input - peak).exp().sum(dim, keepdim=True).log() + peak
+    x = upcast(input)
+    peak = x.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+    total = (x - peak).exp().sum(dim, keepdim=True).log() + peak
+    total = total.to(input.dtype) if input.is_floating_point() else total
     return total if keepdim else total.squeeze(dim)
+
+
+@_autocast_like(lambda x: x.logcumsumexp(0))
+def logcumsumexp(input: Tensor, dim: int) -> Tensor:
+    """A scan by doubling, since one peak for all prefixes would let the early ones underflow."""
+    x = torch.atleast_1d(upcast(input)).movedim(dim, 0)
+    lowest = torch.finfo(x.dtype).min
+    x, step = x.clamp(min=lowest), 1
+    while step < len(x):
+        x = torch.cat((x[:step], logsumexp(torch.stack((x[step:], x[:-step])), 0)))
+        step *= 2
+    x = x.masked_fill(x == lowest, -math.inf)
+    return x.movedim(0, dim).reshape(input.shape).to(input.dtype)
 
 
 def _below_peak(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> tuple[Tensor, int]:
@@ -98,6 +138,7 @@ def _below_peak(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> tu
     return (x - x.detach().amax(dim, keepdim=True) if x.numel() else x), dim
 
 
+@_autocast_like(lambda x: x.softmax(0))
 def softmax(
     input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 3
 ) -> Tensor:
@@ -106,6 +147,7 @@ def softmax(
     return (powers / powers.sum(dim, keepdim=True)).to(dtype or input.dtype)
 
 
+@_autocast_like(lambda x: x.log_softmax(0))
 def log_softmax(
     input: Tensor, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 3
 ) -> Tensor:
@@ -145,7 +187,8 @@ def cross_entropy(
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    return v * (g / torch.norm_except_dim(v, 2, dim))
+    # -1 stands for dim=None, where the forward rule of norm_except_dim gives the wrong shape.
+    return v * (g / (v.square().sum().sqrt() if dim == -1 else torch.norm_except_dim(v, 2, dim)))
 
 
 def glu(input: Tensor, dim: int = -1) -> Tensor:
@@ -196,6 +239,7 @@ _STOCK: dict[Callable[..., Tensor], tuple[Callable[..., Any], ...]] = {
     group_norm: (F.group_norm, torch.group_norm),
     softmax: (F.softmax, torch.softmax, Tensor.softmax, torch.special.softmax),
     log_softmax: (F.log_softmax, torch.log_softmax, Tensor.log_softmax, torch.special.log_softmax),
+    logcumsumexp: (torch.logcumsumexp, Tensor.logcumsumexp),
     logsumexp: (torch.logsumexp, Tensor.logsumexp, torch.special.logsumexp),
     cross_entropy: (F.cross_entropy,),
     glu: (F.glu,),
@@ -203,4 +247,8 @@ _STOCK: dict[Callable[..., Tensor], tuple[Callable[..., Any], ...]] = {
     hardsigmoid: (F.hardsigmoid,),
     attention: (F.scaled_dot_product_attention,),
 }
-FORMS = {stock: form for form, functions in _STOCK.items() for stock in functions}
+FORMS = {
+    stock: form
+    for form, functions in (_STOCK | linear_algebra.STOCK).items()
+    for stock in functions
+}

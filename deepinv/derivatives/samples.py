@@ -5,16 +5,19 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from deepinv.core.copy_checks import check_copy, refusing_stray_writes
+from deepinv.core.exact import no_tf32
 from deepinv.core.global_modes import eager
 from deepinv.core.modules import own_buffers, shadow, unwrap
 from deepinv.derivatives.directions import Tangent
-from deepinv.derivatives.dual import Transform
+from deepinv.derivatives.dual import Transform, Transformed
 from deepinv.derivatives.forward import as_module, push_forward
-from deepinv.derivatives.mode import TrainableForwardMode
-from deepinv.torch_internals import BatchNormBase
+from deepinv.derivatives.mode import TrainableForwardMode, leaves_of
+from deepinv.derivatives.sample_modes import CheckEmbeddings, SingleSample
+from deepinv.torch_internals import BatchNormBase, has_gradient_hooks
 
 _COUPLED = "the samples of a batch are coupled, so no sample has derivatives of its own"
 _VALUES_AT_ONCE = 2**20
@@ -25,12 +28,17 @@ def noise_like(x: Tensor) -> Tensor:
     return torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
 
 
+def tolerance(x: Tensor) -> float:
+    """The relative error that rounding may leave in ``x``. ``per_sample`` keeps TF32 out."""
+    kind = x.device.type
+    is_cast = torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    return float(torch.finfo(torch.get_autocast_dtype(kind) if is_cast else x.dtype).eps ** 0.6)
+
+
 def agree(actual: Tensor, expected: Tensor) -> bool:
     """Whether two results differ by no more than rounding. Values that are not finite pass."""
     gap, size = ((x.nan_to_num(0, 0, 0)).abs().amax() for x in (actual - expected, expected))
-    # By default a GPU convolves float32 with the mantissa of float16.
-    dtype = torch.float16 if actual.is_cuda and actual.dtype == torch.float32 else actual.dtype
-    return bool(gap <= torch.finfo(dtype).eps ** 0.6 * size)
+    return bool(gap <= tolerance(actual) * size)
 
 
 def check_batch(x: Any, name: str) -> None:
@@ -65,13 +73,25 @@ class PerSample:
                 if layer.running_mean is not None:
                     advice = "is in train mode. Call model.eval()"
                 raise ValueError(f"{_COUPLED}: BatchNorm layer {name!r} {advice}")
-        self.model, self._transform = own_buffers(shadow(module, {})), transform
-        self._probe(x)
+        # A hook on a parameter's gradient is no part of the derivative.
+        self._hooked = [one for one in module.parameters() if has_gradient_hooks(one)]
+        unhooked = {id(one): one.detach().requires_grad_(one.requires_grad) for one in self._hooked}
+        twin: Any = own_buffers(shadow(Transformed(module, transform), unhooked))
+        self.model: nn.Module = twin.model
+        self._transform: Transform | None = twin.transform
+        x = x if len(x) else x.new_zeros(1, *x.shape[1:])
+        with refusing_stray_writes(module, self.model):
+            self._probe(x[[0, len(x) // 2, -1]])
+        check_copy(module, self.model, x[[0, -1]])
 
     def _output(self, x: Tensor, mode: TorchFunctionMode | None = None) -> Tensor:
         x, transform = x.clone(), self._transform  # a model may overwrite its input
         # A transform may differentiate, and some stock functions have no second derivative.
-        with TrainableForwardMode({}) if transform else nullcontext(), mode or nullcontext():
+        with (
+            SingleSample() if len(x) == 1 and x.is_cpu else nullcontext(),
+            TrainableForwardMode({}) if transform else nullcontext(),
+            mode or nullcontext(),
+        ):
             output = self.model(x) if transform is None else transform(self.model, x)
         if not isinstance(output, Tensor) or not output.is_floating_point():
             raise TypeError(
@@ -99,9 +119,8 @@ class PerSample:
 
     def _probe(self, x: Tensor) -> None:
         """Find the output's shape, and refuse a function that is random or mixes samples."""
-        x = x if len(x) else x.new_zeros(1, *x.shape[1:])
-        before, leaf = _random_state(x.device), _leaf(x[[0, len(x) // 2, -1]])
-        output = self._output(leaf)
+        before, leaf = _random_state(x.device), _leaf(x)
+        output = self._output(leaf, CheckEmbeddings())
         if not all(map(torch.equal, before, _random_state(x.device))):
             raise ValueError(
                 "the model draws random numbers, as dropout does in train mode, so it has no one "
@@ -112,7 +131,15 @@ class PerSample:
                 f"3 samples gave an output of shape {tuple(output.shape)}, not a row for each"
             )
         self.shape, self.dtype = output.shape[1:], output.dtype
-        leaks = not agree(self._output(_leaf(x[[0, 0, 0]])).detach()[0], output.detach()[0])
+        if self._hooked and leaves_of(output) & set(map(id, self._hooked)):
+            raise ValueError(
+                "a parameter has a hook on its gradient, which would change the result"
+            )
+        # Again among other samples, and fewer. The middle one is neither zero nor the greatest.
+        values = output.detach().reshape(3, -1)
+        middle = int(values.abs().amax(1).argsort()[1])
+        again = self._output(_leaf(x[[middle, middle]])).detach()
+        leaks = again.shape[1:] != self.shape or not agree(again[0].flatten(), values[middle])
         if leaf.requires_grad and output.requires_grad:
             weights = noise_like(output)
             weights[1:] = 0
@@ -120,7 +147,8 @@ class PerSample:
             leaks |= gradient is not None and bool(gradient[1:].nan_to_num(0).any())
         if leaks:
             raise ValueError(
-                f"{_COUPLED}: one sample's output depends on the others, or on earlier calls"
+                f"{_COUPLED}: one sample's output depends on the others, on their number, as a "
+                "mean over the batch does, or on earlier calls"
             )
 
 
@@ -133,11 +161,12 @@ def _leaf(x: Tensor) -> Tensor:
 def per_sample(
     model: Callable[..., Any], transform: Transform | None, x: Tensor
 ) -> Iterator[PerSample]:
-    """Autograd is on inside, whatever it is outside, and the random state is put back."""
+    """Inside, autograd is on and TF32 is off. The random state is put back afterwards."""
     with (
         torch.random.fork_rng([x.device] if x.is_cuda else []),
         torch.inference_mode(False),
         torch.enable_grad(),
         eager.hold(),
+        no_tf32.hold(),
     ):
         yield PerSample(model, transform, x)

@@ -3,16 +3,24 @@
 import inspect
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from deepinv.core.saved_tensor_hooks import outside_checkpoints
 from deepinv.statistics.fused import fits, measure_and_normalise
 from deepinv.statistics.layers import Layer
-from deepinv.statistics.moments import Moments
+from deepinv.statistics.moments import Moments, measure
+from deepinv.statistics.normalised_input import Watch, finish
 from deepinv.statistics.recording import Recording
-from deepinv.torch_internals import pre_hook_table, remove_pre_hook
+from deepinv.torch_internals import (
+    post_hook_table,
+    pre_hook_table,
+    remove_post_hook,
+    remove_pre_hook,
+)
 
 
 class Hook:
@@ -28,6 +36,11 @@ class Hook:
         if self.router is None or self.layer is None or not self.router.open:
             return None
         x = args[0] if args else kwargs[_input_name(self.layer)]
+        if self.layer.is_custom:
+            Watch(
+                self.layer, module, x, partial(self.router.measure, self.layer, module, x)
+            ).start()
+            return None
         if len(args) == 1 and fits(module, x, self):
             normalised, moments = measure_and_normalise(module, self.layer.channels_first(x))
             self.router.route(self.layer, module, x, moments)
@@ -44,9 +57,13 @@ def _input_name(layer: Layer) -> str:
 
 
 def _remove_orphans(module: nn.Module) -> None:
+    """Those of a copy, and ``finish`` once no ``Hook`` needs it."""
     for key, hook in list(pre_hook_table(module).items()):
         if isinstance(hook, Hook) and hook.router is None:
             remove_pre_hook(module, key)
+    if not any(isinstance(hook, Hook) for hook in pre_hook_table(module).values()):
+        for key in [key for key, hook in post_hook_table(module).items() if hook is finish]:
+            remove_post_hook(module, key)
 
 
 class Router:
@@ -71,12 +88,15 @@ class Router:
         with self._lock:
             for key in self._hooked.keys() - wanted.keys():
                 self._hooked.pop(key).remove()
+                _remove_orphans(key[1])
             for key, layer in wanted.items():
                 if key not in self._hooked:
                     _remove_orphans(layer.module)
                     hook = Hook(self, layer)
                     handle = layer.module.register_forward_pre_hook(hook, with_kwargs=True)
                     self._hooked[key] = handle
+                if layer.is_custom and finish not in post_hook_table(layer.module).values():
+                    layer.module.register_forward_hook(finish, prepend=True, always_call=True)
                 # Hooks that were added since may change the layer's input.
                 table = pre_hook_table(layer.module)
                 if not isinstance(next(reversed(table.values())), Hook):
@@ -94,6 +114,11 @@ class Router:
     def stop(self, recording: Recording) -> None:
         with self._lock:
             self.open = tuple(other for other in self.open if other is not recording)
+
+    def measure(self, layer: Layer, module: nn.Module, x: Tensor, normalised: Tensor) -> None:
+        """Count a call on ``x``, in which the layer normalised something else."""
+        with outside_checkpoints():
+            self.route(layer, module, x, measure(normalised.clone()))
 
     def route(
         self, layer: Layer, module: nn.Module, x: Tensor, moments: Moments | None = None

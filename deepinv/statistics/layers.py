@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from deepinv.core.modules import named_layers, shadow
 from deepinv.torch_internals import BatchNormBase, InstanceNormBase
 
+_PLAIN_AUTHORS = ("torch", "torchvision", "timm", "transformers", "deepinv")
+
 
 def has_running_statistics(module: nn.Module) -> bool:
     """True of all BatchNorm that tracks them, frozen kinds included, whatever their class."""
@@ -56,6 +58,12 @@ class Layer:
     def forward(self) -> Callable[..., Any]:
         """The ``forward`` that the layer's author wrote, also after conversion to SyncBatchNorm."""
         return getattr(self.module, "converted_from", type(self.module)).forward
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether its ``forward`` might change the input before it normalises that."""
+        author = str(self.forward.__module__).partition(".")[0]
+        return author not in _PLAIN_AUTHORS or "forward" in vars(self.module)
 
     def channels_first(self, x: Tensor) -> Tensor:
         """``x`` as (N, C, ...), safe to keep until the backward pass."""

@@ -16,6 +16,7 @@ from deepinv.statistics.divergences import NAMED, Divergence
 from deepinv.statistics.hooks import Router
 from deepinv.statistics.layers import Layer, are_untrained, find_layers
 from deepinv.statistics.moments import Moments
+from deepinv.statistics.normalised_input import abandon
 from deepinv.statistics.recording import Recording, ReplicaKey
 from deepinv.statistics.reduction import Reduction
 from deepinv.torch_internals import never_compiled
@@ -120,7 +121,9 @@ class FeatureStatistics:
         try:
             with eager.hold(), watch_outputs(unwrap(self._model), recording.ddp_outputs):
                 yield
-        except BaseException:
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                abandon()
             router.per_thread.latest = None
             raise
         finally:

@@ -22,6 +22,8 @@ Calls = list[tuple[int, Moments]]
 
 def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tuple[Tensor, Calls]]:
     """Maps images to logits, and to the index and moments of each layer that ran."""
+    if custom := [layer.name for layer in layers if layer.is_custom]:
+        raise ValueError(f"layer {custom[0]!r} has a forward of its own, which hooks must watch")
     twin, calls = shadow(teacher, {}), Calls()
     twins = dict(zip(teacher.modules(), twin.modules(), strict=True))
 

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.core.modules import Model, shadow
+from deepinv.core.copy_checks import check_copy
+from deepinv.core.modules import Model, own_buffers, shadow
 from deepinv.core.outputs import Output, tensors_of
 from deepinv.core.precision import Precision
 from deepinv.models.image_model import ImageModel
-from deepinv.torch_internals import buffer_table, replace_tables
 
 
 def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = False) -> nn.Module:
-    """``model`` in evaluation mode, with placed tensors that need no gradient. Hooks are shared."""
+    """``model`` in evaluation mode, with placed tensors that need no gradient."""
 
     def placed(tensor: Tensor) -> Tensor:
         tensor = precision.place(tensor.detach()) if tensor.is_floating_point() else tensor
@@ -26,19 +26,17 @@ def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = Fa
         return tensor
 
     copy = shadow(model, {id(weight): placed(weight) for weight in model.parameters()})
-    for layer in copy.modules():
-        replace_tables(
-            layer,
-            buffers={k: v if v is None else placed(v) for k, v in buffer_table(layer).items()},
-        )
-    return copy.eval()
+    return own_buffers(copy, placed).eval()
 
 
 def fastest_copy(model: Model, size: Sequence[int], precision: Precision) -> Model:
     """Channels-last, unless the model cannot take it, as one that calls ``view`` cannot."""
+    example = torch.rand(2, *size, generator=torch.Generator().manual_seed(0))
+    plain = frozen_copy(model, precision)
+    check_copy(model, plain, precision.place(example))
     copy = frozen_copy(model, precision, channels_last=True)
     fits = output_shapes(copy, size, precision) is not None
-    return cast(Model, copy if fits else frozen_copy(model, precision))
+    return cast(Model, copy if fits else plain)
 
 
 class AnySize(nn.Module):

@@ -21,6 +21,11 @@ def counted_parameters(model: nn.Module) -> list[Tensor]:
             "the model has no parameter that requires grad, so its tangent kernel is empty. Pass "
             "a module, and call requires_grad_() on the parameters to count"
         )
+    if any(weight.is_complex() for weight in parameters):
+        raise ValueError(
+            "the tangent kernel is that of real parameters, and the model has a complex one. Hold "
+            "it as torch.view_as_real gives it, or call requires_grad_(False) on it"
+        )
     return parameters
 
 

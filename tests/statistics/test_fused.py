@@ -52,6 +52,10 @@ def test_other_layers_are_not_fused(change):
         else:
             layer.train(change == "train").requires_grad_(change == "trainable")
     expected = copy.deepcopy(model)
+    if change == "forward":
+        expected = frozen(network())
+        for layer in (expected[1], expected[4]):
+            layer.register_forward_pre_hook(lambda _, args: 2 * args[0])
     with FeatureStatistics(model) as stats:
         output = model(x)
     assert not is_fused(output)

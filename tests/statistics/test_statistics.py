@@ -104,9 +104,16 @@ def test_a_subclass_with_channels_last(length, convert):
     )
 
 
+class ByHand(nn.BatchNorm1d):
+    def forward(self, x):
+        return (x.reshape(-1, self.num_features) - self.running_mean).view_as(x)
+
+
 def test_an_axis_that_cannot_be_told_names_the_layer():
-    with pytest.raises(ValueError, match=r"which axis .* '0' \(Reshaping\)"):
-        recorded(trained(nn.Sequential(Reshaping(3))), randn(4, 3, 3))
+    x = randn(4, 3, 3)
+    close(recorded(trained(Reshaping(3)), x).moments()[""], ref.moments(x.view(-1, 3)))
+    with pytest.raises(ValueError, match=r"which axis .* '0' \(ByHand\)"):
+        recorded(trained(nn.Sequential(ByHand(3))), x)
 
 
 def test_input_given_by_keyword():

@@ -1,6 +1,5 @@
 """``task=ntk``: the tangent kernel of a model on a folder of images, and a student's beside it."""
 
-import copy
 import json
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from deepinv.app.task_run import TaskRun
 from deepinv.callbacks.base import StepMetrics
 from deepinv.core.context import Context
 from deepinv.core.files import save_tensors
+from deepinv.core.modules import faithful_copy
 from deepinv.core.state import State
 from deepinv.data.folders import ImageFolder
 from deepinv.data.gallery import gallery_as_seen
@@ -65,7 +65,7 @@ def _models(config: Config, context: Context) -> dict[str, ImageModel]:
     if options.source == "pruned":
         if options.weights is None:
             raise UserError("student=pruned needs its student.safetensors as student.weights")
-        models["student"] = copy.deepcopy(model)
+        models["student"] = faithful_copy(model)
         load_weights(models["student"].network, options.weights)
     elif options.source != "none":
         models["student"] = build_student(options, model, context)
@@ -112,7 +112,8 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         data = read_images(argument, folder, "t10k", model, context, labelled=False, streamed=True)
         indices = _evenly_spaced(data, task.images)
         logits = _chosen_logits(task, model, len(indices))
-        images = context.precision.from_uint8(data.read(indices))
+        # Divided on the host, since a resume compares their bits, and CUDA rounds otherwise.
+        images = context.precision.place(data.read(indices).cpu().to(context.precision.dtype) / 255)
         for role, one in models.items():
             with error_context(f"{role} has no tangent kernel"):
                 kernel_of(one, images[:2], logits[:1], sync=False)
