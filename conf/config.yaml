@@ -18,7 +18,7 @@ precision: auto # fp64, fp32, bf16, or fp16. auto: fp32, but invert and quantize
 compile: auto # torch.compile the teacher in synthesis: true, false or cuda_graphs. auto: in long CPU jobs
 controls: false # true repeats a distillation or quantization from white and 1/f noise, and from real images
 log_every: 50 # in steps; the first and the last step are logged too
-checkpoint_every: 100 # in steps; also every five minutes, and on SIGTERM or Ctrl-C
+checkpoint_every: auto # in steps. auto: 100, or rarer to take under 1% of the time. Signals save too
 
 # model=, student=, verifier= and prior= choose a source: fashion, timm, torchvision, huggingface,
 # custom or onnx.

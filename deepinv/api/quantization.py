@@ -114,6 +114,7 @@ def quantize(
             standard_callbacks(options, progress, callbacks),
             inputs,
             settings_text(arguments),
+            networks={"model": reference, "prior": guidance.prior, "student": guidance.student},
         )
         say, controls = job.callbacks.on_message, {}
         with closing(provider), job.running():

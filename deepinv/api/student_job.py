@@ -77,6 +77,11 @@ def train_student(
     job = Job(
         "distill", task.steps, task.batch_size, context, callbacks, inputs, settings_text(arguments)
     )
+    job.networks = {
+        "model": teacher,
+        "prior": guidance.prior,
+        "student": None if pruner else untrained,
+    }
     controls = {name: copy.deepcopy(untrained) for name in baselines.reruns}
     with closing(provider), job.running():
         callbacks.on_message(describe(teacher, provider.source))

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -12,6 +13,14 @@ from hydra.errors import HydraException
 
 _FOLDER = re.compile(r"\+*output_dir=")
 _PATH_KEY = re.compile(r"\+*(output_dir|\w+\.(data|weights|targets|factory|metric))")
+
+
+class Command(NamedTuple):
+    """The line that resumes a job, its ``typed`` settings, and those with its experiment's."""
+
+    resume: str
+    typed: dict[str, str]
+    given: dict[str, str]
 
 
 def _is_override(word: str) -> bool:
@@ -48,8 +57,10 @@ def tidied(words: list[str]) -> list[str]:
     return overrides + [word for word in words if not _is_override(word)]
 
 
-def typed_keys(overrides: Iterable[str]) -> list[str]:
-    return [word.partition("=")[0].lstrip("+~") for word in overrides]
+def typed_settings(overrides: Iterable[str]) -> dict[str, str]:
+    """The text of each key's value. A key that is deleted has the value null."""
+    pairs = (word.partition("=") for word in overrides)
+    return {key.lstrip("+~"): "null" if key[:1] == "~" else value for key, _, value in pairs}
 
 
 def typed_folder(words: list[str]) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra._internal.core_plugins import file_config_source
@@ -11,7 +12,24 @@ from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
+from deepinv.app.config_diff import flat_keys
 from deepinv.errors import UserError, error_context
+
+_experiments: dict[str, dict[str, str]] = {}
+
+
+def experiment_settings(name: str | None) -> dict[str, str]:
+    """The keys and groups that an experiment which has been read sets, as they would be typed."""
+    return _experiments.get(str(name).removesuffix(".yaml"), {})
+
+
+def _as_overrides(config: DictConfig) -> dict[str, str]:
+    settings: Any = OmegaConf.to_container(config)
+    choices = settings.pop("defaults", [])
+    for choice in choices if isinstance(choices, list) else ():
+        if isinstance(choice, dict):
+            settings = {str(key).rpartition("/")[2]: one for key, one in choice.items()} | settings
+    return {key: "null" if one is None else str(one) for key, one in flat_keys(settings)}
 
 
 class _Files(file_config_source.FileConfigSource):
@@ -24,6 +42,7 @@ class _Files(file_config_source.FileConfigSource):
             header = self._get_header_dict(text)
         if path.parent.name == "experiment":  # its keys are top-level ones, with or without header
             header["package"] = header["package"] or "_global_"
+            _experiments[path.stem] = _as_overrides(config)
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
 

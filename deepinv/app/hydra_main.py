@@ -16,15 +16,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from deepinv.app.arguments import (
+    Command,
     command,
     folder_override,
     has_folder_for_each_job,
     tidied,
     typed_folder,
-    typed_keys,
+    typed_settings,
 )
 from deepinv.app.config import Config, parse
-from deepinv.app.config_files import reading_config_files
+from deepinv.app.config_files import experiment_settings, reading_config_files
 from deepinv.app.run_names import launch_name, sweep_name
 from deepinv.app.shutdown import end, exit_with_any_rank
 from deepinv.app.signals import Stopped, signals
@@ -99,8 +100,9 @@ class _Launch:
             with signals.exiting():
                 from deepinv.app.job_runner import run_job
             config, resume = _placed(config, self._name)
-            typed = typed_keys(HydraConfig.get().overrides.task)
-            self._statuses.append(run_job(config, world, resume, typed))
+            typed = typed_settings(HydraConfig.get().overrides.task)
+            given = experiment_settings(HydraConfig.get().runtime.choices.get("experiment")) | typed
+            self._statuses.append(run_job(config, world, Command(resume, typed, given)))
         except Exception as error:  # kept from Hydra, which would add lines of its own
             if signals.has_interrupted:  # a library turned the stop into an error of its own
                 raise Stopped(signals.received) from error

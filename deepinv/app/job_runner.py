@@ -1,9 +1,10 @@
 """Run one checked config on the joined ranks."""
 
-from collections.abc import Collection
 from contextlib import ExitStack
 
 from deepinv.api.arguments import refuse_round_settings
+from deepinv.app.arguments import Command
+from deepinv.app.callbacks.finished_check import AlreadyFinished
 from deepinv.app.config import Config, with_eval_data
 from deepinv.app.model_builders import keys_of
 from deepinv.app.run_folder import is_finished, read_summary, resumed_config
@@ -52,8 +53,8 @@ def _status(config: Config, world: World) -> int:
     return broadcast_object(status, world.host_group)
 
 
-def run_job(config: Config, world: World, resume: str, typed: Collection[str]) -> int:
-    """Return the job's exit status. ``resume`` is its command, and ``typed`` that one's keys."""
+def run_job(config: Config, world: World, command: Command) -> int:
+    """Return the job's exit status."""
     is_inversion = isinstance(config.task, InversionOptions)
     if is_inversion and isinstance(config.synthesis, Recipe):
         with settings_named(_config_keys(config)):
@@ -61,14 +62,10 @@ def run_job(config: Config, world: World, resume: str, typed: Collection[str]) -
     finished = False
     with world.sync_errors():
         if world.is_main:
-            config = resumed_config(config, typed)
+            config = resumed_config(config, command.typed)
             finished = is_finished(config)
     config, finished = broadcast_object((config, finished), world.host_group)
     assert config.output_dir is not None
-    if finished:
-        print(f"Already finished: {config.output_dir.resolve()}")
-        print("Nothing was read or changed. For new weights or images, choose another output_dir.")
-        return _status(config, world)
     precision = Precision.resolve(config.precision, world.device, allow_half=is_inversion)
     context = Context(world, precision, RngKey(config.seed))
     with (
@@ -78,6 +75,9 @@ def run_job(config: Config, world: World, resume: str, typed: Collection[str]) -
         collecting_warnings(),
         retain_freed_memory(),
     ):
-        run = TaskRun(config, context, resume, stack)
-        run.finish(TASKS[config.task.name](with_eval_data(config), context, run))
+        run = TaskRun(config, context, command, stack, is_finished=finished)
+        try:
+            run.finish(TASKS[config.task.name](with_eval_data(config), context, run))
+        except AlreadyFinished:
+            print(f"Already finished: {run.path}")
     return _status(config, world)

@@ -1,11 +1,11 @@
 """The run folder. Its format is described in docs/run-folder.md."""
 
 import json
+import math
 import os
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from deepinv.app.config import Config, parse
 from deepinv.app.config_diff import defaults_digest, differences, is_asked_for, on_saved_settings
-from deepinv.core.files import flush, write_text
+from deepinv.core.files import flush, replacing, write_text
 from deepinv.errors import UserError, error_context
 
 _IDENTITY = "checkpoint/run.json"
@@ -100,6 +100,14 @@ def read_summary(path: Path) -> dict[str, Any]:
         return json.loads((path / "summary.json").read_bytes())
 
 
+def _step_of(line: bytes) -> float:
+    """That of a row of metrics, or infinity if the row is damaged."""
+    try:
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf
+
+
 class RunFolder:
     """The lock, settings and metrics of one job. Only rank 0 uses it."""
 
@@ -142,12 +150,20 @@ class RunFolder:
         with error_context(f"cannot write {self._metrics}"):
             flush(self._metrics)
 
-    def drop_metrics_after(self, step: int) -> None:
-        """Those steps will be done again. A line that was cut short goes too."""
-        with error_context(f"cannot rewrite {self._metrics}"), self._metrics.open("a+b") as file:
-            file.seek(0)
-            kept = takewhile(lambda x: x.endswith(b"}\n") and json.loads(x)["step"] <= step, file)
-            file.truncate(sum(map(len, kept)))
+    def drop_metrics_after(self, step: int) -> int:
+        """Drop the rows of steps that will be done again, and damaged ones. Count the others."""
+        with error_context(f"cannot rewrite {self._metrics}"):
+            self._metrics.touch()
+            lines = self._metrics.read_bytes().splitlines(keepends=True)
+        kept = [line for line in lines if _step_of(line) <= step]
+        if kept != lines:
+            with replacing(self._metrics) as draft:
+                draft.write_bytes(b"".join(kept))
+        return len(kept)
+
+    def metrics_from(self, step: int) -> Iterator[dict[str, float]]:
+        with self._metrics.open("rb") as file:
+            yield from (row for row in map(json.loads, file) if row["step"] >= step)
 
     def read_metrics(self, most: int) -> list[dict[str, float]]:
         """About ``most`` evenly spaced rows, with the last and all that have an accuracy."""

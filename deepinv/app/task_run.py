@@ -7,37 +7,69 @@ from typing import Any
 from torch import Tensor
 
 from deepinv.api.session import standard_callbacks
+from deepinv.app.arguments import Command
 from deepinv.app.callbacks.checkpoint_manager import CheckpointManager
+from deepinv.app.callbacks.finished_check import FinishedCheck, write_record
 from deepinv.app.callbacks.folder_logger import FolderLogger
+from deepinv.app.callbacks.input_check import InputCheck
 from deepinv.app.callbacks.wandb_logger import WandbLogger
 from deepinv.app.config import Config, with_eval_data
 from deepinv.app.run_folder import RunFolder
-from deepinv.callbacks.base import Callback, Job
+from deepinv.app.unused_settings import unused_settings
+from deepinv.callbacks.base import Callback, Job, Networks
 from deepinv.callbacks.progress_bar import ProgressBar
 from deepinv.core.context import Context
+from deepinv.errors import warn
 from deepinv.options import JobOptions
 from deepinv.reporting.output import JobOutput
 
 Inputs = dict[str, list[Tensor]]
 
 
-class TaskRun:
-    """Hands a task its callbacks and saves its output. ``stack`` holds what must be closed."""
+class _Warnings(Callback):
+    """Gives its warnings when the work starts, so that a refused job prints only its error."""
 
-    def __init__(self, config: Config, context: Context, command: str, stack: ExitStack) -> None:
+    def __init__(self, messages: list[str]) -> None:
+        self._messages = messages
+
+    def on_start(self, job: Job) -> None:
+        for message in self._messages:
+            warn(message)
+
+
+class TaskRun:
+    """Hands a task its callbacks and saves its output. ``stack`` holds what must be closed.
+
+    If the folder ``is_finished``, the job only checks it, and ends with ``AlreadyFinished``.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        context: Context,
+        command: Command,
+        stack: ExitStack,
+        *,
+        is_finished: bool,
+    ) -> None:
         assert config.output_dir is not None
         self._config, self._context, self.path = config, context, config.output_dir.resolve()
-        folder = RunFolder(self.path)
+        folder, self._is_finished = RunFolder(self.path), is_finished
+        self._warnings = _Warnings(unused_settings(config, command.given))
         self._folder_logger = FolderLogger(
-            config, folder, command, stack.enter_context(ExitStack())
+            config, folder, command.resume, stack.enter_context(ExitStack())
         )
         self._wandb = WandbLogger(config, folder)
         stack.callback(self._wandb.finish, None)
 
     def _callbacks(self, inputs: Inputs) -> list[Callback]:
+        self._inputs = InputCheck(with_eval_data(self._config), inputs)
+        if self._is_finished:
+            return [FinishedCheck(self.path, self._inputs), self._inputs]
         world, every = self._context.world, self._config.checkpoint_every
-        checkpoints = CheckpointManager(self.path / "checkpoint", world, every, inputs)
-        return [self._folder_logger, checkpoints, self._wandb, ProgressBar(sys.stdout)]
+        checkpoints = CheckpointManager(self.path / "checkpoint", world, every)
+        watchers = self._warnings, self._wandb, ProgressBar(sys.stdout)
+        return [self._folder_logger, checkpoints, self._inputs, *watchers]
 
     def keywords(self, inputs: Inputs | None = None) -> dict[str, Any]:
         """The config as the keywords of ``quantize``, ``prune`` or ``distill``."""
@@ -47,16 +79,20 @@ class TaskRun:
         keywords["precision"] = self._context.precision.name
         return keywords | {"progress": False, "callbacks": self._callbacks(inputs or {})}
 
-    def job(self, steps: int, batch_size: float, inputs: Inputs) -> Job:
+    def job(
+        self, steps: int, batch_size: float, inputs: Inputs, networks: Networks | None = None
+    ) -> Job:
         """For a task that has a loop of its own."""
+        name, context = self._config.task.name, self._context
         callbacks = standard_callbacks(self._config, False, self._callbacks({}))
-        return Job(self._config.task.name, steps, batch_size, self._context, callbacks, inputs)
+        return Job(name, steps, batch_size, context, callbacks, inputs, networks=networks or {})
 
     def finish(self, output: JobOutput) -> None:
         """Save ``output``, close wandb, and say where everything is."""
         with self._context.world.sync_errors():
             if self._context.world.is_main:
                 output.save_files(self.path)
+                write_record(self.path, self._inputs, [*output.writers, "images"])
                 self._wandb.finish(output.report)
                 output.save_summary(self.path)
         if self._context.world.is_main:

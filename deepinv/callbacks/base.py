@@ -12,8 +12,10 @@ from deepinv.core.context import Context
 from deepinv.core.state import State, Stateful
 from deepinv.data.gallery import Gallery
 from deepinv.errors import setting, warn
+from deepinv.models.image_model import ImageModel
 
 Row = dict[str, float]
+Networks = Mapping[str, ImageModel | None]
 
 
 class StepMetrics(NamedTuple):
@@ -92,8 +94,9 @@ class CallbackList(Callback):
 class Job:
     """A job's length, how far it has come, and what it has logged.
 
-    ``inputs`` holds, by argument, the tensors that must be the same when it resumes. ``gaps`` are
-    the last logged gaps per layer, and ``settings`` is the text that its report shows.
+    ``inputs`` holds, by argument, the tensors that must be the same when it resumes, and
+    ``networks`` the models that must behave the same. ``gaps`` are the last logged gaps per layer,
+    and ``settings`` is the text that its report shows.
     """
 
     name: str
@@ -108,6 +111,7 @@ class Job:
     rows: list[Row] = field(default_factory=list)
     gaps: dict[str, float] = field(default_factory=dict)
     gallery: Gallery | None = None
+    networks: Networks = field(default_factory=dict)
     _started: float = field(default_factory=time.perf_counter)
 
     @property

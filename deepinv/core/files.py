@@ -1,7 +1,8 @@
-"""Write a file so that a reader, after any crash, finds the old one or the whole new one."""
+"""Files that are whole after any crash, their checksums, and temporary folders."""
 
 import os
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,6 +62,15 @@ def _blaming_tmpdir() -> Iterator[None]:
             f"cannot write temporary files in {tempfile.tempdir or 'any folder'}: "
             f"{error.strerror}. Free some space there, or set TMPDIR to another folder"
         ) from error
+
+
+def checksum(path: Path, label: str = "") -> int:
+    """The CRC-32 of ``label`` and the file's bytes."""
+    value = zlib.crc32(os.fsencode(label))
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            value = zlib.crc32(chunk, value)
+    return value
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from deepinv.distributed.group import Group
 
 State = dict[str, Any]
+Value = TypeVar("Value")
 
 
 class Stateful(Protocol):
@@ -20,6 +21,16 @@ class Stateful(Protocol):
         """The same on every rank, apart from what is marked as ``PerRank``."""
 
     def load_state_dict(self, state: State) -> None: ...
+
+
+class DictState(dict[str, Value]):
+    """A dict that is its own state."""
+
+    def state_dict(self) -> State:
+        return dict(self)
+
+    def load_state_dict(self, state: State) -> None:
+        self.update(state)
 
 
 @dataclass(frozen=True)

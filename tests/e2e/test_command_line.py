@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import deepinv
-from tests.jobs import INVERT, ROOT, finish, start, summary
+from tests.jobs import INVERT, ROOT, finish, start, summary, train
+from tests.tiny import TEACHER
 
 
 def python(code, cwd):
@@ -70,3 +71,13 @@ def test_the_job_outlives_the_reader_of_its_output(tmp_path):
     process.stderr.close()
     assert finish(process).returncode == 0
     assert summary(tmp_path / "runs" / "é=1")["images"] == 2
+
+
+def test_an_unused_setting_reaches_the_summary(tmp_path, capsys):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text("controls: true")
+    overrides = [*INVERT, *TEACHER, "experiment=mine", "jvp.every=2", f"--config-dir={tmp_path}"]
+    train(tmp_path / "run", *overrides)
+    warning = "controls=True, jvp.every=2: not used with task=invert"
+    assert capsys.readouterr().err == f"warning: {warning}\n"
+    assert summary(tmp_path / "run")["warnings"] == [warning]

@@ -1,11 +1,9 @@
 """Save a job at the points where its parts agree, and give a new start their state back."""
 
-import hashlib
 import time
-from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,22 +15,24 @@ from deepinv.callbacks.non_finite_check import not_finite
 from deepinv.core.state import PerRank, State, Stateful
 from deepinv.distributed.collectives import all_reduce_max, broadcast_object, gather_objects
 from deepinv.distributed.launch import World
-from deepinv.errors import UserError, error_context, setting
+from deepinv.errors import error_context
 from deepinv.torch_internals import pytree
 
-_LONGEST_UNSAVED = 300  # seconds
+_LONGEST_UNSAVED = 300  # seconds, unless a save takes longer than _BRIEF_SAVE
+_WORK_PER_SAVE = 100  # the least time between two saves, in units of the time of the first
+_BRIEF_SAVE = _LONGEST_UNSAVED / _WORK_PER_SAVE
+_USUAL_STEPS = 100
 
 
 class CheckpointManager(Callback):
     """Writes checkpoints, and restores each part from the last. Only rank 0 touches ``folder``.
 
-    ``inputs`` adds to those of the job, which must not change between starts.
+    It saves after ``every`` steps. With ``auto``, it skips saves that would slow the job by 1%.
     """
 
-    def __init__(
-        self, folder: Path, world: World, every: int, inputs: Mapping[str, Iterable[Tensor]]
-    ) -> None:
-        self._world, self._every, self._folder, self._inputs = world, every, folder, inputs
+    def __init__(self, folder: Path, world: World, every: int | Literal["auto"]) -> None:
+        self._world, self._every, self._folder = world, every, folder
+        self._cost = 0.0  # of the last save, in seconds
         self._files = CheckpointFiles(folder)
         self._parts: dict[str, Stateful] = {}
 
@@ -44,8 +44,6 @@ class CheckpointManager(Callback):
         with error_context(f"cannot resume from {self._folder}"):
             # What no part has claimed yet. It goes into new checkpoints as it is.
             self._waiting = decode(text, tensors, self._read_block)
-        for argument, values in {**job.inputs, **self._inputs}.items():
-            self._depend_on(setting(argument), values)
 
     def around_loop(self) -> AbstractContextManager[Any]:
         return signals.deferred()
@@ -62,27 +60,22 @@ class CheckpointManager(Callback):
             with error_context(f"the checkpoint in {self._folder} does not fit the job's {name}"):
                 part.load_state_dict(self._waiting.pop(name))
 
-    def _depend_on(self, key: str, tensors: Iterable[Tensor]) -> None:
-        """Refuse to go on with an input that has changed under the same name."""
-        digest = hashlib.blake2b(digest_size=16)
-        for tensor in tensors:
-            # A new tensor, since one of a single value counts as contiguous whatever its stride.
-            values = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(
-                tensor.detach().flatten()
-            )
-            digest.update(values.view(torch.uint8).numpy().data)
-        inputs = self._waiting.setdefault("inputs", {})
-        if inputs.setdefault(key, digest.hexdigest()) != digest.hexdigest():
-            raise UserError(
-                f"what {key} holds has changed since the checkpoint in {self._folder}. Put it "
-                "back, or choose another output_dir"
-            )
+    def _is_due(self, step: int | None) -> bool:
+        """By this rank's clock. ``step`` is the one that has just ended, if any."""
+        unsaved = time.monotonic() - self._saved_at
+        if unsaved > _LONGEST_UNSAVED * max(1, self._cost / _BRIEF_SAVE):
+            return True
+        if step is None:
+            return False
+        if self._every == "auto":
+            return step % _USUAL_STEPS == 0 and unsaved >= _WORK_PER_SAVE * self._cost
+        return step % self._every == 0
 
     def on_safe_point(self, step: int, *, ends_step: bool = True, force: bool = False) -> None:
-        """Save if it is time, and stop on any rank's signal."""
-        is_overdue = time.monotonic() - self._saved_at > _LONGEST_UNSAVED
-        stop, is_overdue = all_reduce_max([signals.received, is_overdue], self._world.host_group)  # type: ignore[assignment]
-        if force or stop or is_overdue or (ends_step and step % self._every == 0):
+        """Save if rank 0 finds that it is time, and stop on any rank's signal."""
+        is_due = self._world.is_main and self._is_due(step if ends_step else None)
+        stop, is_due = all_reduce_max([signals.received, is_due], self._world.host_group)  # type: ignore[assignment]
+        if force or stop or is_due:
             is_saved = self._save()
             if force and not is_saved:
                 raise not_finite(["weights"], step)
@@ -92,6 +85,7 @@ class CheckpointManager(Callback):
     def _save(self) -> bool:
         """Write a checkpoint, unless a weight is NaN: the next loss will then name the term."""
         self._callbacks.on_sync()
+        began = time.monotonic()
         self._callbacks.on_save()
         world, is_sound = self._world, True
         state = self._waiting | {name: part.state_dict() for name, part in self._parts.items()}
@@ -104,6 +98,7 @@ class CheckpointManager(Callback):
                 if is_sound := not _has_nan(state):
                     self._files.write(*encode(state))
         self._saved_at = time.monotonic()
+        self._cost = self._saved_at - began
         return broadcast_object(is_sound, world.host_group)
 
 

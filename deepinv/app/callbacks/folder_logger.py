@@ -6,7 +6,9 @@ from deepinv.app.config import Config
 from deepinv.app.run_folder import RunFolder
 from deepinv.callbacks.base import Callback, Job, Row
 from deepinv.core.files import replacing
+from deepinv.core.state import DictState
 from deepinv.data.gallery import Gallery
+from deepinv.errors import warn
 
 _MOST_ROWS = 2000
 
@@ -19,6 +21,7 @@ class FolderLogger(Callback):
 
     def __init__(self, config: Config, folder: RunFolder, command: str, stack: ExitStack) -> None:
         self._config, self._folder, self._command, self._stack = config, folder, command, stack
+        self._written = DictState(rows=0)
 
     def on_setup(self, job: Job) -> None:
         self._is_main = job.context.world.is_main
@@ -28,9 +31,13 @@ class FolderLogger(Callback):
 
     def on_start(self, job: Job) -> None:
         context = job.context
+        job.callbacks.on_state("metrics", self._written)
         with context.world.sync_errors():
             if self._is_main:
-                self._folder.drop_metrics_after(job.done)
+                rows = self._folder.drop_metrics_after(job.done)
+                if (lost := self._written["rows"] - rows) > 0:
+                    warn(f"metrics.jsonl has lost {lost:,} row(s), which the curves will lack")
+                self._written["rows"] = rows
                 job.rows = self._folder.read_metrics(_MOST_ROWS)
         if self._is_main:
             where = f"{context.group.size} rank(s), {context.world.device.type}"
@@ -42,6 +49,7 @@ class FolderLogger(Callback):
     def on_metrics(self, row: Row, gallery: Gallery | None) -> None:
         if self._is_main:
             self._folder.append_metrics(row)
+            self._written["rows"] += 1
             if gallery:
                 with replacing(self._folder.path / "grid.png") as draft:
                     gallery.grid().save(draft, "PNG")

@@ -4,10 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from deepinv.api.providers import warn_of_pink_noise
 from deepinv.app.config import CalibrateConfig, Config
+from deepinv.app.image_writer import ImageWriter
 from deepinv.app.limits import check_checkpoint_size
 from deepinv.app.model_builders import build_guidance, build_teacher
 from deepinv.app.task_run import TaskRun
@@ -16,7 +16,6 @@ from deepinv.compression.holdout import doubt_of
 from deepinv.compression.image_providers import PinkNoiseProvider
 from deepinv.core.context import Context
 from deepinv.data.calibration_set import write_array, write_list
-from deepinv.data.folders import to_uint8, write_images
 from deepinv.data.loading import check_channels
 from deepinv.distributed.group import even_batches
 from deepinv.errors import warn
@@ -34,26 +33,24 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         guidance = build_guidance(config, model, context)
     check_checkpoint_size(config, model, context)
 
-    def store(span: range, images: Tensor) -> None:
-        with world.sync_errors():
-            if world.is_main:
-                write_images(folder, to_uint8(images), torch.zeros(len(span)), span.start, None)
-
     inputs = {"model": model.tensors(), **guidance.inputs()}
+    networks = {"model": model, "prior": guidance.prior, "student": guidance.student}
     results: dict[str, Any] = {"images": task.images, "layout": task.layout, "gap": None}
     lines, gaps, source = {}, None, guidance.source(model)
     if guidance.basis(model) is None:
         warn_of_pink_noise()
         noise = PinkNoiseProvider(model, context)
-        with run.job(1, task.images, inputs).running() as job:
+        with run.job(1, task.images, inputs, networks).running() as job:
+            writer, rng = ImageWriter(folder, None, job), context.rng.at("pink")
             for span in even_batches(task.images, task.batch_size):
-                store(span, noise.sample(context.rng.at("pink"), slice(span.start, span.stop)))
+                images = noise.sample(rng, slice(span.start, span.stop))
+                writer.write(span, images, torch.zeros(len(span)))
             job.callbacks.on_step(1, lambda _: StepMetrics({}))
     else:
         inversion = Inversion(model, task, config, context, guidance)
-        with run.job(inversion.steps, inversion.batch_size, inputs).running() as job:
+        with run.job(inversion.steps, inversion.batch_size, inputs, networks).running() as job:
             job.callbacks.on_message(describe(model, source))
-            inversion.run(job, lambda span, batch: store(span, batch.images))
+            ImageWriter(folder, None, job).fill(inversion, task.images)
         if doubt := doubt_of(inversion, guidance.basis(model)):
             warn(f"{doubt}. Raise task.steps")
         made, control = inversion.synthetic.moments, inversion.noise.moments

@@ -74,7 +74,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
 
     steps = math.ceil(count / task.batch_size)
     inputs = {"model": model.tensors(), argument: fingerprint(data), **target_tensors(targets)}
-    with run.job(steps, count / steps, inputs).running() as job:
+    with run.job(steps, count / steps, inputs, {"model": model}).running() as job:
         job.callbacks.on_state("assessment", seen)
         with job.callbacks.around_loop(), oom_hint("task.micro_batch"):
             for step in range(job.done + 1, steps + 1):

@@ -28,7 +28,10 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         data = read_images("data", task.data, "train", model, context)
         scored = read_eval_images(config.eval.data, model, context)
     evaluate = partial(score, model, scored, context, config.eval.batch_size)
-    job = run.job(task.steps, task.batch_size, {"data": fingerprint(data)})
+    inputs = {"data": fingerprint(data)} | (
+        {"model": model.tensors()} if config.model.weights else {}
+    )
+    job = run.job(task.steps, task.batch_size, inputs, {"model": model})
     with job.running(), oom_hint("task.batch_size"):
         result = train_supervised(model, data, task, job, evaluate)
     report = Report.of(job, config, model, result._asdict(), {"model": str(result)})
