@@ -9,7 +9,7 @@ from deepinv.core.context import Context
 from deepinv.defaults import defaults_of
 from deepinv.errors import UserError, error_context, settings_named
 from deepinv.models.image_model import ImageModel
-from deepinv.models.metadata import NetworkInfo, network_info
+from deepinv.models.metadata import NetworkInfo, is_detector, network_info
 from deepinv.models.sources import SOURCES, Request
 from deepinv.models.weights import load_weights
 from deepinv.models.wrapping import (
@@ -25,8 +25,16 @@ from deepinv.synthesis.guidance import Guidance
 
 def keys_of(role: str) -> AbstractContextManager[Any]:
     """A block whose messages name the keys under ``role``."""
-    names = {key: f"{role}.{key}" for key in ModelOptions.model_fields if key != "classes"}
-    return settings_named(names | {"class_names": f"{role}.classes"})
+    keys = (*ModelOptions.model_fields, "weights_key", "trust_pickle")
+    names = {key: f"{role}.{key}" for key in keys if key != "classes"}
+    return settings_named(names | {"class_names": f"{role}.classes", "source": role})
+
+
+def _comes_with_names(config: ModelConfig) -> bool:
+    """Whether the source's class names are those of the weights that are used."""
+    if config.weights is None or config.source == "fashion":
+        return True
+    return config.weights.absolute().parent.resolve() == Path(config.name or "/").resolve()
 
 
 def _load(
@@ -39,6 +47,9 @@ def _load(
     name = getattr(config, key) and str(getattr(config, key))
     if name is None:
         raise UserError(f"{role}={config.source} needs {role}.{key}")
+    is_checkpoint = config.weights is not None and config.source != "onnx"
+    if config.weights_key and not is_checkpoint:
+        raise UserError(f"{role}.weights_key needs a checkpoint as {role}.weights")
     pretrained = config.pretrained and config.weights is None
     is_sized = teacher is not None and teacher.kind.has_classes and role != "prior"
     classes = config.classes or (teacher.classes if teacher and is_sized else ())
@@ -47,11 +58,14 @@ def _load(
     context.rng.at("weights", role).seed_torch()
     with error_context(f"{role}.{key}={name}"):
         info = SOURCES[config.source](Request(name, pretrained, config.options, *ends))
-    if config.weights is not None and config.source != "onnx":
-        opt_in = f"{role}.trust_pickle"
-        load_weights(info.network, config.weights, trust=config.trust_pickle, opt_in=opt_in)
-    if config.source == "torchvision" and info.input_size is None:
+    if config.weights and is_checkpoint:
+        load_weights(
+            info.network, config.weights, trust=config.trust_pickle, key=config.weights_key
+        )
+    if config.source == "torchvision" and is_detector(info.network):
         info = network_info(info.network)
+    if not _comes_with_names(config):
+        info = info._replace(classes=None)
     return info._replace(name=name if key == "name" else Path(name).name)
 
 

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from deepinv.data.bit_depth import range_of, to_8_bits
 from deepinv.data.labels import folder_name
 from deepinv.errors import UserError, error_context
+from deepinv.models.preprocessing import Framing
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".heic"}
@@ -75,16 +78,12 @@ def find_images(folder: Path) -> dict[str, list[Path]]:
 
 @dataclass(frozen=True)
 class ImageFolder:
-    """Files that are decoded when asked for.
-
-    An image of another size than ``size`` is scaled, and its central share ``crop`` is kept. With
-    no ``crop`` it is stretched.
-    """
+    """Files that are decoded when asked for, and fitted to ``size`` by ``framing``."""
 
     paths: Sequence[Path]
     labels: Tensor
     size: tuple[int, int, int]
-    crop: float | None = 1.0
+    framing: Framing = field(default_factory=Framing)
 
     @classmethod
     def of(
@@ -92,12 +91,12 @@ class ImageFolder:
         found: dict[str, list[Path]],
         match: Callable[[Sequence[str]], Sequence[int]],
         size: tuple[int, int, int],
-        crop: float | None,
+        framing: Framing,
     ) -> "ImageFolder":
         """Images in the order of their classes, whatever the folders are called."""
         groups = sorted(zip(match(list(found)), found.values(), strict=True))
         labels = torch.tensor([label for label, paths in groups for _ in paths])
-        return cls([path for _, paths in groups for path in paths], labels, size, crop)
+        return cls([path for _, paths in groups for path in paths], labels, size, framing)
 
     def read(self, indices: Sequence[int]) -> Tensor:
         channels, height, width = self.size
@@ -113,14 +112,19 @@ class ImageFolder:
             error_context(f"cannot read {self.paths[index]}"),
             Image.open(self.paths[index]) as file,
         ):
+            found = range_of(file)
             image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # converting would clip 16 bits instead of scaling
-                image = image.convert("I").point(lambda value: value / 257 + 0.5)
+            if found:
+                image = to_8_bits(image, found, lambda white: white == self._usual_white)
             # By way of RGBA, which takes every mode, a palette's transparency included.
             image = image.convert("RGBA").convert(MODES[channels])
-        if self.crop is None:
-            image = image.resize((width, height), Image.Resampling.BILINEAR)
-        elif image.size != (width, height):
-            bleed = max(0.0, 1 - self.crop) / 2
-            image = ImageOps.fit(image, (width, height), Image.Resampling.BICUBIC, bleed)
-        return np.asarray(image)
+            return np.asarray(self.framing.fit(image, height, width))
+
+    @cached_property
+    def _usual_white(self) -> int | None:
+        """That of the first file of more than 8 bits which is bright enough to tell."""
+        for path in self.paths:
+            with error_context(f"cannot read {path}"), Image.open(path) as file:
+                if (found := range_of(file)) and found.is_telling and found.white > 1:
+                    return found.white
+        return None

@@ -52,7 +52,9 @@ def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> Image
     if labelled is None:
         labelled = model.kind.name == "classification" and list(found) not in ([""], ["images"])
     if not labelled:
-        return ImageFolder.of(found, lambda names: [-1] * len(names), model.input_size, model.crop)
+        return ImageFolder.of(
+            found, lambda names: [-1] * len(names), model.input_size, model.framing
+        )
     if list(found) == [""]:
         raise UserError(
             f"the images in {folder} have no labels. Put them in a folder for each class"
@@ -63,7 +65,7 @@ def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> Image
     def match(names: Sequence[str]) -> list[int]:
         return match_folders(names, model.classes, partial(wordnet_ids, len(model.classes)))
 
-    return ImageFolder.of(found, match, model.input_size, model.crop)
+    return ImageFolder.of(found, match, model.input_size, model.framing)
 
 
 def read_images(

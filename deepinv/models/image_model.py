@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from deepinv.core.channels import upcast
 from deepinv.core.outputs import Output
 from deepinv.models.output_kinds import Classification, OutputKind
+from deepinv.models.preprocessing import Framing
 
 
 class ImageModel(nn.Module):
     """Maps RGB images in [0, 1], NCHW, to outputs of one ``kind``. Normalisation is inside.
 
-    ``mean`` and ``std`` are of such images, whatever the network takes. ``crop`` is the central
-    share of a photograph that it is scored on, or ``None`` if photographs are stretched.
-    ``ends_in`` names a last activation, which is undone to give logits. A kind without classes has
-    one nameless class, so that every image has a label.
+    ``mean`` and ``std`` are of such images, whatever the network takes. ``framing`` fits
+    photographs to it. ``ends_in`` names a last activation, which is undone to give logits. A kind
+    without classes has one nameless class, so that every image has a label.
     """
 
     mean: Tensor
@@ -30,14 +30,15 @@ class ImageModel(nn.Module):
         mean: Sequence[float],
         std: Sequence[float],
         classes: Sequence[str],
-        crop: float | None = 1.0,
+        framing: Framing | None = None,
         *,
         is_bgr: bool = False,
         name: str | None = None,
     ) -> None:
         super().__init__()
         self.network, self.input_size, self.classes = network, input_size, tuple(classes)
-        self.crop, self.is_bgr, self.name = crop, is_bgr, name or type(network).__name__
+        self.framing = framing or Framing()
+        self.is_bgr, self.name = is_bgr, name or type(network).__name__
         self.kind: OutputKind = Classification()
         self.ends_in: str | None = None
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)

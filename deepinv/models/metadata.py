@@ -1,19 +1,22 @@
-"""What timm and Hugging Face know of a network's inputs and classes."""
+"""What timm, torchvision and Hugging Face know of a network's inputs and classes."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from deepinv.core.imports import import_optional
 from deepinv.models.detector_heads import DetectorHeads
+from deepinv.models.preprocessing import measure_transform
 
 
 class NetworkInfo(NamedTuple):
     """A network, with as much metadata as its source has.
 
     ``output`` is the kind of output where the source settles it. ``likely_output`` is one that it
-    suggests for a network whose output has the shape of a classifier's.
+    suggests for a network whose output has the shape of a classifier's. ``doubt`` says why its own
+    transform left ``mean`` or ``resize`` unknown.
     """
 
     network: nn.Module
@@ -22,12 +25,13 @@ class NetworkInfo(NamedTuple):
     std: Sequence[float] | None = None
     classes: Sequence[str] | None = None
     crop: float | None = None
-    resize: str = "crop"
+    resize: str | None = "crop"
     channel_order: str = "rgb"
     scale: int = 1
     output: str = "auto"
     likely_output: str | None = None
     name: str | None = None
+    doubt: str | None = None
 
 
 def wordnet_ids(classes: int) -> Sequence[str]:
@@ -48,70 +52,62 @@ def timm_info(network: Any) -> NetworkInfo:
     config = network.pretrained_cfg
     return NetworkInfo(
         network,
-        data["input_size"],
-        data["mean"],
-        data["std"],
         classes=config.get("label_names") or names,
-        crop=data["crop_pct"],
         likely_output="embedding" if getattr(network, "num_classes", None) == 0 else None,
         name=".".join(filter(None, (config.get("architecture"), config.get("tag")))),
+        **measure_transform(timm.data.create_transform(**data), data["input_size"][0], data),
     )
 
 
-def _processed_size(steps: Mapping[str, Any]) -> tuple[int, int] | None:
-    """The height and width that an image processor gives a square image."""
-    size = (steps.get("do_center_crop", True) and steps.get("crop_size")) or steps.get("size")
-    if isinstance(size, Mapping):
-        size = size.get("shortest_edge") or (size.get("height") and (size["height"], size["width"]))
-    return (size, size) if isinstance(size, int) else size
+def _measure_processor(name: str, channels: int) -> dict[str, Any]:
+    transformers = import_optional("transformers")
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    except OSError:  # there is none
+        return {}
+    except Exception as error:
+        return {"doubt": f"it does not load: {' '.join(str(error).split()).split('. ')[0]}"}
+
+    def transform(picture: Any) -> Tensor:
+        return processor(images=picture, return_tensors="pt")["pixel_values"][0]
+
+    return measure_transform(transform, channels, processor.to_dict())
 
 
 def huggingface_info(network: Any, name: str) -> NetworkInfo:
     """From its config, and the image processor in the repository or folder ``name``."""
-    transformers, config = import_optional("transformers"), network.config
+    config = network.config
     names = [
         config.id2label.get(index, str(index)).split(",")[0] for index in range(config.num_labels)
     ]
-    try:
-        steps = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0] if name else {}
-    except OSError:
-        steps = {}
-    sides, crop, size = _processed_size(steps), steps.get("crop_pct"), steps.get("size")
-    shortest = size.get("shortest_edge") if isinstance(size, Mapping) else size
-    if sides and isinstance(shortest, int) and shortest > min(sides):
-        crop = min(sides) / shortest
-    mean, std = steps.get("image_mean"), steps.get("image_std")
-    is_bgr = bool(steps.get("do_flip_channel_order"))
-    if not steps.get("do_normalize", True) or (is_bgr and mean is None):
-        mean, std = [0.0], [1.0]
     problems = {"multi_label_classification": "multilabel", "regression": "raw"}
     return NetworkInfo(
         network,
-        sides and (getattr(config, "num_channels", 3), *sides),  # type: ignore[arg-type]
-        mean,
-        std,
-        names,
-        crop,
-        channel_order="bgr" if is_bgr else "rgb",
+        classes=names,
         output="segmentation" if "SemanticSegmentation" in type(network).__name__ else "auto",
         likely_output=problems.get(getattr(config, "problem_type", None) or ""),
         name=name or None,
+        **(_measure_processor(name, getattr(config, "num_channels", 3)) if name else {}),
     )
+
+
+def is_detector(network: nn.Module) -> bool:
+    return type(network).__module__.startswith("torchvision.models.detection")
 
 
 def detector_info(detector: Any) -> NetworkInfo:
     """A torchvision detector up to its dense head, fed as its own transform would feed it."""
-    steps = detector.transform
-    width, height = steps.fixed_size or (steps.min_size[-1],) * 2
-    return NetworkInfo(
-        DetectorHeads(detector),
-        (3, height, width),
-        steps.image_mean,
-        steps.image_std,
-        resize="stretch",
-        output="raw",
-        name=type(detector).__name__,
-    )
+    steps = copy.deepcopy(detector.transform).eval()
+    to_tensor = import_optional("torchvision").transforms.functional.to_tensor
+
+    def transform(picture: Any) -> Tensor:
+        batch = steps([to_tensor(picture)])[0]
+        height, width = batch.image_sizes[0]
+        return batch.tensors[0, :, :height, :width]
+
+    measured = measure_transform(transform, len(steps.image_mean), vars(steps))
+    info = NetworkInfo(DetectorHeads(detector), output="raw", **measured)
+    return info._replace(resize="stretch", name=type(detector).__name__)  # no object is cut off
 
 
 def network_info(network: nn.Module) -> NetworkInfo:
@@ -120,6 +116,6 @@ def network_info(network: nn.Module) -> NetworkInfo:
         return timm_info(network)
     if any(base.__module__.startswith("transformers.") for base in type(network).__mro__):
         return huggingface_info(network, getattr(network, "name_or_path", ""))
-    if type(network).__module__.startswith("torchvision.models.detection"):
+    if is_detector(network):
         return detector_info(network)
     return NetworkInfo(network)

@@ -12,7 +12,8 @@ from deepinv.core.imports import import_optional, resolve
 from deepinv.core.modules import unwrap
 from deepinv.errors import UserError
 from deepinv.models import fashion
-from deepinv.models.metadata import NetworkInfo, huggingface_info, timm_info
+from deepinv.models.metadata import NetworkInfo, huggingface_info, is_detector, timm_info
+from deepinv.models.preprocessing import measure_transform
 from deepinv.models.weights import load_weights
 
 
@@ -58,16 +59,15 @@ def _torchvision(request: Request) -> NetworkInfo:
     if "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters:
         options.setdefault("weights_backbone", None)  # or random weights would start a download
     network = models.get_model(name, weights=chosen, **options)
-    steps, names = weights.transforms(), weights.meta.get("categories")
-    if hasattr(steps, "crop_size"):
-        size = (3, steps.crop_size[0], steps.crop_size[-1])
-        return NetworkInfo(
-            network, size, steps.mean, steps.std, names, steps.crop_size[0] / steps.resize_size[0]
-        )
-    if hasattr(steps, "resize_size"):
-        size = (3, steps.resize_size[0], steps.resize_size[-1])
-        return NetworkInfo(network, size, steps.mean, steps.std, names, output="segmentation")
-    return NetworkInfo(network)  # a detector, which describes itself once it has its weights
+    if is_detector(network):
+        return NetworkInfo(network)  # it describes itself once it has its weights
+    steps, is_segmenter = weights.transforms(), ".segmentation." in type(network).__module__
+    return NetworkInfo(
+        network,
+        classes=weights.meta.get("categories"),
+        output="segmentation" if is_segmenter else "auto",
+        **measure_transform(steps, 3, vars(steps)),
+    )
 
 
 def _huggingface_class(transformers: Any, config: Any) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from deepinv.core.files import save_tensors
 from deepinv.core.modules import unwrap
-from deepinv.errors import UserError, error_context
+from deepinv.errors import UserError, error_context, setting, warn
 from deepinv.models.channel_plan import apply_plan, plans_of
-from deepinv.models.checkpoints import read_checkpoint
+from deepinv.models.checkpoints import is_safetensors, read_checkpoint
+from deepinv.models.weight_sets import WeightSet, choose_set, find_sets
 
 _PLANS = "channel_plans"
 
@@ -27,48 +28,12 @@ def save_weights(network: nn.Module, path: Path) -> None:
 
 
 def _cut_as_saved(network: nn.Module, path: Path) -> None:
-    if path.suffix.lower() == ".safetensors":
+    if is_safetensors(path):
         with error_context(f"the channel plan in {path} does not fit the model"):
             with safe_open(path, "pt") as file:
                 plans = json.loads((file.metadata() or {}).get(_PLANS, "[]"))
             for plan in plans[len(plans_of(network)) :]:
                 apply_plan(network, plan)
-
-
-def _without(key: str, wrappers: Collection[str]) -> str:
-    return ".".join(part for part in key.split(".") if part not in wrappers)
-
-
-def _readings(saved: dict[str, Tensor], names: Collection[str]) -> Iterator[dict[str, Tensor]]:
-    """``saved`` under the network's ``names``, by ever freer readings of its keys.
-
-    Wrappers are dropped from both sides, so a layer that is really called ``module`` still meets
-    its tensors. A reading under which two keys would become one is skipped.
-    """
-    for wrappers in ((), ("_orig_mod",), ("_orig_mod", "module")):
-        own = {_without(name, wrappers): name for name in names}
-        state = {_without(key, wrappers): tensor for key, tensor in saved.items()}
-        while (len(own), len(state)) == (len(names), len(saved)):
-            yield {own.get(key, key): tensor for key, tensor in state.items()}
-            if len({key.partition(".")[0] for key in state}) > 1 or any(
-                "." not in k for k in state
-            ):
-                break
-            state = {key.partition(".")[2]: tensor for key, tensor in state.items()}
-
-
-def _faults(state: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, list[str]]:
-    filled = {id(own[key]) for key in state if key in own}  # one name suffices for a tied tensor
-    faults = {
-        "missing": [key for key, tensor in own.items() if id(tensor) not in filled],
-        "surplus": [key for key in state if key not in own],
-        "misshapen": [
-            f"{key} {tuple(tensor.shape)} for {tuple(own[key].shape)}"
-            for key, tensor in state.items()
-            if key in own and tensor.shape != own[key].shape
-        ],
-    }
-    return {kind: keys for kind, keys in faults.items() if keys}
 
 
 def _weights_only(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -80,26 +45,45 @@ def _weights_only(state: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
+def _listed(keys: Sequence[str]) -> str:
+    return ", ".join(keys[:8]) + ", ..." * (len(keys) > 8)
+
+
+def _say_what_was_taken(
+    path: Path, chosen: WeightSet, sets: list[WeightSet], key: str | None
+) -> None:
+    others = [one for one in sets if one is not chosen]
+    if others:
+        advice = "" if key else f". {setting('weights_key')} chooses"
+        names = _listed([str(one) for one in others])
+        warn(f"{path}: took the weights under {chosen}, and not those under {names}{advice}")
+    unused = set(chosen.left_out).difference(*(one.keys for one in others))
+    if unused:
+        warn(f"{path}: left out {_listed(sorted(unused))}, which the model does not have")
+
+
 def load_weights(
-    network: nn.Module, path: Path, *, trust: bool = False, opt_in: str = "trust"
+    network: nn.Module, path: Path, *, trust: bool = False, key: str | None = None
 ) -> None:
     """Fill every tensor of ``network`` from ``path``, or name the file and what does not fit.
 
-    If the file is of a pruned network, ``network`` is cut to its channel plan first.
+    ``key`` chooses among several sets of weights. If the file is of a pruned network, ``network``
+    is cut to its channel plan first.
     """
-    saved = _weights_only(read_checkpoint(path, trust=trust, opt_in=opt_in))
+    saved = {at: _weights_only(one) for at, one in read_checkpoint(path, trust=trust).items()}
     _cut_as_saved(network, path)
     own = _weights_only(network.state_dict(keep_vars=True))
-    state = min(_readings(saved, own), key=lambda one: sum(map(len, _faults(one, own).values())))
-    if faults := _faults(state, own):
-        lists = [
-            f"{len(keys)} {kind}: {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}"
-            for kind, keys in faults.items()
-        ]
-        raise UserError(f"{path} does not fit the model. {'; '.join(lists)}")
+    sets = find_sets(saved, own)
+    with error_context(str(path)):
+        chosen = choose_set(sets, key)
+    if chosen.faults:
+        lists = [f"{len(keys)} {kind}: {_listed(keys)}" for kind, keys in chosen.faults.items()]
+        place = f" (under {chosen})" if chosen.name else ""
+        raise UserError(f"{path}{place} does not fit the model. {'; '.join(lists)}")
+    _say_what_was_taken(path, chosen, sets, key)
     with torch.no_grad():
-        for key, tensor in state.items():
-            own[key].copy_(tensor)
+        for name, tensor in chosen.state.items():
+            own[name].copy_(tensor)
 
 
 def load_pruned(original: nn.Module, path: str | os.PathLike[str]) -> nn.Module:

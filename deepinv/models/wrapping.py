@@ -14,8 +14,23 @@ from deepinv.models.image_model import ImageModel
 from deepinv.models.metadata import NetworkInfo
 from deepinv.models.output_detection import KINDS, guess_kind, last_activation, measured_raw
 from deepinv.models.output_kinds import Raw
+from deepinv.models.preprocessing import Framing
+from deepinv.models.weight_checks import check_statistics, check_weights
 from deepinv.options import ModelOptions
 from deepinv.statistics.layers import Layer, are_untrained, has_running_statistics, has_statistics
+
+
+def _doubt(info: NetworkInfo) -> str:
+    return f"the model's own preprocessing cannot be reproduced, since {info.doubt}"
+
+
+def _framing(info: NetworkInfo, options: ModelOptions) -> Framing:
+    resize = options.resize or ("crop" if options.crop else info.resize)
+    if resize is None:
+        advice = f"Give images of the model's size, or set {setting('resize')} to crop or stretch"
+        return Framing(refusal=f"{_doubt(info)}. {advice}")
+    own_crop = None if options.resize == "stretch" != info.resize else info.crop
+    return Framing(options.crop or own_crop or 1.0, resize == "stretch")
 
 
 def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
@@ -25,7 +40,8 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
     if size is None or mean is None or std is None:
         unknown = {"input_size": size, "mean": mean, "std": std}
         keys = ", ".join(setting(key) for key, value in unknown.items() if value is None)
-        raise UserError(f"the model does not say how it was fed in training. Give {keys}")
+        cause = _doubt(info) if info.doubt else "the model does not say how it was fed in training"
+        raise UserError(f"{cause}. Give {keys}")
     scale, is_bgr = (
         options.scale or info.scale,
         (options.channel_order or info.channel_order) == "bgr",
@@ -44,9 +60,8 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
     if is_bgr and size[0] != 3:
         raise UserError(f"{setting('channel_order')}=bgr needs 3 input channels, not {size[0]}")
     mean, std = ([value / scale for value in one][:: -1 if is_bgr else 1] for one in (mean, std))
-    is_stretched = (options.resize or ("crop" if options.crop else info.resize)) == "stretch"
-    crop = None if is_stretched else options.crop or info.crop or 1.0
-    return {"input_size": tuple(size), "mean": mean, "std": std, "crop": crop, "is_bgr": is_bgr}
+    fed = {"mean": mean, "std": std, "framing": _framing(info, options), "is_bgr": is_bgr}
+    return {"input_size": tuple(size), **fed}
 
 
 def _probe(model: ImageModel, count: int, context: Context) -> tuple[Any, Tensor]:
@@ -56,16 +71,17 @@ def _probe(model: ImageModel, count: int, context: Context) -> tuple[Any, Tensor
     return model.network(model.normalise(images)), images
 
 
-def _read_output(model: ImageModel, name: str, context: Context) -> int:
-    """Run ``model``, set its kind of output, and return how many classes that has."""
+def _read_output(model: ImageModel, name: str, context: Context) -> tuple[int, bool]:
+    """Run ``model``, and set its kind of output. Gives its classes' count, and if it is finite."""
     with torch.no_grad():
         output, images = _probe(model, 2, context)
         model.kind = KINDS[guess_kind(output, images) if name == "auto" else name]()
         output = model.kind.select(output, images)
         if isinstance(model.kind, Raw):
             model.kind = measured_raw({2: output, 3: model.kind.select(*_probe(model, 3, context))})
+    is_finite = all(x.isfinite().all() for x in tensors_of(output))
     if not model.kind.has_classes:
-        return 0
+        return 0, is_finite
     if output.min() >= 0 and output.max() <= 1:  # they may be probabilities
         with torch.enable_grad():
             model.ends_in = last_activation(model(images.requires_grad_()))
@@ -75,7 +91,7 @@ def _read_output(model: ImageModel, name: str, context: Context) -> int:
             f"the model ends in a sigmoid, and is read as a classifier. If its labels are "
             f"independent, set {setting('output')}=multilabel"
         )
-    return model.kind.scores(output).shape[1]
+    return model.kind.scores(output).shape[1], is_finite
 
 
 def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) -> ImageModel:
@@ -83,8 +99,11 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
     model = ImageModel(info.network, classes=(), name=info.name, **_input_format(info, options))
     asked = info.output if options.output == "auto" else options.output
     failure = f"{role} cannot take images of size {list(model.input_size)}"
-    with oom_hint(setting("input_size")), error_context(failure), frozen(context.place(model)):
-        count = _read_output(model, asked, context)
+    with oom_hint(setting("input_size")), frozen(context.place(model)):
+        check_statistics(role, model.network)
+        with error_context(failure):
+            count, is_finite = _read_output(model, asked, context)
+        check_weights(role, model.network, has_finite_output=is_finite)
     if options.output == "auto" and info.likely_output not in (None, model.kind.name):
         warn(
             f"{role} is read as {model.kind.name}, but its metadata suggests "
@@ -97,6 +116,10 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
         )
     model.classes = tuple(names if len(names) == count else map(str, range(count))) or ("",)
     return model
+
+
+def _says_nothing(info: NetworkInfo) -> bool:
+    return info.mean is None and info.doubt is None
 
 
 def _fed_like(info: NetworkInfo, model: ImageModel) -> NetworkInfo:
@@ -139,9 +162,10 @@ def wrap_student(
         output=teacher.kind.name,
         likely_output=None,
     )
-    if info.mean is None or not trained:
+    if _says_nothing(info) or not trained:
         info = _fed_like(info, teacher)
     student = wrap("student", info, options, context)
+    student.framing = teacher.framing
     _check_classes("student", student, teacher)
     if student.input_size != teacher.input_size:
         raise UserError("student must have the teacher's input size")
@@ -155,7 +179,7 @@ def _wrap_second(
 ) -> ImageModel:
     """A network that looks at ``model``'s images: fed as its metadata says, or else like that."""
     info = info._replace(input_size=info.input_size or model.input_size)
-    second = wrap(role, _fed_like(info, model) if info.mean is None else info, options, context)
+    second = wrap(role, _fed_like(info, model) if _says_nothing(info) else info, options, context)
     if second.input_size[0] != model.input_size[0]:
         raise UserError(
             f"{role} takes {second.input_size[0]} channel(s), and model {model.input_size[0]}"

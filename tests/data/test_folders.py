@@ -1,5 +1,8 @@
 """Folders of images as people keep them."""
 
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +12,7 @@ from deepinv.data.labels import folder_name, match_folders
 from deepinv.data.loading import read_images
 from deepinv.errors import UserError
 from deepinv.models.image_model import ImageModel
+from deepinv.models.preprocessing import Framing
 from tests.jobs import cpu_context, save
 from tests.reference import close
 
@@ -19,8 +23,8 @@ AWKWARD = ["../../up", "a/b\\c", "<script>alert(1)</script>", "Crème brûlée",
 AWKWARD += ["日本" * 90, "$x^$", "a\nb\0"]
 
 
-def read(folder, size=(3, 4, 6), classes=CLASSES, crop=1.0):
-    model = ImageModel(torch.nn.Identity(), size, [0.0], [1.0], classes, crop)
+def read(folder, size=(3, 4, 6), classes=CLASSES, **framing):
+    model = ImageModel(torch.nn.Identity(), size, [0.0], [1.0], classes, Framing(**framing))
     data = read_images("eval_data", folder, "t10k", model, cpu_context())
     return data.read(range(len(data.labels))), data.labels.tolist()
 
@@ -111,11 +115,13 @@ def test_every_kind_of_file_gives_the_same_pixels(tmp_path):
         close(pixels, torch.tensor(grey).expand(7, channels, 4, 6), 0)
 
 
-def test_a_photograph_is_stretched_for_a_model_that_has_no_crop(tmp_path):
+def test_a_photograph_is_stretched_for_a_model_that_stretches(tmp_path):
     image = Image.new("L", (400, 200))
     image.paste(255, (0, 0, 100, 200))
     save(tmp_path / "tench" / "a.png", image)
-    assert read(tmp_path, (1, 20, 20), crop=None)[0].float().mean() == pytest.approx(255 / 4, abs=2)
+    assert read(tmp_path, (1, 20, 20), is_stretched=True)[0].float().mean() == pytest.approx(
+        255 / 4, abs=2
+    )
 
 
 def test_a_photograph_is_scaled_and_cropped_at_the_centre(tmp_path):
@@ -124,3 +130,60 @@ def test_a_photograph_is_scaled_and_cropped_at_the_centre(tmp_path):
     save(tmp_path / "tench" / "a.png", image)
     assert read(tmp_path, (1, 20, 20), crop=0.5)[0].min() == 255
     assert read(tmp_path, (1, 20, 20))[0].float().mean() == pytest.approx(255 * 0.65**2, abs=2)
+
+
+GREY = np.arange(24, dtype=np.uint8).reshape(4, 6) * 11
+
+
+def save_deep_colour(path, values):
+    """A PNG of 16 bits for each of three colours, which Pillow cannot write."""
+
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    rows = b"".join(b"\0" + row.repeat(3).astype(">u2").tobytes() for row in values)
+    chunks = b"IHDR" + struct.pack(">IIBBBBB", 6, 4, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (*chunks, b"IEND"))))
+
+
+def test_files_of_more_than_8_bits(tmp_path):
+    wide = GREY.astype(np.uint16) * 257
+    files = {
+        "a.tif": GREY / np.float32(255),
+        "b.tif": GREY.astype(np.float32),
+        "c.tif": wide.astype(">u2"),
+        "d.tif": wide.astype(np.int32),
+        "e.pgm": wide.astype(np.int32),
+    }
+    for name, values in files.items():
+        save(tmp_path / "tench" / name, Image.fromarray(values))
+    save_deep_colour(tmp_path / "tench" / "f.png", wide)
+    close(read(tmp_path)[0], torch.tensor(GREY).expand(6, 3, 4, 6), 0)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (GREY.astype(np.uint16), "0 to 253"),
+        (GREY.astype(np.uint16) * 16, "0 to 4048"),
+        (GREY.astype(np.uint16) * 64, "0 to 16192"),
+        (GREY.astype(np.int32) * 1000, "0 to 253000"),
+        (GREY / np.float32(126.5) - 1, "-1 to 1"),
+        (GREY / np.float32(25.3), "0 to 10"),
+        (GREY * np.float32("nan"), "nan to nan"),
+    ],
+)
+def test_values_that_do_not_say_what_is_white(tmp_path, values, message):
+    save(tmp_path / "tench" / "a.tif", Image.fromarray(values))
+    save(tmp_path / "tench" / "b.png")
+    with pytest.raises(UserError, match=f"a.tif: its values run from {message},"):
+        read(tmp_path)
+
+
+def test_12_bit_colours_and_a_dark_picture_among_bright_ones(tmp_path):
+    save_deep_colour(tmp_path / "tench" / "a.png", GREY.astype(np.uint16) * 16)
+    with pytest.raises(UserError, match="from 0 to 4095"):
+        read(tmp_path)
+    save(tmp_path / "tench" / "b.png", Image.fromarray(GREY.astype(np.uint16) * 257))
+    assert read(tmp_path)[0].amax((1, 2, 3)).tolist() == [15, 253]

@@ -19,8 +19,8 @@ CLASSES = ["tench", "crane", "Crème brûlée", "T-shirt/top", "crane", "sea lio
 CLASSES += [f"thing {letter}" for letter in "abcdef"]
 
 
-def read(folder, size=(3, 4, 6), classes=CLASSES, crop=1.0):
-    model = ImageModel(torch.nn.Identity(), size, [0.0], [1.0], classes, crop)
+def read(folder, size=(3, 4, 6), classes=CLASSES):
+    model = ImageModel(torch.nn.Identity(), size, [0.0], [1.0], classes)
     data = read_images("eval_data", folder, "t10k", model, cpu_context())
     return data.read(range(len(data.labels))), data.labels.tolist()
 

@@ -152,3 +152,19 @@ def test_a_hugging_face_detector_loads_by_name(tmp_path):
     )
     model = build_model(config.model, cpu_context())
     assert list(model(torch.rand(2, 3, 32, 32))) == ["logits", "pred_boxes"]
+
+
+@pytest.mark.slow
+def test_detr_loads_with_its_processor(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 3}
+    sizes |= {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.DetrConfig(backbone_config=backbone, **sizes)
+    transformers.DetrForObjectDetection(config).save_pretrained(tmp_path)
+    size = {"shortest_edge": 64, "longest_edge": 96}
+    transformers.DetrImageProcessor(size=size).save_pretrained(tmp_path)
+    config = composed("model=huggingface", f"model.name={tmp_path}")
+    model = build_model(config.model, cpu_context())
+    assert (model.input_size, model.kind.name) == ((3, 64, 64), "raw")
+    assert model(torch.rand(2, 3, 64, 64))["pred_boxes"].shape == (2, 3, 4)

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from deepinv.app.model_builders import build_model, build_student
+from deepinv.app.model_builders import build_model, build_prior, build_student, build_verifier
 from deepinv.errors import UserError
 from deepinv.models.weights import save_weights
 from tests.jobs import SMALL, composed, cpu_context, metrics, shared_figures, summary, train
@@ -149,3 +149,55 @@ def test_a_huggingface_folder(tmp_path):
     shutil.copy(tmp_path / "hub" / "config.json", tmp_path / "headless")
     with pytest.raises(UserError, match="not a whole ResNetForImageClassification"):
         built("model=huggingface", f"model.name={tmp_path}/headless")
+
+
+def test_own_weights_do_not_take_the_architectures_class_names(tmp_path):
+    pytest.importorskip("timm")
+    named = ["model=timm", "model.name=test_resnet", "model.input_size=[3,32,32]"]
+    save_weights(built(*named, "model.pretrained=false").network, tmp_path / "net.safetensors")
+    assert built(*named, f"model.weights={tmp_path}/net.safetensors").classes[:2] == ("0", "1")
+
+
+@pytest.mark.parametrize("role", ["model", "student", "verifier", "prior"])
+def test_every_role_can_choose_its_weights(tmp_path, capsys, role):
+    sets = {name: trained(built().network, seed).state_dict() for seed, name in enumerate("ab")}
+    torch.save(sets, tmp_path / "net.pt")
+    chosen = [f"{role}=fashion", f"{role}.name=teacher", f"{role}.weights={tmp_path}/net.pt"]
+    build = {
+        "model": lambda config, _, context: build_model(config.model, context),
+        "student": lambda config, *more: build_student(config.student, *more),
+        "verifier": build_verifier,
+        "prior": build_prior,
+    }[role]
+    model = build(composed(*chosen, f"{role}.weights_key=b"), built(), cpu_context())
+    close(model.network.head.weight.double(), sets["b"]["head.weight"].double(), 1e-6)
+    assert "took the weights under b" in capsys.readouterr().err
+    with pytest.raises(UserError, match=f"Choose one with {role}.weights_key"):
+        build(composed(*chosen), built(), cpu_context())
+    with pytest.raises(UserError, match=f"needs a checkpoint as {role}.weights"):
+        build(composed(*chosen[:2], f"{role}.weights_key=b"), built(), cpu_context())
+
+
+def test_the_summary_says_which_weights_were_taken(tmp_path):
+    state = built().network.state_dict()
+    torch.save({"state_dict": state, "state_dict_ema": state}, tmp_path / "net.pt")
+    invert = ["task=invert", "task.images=2", "task.steps=1"]
+    train(tmp_path / "run", *invert, f"model.weights={tmp_path}/net.pt")
+    assert "under state_dict, and not" in summary(tmp_path / "run")["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "fault"),
+    [
+        ("stage2.norm.running_var", -0.5, r"negative \(-0.5\)"),
+        ("stage2.norm.running_var", float("inf"), "not finite"),
+        ("norm5.running_mean", float("nan"), "not finite"),
+        ("stage3.conv.weight", float("nan"), "not finite"),
+        ("head.bias", float("inf"), "not finite"),
+    ],
+)
+def test_a_damaged_tensor_is_named_before_any_work(tmp_path, refused, key, value, fault):
+    state = built().network.state_dict()
+    state[key][1] = value
+    torch.save(state, tmp_path / "net.pt")
+    refused(f"model: {key} is {fault}", f"model.weights={tmp_path}/net.pt")
