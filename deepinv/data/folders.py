@@ -19,7 +19,8 @@ from deepinv.models.preprocessing import Framing
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".heic"}
-_SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"}
+_SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".heif", ".jp2", ".tga"}
+_SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 
 
 def to_uint8(images: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ def write_images(
 
 
 def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    return not name.startswith(".") and name not in _SYSTEM_FOLDERS
 
 
 def find_images(folder: Path) -> dict[str, list[Path]]:

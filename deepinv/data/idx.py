@@ -27,7 +27,7 @@ class LabelledImages(NamedTuple):
 
 def has_idx_files(folder: Path, split: str = "") -> bool:
     names = (path.name.lower() for path in (folder.iterdir() if folder.is_dir() else ()))
-    return any(name.startswith(split) and "ubyte" in name for name in names)
+    return any(name.startswith(split) and re.search(r"idx\d.ubyte", name) for name in names)
 
 
 def _find(folder: Path, stem: str) -> Path:

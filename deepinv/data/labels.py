@@ -9,7 +9,9 @@ from deepinv.models.class_names import ClassNames, plain
 
 _WORDNET_ID = re.compile(r"(n\d{8})(?![a-z0-9])", re.IGNORECASE)
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-_INDEX = re.compile(r"(?:class[ _-]?)?([0-9]+)(?:[ _.-]+(.*))?", re.IGNORECASE | re.DOTALL)
+_INDEX = re.compile(
+    r"(?:(?:class|label)[ _-]?)?([0-9]+)(?:[ _.-]+(.*))?", re.IGNORECASE | re.DOTALL
+)
 
 
 def folder_name(label: int, classes: Sequence[str]) -> str:
@@ -57,7 +59,9 @@ def _readings(folder: str, names: ClassNames, ids: dict[str, int], count: int) -
     if match := _WORDNET_ID.match(folder):
         known = ids.get(match[1].lower())
         return names.find(match[1]) if known is None else [known]
-    if (match := _INDEX.fullmatch(folder)) and (index := int(match[1])) < count:
+    if (match := _INDEX.fullmatch(unicodedata.normalize("NFKC", folder).strip())) and (
+        index := int(match[1])
+    ) < count:
         named = names.find(match[2]) if match[2] else []
         return [index] if index in named else [index, *named]
     return []

@@ -25,6 +25,30 @@ _OTHER_FORMATS = {
     rb"\x89HDF": f"an HDF5 file, as of Keras. Convert the model to PyTorch, and {_RESAVE}",
     rb"\x93NUMPY": f"a NumPy array. Load it into the model, and {_RESAVE}",
 }
+_NOTES = (
+    *(
+        f"numpy.{core}.multiarray.{name}"
+        for core in ("core", "_core")
+        for name in ("scalar", "_reconstruct")
+    ),
+    *(
+        f"{module}.{name}Path"
+        for module in ("pathlib", "pathlib._local")
+        for name in ("Posix", "Windows")
+    ),
+    "numpy.dtype",
+    "numpy.ndarray",
+)
+
+
+class _Ignored:
+    """Stands in for the scores and paths that scripts save beside weights. It runs nothing."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
 
 
 def _head(path: Path) -> bytes:
@@ -86,7 +110,9 @@ def _open(path: Path, trust: bool) -> Any:
             return load_file(path)
         with (
             warnings.catch_warnings(),
-            torch.serialization.safe_globals([argparse.Namespace]),
+            torch.serialization.safe_globals(
+                [argparse.Namespace, *((_Ignored, x) for x in _NOTES)]
+            ),
             path.open("rb") as file,  # given a path, PyTorch would go by its suffix
         ):
             warnings.simplefilter("ignore")

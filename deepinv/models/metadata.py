@@ -63,9 +63,9 @@ def _measure_processor(name: str, channels: int) -> dict[str, Any]:
     transformers = import_optional("transformers")
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except OSError:  # there is none
-        return {}
     except Exception as error:
+        if isinstance(error, OSError) and "valid JSON" not in str(error):  # there is none
+            return {}
         return {"doubt": f"it does not load: {' '.join(str(error).split()).split('. ')[0]}"}
 
     def transform(picture: Any) -> Tensor:
@@ -80,10 +80,11 @@ def huggingface_info(network: Any, name: str) -> NetworkInfo:
     names = [
         config.id2label.get(index, str(index)).split(",")[0] for index in range(config.num_labels)
     ]
+    is_unnamed = names == [f"LABEL_{index}" for index in range(len(names))]
     problems = {"multi_label_classification": "multilabel", "regression": "raw"}
     return NetworkInfo(
         network,
-        classes=names,
+        classes=None if is_unnamed else names,
         output="segmentation" if "SemanticSegmentation" in type(network).__name__ else "auto",
         likely_output=problems.get(getattr(config, "problem_type", None) or ""),
         name=name or None,

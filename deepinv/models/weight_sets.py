@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from deepinv.errors import UserError, setting
 
 State = dict[str, Tensor]
 
-_WRAPPERS = ("_orig_mod", "module")
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "module")
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network")
+_QUANTIZED = (torch.int8, torch.uint8, torch.qint8, torch.quint8)
 _TRAINING_ONLY = re.compile(r"[^.]*(loss|criterion|metric)[^.]*\.", re.IGNORECASE)
 
 
@@ -57,6 +59,12 @@ def _faults(state: State, own: State) -> dict[str, list[str]]:
             for key, tensor in state.items()
             if key in own and tensor.shape != own[key].shape
         ],
+        "quantized": [
+            f"{key} ({tensor.dtype})"
+            for key, tensor in state.items()
+            if key in own and own[key].is_floating_point() and tensor.dtype in _QUANTIZED
+        ],
+        "saved without values": [key for key, tensor in state.items() if tensor.is_meta],
     }
     return {kind: keys for kind, keys in faults.items() if keys}
 
@@ -79,7 +87,7 @@ def _readings(where: str, saved: State, own: State) -> Iterator[WeightSet]:
     Wrappers are dropped from both sides, so a layer that is really called ``module`` still meets
     its tensors. A reading under which two keys would become one is skipped.
     """
-    for wrappers in ((), _WRAPPERS[:1], _WRAPPERS):
+    for wrappers in ((), _WRAPPERS[:-1], _WRAPPERS):
         names = {_without(name, wrappers): name for name in own}
         keys = {_without(key, wrappers): key for key in saved}
         if (len(names), len(keys)) != (len(own), len(saved)):

@@ -1,6 +1,5 @@
 """Fit a checkpoint's tensors to a network, and save a network's own."""
 
-import copy
 import json
 import os
 from collections.abc import Sequence
@@ -11,13 +10,14 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from deepinv.core.files import save_tensors
-from deepinv.core.modules import unwrap
+from deepinv.core.modules import faithful_copy, unwrap
 from deepinv.errors import UserError, error_context, setting, warn
 from deepinv.models.channel_plan import apply_plan, plans_of
 from deepinv.models.checkpoints import is_safetensors, read_checkpoint
 from deepinv.models.weight_sets import WeightSet, choose_set, find_sets
 
 _PLANS = "channel_plans"
+_COUNTERS = ("num_batches_tracked", "total_ops", "total_params")
 
 
 def save_weights(network: nn.Module, path: Path) -> None:
@@ -37,11 +37,11 @@ def _cut_as_saved(network: nn.Module, path: Path) -> None:
 
 
 def _weights_only(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Without BatchNorm's step counters, which old checkpoints and frozen layers lack."""
+    """Without the counters of BatchNorm's steps and of thop, which only some checkpoints have."""
     return {
         key: tensor
         for key, tensor in state.items()
-        if isinstance(tensor, Tensor) and not key.endswith("num_batches_tracked")
+        if isinstance(tensor, Tensor) and not key.endswith(_COUNTERS)
     }
 
 
@@ -83,7 +83,7 @@ def load_weights(
     _say_what_was_taken(path, chosen, sets, key)
     with torch.no_grad():
         for name, tensor in chosen.state.items():
-            own[name].copy_(tensor)
+            own[name].copy_(tensor.to_dense())
 
 
 def load_pruned(original: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
@@ -92,7 +92,7 @@ def load_pruned(original: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
     ``original`` is the architecture that was pruned, plain or wrapped, with any weights. The copy
     is in evaluation mode, and takes the same normalised images. No code in the file is run.
     """
-    network = copy.deepcopy(unwrap(original))
+    network = faithful_copy(unwrap(original))
     try:
         load_weights(network, Path(path).expanduser())
     except UserError as error:

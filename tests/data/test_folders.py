@@ -36,6 +36,7 @@ def read(folder, size=(3, 4, 6), classes=CLASSES, **framing):
         (["n01440765", "N01440761", "n01440760-tench"], [5, 1, 0]),
         (["Sea_Lion", "TENCH", "t-shirt_top", "creme-brulee"], [5, 0, 3, 2]),
         (["Cre\u0300me bru\u0302le\u0301e", "sea lion, seal"], [2, 5]),
+        ([" 0", "1 ", "Label_2", "\uff13"], [0, 1, 2, 3]),
         (["004_crane", "class_1", "5-sea-lion"], [4, 1, 5]),
     ],
 )
@@ -103,7 +104,8 @@ def test_every_kind_of_file_gives_the_same_pixels(tmp_path):
     save(tmp_path / "tench" / "deeper" / "e.bmp", upright.convert("RGB"))
     save(tmp_path / "tench" / "f.png", upright.rotate(90, expand=True), exif=turned)
     save(tmp_path / "tench" / "g.png", Image.fromarray(grey.astype(np.uint16) * 257))
-    for stray in ("tench/Thumbs.db", "tench/._a.png", "notes.txt", "__MACOSX/a.png", ".git/a.png"):
+    strays = ["tench/Thumbs.db", "tench/._a.png", "ubyte.txt", "__MACOSX/a.png", ".git/a.png"]
+    for stray in (*strays, "tench/@eaDir/a.png", "$RECYCLE.BIN/a.png"):
         (tmp_path / stray).parent.mkdir(exist_ok=True)
         (tmp_path / stray).write_text("not an image")
     save(tmp_path / "preview.png")

@@ -35,6 +35,7 @@ RENAMINGS = {
     "compiled-parallel": "_orig_mod.module.{}.{}",
     "parallel-compiled": "module._orig_mod.{}.{}",
     "mid-key": "{}.module._orig_mod.{}",
+    "fsdp": "{}._fsdp_wrapped_module._checkpoint_wrapped_module.{}",
     "lightning": "model.{}.{}",
     "lightning-compiled": "model._orig_mod.{}.{}",
 }
@@ -87,6 +88,8 @@ def test_half_precision_saved_on_a_gpu(tmp_path, zipped):
         (lambda state: state.pop("head.bias"), "1 missing: head.bias"),
         (lambda state: state.update(extra=randn(1)), "1 surplus: extra"),
         (lambda state: state.update({"head.bias": randn(1)}), r"head.bias \(1,\) for \(3,\)"),
+        (lambda state: state.update({"head.bias": randn(3).char()}), "1 quantized: head.bias"),
+        (lambda state: state.update({"head.bias": randn(3).to("meta")}), "without values: head"),
         (dict.clear, "holds no tensors"),
     ],
 )
@@ -193,6 +196,18 @@ def test_a_deeper_model_is_not_cut_short(tmp_path):
     torch.save(under("model.", 0) | {"model.body.1.weight": randn(3)}, tmp_path / "a")
     with pytest.raises(UserError, match=r"1 surplus: body\.1\.weight"):
         load_weights(network(1), tmp_path / "a")
+
+
+def test_numpy_scores_and_paths_beside_the_weights(tmp_path):
+    notes = {"best": np.float64(0.9), "curve": np.ones(3), "args": argparse.Namespace(out=tmp_path)}
+    torch.save({"model": under("", 0), **notes}, tmp_path / "a")
+    loads_the_same(tmp_path / "a", network(0), network(1))
+
+
+def test_sparse_weights_and_a_profilers_counters(tmp_path):
+    state = under("", 0) | {"total_ops": randn(1), "stem.total_params": randn(1)}
+    torch.save(state | {"stem.weight": state["stem.weight"].to_sparse()}, tmp_path / "a")
+    loads_the_same(tmp_path / "a", network(0), network(1))
 
 
 def test_the_format_does_not_depend_on_the_suffix(tmp_path):

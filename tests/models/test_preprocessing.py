@@ -74,7 +74,7 @@ def test_hugging_face_processors(tmp_path, photo, name, settings):
 
 
 @pytest.mark.slow
-def test_a_processor_that_needs_its_own_code_is_not_run(tmp_path):
+def test_a_processor_that_needs_its_own_code_or_is_damaged(tmp_path):
     transformers = pytest.importorskip("transformers")
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (tmp_path / "preprocessor_config.json").write_text(
@@ -85,6 +85,10 @@ def test_a_processor_that_needs_its_own_code_is_not_run(tmp_path):
     with pytest.raises(UserError, match=r"preprocessing cannot be reproduced.*Give input_size"):
         wrapped(huggingface_info(network, str(tmp_path)))
     assert not (tmp_path / "ran").exists()
+    (tmp_path / "preprocessor_config.json").write_text('{"size": 32,}')
+    info = huggingface_info(network, str(tmp_path))
+    assert "not a valid JSON" in info.doubt
+    assert info.classes is None
 
 
 @pytest.mark.slow
