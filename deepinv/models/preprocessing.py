@@ -128,7 +128,7 @@ def _measure_framing(
         def error(resize: str) -> float:
             """At each output's own size, for a transform that keeps a photograph's proportions."""
             framing = Framing(crop, resize == "stretch")
-            ours = {key: framing.resample(ramps[key], *seen[key].shape[:2]) for key in seen}
+            ours: Any = {key: framing.resample(ramps[key], *seen[key].shape[:2]) for key in seen}
             return max(np.abs(np.atleast_3d(ours[key]) / 255 - seen[key]).mean() for key in seen)
 
         errors = {resize: error(resize) for resize in ("crop", "stretch")}
