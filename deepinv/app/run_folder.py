@@ -163,7 +163,7 @@ class RunFolder:
 
     def metrics_from(self, step: int) -> Iterator[dict[str, float]]:
         with self._metrics.open("rb") as file:
-            yield from (row for row in map(json.loads, file) if row["step"] >= step)
+            yield from (json.loads(line) for line in file if step <= _step_of(line) < math.inf)
 
     def read_metrics(self, most: int) -> list[dict[str, float]]:
         """About ``most`` evenly spaced rows, with the last and all that have an accuracy."""

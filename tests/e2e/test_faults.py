@@ -181,7 +181,7 @@ def test_wandb_failing_in_mid_run(tmp_path, capsys, monkeypatch):
     import wandb
 
     class Run:
-        dir, offline, summary, steps = "files", True, {}, []
+        dir, offline, summary, steps, step = "files", True, {}, [], 0
 
         def log(self, values, step, commit):
             self.steps.append(step)

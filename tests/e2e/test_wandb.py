@@ -1,0 +1,147 @@
+"""wandb's real client against a stand-in server: no row is lost, whatever stops a job."""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+
+import wandb
+from deepinv.app.callbacks.folder_logger import FolderLogger
+from deepinv.reporting.output import JobOutput
+from tests.faults import STUDENT
+from tests.jobs import INVERT, SMALL, metrics, summary, train
+from tests.tiny import TEACHER
+from tests.wandb_server import WandbServer
+
+JOB = [*INVERT, *TEACHER]
+FULL = Path("/dev/full")
+
+
+@pytest.fixture(autouse=True)
+def server(tmp_path, monkeypatch):
+    stop_wandb()
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    with WandbServer() as server:
+        for name, value in server.environment(tmp_path).items():
+            monkeypatch.setenv(name, value)
+        yield server
+        stop_wandb()
+        server.shutdown()
+    assert server.strays == []
+
+
+def stop_wandb():
+    with suppress(ConnectionError, SystemExit):
+        wandb.teardown()
+
+
+def only_run(server, folder):
+    """Upload the offline segments, if any."""
+    if segments := sorted(folder.glob("wandb/offline-run-*")):
+        subprocess.run([sys.executable, "-m", "wandb", "sync", *segments], check=True, timeout=120)
+    (run,) = server.runs.values()
+    return run
+
+
+def losses(rows, step):
+    return [(row[step], pytest.approx(row["loss"])) for row in rows]
+
+
+def at_row(step, *actions):
+    write = FolderLogger.on_metrics
+
+    def on_metrics(self, row, gallery):
+        for action in actions if row["step"] == step else ():
+            action()
+        write(self, row, gallery)
+
+    return mock.patch.object(FolderLogger, "on_metrics", on_metrics)
+
+
+def stop_the_service():
+    """The one that this process started."""
+    children = [x for x in psutil.Process().children() if x.status() != psutil.STATUS_ZOMBIE]
+    (service,) = (one for one in children if one.name() == "wandb-core")
+    service.terminate()
+    service.wait(30)
+
+
+def test_a_job_online(server, tmp_path, capsys):
+    train(run := tmp_path / "run", *JOB, "wandb.mode=auto", "wandb.artifacts=true", report=True)
+    sent = only_run(server, run)
+    assert losses(sent.rows, "_step") == losses(metrics(run), "step")
+    assert {"images", "curves"} <= sent.rows[-1].keys()
+    assert sent.rows[-1]["images"]["path"] in server.files
+    assert (sent.summary["gap"], sent.exit_codes) == (summary(run)["gap"], [0])
+    assert json.loads(sent.config)["task"]["value"]["images"] == 7
+    (name,) = server.committed
+    assert server.artifacts == {name: "images"}
+    for path in run.glob("images/*/*.png"):
+        assert server.files[f"{name}/{path.relative_to(run)}"] == path.read_bytes()
+    assert f"{server.url}/me/deepinv/runs/" in capsys.readouterr().out
+    assert summary(run)["warnings"] == []
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_sigterm_to_every_process_of_the_job(mode, server, tmp_path, capsys):
+    run, overrides = tmp_path / "run", [*JOB, f"wandb.mode={mode}"]
+    with (
+        at_row(3, stop_the_service, lambda: signal.raise_signal(signal.SIGTERM)),
+        pytest.raises(SystemExit, match="143"),
+    ):
+        train(run, *overrides)
+    assert "warning" not in capsys.readouterr().err
+    if mode == "online":
+        assert losses(only_run(server, run).rows, "_step") == losses(metrics(run), "step")
+    train(run, *overrides)
+    assert losses(only_run(server, run).rows, "_step") == losses(metrics(run), "step")
+    assert len(metrics(run)) == 6
+
+
+def test_steps_that_are_done_again_are_sent_once(server, tmp_path):
+    run, overrides = tmp_path / "run", [*JOB, "wandb.mode=offline", "checkpoint_every=2"]
+    with at_row(4, lambda: sys.exit(9)), pytest.raises(SystemExit, match="9"):
+        train(run, *overrides)
+    with at_row(5, stop_the_service):
+        train(run, *overrides)
+    assert losses(only_run(server, run).rows, "_step") == losses(metrics(run), "step")
+
+
+def test_a_resume_after_the_last_step(server, tmp_path):
+    run, overrides = tmp_path / "run", [*SMALL, *TEACHER, *STUDENT, "wandb.mode=online"]
+    overrides += ["synthesis.width=2", "task.steps=1", "wandb.artifacts=true"]
+    with (
+        mock.patch.object(JobOutput, "save_files", side_effect=SystemExit(9)),
+        pytest.raises(SystemExit, match="9"),
+    ):
+        train(run, *overrides)
+    train(run, *overrides, report=True)
+    sent = only_run(server, run)
+    assert "curves" in sent.rows[-1]
+    assert sent.rows[-1]["loss"] == pytest.approx(metrics(run)[-1]["loss"])
+    assert sent.exit_codes == [1, 0]
+    (name,) = server.committed
+    assert server.files[f"{name}/student.safetensors"] == (run / "student.safetensors").read_bytes()
+
+
+@pytest.mark.skipif(not FULL.exists(), reason="needs /dev/full")
+def test_a_debug_log_on_a_full_disk(tmp_path, capsys):
+    def fill():
+        for handler in logging.getLogger("wandb").handlers:
+            if getattr(handler, "baseFilename", "").startswith(str(tmp_path)):
+                with FULL.open("wb") as full:
+                    os.dup2(full.fileno(), handler.stream.fileno())
+
+    with at_row(2, fill):
+        train(tmp_path / "run", *JOB, "wandb.mode=offline")
+    assert "Traceback" not in capsys.readouterr().err
+    assert summary(tmp_path / "run")["images"] == 7
