@@ -1,7 +1,7 @@
 # Every key is checked against deepinv/app/config.py before any work starts.
 defaults:
   - _self_
-  - synthesis: generator
+  - synthesis: auto
   - student: fashion
   - task: distill
   - model: fashion
@@ -14,7 +14,7 @@ defaults:
 
 output_dir: null # null: a new folder under outputs/. An unfinished job in it is resumed
 seed: 0
-precision: auto # fp64, fp32, bf16, or fp16. auto: fp32, but invert and quantize synthesise in native bf16
+precision: auto # fp64, fp32, bf16, or fp16. auto: bf16 where the hardware computes in it, else fp32
 compile: auto # torch.compile the teacher in synthesis: true, false or cuda_graphs. auto: in long CPU jobs
 controls: false # true repeats a distillation or quantization from white and 1/f noise, and from real images
 log_every: 50 # in steps; the first and the last step are logged too

@@ -41,18 +41,24 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in conf_folder().glob("synthesis/*.yaml"))
 
 
+def recipes_of(source: str) -> list[Settings]:
+    """The defaults of each recipe whose images come from ``source``."""
+    recipes = (defaults_of(f"synthesis/{name}") for name in recipe_names())
+    return [one for one in recipes if one["source"] == source]
+
+
 def job_defaults(task: str, student: str | None = None, recipe: str | None = None) -> Settings:
     """The defaults of ``task``, for a kind of student and a recipe of synthesis if given."""
+    pairing = f"pairing/{task}-{student}"
     files = ["config", *([f"student/{student}"] if student else []), f"task/{task}"]
+    files += [pairing] if (conf_folder() / f"{pairing}.yaml").exists() else []
     entries = [
         one for name in files for one in _read(name).get("defaults", []) if type(one) is dict
     ]
     recipes = [name for one in entries for key, name in one.items() if key.endswith("synthesis")]
     sections = {
-        "task": defaults_of(files[-1]),
+        "task": defaults_of(f"task/{task}"),
         "synthesis": defaults_of(f"synthesis/{recipe or recipes[-1]}"),
     }
-    settings = merged(defaults_of("config"), sections)
-    if (conf_folder() / f"pairing/{task}-{student}.yaml").exists():
-        settings = merged(settings, defaults_of(f"pairing/{task}-{student}"))
-    return settings
+    settings = defaults_of("config") | sections
+    return merged(settings, defaults_of(pairing)) if pairing in files else settings

@@ -1,5 +1,6 @@
 """The types and ranges of the jobs' arguments. Their defaults and meanings are in ``conf/``."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -14,8 +15,10 @@ from pydantic import (
     StrictBool,
     StrictInt,
     ValidationError,
+    model_validator,
 )
 
+from deepinv.defaults import defaults_of, merged
 from deepinv.errors import UserError
 
 
@@ -42,6 +45,7 @@ Share = Annotated[Weight, Field(le=1)]
 Shift = Annotated[Weight, Field(lt=1)]
 Ratio = Annotated[Number, Field(gt=0, lt=1)]
 Location = Annotated[Path, BeforeValidator(_path_text), AfterValidator(Path.expanduser)]
+Auto = Literal["auto"]
 ClassChoice = Annotated[list[StrictInt | str], Field(min_length=1)]
 
 
@@ -87,6 +91,20 @@ class DistillOptions(CompressionOptions, TrainingOptions):
     pool_size: Count
     images: ImageCount | None
     feature_weight: Weight
+    optimizer: Annotated[Literal["muon", "adamw"], AnyCase]
+    inherit: StrictBool | Auto
+    colour: Share
+    head_start: Share
+    autocast: StrictBool
+
+
+class DistillRequest(DistillOptions):
+    """The same as a user gives them. What is ``auto`` follows from the teacher."""
+
+    steps: Count | Auto  # type: ignore[assignment]
+    batch_size: Annotated[BatchSize, Field(ge=2)] | Auto  # type: ignore[assignment]
+    shift: Shift | Auto  # type: ignore[assignment]
+    images: ImageCount | Auto | None  # type: ignore[assignment]
 
 
 class InversionOptions(Options):
@@ -99,10 +117,18 @@ class InversionOptions(Options):
     flip: StrictBool
 
 
+class RecoveryOptions(Options):
+    """The training of a model that is pruned before it is quantized."""
+
+    steps: Count | Auto
+    batch_size: Annotated[BatchSize, Field(ge=2)] | Auto
+
+
 class QuantizeOptions(CompressionOptions, InversionOptions):
     weight_bits: Literal[4, 8]
     activation_bits: Literal[8]
     target: Annotated[Literal["generic", "tensorrt"], AnyCase]
+    recovery: RecoveryOptions | None
 
 
 class TermOptions(Options):
@@ -183,6 +209,8 @@ class PyramidRecipe(StagedRecipe):
     rotation: Weight
     colour: Share
     noise: Weight
+    start: Weight
+    window: Weight
 
 
 class PixelRecipe(StagedRecipe):
@@ -192,6 +220,41 @@ class PixelRecipe(StagedRecipe):
 class ImagesFromFolder(Options):
     source: Literal["folder"]
     data: Location | None
+
+
+def _given(changes: dict[str, Any]) -> dict[str, Any]:
+    return {k: _given(v) if isinstance(v, dict) else v for k, v in changes.items() if v is not None}
+
+
+def _filled(recipe: dict[str, Any], name: str) -> dict[str, Any]:
+    """The recipe called ``name``, with the values that ``recipe`` gives."""
+    defaults = defaults_of(f"synthesis/{name}")
+    return merged(defaults, _given(recipe)) | {"source": defaults["source"]}
+
+
+def _with_source_defaults(recipe: Any) -> Any:
+    """A change of ``source`` alone, in the automatic recipe, means that source's own defaults."""
+    if isinstance(recipe, dict) and recipe.get("source") == "generator" and "width" in recipe:
+        return _filled(recipe, "generator") if recipe["width"] is None else recipe
+    return recipe
+
+
+class AutomaticRecipe(Options):
+    """Changes to whichever recipe suits the teacher. ``None`` changes nothing."""
+
+    model_config = ConfigDict(extra="allow")
+    source: Literal["auto"]
+
+    @model_validator(mode="after")
+    def _check(self) -> "AutomaticRecipe":
+        self.chosen(is_tiny=True)
+        return self
+
+    def chosen(self, *, is_tiny: bool) -> GeneratorRecipe | PyramidRecipe:
+        own = self.model_dump()
+        if is_tiny or _given(own).keys() - PyramidRecipe.model_fields.keys():
+            return GeneratorRecipe.model_validate(_filled(own, "generator"))
+        return PyramidRecipe.model_validate(_filled(own, "fields"))
 
 
 class StatisticsOptions(Options):
@@ -220,8 +283,9 @@ class JobOptions(Options):
     """What every job takes, beside the options of its own kind."""
 
     synthesis: Annotated[
-        GeneratorRecipe | PyramidRecipe | PixelRecipe | ImagesFromFolder,
+        GeneratorRecipe | PyramidRecipe | PixelRecipe | ImagesFromFolder | AutomaticRecipe,
         Field(discriminator="source"),
+        BeforeValidator(_with_source_defaults),
     ]
     statistics: StatisticsOptions
     jvp: JvpOptions
@@ -231,6 +295,10 @@ class JobOptions(Options):
     log_every: Count
     controls: StrictBool
     compile: StrictBool | Literal["auto", "cuda_graphs"]
+
+
+class _PruneOptions(Options):
+    ratio: Ratio
 
 
 Schema = TypeVar("Schema", bound=Options)
@@ -248,7 +316,15 @@ def validated(
             path = [str(part) for part in fault["loc"]]
             if (field := schema.model_fields.get(path[0] if path else "")) and field.discriminator:
                 del path[1:2]  # the name by which pydantic chose the schema
+            if path[-1:] == ["literal['auto']"]:  # the other choice of the same key says more
+                continue
+            if len(path) > 1 and re.match(r"constrained-|bool$", path[-1]):
+                del path[-1]
             reason = "no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
             given = "" if fault["type"] == "missing" else f"={fault['input']}"
             faults.append(f"{name(path)}{given}: {reason[0].lower()}{reason[1:]}")
         raise UserError("; ".join(faults)) from error
+
+
+def checked_ratio(ratio: Any) -> float:
+    return validated(_PruneOptions, {"ratio": ratio}).ratio

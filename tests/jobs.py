@@ -57,6 +57,9 @@ def train(folder, *overrides, export=False, report=False, holdout=False):
             stack.enter_context(
                 mock.patch("deepinv.models.export.export_program", return_value=b"")
             )
+            stack.enter_context(
+                mock.patch("deepinv.api.student_costs.in_onnx_runtime", return_value=({}, None))
+            )
         if not report:
             stack.enter_context(mock.patch.multiple(Report, html=lambda _: "", charts={}))
         return cli.main()

@@ -1,6 +1,6 @@
 # The teacher with whole channels removed. pairing/distill-pruned.yaml has its training settings.
 defaults:
-  - override /synthesis@_global_.synthesis: calibration
+  - override /synthesis@_global_.synthesis: pruning
 
 source: pruned
 pretrained: false

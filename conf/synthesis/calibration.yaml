@@ -3,6 +3,8 @@ defaults:
   - pixels
   - _self_
 
+start: 1.0
+window: 0.0
 terms:
   statistics: { weight: 60.0 }
   class: { weight: 0.3, margin: 0.0 }

@@ -12,7 +12,7 @@ terms: # described in docs/inversion.md
   jvp: { weight: 0.0 }
 
 # The rounds of task=distill. Other tasks have task.steps and task.batch_size instead.
-every: 25 # student steps between rounds; a round adds one batch to the pool
+every: 16 # student steps between rounds; a round adds one batch to the pool
 steps: 16 # Adam steps in a round, on fresh latents and the generator
 warmup_rounds: 1 # rounds before the first, whose images are not kept
 batch_size: 64 # over all ranks

@@ -7,7 +7,7 @@ layout: nchw # of calibration.npy: nchw or nhwc
 # The images, as in task=invert.
 images: 128
 classes: null
-steps: 150
+steps: 60
 batch_size: 32
 micro_batch: null
 shift: 0.1

@@ -5,6 +5,7 @@ name: quantize
 weight_bits: 8 # or 4. The first and the last layer keep 8
 activation_bits: 8
 target: generic # ONNX Runtime and OpenVINO on any x86 processor, or tensorrt
+recovery: { steps: auto, batch_size: auto } # with student=pruned: its training, as in task=distill
 min_fidelity: null # from 0 to 100: a result below it is saved, and the job exits with 3
 control: none # noise, pink or real: a labelled control, which calibrates on those instead
 data: null # real images for the real control
@@ -12,7 +13,7 @@ data: null # real images for the real control
 # The calibration images, as in task=invert.
 images: 64
 classes: null
-steps: 150
+steps: 60
 batch_size: 32
 micro_batch: null
 shift: 0.1

@@ -7,7 +7,7 @@ from typing import Any, Generic
 import numpy as np
 from torch import Tensor
 
-from deepinv.defaults import Settings, defaults_of, job_defaults, merged, recipe_names
+from deepinv.defaults import Settings, job_defaults, merged, recipe_names, recipes_of
 from deepinv.errors import UserError, setting
 from deepinv.options import InversionOptions, JobOptions, ModelOptions, Recipe, Schema, validated
 
@@ -42,9 +42,9 @@ def _name(path: list[str]) -> str:
 
 def refuse_round_settings(recipe: Recipe) -> None:
     """An inversion has no rounds, so a change to them would do nothing."""
-    defaults = defaults_of(f"synthesis/{recipe.source}")
+    defaults = recipes_of(recipe.source)
     for key in ("steps", "batch_size", "every", "warmup_rounds"):
-        if (value := getattr(recipe, key)) != defaults[key]:
+        if (value := getattr(recipe, key)) not in [one[key] for one in defaults]:
             raise UserError(
                 f"{setting(f'synthesis_{key}')}={value} is for the rounds of a distillation. "
                 f"This job has {setting('steps')} and {setting('batch_size')}"

@@ -32,7 +32,10 @@ class Comparison:
         task: DistillOptions | QuantizeOptions,
         options: EvalOptions,
         context: Context,
+        *,
+        is_smaller: bool,
     ) -> None:
+        self._is_smaller = is_smaller
         self._reference, self._real, self._task = reference, real, task
         self._options, self._context = options, context
         if options.metric is not None and options.data is None:
@@ -77,7 +80,7 @@ class Comparison:
         """A smaller network is expected to give up more than a quantized one."""
         return decide(
             evidence,
-            tolerance=3.0 if isinstance(self._task, QuantizeOptions) else 5.0,
+            tolerance=5.0 if self._is_smaller else 3.0,
             passing_fidelity=self._reference.kind.passing_fidelity,
             min_fidelity=self._task.min_fidelity,
         )

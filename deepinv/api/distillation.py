@@ -1,6 +1,5 @@
 """``deepinv.distill`` and ``deepinv.prune``: a smaller network, trained on synthetic images."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -19,42 +18,53 @@ from deepinv.api.session import (
     working_model,
 )
 from deepinv.api.student_job import train_student
+from deepinv.compression.distillation.budget import planned, with_recipe
+from deepinv.compression.distillation.inheritance import inherit_weights
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.core.context import Context
+from deepinv.core.modules import faithful_copy
 from deepinv.data.noise import example_images
 from deepinv.defaults import defaults_of
 from deepinv.distributed.collectives import broadcast_tensors
 from deepinv.distributed.group import ProcessGroup
-from deepinv.errors import UserError, error_context, setting
+from deepinv.errors import UserError
 from deepinv.models.image_model import ImageModel
 from deepinv.models.metadata import network_info
 from deepinv.models.wrapping import has_initial_statistics, wrap_student
-from deepinv.options import DistillOptions, Options, Ratio, validated
+from deepinv.options import DistillOptions, DistillRequest, checked_ratio
 from deepinv.statistics.layers import has_statistics
-
-
-class _PruneOptions(Options):
-    ratio: Ratio
 
 
 def _arguments(
     images: Any, keywords: dict[str, Any], student: str | None = None
-) -> tuple[Arguments[DistillOptions], Tensor | None]:
+) -> tuple[Arguments[DistillRequest], Tensor | None]:
     count, given = split_images(images)
     fixed: dict[str, Any] = (
         {} if count is None else {"images": None if count == "online" else count}
     )
-    return resolve_arguments(DistillOptions, "distill", keywords, student, **fixed), given
+    return resolve_arguments(DistillRequest, "distill", keywords, student, **fixed), given
 
 
-def _working_student(twin: nn.Module, teacher: ImageModel, context: Context) -> ImageModel:
+def _planned(
+    arguments: Arguments[DistillRequest], teacher: ImageModel, *, is_pruned: bool
+) -> Arguments[DistillOptions]:
+    task = planned(arguments.task, teacher, is_pruned=is_pruned)
+    return Arguments(task, with_recipe(arguments.options, teacher), arguments.model)
+
+
+def _working_student(
+    twin: nn.Module, teacher: ImageModel, inherit: bool | str, context: Context
+) -> ImageModel:
     """``twin`` as it is trained, starting from rank 0's weights."""
     if not isinstance(twin, ImageModel):
         trained = has_statistics(twin) and not has_initial_statistics(twin)
         options = unspecified_model()
         with context.world.sync_errors():
             twin = wrap_student(network_info(twin), options, teacher, context, trained=trained)
-    broadcast_tensors(context.place(twin).tensors(), context.group)
+    context.place(twin)
+    if inherit is True or (inherit == "auto" and has_initial_statistics(twin.network)):
+        inherit_weights(twin.network, teacher.network)
+    broadcast_tensors(twin.tensors(), context.group)
     if not any(weight.requires_grad for weight in twin.parameters()):
         raise UserError("student has no parameter that requires grad")
     return twin
@@ -85,7 +95,7 @@ def distill(
         student: A network with the teacher's outputs. It is fed like the teacher, unless it is a
             trained timm or Hugging Face model. Parameters that do not require grad stay fixed.
         input_size, mean, std: Of the teacher, as for ``invert``.
-        steps: The student's updates. Here and below, ``None`` is the default in ``conf/``.
+        steps: The student's updates. Here and below, ``None`` follows from the teacher's size.
         images: How many to synthesise before the first step, ``"online"`` for a new batch every
             few steps, or a tensor of images in [0, 1] to use as it is.
         prior, process_group, sync, progress, **settings: As for ``quantize``.
@@ -96,21 +106,21 @@ def distill(
     more = settings.pop("callbacks", ())
     keywords = {"input_size": input_size, "mean": mean, "std": std, "steps": steps}
     arguments, given = _arguments(images, keywords | settings)
-    if weight := arguments.task.feature_weight:
-        raise UserError(f"{setting('feature_weight')}={weight} is for a pruned student")
     with torch.inference_mode(False):
         student = deep_copy("student", student)  # now, as it may share layers with the teacher
-    with job_context(teacher, arguments.options, process_group, sync, allow_half=False) as context:
+    with job_context(
+        teacher, arguments.options, process_group, sync, allow_half=arguments.task.autocast
+    ) as context:
         reference = working_model(teacher, arguments.model, context)
         guidance = working_guidance(reference, prior, arguments.options, context)
         callbacks = standard_callbacks(arguments.options, progress, more)
         return train_student(
             reference,
-            _working_student(student, reference, context),
+            _working_student(student, reference, arguments.task.inherit, context),
             None,
             given,
             guidance,
-            arguments,
+            _planned(arguments, reference, is_pruned=False),
             context,
             callbacks,
         )
@@ -148,15 +158,16 @@ def prune(
     more = settings.pop("callbacks", ())
     keywords = {"input_size": input_size, "mean": mean, "std": std, "steps": steps}
     arguments, given = _arguments(images, keywords | settings, "pruned")
-    ratio = defaults_of("student/pruned")["ratio"] if ratio is None else ratio
-    ratio = validated(_PruneOptions, {"ratio": ratio}).ratio
-    with job_context(model, arguments.options, process_group, sync, allow_half=False) as context:
+    ratio = checked_ratio(defaults_of("student/pruned")["ratio"] if ratio is None else ratio)
+    with job_context(
+        model, arguments.options, process_group, sync, allow_half=arguments.task.autocast
+    ) as context:
         reference = working_model(model, arguments.model, context)
-        with context.world.sync_errors(), error_context(f"{setting('ratio')}={ratio}"):
-            pruner = Pruner(reference, ratio, example_images(reference, context))
-        student = copy.deepcopy(reference).requires_grad_()
+        pruner = Pruner(reference, ratio, example_images(reference, context), context.world)
+        student = faithful_copy(reference).requires_grad_()
         guidance = working_guidance(reference, prior, arguments.options, context)
         callbacks = standard_callbacks(arguments.options, progress, more)
+        chosen = _planned(arguments, reference, is_pruned=True)
         return train_student(
-            reference, student, pruner, given, guidance, arguments, context, callbacks
+            reference, student, pruner, given, guidance, chosen, context, callbacks
         )

@@ -28,7 +28,7 @@ from deepinv.distributed.group import ProcessGroup
 from deepinv.errors import setting
 from deepinv.models.image_model import ImageModel
 from deepinv.options import QuantizeOptions
-from deepinv.reporting.output import JobOutput
+from deepinv.reporting.output import JobOutput, Writer
 from deepinv.reporting.report import Report, VerdictSection, describe
 
 
@@ -41,6 +41,7 @@ def quantize(
     weight_bits: int | None = None,
     target: str | None = None,
     images: int | Tensor | None = None,
+    ratio: float | None = None,
     prior: nn.Module | None = None,
     process_group: "ProcessGroup | None" = None,
     sync: bool = True,
@@ -58,6 +59,7 @@ def quantize(
         weight_bits: 8 or 4. Here and below, ``None`` is the default in ``conf/``.
         target: ``"generic"``, for ONNX Runtime and OpenVINO, or ``"tensorrt"``.
         images: How many to synthesise, or a tensor of images in [0, 1] to use as it is.
+        ratio: If given, the model is first pruned by it as in ``prune``, on the same images.
         prior: Another network with BatchNorm, whose statistics shape the images too.
         process_group: The ranks that share the work; by default all.
         sync: ``False`` keeps to this process.
@@ -76,7 +78,8 @@ def quantize(
         >>> result.model(torch.rand(5, 1, 8, 8)).shape
         torch.Size([5, 2])
     """
-    from deepinv.compression.post_training import PostTrainingQuantization  # it loads ONNX Runtime
+    from deepinv.api.pruning_stage import PruningStage  # these load ONNX Runtime
+    from deepinv.compression.post_training import PostTrainingQuantization
 
     callbacks: Sequence[Callback] = settings.pop("callbacks", ())
     student: ImageModel | None = settings.pop("disagreeing_student", None)
@@ -89,7 +92,8 @@ def quantize(
         "target": target,
         "images": count,
     }
-    arguments = resolve_arguments(QuantizeOptions, "quantize", keywords | settings)
+    kind = None if ratio is None else "pruned"
+    arguments = resolve_arguments(QuantizeOptions, "quantize", keywords | settings, kind)
     task, options = arguments.task, arguments.options
     with job_context(model, options, process_group, sync, allow_half=True) as context:
         reference = working_model(model, arguments.model, context)
@@ -99,7 +103,15 @@ def quantize(
         provider = provider or CalibrationProvider(reference, task, options, context, guidance)
         with context.world.sync_errors():
             method = PostTrainingQuantization(reference, task, context)
-        comparison = Comparison(reference, baselines.eval_images, task, options.eval, context)
+        pruning = None if ratio is None else PruningStage(reference, ratio, task, options, context)
+        comparison = Comparison(
+            reference,
+            baselines.eval_images,
+            task,
+            options.eval,
+            context,
+            is_smaller=pruning is not None,
+        )
         inputs = {
             "model": reference.tensors(),
             **guidance.inputs(),
@@ -108,7 +120,7 @@ def quantize(
         }
         job = Job(
             "quantize",
-            provider.steps + 1,
+            provider.steps + (pruning.steps if pruning else 0) + 1,
             min(task.batch_size, task.images),
             context,
             standard_callbacks(options, progress, callbacks),
@@ -120,9 +132,10 @@ def quantize(
         with closing(provider), job.running():
             say(describe(reference, provider.source))
             provider.prepare(job)
+            pruned = pruning and pruning.run(provider, job)
             holdout = make_holdout(reference, task, options, guidance, job)
             say(f"fitting and rounding weights to {task.weight_bits} bits")
-            quantized, figures = method.fit(provider, say)
+            quantized, figures = method.fit(provider, say, pruned)
             evidence = comparison.evidence(quantized, holdout)
             results = comparison.summary(evidence, "float") | figures
             values = {"quantization/logit_error": figures["logit_error"]}
@@ -132,27 +145,33 @@ def quantize(
             job.callbacks.on_step(job.steps, lambda _: StepMetrics(values, provider.gallery()))
             for name, other in baselines.reruns.items():
                 say(f"control: the same quantization on {name} images")
-                controls[name] = method.fit(other, lambda _: None)[0]
+                cut = pruning and pruning.run(other, job, name)
+                controls[name] = method.fit(other, lambda _: None, cut)[0]
         compared, control_line = baselines.compare(
             {"synthetic": quantized, **controls}, reference, context, options.eval
         )
         results["parameters"] = sum(weight.numel() for weight in reference.parameters())
+        results |= pruning.figures(pruned) if pruning and pruned else {}
         results |= {"image_source": provider.source, "control": task.control, **compared}
         verdict = VerdictSection(
-            comparison.table(evidence) + _cost_rows(figures),
-            advice(evidence, _remedies(task)),
+            comparison.table(evidence) + _cost_rows(results),
+            advice(evidence, _remedies(task, ratio)),
             _slowdown(figures),
         )
         lines = _lines(figures, provider.source, task.control) | control_line
         report = Report.of(job, options, reference, results, lines, provider.gaps(), verdict)
     files = {"model.onnx": quantized} | {f"controls/{k}/model.onnx": v for k, v in controls.items()}
-    writers = {name: partial(Path.write_bytes, data=one.file) for name, one in files.items()}
+    writers: dict[str, Writer] = {
+        name: partial(Path.write_bytes, data=one.file) for name, one in files.items()
+    }
+    writers |= pruning.writers(pruned) if pruning and pruned else {}
     return Result(quantized, JobOutput(report, writers, context.group.rank))
 
 
-def _remedies(task: QuantizeOptions) -> str:
+def _remedies(task: QuantizeOptions, ratio: float | None) -> str:
     wider = f"{setting('weight_bits')}=8, or " if task.weight_bits == 4 else ""
-    return f"{wider}more {setting('images')} and {setting('steps')}"
+    gentler = f"a lower {setting('ratio')}, or " if ratio else ""
+    return f"{gentler}{wider}more {setting('images')} and {setting('steps')}"
 
 
 def _slowdown(figures: dict[str, Any]) -> str | None:
@@ -165,7 +184,9 @@ def _slowdown(figures: dict[str, Any]) -> str | None:
 
 def _cost_rows(figures: dict[str, Any]) -> list[tuple[str, str, str]]:
     size, latency = "{:.2f} MB".format, "{:.2f} ms".format
+    macs = [f"{figures[key]:,}" for key in ("float_macs", "macs") if key in figures]
     return [
+        *([("multiply-accumulates", macs[0], macs[1])] if macs else []),
         ("size", size(figures["float_bytes"] / 1e6), size(figures["bytes"] / 1e6)),
         (
             "latency in ONNX Runtime",

@@ -1,11 +1,9 @@
 """The job behind ``distill`` and ``prune``: train a student and its controls, and score them."""
 
-import copy
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -14,18 +12,19 @@ from deepinv.api.comparison import Comparison, advice
 from deepinv.api.providers import existing_images
 from deepinv.api.result import Result
 from deepinv.api.session import settings_text
+from deepinv.api.student_costs import measure_costs
 from deepinv.callbacks.base import Callback, Job, StepMetrics
 from deepinv.compression.baselines import Baselines
 from deepinv.compression.distillation.distiller import Distiller
+from deepinv.compression.distillation.forecast import plan_text
 from deepinv.compression.holdout import make_holdout
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.compression.synthetic_providers import ReplayProvider
 from deepinv.core.context import Context
-from deepinv.core.modules import frozen
+from deepinv.core.modules import faithful_copy
 from deepinv.data.noise import example_images
 from deepinv.errors import error_context, setting
 from deepinv.evaluation.accuracy import score
-from deepinv.evaluation.cost import count_macs, latencies
 from deepinv.models import export
 from deepinv.models.channel_plan import apply_plan, plans_of
 from deepinv.models.image_model import ImageModel
@@ -52,18 +51,19 @@ def train_student(
     with context.world.sync_errors(), error_context("torch.export cannot write the student"):
         if context.world.is_main:
             export.export_program(untrained)
-    student = copy.deepcopy(untrained)
+    student = faithful_copy(untrained)
     provider = existing_images(images, baselines, teacher, options, guidance, context)
     provider = provider or ReplayProvider(teacher, student, task, options, context, guidance)
-    comparison = Comparison(teacher, baselines.eval_images, task, options.eval, context)
+    comparison = Comparison(
+        teacher, baselines.eval_images, task, options.eval, context, is_smaller=True
+    )
     distiller = Distiller(teacher, pruner, task, options.jvp, context)
     evaluate = partial(
         score, data=baselines.eval_images, context=context, batch_size=options.eval.batch_size
     )
 
-    def metrics(terms: Mapping[str, Tensor | float], evaluates: bool) -> StepMetrics:
-        losses = {f"loss/{name}": float(term) for name, term in terms.items()}
-        values = {"loss": sum(losses.values()), **losses, **provider.metrics()}
+    def metrics(own: Mapping[str, Tensor | float], evaluates: bool) -> StepMetrics:
+        values = {**own, **provider.metrics()}
         if not evaluates:
             return StepMetrics(values)
         return StepMetrics(values | evaluate(student).metrics(), provider.gallery())
@@ -82,32 +82,29 @@ def train_student(
         "prior": guidance.prior,
         "student": None if pruner else untrained,
     }
-    controls = {name: copy.deepcopy(untrained) for name in baselines.reruns}
+    controls = {name: faithful_copy(untrained) for name in baselines.reruns}
     with closing(provider), job.running():
         callbacks.on_message(describe(teacher, provider.source))
+        callbacks.on_message(plan_text(teacher, untrained, task, options, provider.made, context))
+        provider.prepare(job)
         distiller.fit(student, provider, job, metrics)
         for name, control in controls.items():
             callbacks.on_message(f"control: the same student on {name} images")
             distiller.fit(control, baselines.reruns[name], job, control=name)
         holdout = make_holdout(teacher, task, options, guidance, job)
-    plain = _with_stock_layers(student, untrained)
+    plain = with_stock_layers(student, untrained)
     evidence = comparison.evidence(plain, holdout)
     compared, control_line = baselines.compare(
         {"synthetic": student, **controls}, teacher, context, options.eval
     )
-    costs = _costs(plain, teacher, example_images(teacher, context))
-    results = comparison.summary(evidence, "teacher") | costs
+    costs = measure_costs(plain, teacher, example_images(teacher, context), context.world)
+    results = comparison.summary(evidence, "teacher") | costs.figures
     results |= {"image_source": provider.source, "control": task.control, **compared}
-    forms = {"parameters": "{:,}", "macs": "{:,}", "latency_ms": "{:.2f} ms"}
-    titles = "parameters", "multiply-accumulates", "latency in PyTorch"
-    rows = [
-        (title, form.format(costs[f"teacher_{key}"]), form.format(costs[key]))
-        for title, (key, form) in zip(titles, forms.items(), strict=True)
-    ]
     smaller = f"a lower {setting('ratio')}" if pruner else "a larger student"
     verdict = VerdictSection(
-        comparison.table(evidence) + rows,
+        comparison.table(evidence) + costs.table(),
         advice(evidence, f"more {setting('steps')}, or {smaller}"),
+        costs.slowdown(),
     )
     lines = {
         "images": f"from {provider.source}" + ("" if baselines.own is None else " (a control)")
@@ -116,13 +113,15 @@ def train_student(
     for name, control in controls.items():
         writers[f"controls/{name}/student.safetensors"] = partial(save_weights, control.network)
     writers["student.pt2"] = partial(_write_program, plain)
+    if costs.onnx_file is not None:
+        writers["student.onnx"] = partial(Path.write_bytes, data=costs.onnx_file)
     report = Report.of(job, options, teacher, results, lines | control_line, verdict=verdict)
     return Result(plain, JobOutput(report, writers, context.group.rank))
 
 
-def _with_stock_layers(trained: ImageModel, untrained: ImageModel) -> ImageModel:
+def with_stock_layers(trained: ImageModel, untrained: ImageModel) -> ImageModel:
     """The trained weights in the caller's architecture, whose BatchNorm is not synchronized."""
-    plain = copy.deepcopy(untrained)
+    plain = faithful_copy(untrained)
     for plan in plans_of(trained.network)[len(plans_of(plain.network)) :]:
         apply_plan(plain.network, plan)
     plain.load_state_dict(trained.state_dict())
@@ -133,16 +132,3 @@ def _write_program(student: ImageModel, path: Path) -> None:
     with error_context("student.safetensors is saved, but torch.export failed"):
         program = export.export_program(student)
     path.write_bytes(program)
-
-
-def _costs(student: ImageModel, teacher: ImageModel, example: Tensor) -> dict[str, Any]:
-    with frozen(student):
-        latency, teacher_latency = latencies([student, teacher], example[:1])
-        return {
-            "parameters": sum(weight.numel() for weight in student.parameters()),
-            "teacher_parameters": sum(weight.numel() for weight in teacher.parameters()),
-            "macs": count_macs(student, example),
-            "teacher_macs": count_macs(teacher, example),
-            "latency_ms": latency,
-            "teacher_latency_ms": teacher_latency,
-        }

@@ -10,7 +10,7 @@ from deepinv.options import (
     BatchSize,
     ClassChoice,
     Count,
-    DistillOptions,
+    DistillRequest,
     InversionOptions,
     JobOptions,
     Location,
@@ -45,7 +45,7 @@ class StudentConfig(ModelConfig):
     ratio: Ratio | None
 
 
-class DistillConfig(DistillOptions):
+class DistillConfig(DistillRequest):
     name: Literal["distill"]
 
 

@@ -3,20 +3,29 @@
 import math
 
 from deepinv.app.config import Config
+from deepinv.compression.distillation.budget import planned, with_recipe
 from deepinv.compression.synthetic_providers import pool_capacity
 from deepinv.core.context import Context
 from deepinv.errors import UserError
 from deepinv.models.image_model import ImageModel
-from deepinv.options import DistillOptions, InversionOptions, QuantizeOptions, Recipe
+from deepinv.options import (
+    DistillOptions,
+    DistillRequest,
+    InversionOptions,
+    QuantizeOptions,
+    Recipe,
+)
 
 _MOST_BYTES = 250 * 10**9
 
 
 def check_checkpoint_size(config: Config, model: ImageModel, context: Context) -> None:
-    task, options = config.task, config.synthesis
+    task, options = config.task, with_recipe(config, model).synthesis
     assert isinstance(task, DistillOptions | InversionOptions)
     if not isinstance(options, Recipe) or getattr(task, "control", "none") != "none":
         return
+    if isinstance(task, DistillRequest):
+        task = planned(task, model, is_pruned=config.student.source == "pruned")
     values, width = math.prod(model.input_size), context.precision.dtype.itemsize
     # An image in the making has a third more values than pixels, and Adam keeps two averages.
     if isinstance(task, DistillOptions):

@@ -28,8 +28,18 @@ _ADDED: Settings = {
     "compile": "auto",
 }
 _ADDED_TO_TASKS: dict[str, Settings] = {
-    "distill": {"micro_batch": None, "images": None, "feature_weight": 0.0, "min_fidelity": None},
-    "quantize": {"target": "generic", "min_fidelity": None},
+    "distill": {
+        "micro_batch": None,
+        "images": None,
+        "feature_weight": 0.0,
+        "min_fidelity": None,
+        "optimizer": "adamw",
+        "inherit": False,
+        "colour": 0.0,
+        "head_start": 0.0,
+        "autocast": False,
+    },
+    "quantize": {"target": "generic", "min_fidelity": None, "recovery": None},
 }
 _ADDED_TERMS: Settings = {
     "statistics": {"layers": "sum"},
@@ -41,7 +51,7 @@ _ADDED_TERMS: Settings = {
 }
 _ADDED_TO_RECIPES: dict[str, Settings] = {
     "generator": {"terms": _ADDED_TERMS, "meta_lr": 0.0},
-    "pixels": {"terms": _ADDED_TERMS},
+    "pixels": {"terms": _ADDED_TERMS, "start": 0.0, "window": 2.5},
     "plain_pixels": {"terms": _ADDED_TERMS},
 }
 

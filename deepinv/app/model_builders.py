@@ -6,7 +6,7 @@ from typing import Any
 
 from deepinv.app.config import Config, ModelConfig, OptionalModelConfig
 from deepinv.core.context import Context
-from deepinv.defaults import defaults_of
+from deepinv.defaults import recipes_of
 from deepinv.errors import UserError, error_context, settings_named
 from deepinv.models.image_model import ImageModel
 from deepinv.models.metadata import NetworkInfo, is_detector, network_info
@@ -111,8 +111,8 @@ def build_disagreeing_student(
     weight = recipe.terms.disagreement.weight
     if weight and (config.student.pretrained or config.student.weights):
         return build_student(config.student, model, context)
-    default = defaults_of(f"synthesis/{recipe.source}")["terms"]["disagreement"]["weight"]
-    if weight not in (0, default):
+    defaults = [one["terms"]["disagreement"]["weight"] for one in recipes_of(recipe.source)]
+    if weight not in (0, *defaults):
         raise UserError(
             f"synthesis.terms.disagreement.weight={weight} needs a trained student to disagree "
             "with. Give student.weights, or student.pretrained=true"

@@ -16,6 +16,12 @@ from deepinv.models.image_model import ImageModel
 
 Row = dict[str, float]
 Networks = Mapping[str, ImageModel | None]
+Progress = Callable[[str, Sequence[Any]], Iterable[Any]]
+
+
+def silently(label: str, items: Sequence[Any]) -> Iterable[Any]:
+    """The ``Progress`` that shows nothing."""
+    return items
 
 
 class StepMetrics(NamedTuple):
@@ -61,6 +67,9 @@ class Callback:
 
     def on_message(self, text: str) -> None:
         """Work begins that has no steps."""
+
+    def on_progress(self, label: str, done: int, total: int) -> None:
+        """So much of such work is done on this rank. Ranks may differ in how often they say so."""
 
     def on_end(self) -> None:
         """The work is over, finished or not."""
@@ -118,6 +127,13 @@ class Job:
     def seconds(self) -> float:
         """Over all starts."""
         return time.perf_counter() - self._started
+
+    def progress(self, label: str, items: Sequence[Any]) -> Iterator[Any]:
+        """``items``, while the callbacks hear how many are done."""
+        for done, item in enumerate(items):
+            self.callbacks.on_progress(label, done, len(items))
+            yield item
+        self.callbacks.on_progress(label, len(items), len(items))
 
     @contextmanager
     def running(self) -> Iterator["Job"]:

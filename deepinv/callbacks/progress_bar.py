@@ -1,6 +1,7 @@
 """A progress bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
@@ -9,7 +10,12 @@ from tqdm import tqdm
 from deepinv.callbacks.base import Callback, Job, Row, StepMetrics
 from deepinv.data.gallery import Gallery
 
-_SHOWN = {"loss": "loss {:.4f}", "accuracy": "accuracy {:.2f}%"}
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "batch_fidelity": "batch fidelity {:.0f}",
+    "accuracy": "accuracy {:.2f}%",
+}
+_SECONDS_BETWEEN_LINES = 20
 
 
 class ProgressBar(Callback):
@@ -18,6 +24,8 @@ class ProgressBar(Callback):
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._bar: Any = None
+        self._phase: Any = None
+        self._latest: Row = {}
 
     def on_start(self, job: Job) -> None:
         self._steps = job.steps
@@ -39,7 +47,9 @@ class ProgressBar(Callback):
     def on_metrics(self, row: Row, gallery: Gallery | None) -> None:
         if self._bar is None:
             return
-        text = "  ".join(form.format(row[name]) for name, form in _SHOWN.items() if name in row)
+        # A bar keeps the last accuracy in view, while a line shows only what is new.
+        self._latest = shown = row if self._bar.disable else self._latest | row
+        text = "  ".join(form.format(shown[name]) for name, form in _SHOWN.items() if name in shown)
         if self._bar.disable:
             speed = f"{row['throughput/images_per_second']:.0f} images/s"
             self.on_message(f"step {row['step']}/{self._steps}  {text}  {speed}")
@@ -50,6 +60,22 @@ class ProgressBar(Callback):
         if self._bar is not None:
             self._bar.write(text, self._stream)
             self._stream.flush()
+
+    def on_progress(self, label: str, done: int, total: int) -> None:
+        if self._bar is None or not total:
+            return
+        if not done:
+            hidden = self._bar.disable
+            self._phase = tqdm(
+                desc=label, total=total, leave=False, file=self._stream, disable=hidden
+            )
+            self._next_line = 0.0
+        self._phase.update(done > 0)
+        if done == total:
+            self._phase.close()
+        elif self._phase.disable and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self.on_message(f"{label}: {done}/{total}")
 
     def on_end(self) -> None:
         if self._bar is not None:

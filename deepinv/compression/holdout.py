@@ -24,6 +24,7 @@ from deepinv.synthesis.inversion import Inversion
 # Images vouch if their gap is at most this share of white noise's, or without statistics to judge
 # by, if the model sees this percentage of them as their class.
 _WIDEST_GAP, _FEWEST_RECOGNISED = 0.5, 75.0
+_MANY_IMAGES = 512
 
 
 class Holdout(NamedTuple):
@@ -47,9 +48,9 @@ def doubt_of(inversion: Inversion, basis: str | None) -> str | None:
 
 
 def _steps(task: DistillOptions | QuantizeOptions, options: JobOptions, usual: int) -> int:
-    """Those of the job's own images; in a distillation, fewer than ``usual`` only if it is tiny."""
+    """Those of a calibration's own few images. Else fewer than ``usual`` only in a tiny job."""
     if isinstance(task, QuantizeOptions):
-        return task.steps
+        return max(usual, task.steps) if task.images >= _MANY_IMAGES else task.steps
     return min(
         usual,
         task.steps * (options.synthesis.steps if isinstance(options.synthesis, Recipe) else 10),

@@ -30,6 +30,7 @@ class ImageProvider:
 
     source: str  # where the images come from, for the summary
     steps = 0  # how many of the job's steps ``prepare`` takes
+    made = 0  # how many images it synthesises beside the job's steps
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
         """Images in [0, 1] for the global indices in ``shard``."""
@@ -64,9 +65,10 @@ def views_of(
     view: Callable[[Tensor, RngKey, slice], Tensor],
     model: ImageModel,
     context: Context,
+    stream: str,
 ) -> Views:
     size = max(1, min(32, _PIXELS_AT_ONCE // math.prod(model.input_size[1:])))
-    rng = context.rng.at("calibration")
+    rng = context.rng.at(stream)
     return Views(lambda part: view(provider.sample(rng, part), rng, part), size, context.group)
 
 

@@ -55,7 +55,9 @@ class ReplayProvider(ImageProvider):
         self._runner = SynthesisRunner(optimizer, order, recipe.steps)
         self._pool = ReplayPool(pool_capacity(task, recipe), context.world.device)
         self._recipe, self._classes, self._total = recipe, teacher.classes, task.images
-        self._group = context.group
+        self._group, self._rounds = context.group, math.ceil(task.steps / recipe.every)
+        self._head_start = int(task.head_start * self._rounds)
+        self.made = self._due(task.steps) * recipe.batch_size
         self._metrics: dict[str, Tensor | float] = {}
         self._latest: list[Tensor] = []  # the bytes and labels of the last round
 
@@ -87,17 +89,21 @@ class ReplayProvider(ImageProvider):
     def prepare(self, job: Job) -> None:
         self._callbacks = callbacks = job.callbacks
         callbacks.on_state("supply", self)
-        rounds = math.ceil((self._total or 1) / self._recipe.batch_size)
+        rounds = range(self._runner.batches, self._due(0))
         with callbacks.around_loop():
-            while self._runner.batches < self._recipe.warmup_rounds + rounds:
+            for _ in job.progress("synthesising batches", rounds):
                 self._round(0)
-                if self._total and len(self._pool):
-                    callbacks.on_message(f"synthesised {len(self._pool)}/{self._total} images")
                 callbacks.on_safe_point(0, ends_step=False, force=self._total is not None)
 
+    def _due(self, step: int) -> int:
+        """The rounds that come before the student's ``step``."""
+        recipe = self._recipe
+        if self._total:
+            return recipe.warmup_rounds + math.ceil(self._total / recipe.batch_size)
+        return recipe.warmup_rounds + min(self._rounds, self._head_start + 1 + step // recipe.every)
+
     def refill(self, step: int) -> None:
-        due = self._recipe.warmup_rounds + 1 + step // self._recipe.every
-        if not self._total and self._runner.batches < due:
+        if self._runner.batches < self._due(step):
             self._round(step)
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:

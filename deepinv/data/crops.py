@@ -35,10 +35,16 @@ def random_crops(
     ]
     grid = F.affine_grid(placed(torch.stack(entries, 1).view(-1, 2, 3)), list(images.shape), False)
     crops = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    if not tint:
-        return crops
-    centre = crops.mean((1, 2, 3), keepdim=True)
-    contrast = placed(1 + tint * signed("contrast")).view(-1, 1, 1, 1)
-    colour = placed(rng.at("tint").normal(shard, (images.shape[1] + 1, 1, 1)))
-    shift = 0.3 * tint * (colour[:, :1] + colour[:, 1:] / 2)
-    return ((crops - centre) * contrast + centre + shift).clamp(0, 1)
+    return tinted(crops, rng, shard, tint)
+
+
+def tinted(images: Tensor, rng: RngKey, shard: slice, amount: float) -> Tensor:
+    """``images`` with their contrast changed by up to ``amount``, and their colour with it."""
+    if not amount:
+        return images
+    contrast = 1 + amount * (2 * rng.at("contrast").uniform(shard) - 1)
+    colour = rng.at("tint").normal(shard, (images.shape[1] + 1, 1, 1))
+    contrast, colour = (to_device(x, images.device, images.dtype) for x in (contrast, colour))
+    centre = images.mean((1, 2, 3), keepdim=True)
+    shift = 0.3 * amount * (colour[:, :1] + colour[:, 1:] / 2)
+    return ((images - centre) * contrast.view(-1, 1, 1, 1) + centre + shift).clamp(0, 1)

@@ -18,18 +18,20 @@ def noise_images(model: ImageModel, rng: RngKey, shard: slice, context: Context)
     return (noise * model.spread + model.mean).clamp(0, 1)
 
 
-def pink_noise(size: Sequence[int], rng: RngKey, shard: slice, *, varied: bool = True) -> Tensor:
+def pink_noise(
+    size: Sequence[int], rng: RngKey, shard: slice, *, varied: bool = True, slope: float = 1.0
+) -> Tensor:
     """1/f noise: the spectrum of photographs, with colour about a third as strong as brightness.
 
     If ``varied``, contrast and colour differ between images, so that the ranges which they give a
-    quantizer reach as far as those of photographs.
+    quantizer reach as far as those of photographs. A steeper ``slope`` is smoother.
     """
     channels, height, width = size
     white = rng.normal(shard, (channels + 1, height, width))
     if not len(white):
         return white[:, 1:]
     rows, columns = torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width)
-    amplitude = 1 / torch.hypot(rows, columns).clamp(min=1 / max(height, width))
+    amplitude = 1 / torch.hypot(rows, columns).clamp(min=1 / max(height, width)) ** slope
     fields = torch.fft.irfft2(torch.fft.rfft2(white) * amplitude, (height, width))
 
     def factor(name: str) -> Tensor:

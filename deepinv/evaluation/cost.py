@@ -20,10 +20,12 @@ def count_macs(model: nn.Module, images: Tensor) -> int:
 
 
 @torch.no_grad()
-def latencies(models: Sequence[Callable[[Tensor], Output]], image: Tensor) -> list[float]:
-    """Each model's median milliseconds for one image. They take turns, so all meet one load."""
+def latencies(
+    models: Sequence[Callable[[Tensor], Output]], image: Tensor, turns: int = 31
+) -> list[float]:
+    """Each model's median milliseconds for ``image``. They take turns, so all meet one load."""
     times: list[list[float]] = [[] for _ in models]
-    for turn in range(31):
+    for turn in range(turns):
         if turn >= 5 and sum(map(sum, times)) > 10_000:  # a large model needs few turns
             break
         for model, own in zip(models, times, strict=True):

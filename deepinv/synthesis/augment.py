@@ -84,7 +84,8 @@ class RandomDistortion:
             return to_device(x, images.device, images.dtype)
 
         # Interpolation blurs, and the images would sharpen to make up for it.
-        exact = info.progress > 0.96 and (height, width) == info.size
+        is_rigid = not (self.zoom or self.rotation)
+        exact = (is_rigid or info.progress > 0.96) and (height, width) == info.size
         scale = 1 - (0 if exact else self.zoom) * rng.at("zoom").uniform(shard)
         angle = (0 if exact else self.rotation) * signed("angle")
         mirror = signed("flip").sign() if self.flip else 1
@@ -96,6 +97,8 @@ class RandomDistortion:
         mode = "nearest" if exact else "bilinear"
         views = F.grid_sample(images - self.fill, grid, mode, align_corners=False)
         views = views + (self.fill - GREY)
+        if not (self.colour or self.noise):
+            return views + GREY
 
         strength = min(1.0, (1 - info.progress) / 0.15)
         contrast = 1 + strength * self.colour * signed("contrast").view(-1, 1, 1, 1)

@@ -18,7 +18,7 @@ from deepinv.errors import UserError, setting, warn
 from deepinv.evaluation.image_evaluator import ImageEvaluator
 from deepinv.models.class_names import class_index
 from deepinv.models.image_model import ImageModel
-from deepinv.options import InversionOptions, JobOptions, Recipe
+from deepinv.options import AutomaticRecipe, InversionOptions, JobOptions, Recipe
 from deepinv.synthesis.builder import build_optimizer
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.image_optimizer import SyntheticBatch
@@ -62,6 +62,8 @@ class Inversion:
         guidance: Guidance,
         verifier: ImageModel | None = None,
     ) -> None:
+        if isinstance(options.synthesis, AutomaticRecipe):
+            raise UserError(f"{setting('synthesis')}=auto is for distillation")
         if not isinstance(options.synthesis, Recipe):
             raise UserError(
                 f"{setting('synthesis')}=folder makes no images, and this job needs new ones"

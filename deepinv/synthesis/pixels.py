@@ -9,9 +9,11 @@ from torch.nn import functional as F
 from deepinv.core.context import Context
 from deepinv.core.optimizer import ScaledOptimizer, adam
 from deepinv.core.rng import RngKey
-from deepinv.data.noise import GREY
+from deepinv.data.noise import GREY, pink_noise
 from deepinv.synthesis.image_source import ImageSource, freedom
 from deepinv.synthesis.schedule import Size, StepInfo
+
+_GREY_LOGIT, _FIELD_SLOPE = math.log(GREY / (1 - GREY)), 1.5
 
 
 def _cosine(progress: float) -> float:
@@ -23,14 +25,25 @@ class PyramidSource(ImageSource):
 
     Adam moves every grid equally fast, which gives the falling spectrum of a photograph, and
     weight decay erases what the loss has stopped asking for. Colour moves slower than brightness.
-    A window hides the border at first, so that objects form whole and near the centre.
+    A ``window`` hides the border at first, so that objects form whole and near the centre.
+
+    Under the grids lies a fixed random colour field of contrast ``start``. From grey, all images
+    of a small model end with one layout; from fields, they keep the variety that they began with.
     """
 
     def __init__(
-        self, size: tuple[int, int, int], context: Context, *, lr: float, weight_decay: float
+        self,
+        size: tuple[int, int, int],
+        context: Context,
+        *,
+        lr: float,
+        weight_decay: float,
+        start: float,
+        window: float,
     ) -> None:
         self._context, self._lr = context, lr * freedom(size[1:])
-        self._weight_decay, self._window = weight_decay, 2.5 * freedom(size[1:])
+        self._weight_decay, self._window = weight_decay, window * freedom(size[1:])
+        self._start = start
         channels, height, width = size
         levels = max(4, math.ceil(math.log2(max(height, width) / 16)) + 1)
         self._shapes = [
@@ -44,6 +57,12 @@ class PyramidSource(ImageSource):
             (0.02 * precision.place(rng.at(level).normal(shard, shape))).requires_grad_()
             for level, shape in enumerate(self._shapes)
         ]
+        self._fields = {}
+        if self._start:
+            field = pink_noise(self._shapes[-1], rng.at("field"), shard, slope=_FIELD_SLOPE)
+            field = self._start * (precision.place(field).logit(0.03) - _GREY_LOGIT)
+            sizes = [shape[1:] for shape in self._shapes]
+            self._fields = {one: F.adaptive_avg_pool2d(field, one) for one in sizes}
         inner = adam(self._grids, self._lr, (0.8, 0.99), eps=1e-12, weight_decay=self._weight_decay)
         self.optimizer = ScaledOptimizer(inner, precision, self._context.group)
 
@@ -54,13 +73,13 @@ class PyramidSource(ImageSource):
                 break
             x = F.interpolate(x, grid.shape[2:], mode="bilinear") + grid
         x = 0.85 * (x + x.mean(1, keepdim=True))
-        if (closed := 1 - progress / 0.8) > 0:
+        if self._window and (closed := 1 - progress / 0.8) > 0:
             rows, columns = (
                 torch.linspace(-1, 1, side, dtype=x.dtype, device=x.device).square()
                 for side in x.shape[2:]
             )
             x = x * (-(self._window * closed * (rows[:, None] + columns)).square()).exp()
-        return (x + math.log(GREY / (1 - GREY))).sigmoid()
+        return (x + (self._fields.get(x.shape[2:], 0) + _GREY_LOGIT)).sigmoid()
 
     def render(self, info: StepInfo) -> Tensor:
         return self._images(info.size, info.progress)
@@ -73,7 +92,7 @@ class PyramidSource(ImageSource):
             gradient /= lengths.clamp(min=1e-30).view(-1, 1, 1, 1)
 
     def update(self, info: StepInfo) -> None:
-        warmup = min(1, (info.step + 1) / 5)
+        warmup = 1 if self._start else min(1, (info.step + 1) / 5)
         self.optimizer.set_lr(self._lr * warmup * (0.1 + 0.9 * _cosine(info.step / info.steps)))
         self.optimizer.update(self._equalise)
 

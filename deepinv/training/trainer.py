@@ -1,4 +1,4 @@
-"""Data-parallel training of a classifier, with one optimiser recipe for every task."""
+"""Data-parallel training of a model, with one schedule for every task."""
 
 import math
 
@@ -12,6 +12,7 @@ from deepinv.core.outputs import all_values
 from deepinv.core.state import State, fill
 from deepinv.derivatives.sync_batchnorm import convert_sync_batchnorm
 from deepinv.options import TrainingOptions
+from deepinv.training.muon import MuonAdamW
 
 
 def schedule(step: int, steps: int) -> float:
@@ -32,9 +33,9 @@ def _freeze_unused(model: nn.Module, example: Tensor) -> None:
 
 
 class Trainer:
-    """AdamW on ``model``, which is converted to SyncBatchNorm. Call it through ``parallel``.
+    """AdamW or Muon on ``model``, which is converted to SyncBatchNorm.
 
-    ``example`` is a batch that it takes. It trains in the mode that it is in.
+    Call it through ``parallel``. ``example`` is a batch that it takes. It keeps its mode.
     """
 
     def __init__(
@@ -43,12 +44,17 @@ class Trainer:
         example: Tensor,
         context: Context,
         options: TrainingOptions,
+        optimizer: str = "adamw",
     ) -> None:
         _freeze_unused(model, example)
         self.parallel = context.world.data_parallel(
             convert_sync_batchnorm(model, **context.group.options)
         )
-        inner = adam(list(model.parameters()), options.lr, weight_decay=options.weight_decay)
+        inner = (
+            MuonAdamW(model, options.lr, options.weight_decay, context.precision)
+            if optimizer == "muon"
+            else adam(list(model.parameters()), options.lr, weight_decay=options.weight_decay)
+        )
         self._optimizer = ScaledOptimizer(inner, context.precision)
         self._model, self._steps, self._lr = model, options.steps, options.lr
         self.done = 0

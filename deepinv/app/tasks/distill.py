@@ -1,7 +1,7 @@
 """``task=distill``: call ``deepinv.distill``, or with ``student=pruned`` ``deepinv.prune``."""
 
 from deepinv.api.distillation import distill, prune
-from deepinv.app.config import Config
+from deepinv.app.config import Config, StudentConfig
 from deepinv.app.limits import check_checkpoint_size
 from deepinv.app.model_builders import build_prior, build_student, build_teacher
 from deepinv.app.task_run import TaskRun
@@ -10,10 +10,17 @@ from deepinv.errors import UserError
 from deepinv.reporting.output import JobOutput
 
 
-def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
-    own, is_pruned = config.student, config.student.source == "pruned"
-    if is_pruned and (own.ratio is None or own.name or own.factory or own.weights):
+def pruning_ratio(own: StudentConfig) -> float | None:
+    """The ratio of ``student=pruned``, or ``None`` for another student."""
+    if own.source != "pruned":
+        return None
+    if own.ratio is None or own.name or own.factory or own.weights:
         raise UserError("student=pruned is cut from the model, and takes only a ratio")
+    return own.ratio
+
+
+def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
+    own, is_pruned = config.student, pruning_ratio(config.student) is not None
     if own.ratio and not is_pruned:
         raise UserError(f"student.ratio={own.ratio} is for student=pruned")
     if "onnx" in (own.source, config.model.source if is_pruned else None):
@@ -29,4 +36,6 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     keywords["images"] = keywords["images"] or "online"
     if student is None:
         return prune(teacher, ratio=own.ratio, prior=prior, **keywords).output
+    if keywords["inherit"] == "auto":
+        keywords["inherit"] = not (own.pretrained or own.weights)
     return distill(teacher, student, prior=prior, **keywords).output

@@ -5,7 +5,9 @@ from deepinv.app.config import Config
 from deepinv.app.limits import check_checkpoint_size
 from deepinv.app.model_builders import build_disagreeing_student, build_prior, build_teacher
 from deepinv.app.task_run import TaskRun
+from deepinv.app.tasks.distill import pruning_ratio
 from deepinv.core.context import Context
+from deepinv.errors import warn
 from deepinv.reporting.output import JobOutput
 
 
@@ -15,4 +17,10 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         student = build_disagreeing_student(config, model, context)
         prior = build_prior(config, model, context)
     check_checkpoint_size(config, model, context)
-    return quantize(model, prior=prior, disagreeing_student=student, **run.keywords()).output
+    ratio = pruning_ratio(config.student)
+    if ratio and getattr(config.task, "recovery", None) is None:  # as version 0.2 ran it
+        warn("student=pruned has no effect with task.recovery=null")
+        ratio = None
+    return quantize(
+        model, ratio=ratio, prior=prior, disagreeing_student=student, **run.keywords()
+    ).output

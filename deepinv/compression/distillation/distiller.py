@@ -2,23 +2,25 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from deepinv.callbacks.base import Job, StepMetrics
 from deepinv.compression.distillation.feature_loss import FeatureLoss
+from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.compression.image_providers import ImageProvider, views_of
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.core.batchnorm_folding import with_folded_batchnorm
 from deepinv.core.context import Context
-from deepinv.core.outputs import all_values
+from deepinv.core.outputs import Output, all_values
 from deepinv.core.rng import RngKey
 from deepinv.core.state import PerRank, State, rank_metrics
+from deepinv.data.crops import random_crops, tinted
 from deepinv.data.noise import example_images
-from deepinv.errors import error_context
+from deepinv.distributed.collectives import all_gather_objects
+from deepinv.errors import error_context, oom_hint, setting
 from deepinv.models.channel_plan import Plan, apply_plan
 from deepinv.models.image_model import ImageModel
 from deepinv.options import DistillOptions, JvpOptions
@@ -44,7 +46,7 @@ class _StudentState:
         # A pruned student's BatchNorm statistics are of real images, and worth keeping.
         self.student.train(not self.is_pruned)
         example = example_images(self.student, self.context)
-        self.trainer = Trainer(self.student, example, self.context, self.task)
+        self.trainer = Trainer(self.student, example, self.context, self.task, self.task.optimizer)
         return self.trainer
 
     def state_dict(self) -> State:
@@ -78,57 +80,85 @@ class Distiller:
         job: Job,
         metrics: Callable[[Mapping[str, Tensor | float], bool], StepMetrics] | None = None,
         control: str = "",
+        first_step: int = 0,
     ) -> None:
-        """Train ``student`` in place. Every rank must call this.
+        """Train ``student`` in place, on a prepared ``provider``. Every rank must call this.
 
-        ``metrics`` gets this rank's latest terms, and whether to evaluate. A ``control`` has none:
-        its steps are not the job's.
+        Its steps follow the job's ``first_step``. ``metrics`` gets this rank's latest values, and
+        whether to evaluate. A ``control`` has none: its steps are not the job's.
         """
         task, context, callbacks = self.task, self.context, job.callbacks
-        provider.prepare(job)
         state = _StudentState(student, context, task, self.pruner is not None)
         callbacks.on_state(f"{control} student".strip(), state)
         is_cut_now = self.pruner is not None and state.trainer is None
         if self.pruner is not None and is_cut_now:
-            callbacks.on_message("ranking channels and refitting layers")
-            state.plan = self.pruner.prune(
-                student, views_of(provider, self._view, self.teacher, context)
+            fitted, held_back = (
+                views_of(provider, view, self.teacher, context, name)
+                for view, name in ((self._view, "calibration"), (self._crop, "damage"))
             )
+            state.plan = self.pruner.prune(student, fitted, held_back, job.progress)
         trainer = state.trainer or state.start()
         loss_fn, share = self._loss(student, state.plan), context.group.share(task.batch_size)
+        if isinstance(loss_fn.features, HintLoss):
+            callbacks.on_state(f"{control} hints".strip(), loss_fn.features)
+
+        def logged(evaluates: bool) -> StepMetrics:
+            assert metrics is not None
+            losses = {f"loss/{name}": float(term) for name, term in state.terms.items()}
+            values = {"loss": sum(losses.values()), **losses}
+            return metrics(values | {"batch_fidelity": self._fidelity(*outputs)}, evaluates)
+
         with callbacks.around_loop():
             if is_cut_now:
-                callbacks.on_safe_point(0, force=True)
+                callbacks.on_safe_point(first_step, force=True)
             for step in range(trainer.done, task.steps):
                 provider.refill(step)
-                images, tangent = self._batch(provider, student, step, loss_fn.uses_jvp(step))
-                with context.precision.autocast():
-                    loss, terms = loss_fn(trainer.parallel, images, tangent, share)
-                trainer.update(loss)
+                with oom_hint(setting("batch_size")):
+                    images, tangent = self._batch(provider, student, step, loss_fn.uses_jvp(step))
+                    with context.precision.autocast():
+                        loss, terms, outputs = loss_fn(trainer.parallel, images, tangent, share)
+                    trainer.update(loss)
                 state.terms |= terms
-                callbacks.on_losses(step + 1, terms, control)
+                callbacks.on_losses(number := first_step + step + 1, terms, control)
                 if metrics is not None:
-                    callbacks.on_step(step + 1, partial(metrics, state.terms))
-                callbacks.on_safe_point(step + 1, force=step + 1 == task.steps)
+                    callbacks.on_step(number, logged)
+                callbacks.on_safe_point(number, force=step + 1 == task.steps)
+
+    @torch.no_grad()
+    def _fidelity(self, outputs: Output, targets: Output) -> float:
+        """On the latest batch, which the student has only now learned from."""
+        counts = self.teacher.kind.agreement(outputs, targets).double().sum(0).cpu()
+        ranks = all_gather_objects(counts, self.context.world.host_group)
+        return float(self.teacher.kind.fidelity(torch.stack(ranks).sum(0)).nan_to_num(0))
 
     def _view(self, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
-        return jitter(images, rng, shard, shift=self.task.shift, flip=self.task.flip)
+        """Nothing here interpolates: a student of blurred images fails on sharp ones."""
+        images = jitter(images, rng, shard, shift=self.task.shift, flip=self.task.flip)
+        return tinted(images, rng, shard, self.task.colour)
+
+    def _crop(self, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
+        return random_crops(images, rng, shard, flip=self.task.flip, tint=self.task.colour)
 
     def _loss(self, student: ImageModel, plan: Plan) -> DistillationLoss:
-        task, jvp, features = self.task, self.jvp, None
-        if self.pruner and task.feature_weight and (channels := self.pruner.features(plan)):
-            features = FeatureLoss(self.teacher.network, student.network, channels)
+        task, jvp, example = self.task, self.jvp, example_images(student, self.context)
         teacher = fastest_copy(self.teacher, student.input_size, self.context.precision)
-        teacher = with_folded_batchnorm(teacher, example_images(student, self.context))
-        options = (
+        teacher = with_folded_batchnorm(teacher, example)
+        features: FeatureLoss | HintLoss | None = None
+        if self.pruner and task.feature_weight and (channels := self.pruner.features(plan)):
+            features = FeatureLoss(teacher.network, student.network, channels)
+        elif task.feature_weight and not self.pruner:
+            hints = HintLoss(teacher, student, example, self.context.group)
+            features = hints if hints.pairs else None
+        return DistillationLoss(
+            teacher,
+            teacher.kind,
+            self.context.group,
+            task.temperature,
             jvp.kind,
             jvp.weight * self._jvp_scale(teacher),
             jvp.every,
             features,
             task.feature_weight,
-        )
-        return DistillationLoss(
-            teacher, teacher.kind, self.context.group, task.temperature, *options
         )
 
     @torch.no_grad()

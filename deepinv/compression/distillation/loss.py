@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.compression.distillation.feature_loss import FeatureLoss
+from deepinv.compression.distillation.hints import HintLoss
+from deepinv.core.outputs import Output
 from deepinv.derivatives.penalty import jvp_penalty
 from deepinv.distributed.group import Group
 from deepinv.models.output_kinds import OutputKind
@@ -24,7 +26,7 @@ class DistillationLoss:
     jvp_kind: Literal["norm", "match", "none"]
     jvp_weight: float
     jvp_every: int
-    features: FeatureLoss | None = None
+    features: FeatureLoss | HintLoss | None = None
     feature_weight: float = 0.0
 
     def uses_jvp(self, step: int) -> bool:
@@ -32,8 +34,8 @@ class DistillationLoss:
 
     def __call__(
         self, student: nn.Module, images: Tensor, tangent: Tensor | None, share: float
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """This rank's loss, and its weighted terms as they count per step on average."""
+    ) -> tuple[Tensor, dict[str, Tensor], tuple[Output, Output]]:
+        """This rank's loss, its weighted terms as they count per step, and both outputs."""
         terms = {}
         if tangent is not None:
             guide = self.teacher if self.jvp_kind == "match" else None
@@ -42,8 +44,11 @@ class DistillationLoss:
             )
             terms["jvp"] = self.jvp_weight * penalty
         errors: list[Tensor] = []
-        with self.features.record(errors) if self.features else nullcontext():
-            if tangent is None or self.features:  # the features of a jvp's pass are dual tensors
+        # The features of a jvp's pass are dual tensors. Hints are not worth a second pass.
+        skips = tangent is not None and isinstance(self.features, HintLoss)
+        features = None if skips else self.features
+        with features.record(errors) if features else nullcontext():
+            if tangent is None or features:
                 outputs = student(images)
             with torch.no_grad():
                 targets = self.teacher(images)
@@ -55,4 +60,4 @@ class DistillationLoss:
         loss = (
             terms["distillation"] + terms.get("features", 0) + self.jvp_every * terms.get("jvp", 0)
         )
-        return loss, {name: term.detach() for name, term in terms.items()}
+        return loss, {name: term.detach() for name, term in terms.items()}, (outputs, targets)

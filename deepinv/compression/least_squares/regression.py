@@ -1,13 +1,21 @@
 """The normal equations of one layer, summed over batches and ranks."""
 
+from contextlib import AbstractContextManager
+
 import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group
+from deepinv.errors import oom_hint
 
 WIDEST = 10_000  # the Gram matrix of a wider patch would take over 0.8 GB
 _BLOCK = 512
+
+
+def gram_hint(layer: str, width: int) -> AbstractContextManager[None]:
+    """Name a layer's Gram matrix if memory runs out in this block. No setting makes it smaller."""
+    return oom_hint(None, f"the Gram matrix of {layer} ({width:,} x {width:,})")
 
 
 class Regression:
@@ -20,7 +28,8 @@ class Regression:
         groups, outputs, width = matrix.shape
         self.matrix, self.with_bias = matrix.detach().double(), with_bias
         self.rows = self.matrix.new_zeros(())
-        self.gram = self.matrix.new_zeros(groups, width, width)
+        with gram_hint("a layer", width):
+            self.gram = self.matrix.new_zeros(groups, width, width)
         self._cross = self.matrix.new_zeros(groups, width, outputs)
 
     def add(self, patches: Tensor, errors: Tensor | None = None) -> None:
@@ -30,7 +39,6 @@ class Regression:
             stop = start + _BLOCK
             block = patches[..., start:stop].mT @ patches[..., start:]
             self.gram[:, start:stop, start:] += block
-            self.gram[:, stop:, start:stop] = self.gram[:, start:stop, stop:].mT
         if errors is not None:
             self._cross += patches.mT @ errors
 
@@ -43,6 +51,8 @@ class Regression:
         """
         for total in (self.rows, self.gram, self._cross):
             all_reduce_sum(total, group)
+        for stop in range(_BLOCK, self.gram.shape[-1], _BLOCK):
+            self.gram[:, stop:, stop - _BLOCK : stop] = self.gram[:, stop - _BLOCK : stop, stop:].mT
         diagonal = self.gram.diagonal(dim1=1, dim2=2)
         weights = diagonal[:, :-1] if self.with_bias else diagonal
         damping += scarce_damping * weights.shape[1] / max(float(self.rows), 1)

@@ -1,19 +1,22 @@
 """Channels that must go together, as Torch-Pruning traces them and a trial cut confirms."""
 
-import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deepinv.compression.pruning.layers import TracedLayer
+from deepinv.compression.pruning.layers import TracedLayer, is_hardware_error, kept_outputs
+from deepinv.core.exact import exact_fp32
+from deepinv.core.modules import faithful_copy, recording_outputs
 from deepinv.core.outputs import all_values, tensors_of
-from deepinv.models.channel_plan import Plan, apply_plan
+from deepinv.models.channel_plan import Plan, apply_plan, kept
+
+_MULTIPLES = ((64, 16), (16, 8), (0, 1))  # from this width on, multiples of that
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +34,16 @@ class ChannelGroup:
         return [name for name, side in self.indices if side == "in"]
 
     @property
-    def fewest(self) -> int:
-        """The channels that always stay."""
-        return min(self.width, max(2, self.width // 16))
+    def cuts(self) -> list[int]:
+        """How many channels may go, from none upwards.
+
+        What stays is a multiple of the blocks in which processors' kernels take channels, and at
+        least a sixteenth.
+        """
+        multiple = next(step for least, step in _MULTIPLES if self.width >= least)
+        fewest = max(2, self.width // 16)
+        left = [k for k in range(self.width - 1, fewest - 1, -1) if k % multiple == 0]
+        return [0, *(self.width - k for k in left)]
 
 
 def plan_for(dropped: Iterable[tuple[ChannelGroup, list[int]]]) -> Plan:
@@ -60,44 +70,92 @@ def _trace_group(graph: Any, root: nn.Module, names: Mapping[nn.Module, str]) ->
     return ChannelGroup(width, indices)
 
 
+def _outputs(model: Any, names: Collection[str], images: Tensor) -> dict[str, Tensor]:
+    """Those of the named layers, and under an empty name the model's own."""
+    with recording_outputs({name: model.network.get_submodule(name) for name in names}) as seen:
+        values = all_values(model(images))
+    return seen | {"": values}
+
+
 @torch.no_grad()
-def _holds(model: Any, group: ChannelGroup, images: Tensor) -> bool:
-    """Whether cutting some channels gives what silencing them gives.
+@exact_fp32()
+def _holds(model: Any, groups: Sequence[ChannelGroup], images: Tensor) -> bool:
+    """Whether cutting some channels gives what silencing them gives, at each reader and the end.
 
     The trace knows nothing of padded shortcuts, shuffles, heads or statistics across channels.
     """
-    order = torch.randperm(group.width, generator=torch.Generator().manual_seed(0))
-    plan = plan_for([(group, order[: (group.width // 3) | 1].tolist())])
-    smaller, silenced = copy.deepcopy(model), copy.deepcopy(model)
+    generator = torch.Generator().manual_seed(0)
+    plan = plan_for(
+        (one, torch.randperm(one.width, generator=generator)[: (one.width // 4) | 1].tolist())
+        for one in groups
+    )
+    smaller, silenced = faithful_copy(model), faithful_copy(model)
+    readers = {name: model.network.get_submodule(name) for one in groups for name in one.readers}
     apply_plan(smaller.network, plan)
-    for name in group.readers:
+    for name in readers:
         silenced.network.get_submodule(name).weight[:, plan[name]["in"]] = 0
-    cut, masked = all_values(smaller(images)), all_values(silenced(images))
-    change = (masked - all_values(model(images))).norm()
-    return cut.shape == masked.shape and (cut - masked).norm() <= 0.02 * change + 1e-5 * cut.norm()
+    cut, masked = _outputs(smaller, readers, images), _outputs(silenced, readers, images)
+    for name, layer in readers.items():
+        masked[name] = kept_outputs(masked[name], layer, kept(plan, name, "out", len(layer.weight)))
+    return all(
+        x.shape == masked[name].shape and (x - masked[name]).norm() <= 1e-4 * x.norm()
+        for name, x in cut.items()
+    )
+
+
+@contextmanager
+def _ruling_out() -> Iterator[None]:
+    """What a model or the tracer raises only rules out a group. Ranks must all see the same."""
+    try:
+        yield
+    except Exception as error:
+        if is_hardware_error(error):
+            raise
+
+
+def _confirmed(model: Any, groups: Sequence[ChannelGroup], images: Tensor) -> list[ChannelGroup]:
+    """Those that hold. All are tried at once, and only a set that fails is halved."""
+    with _ruling_out():
+        if not groups or _holds(model, groups, images):
+            return list(groups)
+    half = len(groups) // 2
+    parts = (groups[:half], groups[half:]) if half else ()
+    return [group for part in parts for group in _confirmed(model, part, images)]
+
+
+def _dependency_graph(model: Any, images: Tensor) -> Any:
+    import torch_pruning
+
+    graph, kinds = torch_pruning.DependencyGraph(), torch_pruning.ops.OPTYPE
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")
+        try:
+            graph.build_dependency(
+                model.requires_grad_(),
+                images,
+                lambda f, x: [one for one in tensors_of(f(x)) if one.requires_grad],
+                verbose=False,
+            )
+        except ZeroDivisionError:
+            # It cannot count the channels of a shuffle's reshapes. Let them pass through: a group
+            # that this gets wrong fails its trial.
+            for node in graph.module2node.values():
+                node.type = kinds.ELEMENTWISE if node.type == kinds.RESHAPE else node.type
+    return graph
 
 
 def find_channel_groups(
     model: Any, layers: Mapping[str, TracedLayer], images: Tensor
 ) -> list[ChannelGroup]:
     """Those of ``model.network`` that can be cut. ``model`` is a copy, in evaluation mode."""
-    import torch_pruning
-
-    with warnings.catch_warnings(), torch.enable_grad():
-        warnings.simplefilter("ignore")
-        graph = torch_pruning.DependencyGraph().build_dependency(
-            model.requires_grad_(),
-            images,
-            lambda f, x: [one for one in tensors_of(f(x)) if one.requires_grad],
-            verbose=False,
-        )
+    graph = _dependency_graph(model, images)
     names = {layer: name for name, layer in model.network.named_modules()}
     groups: list[ChannelGroup] = []
     taken: set[tuple[str, str, int]] = set()
     for name, layer in layers.items():
         if (name, "out", 0) in taken:
             continue
-        with suppress(Exception):  # whatever stops a trace or a trial only rules out this group
+        with _ruling_out():
             group = _trace_group(graph, layer.module, names)
             own = {(*key, i) for key, at in group.indices.items() for i in at.flatten().tolist()}
             readers = [layers[reader] for reader in group.readers]
@@ -105,8 +163,7 @@ def find_channel_groups(
                 readers
                 and all(one.is_plain and getattr(one.module, "groups", 1) == 1 for one in readers)
                 and taken.isdisjoint(own)
-                and _holds(model, group, images)
             ):
                 groups.append(group)
                 taken |= own
-    return groups
+    return _confirmed(model, [group for group in groups if len(group.cuts) > 1], images)

@@ -1,31 +1,50 @@
 """The convolutions and linear layers of a network: what they cost, and which can be refitted."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from deepinv.compression.least_squares.regression import WIDEST, Regression
+from deepinv.compression.least_squares.rows import rows_needed, sample_rows
 from deepinv.core.conv_patches import ConvGeometry
-from deepinv.statistics.layers import Layer, has_running_statistics
+from deepinv.core.exact import exact_fp32
+from deepinv.core.precision import to_device
+from deepinv.errors import is_out_of_memory
+from deepinv.statistics.layers import has_running_statistics
 from deepinv.torch_internals import ConvBase, conv_padding, parameter_table
 
 Weighted = ConvBase | nn.Linear
 
+_MOST_VIEWS = 512
+_STOCK_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+
+
+def is_hardware_error(error: Exception) -> bool:
+    """Whether ``error`` says nothing of the model, so that another rank may not meet it."""
+    words = "CUDA", "cuDNN", "CUBLAS", "NCCL", "device-side"
+    return (
+        is_out_of_memory(error)
+        or isinstance(error, torch.AcceleratorError)
+        or any(word in str(error) for word in words)
+    )
+
 
 @contextmanager
 def watching(
-    layers: Mapping[str, nn.Module], see: Callable[[str, Tensor, Tensor], None]
+    layers: Mapping[str, nn.Module], see: Callable[[str, Tensor, Tensor], Tensor | None]
 ) -> Iterator[None]:
-    """Call ``see(name, input, output)`` after each call of one of ``layers``."""
+    """Call ``see(name, input, output)`` after each call of a layer. It may give a new output."""
 
     def hook(
         name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor
-    ) -> None:
-        see(name, (*args, *kwargs.values())[0], output)
+    ) -> Tensor | None:
+        return see(name, (*args, *kwargs.values())[0], output)
 
     with ExitStack() as stack:
         for name, layer in layers.items():
@@ -43,12 +62,10 @@ def geometry(layer: Weighted) -> ConvGeometry:
     )
 
 
-def regression(layer: Weighted) -> Regression:
-    return Regression(geometry(layer).matrix(layer.weight, layer.bias), layer.bias is not None)
-
-
-def patches(layer: Weighted, x: Tensor) -> Tensor:
-    return geometry(layer).patches(x, layer.bias is not None)
+def kept_outputs(output: Tensor, layer: nn.Module, channels: Sequence[int]) -> Tensor:
+    """Some channels of the ``output`` of ``layer``."""
+    indices = to_device(torch.tensor(channels), output.device)
+    return output.index_select(-1 if isinstance(layer, nn.Linear) else 1, indices)
 
 
 class TracedLayer(NamedTuple):
@@ -56,13 +73,45 @@ class TracedLayer(NamedTuple):
 
     ``is_plain``: it runs once, and is the matrix product that its settings describe.
 
-    ``gain`` is the factor on each output channel of a BatchNorm that comes straight after it.
+    ``norm`` names a BatchNorm that comes straight after it, and runs once.
     """
 
     module: Weighted
     macs: int
     is_plain: bool
-    gain: Tensor | None = None
+    norm: str | None = None
+
+    @property
+    def width(self) -> int:
+        """The values in one patch of its input."""
+        return self.module.weight[0].numel()
+
+    @property
+    def has_offset(self) -> bool:
+        """Whether a constant can be added to its outputs, in a bias or in that BatchNorm."""
+        return self.module.bias is not None or self.norm is not None
+
+    def views_needed(self, pixels: int) -> int:
+        """The images, of so many ``pixels``, that give a fit enough rows, within bounds."""
+        positions = max(1, self.macs // self.module.weight.numel())
+        return min(_MOST_VIEWS, max(64, 2**19 // pixels, rows_needed(self.width) // positions))
+
+
+class LayerFit(Regression):
+    """The normal equations of a traced layer, or of ``module``, a cut copy of it."""
+
+    def __init__(self, layer: TracedLayer, module: Weighted, views: int) -> None:
+        self._geometry, self._views, bias = geometry(module), views, module.bias
+        if bias is None and layer.has_offset:
+            bias = module.weight.new_zeros(len(module.weight))
+        super().__init__(self._geometry.matrix(module.weight, bias), layer.has_offset)
+
+    def add_batch(self, x: Tensor, errors: Tensor, images: int, seed: int, solve: bool) -> None:
+        """Add some rows of a batch. Without ``solve``, ``errors`` gives only its shape."""
+        count = 2 * rows_needed(self.gram.shape[-1]) * images // self._views
+        patches, rows = sample_rows(self._geometry, x, errors, max(1, count), seed)
+        patches = F.pad(patches, (0, int(self.with_bias)), value=1.0)
+        self.add(patches, rows if solve else None)
 
 
 def _is_plain(layer: Weighted, x: Tensor, output: Tensor) -> bool:
@@ -70,19 +119,25 @@ def _is_plain(layer: Weighted, x: Tensor, output: Tensor) -> bool:
         return False
     shape = geometry(layer)
     try:
-        product = patches(layer, x) @ shape.matrix(layer.weight, layer.bias).mT
+        product = (
+            shape.patches(x, layer.bias is not None) @ shape.matrix(layer.weight, layer.bias).mT
+        )
         return bool((product - shape.rows(output)).norm() <= 1e-2 * output.norm())
-    except RuntimeError:  # a subclass that pads or reshapes by itself, or a transposed convolution
+    except RuntimeError as error:  # a subclass that pads or reshapes, or a transposed convolution
+        if is_hardware_error(error):
+            raise
         return False
 
 
 @torch.no_grad()
+@exact_fp32()
 def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, TracedLayer]:
     """The layers of ``network``, in the order in which ``model`` runs them."""
     layers = {name: one for name, one in network.named_modules() if isinstance(one, Weighted)}
     norms = {name: one for name, one in network.named_modules() if has_running_statistics(one)}
     traced: dict[str, TracedLayer] = {}
     latest: list[Any] = []
+    calls: Counter[str | None] = Counter()
 
     def see(name: str, x: Tensor, output: Tensor) -> None:
         layer, before = layers[name], traced.get(name)
@@ -92,13 +147,14 @@ def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, Tra
         traced[name] = TracedLayer(layer, macs + (before.macs if before else 0), is_plain)
         latest[:] = name, output
 
-    def see_norm(name: str, x: Tensor, _: Tensor) -> None:
+    def see_norm(name: str, x: Tensor, output: Tensor) -> None:
         norm: Any = norms[name]
-        if latest and x is latest[1] and len(norm.running_var) == len(layers[latest[0]].weight):
-            gain = (norm.running_var + Layer(name, norm).eps).rsqrt()
-            gain = gain if getattr(norm, "weight", None) is None else gain * norm.weight
-            traced[latest[0]] = traced[latest[0]]._replace(gain=gain)
+        calls[name] += 1
+        if not (latest and x is latest[1] and isinstance(norm, _STOCK_NORMS)):
+            return
+        if x.ndim == 2 or not isinstance(layers[latest[0]], nn.Linear):  # the same channel axis
+            traced[latest[0]] = traced[latest[0]]._replace(norm=name)
 
     with watching(layers, see), watching(norms, see_norm):
         model(images)
-    return traced
+    return {k: v if calls[v.norm] == 1 else v._replace(norm=None) for k, v in traced.items()}

@@ -1,102 +1,140 @@
-"""Prune a copy of a classifier: rank, cut, and refit the layers that follow."""
+"""Prune a copy of a model: rank channels, measure the damage of cuts, cut, and refit."""
 
-import copy
-from contextlib import suppress
-from itertools import dropwhile
+from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from deepinv.callbacks.base import Progress, silently
+from deepinv.compression.least_squares.regression import gram_hint
 from deepinv.compression.least_squares.views import Views
-from deepinv.compression.pruning import layers as weighted
-from deepinv.compression.pruning.channel_groups import find_channel_groups
-from deepinv.compression.pruning.saliency import DAMPING, choose, macs_after, measure_saliency
-from deepinv.distributed.collectives import all_gather_objects
-from deepinv.errors import UserError
+from deepinv.compression.pruning.allocation import allocate, macs_after
+from deepinv.compression.pruning.channel_groups import ChannelGroup, find_channel_groups, plan_for
+from deepinv.compression.pruning.layers import LayerFit, trace, watching
+from deepinv.compression.pruning.refit import DAMPING, SCARCE_DAMPING, refit
+from deepinv.compression.pruning.saliency import Ranking, Saliency, rank_channels
+from deepinv.compression.pruning.sensitivity import output_importance, output_shifts, pullbacks
+from deepinv.core.modules import faithful_copy
+from deepinv.distributed.collectives import all_reduce_sum, broadcast_object
+from deepinv.distributed.launch import World
+from deepinv.errors import UserError, error_context, setting
 from deepinv.evaluation.cost import count_macs
-from deepinv.models.channel_plan import Plan, apply_plan, kept
+from deepinv.models.channel_plan import Plan, apply_plan, computed_weights, kept
+
+_MEASURED_SHARES = (0.125, 0.25, 0.5, 0.75)  # of a group's channels
+_IMPORTANCE_VIEWS, _DAMAGE_VIEWS = 32, 128
 
 
-class _Reached(Exception):
-    """Ends a forward pass at the layer of interest."""
-
-
-def _at_layer(model: nn.Module, layer: nn.Module, images: Tensor) -> list[Tensor]:
-    seen: list[Tensor] = []
-
-    def see(_: str, x: Tensor, output: Tensor) -> None:
-        seen.extend((x, output))
-        raise _Reached
-
-    with weighted.watching({"": layer}, see), suppress(_Reached):
-        model(images)
-    return seen
+def _measured_cuts(group: ChannelGroup) -> list[int]:
+    cuts = np.array(group.cuts[1:])
+    return sorted({int(cuts[abs(cuts - one * group.width).argmin()]) for one in _MEASURED_SHARES})
 
 
 class Pruner:
-    """Structured pruning of copies of one model.
+    """Structured pruning of copies of one model. Every rank must make the same calls.
 
     Refuses at once a ``ratio`` that cannot be reached. ``teacher`` has a ``network``.
     """
 
-    def __init__(self, teacher: Any, ratio: float, example: Tensor) -> None:
-        self._teacher: Any = copy.deepcopy(teacher).eval()
-        self._layers = weighted.trace(self._teacher, self._teacher.network, example)
-        self._groups = find_channel_groups(self._teacher, self._layers, example)
-        self._teacher.requires_grad_(False)
-        total = count_macs(self._teacher, example)
-        spare = {group: group.width - group.fewest for group in self._groups}
-        most = macs_after(self._layers, {}) - macs_after(self._layers, spare)
-        self._saving = ratio * total
+    def __init__(self, teacher: Any, ratio: float, example: Tensor, world: World) -> None:
+        with world.sync_errors(), error_context(f"{setting('ratio')}={ratio}"):
+            self._teacher: Any = faithful_copy(teacher).eval()
+            self._plain: Plan = {name: {} for name in computed_weights(teacher.network)}
+            apply_plan(self._teacher.network, self._plain)
+            layers = trace(self._teacher, self._teacher.network, example)
+            groups = find_channel_groups(self._teacher, layers, example) if world.is_main else []
+            total = count_macs(self._teacher.requires_grad_(False), example)
+        # A check that one rank's rounding decides otherwise must not part the ranks.
+        plain = {name: one.is_plain for name, one in layers.items()}
+        self._groups, plain = broadcast_object((groups, plain), world.host_group)
+        self._layers = {name: one._replace(is_plain=plain[name]) for name, one in layers.items()}
+        self._readers = {k: layers[k] for group in self._groups for k in group.readers}
+        self._saving, self._pixels = ratio * total, example[0, 0].numel()
+        most = macs_after(layers, {}) - macs_after(layers, {k: k.cuts[-1] for k in self._groups})
         if self._saving > most:
             raise UserError(
-                f"at most {int(1000 * most / max(total, 1)) / 1000} of this model's "
-                "multiply-accumulates can be removed by whole channels"
+                f"{setting('ratio')}={ratio}: at most {int(1000 * most / max(total, 1)) / 1000} of "
+                "this model's multiply-accumulates can be removed by whole channels"
             )
-        self._fewest_views = max(64, 2**20 // example[0, 0].numel())
-
-    def _views_for(self, name: str) -> int:
-        """Eight rows for each weight, if 1,024 images give that many."""
-        layer = self._layers[name]
-        weight = layer.module.weight
-        return min(
-            1024, max(self._fewest_views, 8 * weight[0].numel() * weight.numel() // layer.macs)
-        )
-
-    def prune(self, student: Any, views: Views) -> Plan:
-        """Cut ``student``, a copy of the teacher, in place. Every rank must call this."""
-        names = {name for group in self._groups for name in group.readers}
-        layers = {name: one for name, one in self._layers.items() if name in names}
-        batches = views(max(map(self._views_for, layers)))
-        readers = measure_saliency(self._teacher, layers, batches, views.group)
-        plan = all_gather_objects(
-            choose(self._groups, readers, self._layers, self._saving), views.group
-        )[0]
-        apply_plan(student.eval().network, plan)
-        for name in dropwhile(lambda name: "in" not in plan.get(name, ()), self._layers):
-            if self._layers[name].is_plain:
-                self._refit(student, name, plan, views)
-        return plan
 
     @torch.no_grad()
-    def _refit(self, student: Any, name: str, plan: Plan, views: Views) -> None:
-        """Fit the layer, on what now reaches it, to what the teacher's gives."""
-        pruned, original = student.network.get_submodule(name), self._layers[name].module
-        shape, fit = weighted.geometry(pruned), weighted.regression(pruned)
-        outputs = torch.tensor(
-            kept(plan, name, "out", len(original.weight)), device=fit.gram.device
-        )
-        for images in views(self._views_for(name)):
-            x, output = _at_layer(student, pruned, images)
-            target = _at_layer(self._teacher, original, images)[1]
-            target = target.index_select(1 if shape.kernel else -1, outputs)
-            fit.add(weighted.patches(pruned, x), shape.rows(target - output))
-        fit.finish(views.group, DAMPING)
-        solution = fit.solution().flatten(0, 1)
-        pruned.weight.copy_(solution[:, : pruned.weight[0].numel()].reshape(pruned.weight.shape))
-        if pruned.bias is not None:
-            pruned.bias.copy_(solution[:, -1])
+    def _grams(self, views: Views, progress: Progress) -> dict[str, LayerFit]:
+        counts = {name: one.views_needed(self._pixels) for name, one in self._readers.items()}
+        fits = {k: LayerFit(one, one.module, counts[k]) for k, one in self._readers.items()}
+
+        def add(name: str, x: Tensor, output: Tensor) -> None:
+            if start < counts[name]:
+                fits[name].add_batch(x, output, len(images), start, solve=False)
+
+        with watching({name: one.module for name, one in self._readers.items()}, add):
+            for start in progress("measuring channels", views.starts(max(counts.values()))):
+                self._teacher(images := views.at(start))
+        return fits
+
+    @torch.no_grad()
+    def _rank(self, views: Views, progress: Progress) -> dict[ChannelGroup, Ranking]:
+        importance = output_importance(self._teacher, self._readers, views, _IMPORTANCE_VIEWS)
+        fits, rankings = self._grams(views, progress), {}
+        waiting = Counter(name for group in self._groups for name in group.readers)
+        for fit in fits.values():
+            fit.finish(views.group, DAMPING, SCARCE_DAMPING)
+        for group in progress("ranking channels", self._groups):
+            readers = {}
+            for name in group.readers:
+                waiting[name] -= 1
+                fit, weight = (
+                    fits[name] if waiting[name] else fits.pop(name),
+                    self._layers[name].module.weight,
+                )
+                with gram_hint(name, self._layers[name].width):
+                    inverse = torch.cholesky_inverse(torch.linalg.cholesky(fit.gram[0] / fit.rows))
+                readers[name] = Saliency(
+                    fit.matrix[0], inverse, importance[name], weight[0, 0].numel()
+                )
+            rankings[group] = rank_channels(group, readers, _measured_cuts(group), weight.dtype)
+        return rankings
+
+    @torch.no_grad()
+    def _damage(
+        self, rankings: dict[ChannelGroup, Ranking], views: Views, progress: Progress
+    ) -> dict[ChannelGroup, dict[int, float]]:
+        """The squared error of the output after each group's cuts, with its readers refitted.
+
+        A few cuts are measured. Between them, it follows the readers' own errors.
+        """
+        like = next(iter(self._readers.values())).module.weight
+        sums = {one: like.new_zeros(len(_measured_cuts(one))).double() for one in rankings}
+        batches = pullbacks(self._teacher, self._readers, views, _DAMAGE_VIEWS)
+        for _ in progress("measuring the damage of cuts", views.starts(_DAMAGE_VIEWS)):
+            seen = next(batches)
+            for group, ranking in rankings.items():
+                shifts = [
+                    output_shifts(self._readers[name], seen[name], changes)
+                    for name, changes in ranking.changes.items()
+                ]
+                sums[group] += torch.stack(shifts).sum(0).square().sum(0)
+        damage = {}
+        for group, (_, costs, _) in rankings.items():
+            all_reduce_sum(sums[group], views.group)
+            cuts = _measured_cuts(group)
+            factors = np.interp(group.cuts, cuts, (sums[group].cpu() / costs[cuts]).numpy())
+            harms = np.maximum.accumulate(costs[group.cuts].numpy() * factors)
+            damage[group] = dict(zip(group.cuts, harms.tolist(), strict=True))
+        return damage
+
+    def prune(
+        self, student: Any, views: Views, held_back: Views, progress: Progress = silently
+    ) -> Plan:
+        """Cut ``student``, a copy of the teacher, in place. No fit sees the ``held_back`` views."""
+        rankings = self._rank(views, progress)
+        cuts = allocate(self._damage(rankings, held_back, progress), self._layers, self._saving)
+        plan = plan_for((group, rankings.pop(group).order[:cut]) for group, cut in cuts.items())
+        plan = broadcast_object(self._plain | plan, views.group)
+        apply_plan(student.eval().network, plan)
+        refit(self._teacher, student, self._layers, plan, views, progress)
+        return plan
 
     def features(self, plan: Plan) -> dict[str, list[int]]:
         """The layers whose inputs a student should match, with the channels that it has of each.

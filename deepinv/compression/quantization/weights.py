@@ -8,32 +8,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from deepinv.compression.least_squares.regression import WIDEST, Regression
+from deepinv.compression.least_squares.rows import rows_needed, sample_rows
 from deepinv.compression.quantization.activation_cache import ActivationCache
 from deepinv.compression.quantization.calibration import Calibration
 from deepinv.compression.quantization.gptq_rounding import QParams, choose_qparams, round_weights
-from deepinv.compression.quantization.graph import Array, Graph
+from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.qdq import input_scales
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
 
 DAMPING, SCARCE_DAMPING = 0.01, 0.1
-_ROWS_PER_WEIGHT, _FEWEST_ROWS, _ROWS_AT_ONCE = 8, 8192, 2048
-
-
-def sample_rows(layer: Layer, x: Array, y: Array, count: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Up to ``count`` random patches of the input ``x``, and the same rows of the output ``y``."""
-    geometry, inputs, outputs = layer.geometry(x.shape), torch.from_numpy(x), torch.from_numpy(y)
-    if layer.is_convolution:
-        inputs = geometry.windows(inputs).movedim(1, x.ndim - 1)
-        outputs = outputs.movedim(1, -1)
-    else:
-        inputs, outputs = inputs.reshape(-1, x.shape[-1]), outputs.reshape(-1, y.shape[-1])
-    generator = torch.Generator().manual_seed(seed)
-    chosen = torch.randperm(outputs[..., 0].numel(), generator=generator)[:count].sort().values
-    index = torch.unravel_index(chosen, outputs.shape[:-1])
-    patches, rows = (one[index].view(len(chosen), layer.groups, -1) for one in (inputs, outputs))
-    return patches.transpose(0, 1), rows.transpose(0, 1)
+_ROWS_AT_ONCE = 2048
 
 
 def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: World) -> Regression:
@@ -108,11 +94,20 @@ def fit_weights(
         if not layer.is_transposed and width <= WIDEST:
             views = calibration.views_for(layer.name)
             starts = calibration.starts(views)
-            rows = max(_ROWS_PER_WEIGHT * width, _FEWEST_ROWS) * calibration.batch_size // views
+            rows = rows_needed(width) * calibration.batch_size // views
             xs = inputs.advance(quantized.position(layer.node), layer.node.input[0], starts)
             ys = outputs.advance(reference.position(twin.node) + 1, twin.node.output[0], starts)
             batches = zip(starts, xs, ys, strict=True)
-            samples = (sample_rows(layer, x, y, rows, start + index) for start, x, y in batches)
+            samples = (
+                sample_rows(
+                    layer.geometry(x.shape),
+                    torch.from_numpy(x),
+                    torch.from_numpy(y),
+                    rows,
+                    start + index,
+                )
+                for start, x, y in batches
+            )
             if twin.bias_node is not None:
                 bias = twin.matrix()[:, None, :, -1]
                 samples = ((patches, rows + bias) for patches, rows in samples)

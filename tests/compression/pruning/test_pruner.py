@@ -1,19 +1,23 @@
 """Which channels go together, what they cost, and the refit."""
 
-import copy
+import itertools
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from deepinv.compression.pruning import layers
+from deepinv.compression.pruning import channel_groups, layers, sensitivity
+from deepinv.compression.pruning.allocation import allocate, macs_after
 from deepinv.compression.pruning.channel_groups import find_channel_groups
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.compression.pruning.saliency import Saliency
+from deepinv.core.modules import faithful_copy
 from deepinv.evaluation.cost import count_macs
+from deepinv.models.channel_plan import apply_plan
 from deepinv.models.image_model import ImageModel
-from tests.jobs import views
+from tests.jobs import cpu_context, views
 from tests.reference import close, randn, relative_error, trained
 
 
@@ -50,9 +54,19 @@ def classifier(kind):
     return ImageModel(trained(Joined(kind)), (2, 6, 6), [0.0], [1.0], "abc").double().eval()
 
 
+def pruned(teacher, ratio, images):
+    student = faithful_copy(teacher)
+    pruner = Pruner(teacher, ratio, images[:2], cpu_context().world)
+    return student, pruner.prune(student, views(images), views(images.flip(3)))
+
+
+def wrapped(network, size=(2, 6, 6)):
+    return ImageModel(network, size, [0.0], [1.0], "abc").double().eval()
+
+
 def test_the_cost_of_a_channel_is_what_a_refit_cannot_recover():
     x, weights = randn(50, 8) @ randn(8, 8, seed=1), randn(3, 8, seed=2)
-    reader = Saliency(weights, x.T @ x, kernel=2)
+    reader = Saliency(weights, (x.T @ x).inverse(), torch.ones(3).double(), kernel=2)
 
     def miss(channels):
         rest = x[:, [column for column in range(8) if column // 2 not in channels]]
@@ -63,6 +77,8 @@ def test_the_cost_of_a_channel_is_what_a_refit_cannot_recover():
     close(reader.costs(torch.arange(4)[:, None]), torch.stack([miss([i]) for i in range(4)]), 1e-7)
     reader.drop(torch.tensor([[1]]))
     close(reader.costs(torch.tensor([[0, 3]]))[0], miss([0, 1, 3]) - miss([1]), 1e-7)
+    close((x @ reader.change().T).square().sum(), miss([1]), 1e-7)
+    close(reader.change()[:, 2:4], -weights[:, 2:4], 0)
 
 
 @pytest.mark.parametrize(
@@ -83,8 +99,7 @@ def test_only_channels_that_can_go_are_cut(kind, readers):
     assert [
         sorted(one.readers) for one in find_channel_groups(teacher, traced, images[:2])
     ] == readers
-    student = copy.deepcopy(teacher)
-    Pruner(teacher, 0.3, images[:2]).prune(student, views(images))
+    student, _ = pruned(teacher, 0.3, images)
     assert 0.58 < count_macs(student, images) / count_macs(teacher, images) <= 0.7
     assert relative_error(student(images), teacher(images)) < 0.25
 
@@ -94,7 +109,129 @@ def test_channels_that_repeat_others_go_first_and_cost_nothing():
     for tensor in teacher.network.first.state_dict().values():
         if tensor.ndim:
             tensor[6:] = tensor[:6]
-    student = copy.deepcopy(teacher)
-    plan = Pruner(teacher, 0.4, images[:2]).prune(student, views(images))
+    student, plan = pruned(teacher, 0.4, images)
     assert len(plan["first.0"]["out"]) == 6
     assert relative_error(student(images), teacher(images)) < 0.02
+
+
+class Block(nn.Module):
+    calls = 0
+
+    def __init__(self, width=6):
+        super().__init__()
+        self.inner, self.outer = stage(6, width), nn.Conv2d(width, 6, 1)
+
+    def forward(self, x):
+        Block.calls += 1
+        return x + self.outer(self.inner(x))
+
+
+def deep(blocks):
+    ends = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 3)
+    return trained(nn.Sequential(stage(2, 6), *(Block() for _ in range(blocks)), *ends))
+
+
+@pytest.mark.slow
+def test_the_work_is_linear_in_depth():
+    calls = []
+    for blocks in (5, 20):
+        teacher, Block.calls = wrapped(deep(blocks)), 0
+        pruned(teacher, 0.3, randn(4, 2, 6, 6))
+        calls.append(Block.calls)
+    assert calls[1] < 5 * calls[0]
+
+
+def test_the_cut_goes_where_it_does_no_damage():
+    teacher, images = wrapped(deep(3)), randn(200, 2, 6, 6)
+    teacher.network[2].outer.weight.data *= 1e-3  # its own error is as large as the others'
+    student, plan = pruned(teacher, 0.15, images)
+    assert {name[0] for name in plan} == {"2"}
+    assert relative_error(student(images), teacher(images)) < 0.01
+
+
+def test_a_shift_is_the_first_order_change_of_the_output():
+    teacher, images = classifier("residual"), randn(4, 2, 6, 6)
+    traced = layers.trace(teacher, teacher.network, images)
+    layer, step = traced["first.0"], 1e-7 * randn(12, 8 * 9 + 1)
+    (seen,) = sensitivity.pullbacks(teacher, {"first.0": layer}, views(images), 1)
+    shifts = sensitivity.output_shifts(layer, seen["first.0"], step[None])[:, 0]
+    before = teacher(images)
+    layer.module.weight.data += step[:, :-1].view(12, 8, 3, 3)
+    teacher.network.first[1].running_mean -= step[:, -1]
+    direction = sensitivity.RngKey(0).at(0).normal(slice(0, 1), before.shape)[0]
+    size = before.square().mean().sqrt() * 3**0.5
+    assert relative_error(shifts, ((teacher(images) - before) * direction).sum(1) / size) < 1e-4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_an_allocation_reaches_its_goal_at_near_the_least_damage(seed):
+    teacher, images = wrapped(deep(2)), randn(2, 2, 6, 6)
+    traced = layers.trace(teacher, teacher.network, images)
+    groups = find_channel_groups(teacher, traced, images)
+    scales = randn(len(groups), seed=seed).exp().tolist()
+    damage = {k: {cut: v * cut**2 for cut in k.cuts} for k, v in zip(groups, scales, strict=True)}
+    goal = (0.3 + 0.1 * seed) * macs_after(traced, {})
+    choices = itertools.product(*(one.cuts for one in groups))
+    enough = [dict(zip(groups, one, strict=True)) for one in choices]
+    enough = [one for one in enough if macs_after(traced, one) <= goal]
+    cuts = allocate(damage, traced, macs_after(traced, {}) - goal)
+    harms = [sum(damage[k][cut] for k, cut in one.items()) for one in (cuts, *enough)]
+    assert cuts in enough
+    assert harms[0] <= 1.35 * min(harms)
+
+
+def test_a_constant_channel_moves_into_the_next_batchnorm():
+    teacher, images = classifier("padded"), randn(200, 2, 6, 6)
+    teacher.network.first[1].weight.data[:5], teacher.network.first[1].bias.data[:5] = 0, 2
+    student, plan = pruned(teacher, 0.33, images)
+    assert plan["first.0"]["out"] == [0, 1, 2, 3, 4]
+    assert relative_error(student(images), teacher(images)) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.weight_norm,
+        nn.utils.parametrizations.weight_norm,
+        lambda layer: nn.utils.prune.identity(layer, "weight"),
+    ],
+)
+def test_computed_weights_are_pruned_like_plain_ones(wrap):
+    plain, odd, images = classifier("residual"), classifier("residual"), randn(200, 2, 6, 6)
+    wrap(odd.network.head), wrap(odd.network.first[0])
+    before, (expected, _), (student, plan) = (
+        odd(images),
+        *(pruned(x, 0.3, images) for x in (plain, odd)),
+    )
+    close(student(images), expected(images), 1e-6)
+    close(odd(images), before, 0)
+    apply_plan(odd.network, plan)
+    odd.load_state_dict(student.state_dict())
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("full"), RuntimeError("CUDA error: an illegal memory access")]
+)
+def test_a_hardware_error_does_not_just_rule_out_a_group(error):
+    with (
+        mock.patch.object(channel_groups, "_holds", side_effect=error),
+        pytest.raises(Exception, match=str(error)),
+    ):
+        pruned(classifier("residual"), 0.3, randn(4, 2, 6, 6))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["shufflenet_v2_x0_5", "mobilenet_v2", "mobilenet_v3_small"])
+def test_mobile_networks_keep_widths_that_hardware_likes(name):
+    network = pytest.importorskip("torchvision").models.get_model(name, num_classes=3)
+    images = randn(16, 3, 32, 32).float()
+    for layer in network.modules():
+        layer.momentum = 1.0
+    network(images)
+    teacher = wrapped(network, (3, 32, 32)).float()
+    student, plan = pruned(teacher, 0.2, images)
+    assert 0.78 < count_macs(student, images) / count_macs(teacher, images) <= 0.8
+    cut = [student.network.get_submodule(k) for k, sides in plan.items() if "out" in sides]
+    assert all(len(layer.weight) % 8 == 0 for layer in cut if len(layer.weight) >= 16)

@@ -5,10 +5,10 @@ import torch
 from torch.nn import functional as F
 
 from deepinv.compression.least_squares.regression import Regression
+from deepinv.compression.least_squares.rows import sample_rows
 from deepinv.compression.quantization.activation_cache import ActivationCache
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
-from deepinv.compression.quantization.weights import sample_rows
 from deepinv.distributed.group import Group
 from tests.compression.quantization.graphs import GRAPHS, sample
 
@@ -22,7 +22,9 @@ def test_each_layer_is_a_matrix_product_of_cached_activations(name):
     for layer in (one for one in find_layers(graph) if not one.is_transposed):
         (x,) = cache.advance(graph.position(layer.node), layer.node.input[0], [0])
         y = Probe(graph, [layer.output])(given)[layer.output]
-        patches, rows = sample_rows(layer, x, y, count=9, seed=0)
+        patches, rows = sample_rows(
+            layer.geometry(x.shape), *map(torch.from_numpy, (x, y)), count=9, seed=0
+        )
         patches = F.pad(patches, (0, int(layer.bias_name is not None)), value=1.0)
         torch.testing.assert_close(patches @ layer.matrix().mT, rows, rtol=1e-4, atol=1e-4)
     assert asked == [0]

@@ -1,0 +1,23 @@
+# Many varied images for distillation: each starts as a random colour field, and moves little.
+defaults:
+  - pixels
+  - _self_
+
+lr: 0.15
+weight_decay: 0.0
+start: 1.0
+window: 0.0
+stages: [[0.5, 0.7], [1.0, 0.3]]
+zoom: 0.0
+rotation: 0.0
+colour: 0.0
+noise: 0.0
+terms:
+  statistics: { weight: 60.0 }
+  class: { weight: 0.5, margin: 4.0 }
+  disagreement: { weight: 0.2 }
+  total_variation: { weight: 0.0 }
+  image_norm: { weight: 0.0 }
+
+every: 32
+steps: 16

@@ -1,0 +1,77 @@
+"""Feature hints, inherited weights, and the length of a job."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from deepinv.compression.distillation.budget import planned
+from deepinv.compression.distillation.hints import HintLoss, as_map
+from deepinv.compression.distillation.inheritance import inherit_weights
+from deepinv.distributed.group import Group
+from deepinv.models.image_model import ImageModel
+from tests.jobs import composed
+from tests.reference import close, randn, trained
+
+
+def network(*widths, size=(2, 16, 16), classes="abc", seed=0):
+    stages = [
+        nn.Sequential(nn.Conv2d(a, b, 3, 2, 1), nn.BatchNorm2d(b), nn.ReLU(True))
+        for a, b in zip((2, *widths), widths, strict=False)
+    ]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 3)
+    layers = trained(nn.Sequential(*stages, *head), seed=seed)
+    return ImageModel(layers, size, [0.0], [1.0], classes).double().eval()
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "expected"),
+    [
+        ((2, 512, 7, 7), (224, 224), (512, 7, 7)),
+        ((2, 7, 7, 768), (224, 224), (768, 7, 7)),
+        ((2, 197, 384), (224, 224), (384, 14, 14)),
+        ((2, 33, 8), (64, 128), (8, 4, 8)),
+        ((2, 768, 17, 17), (299, 299), (768, 17, 17)),
+        ((2, 6, 197, 197), (224, 224), None),
+        ((2, 512, 1, 1), (32, 32), None),
+        ((2, 10), (32, 32), None),
+    ],
+)
+def test_feature_maps_are_known_by_their_shape(shape, size, expected):
+    found = as_map(torch.zeros(shape), size)
+    assert (found if found is None else found.shape[1:]) == expected
+
+
+def test_the_error_and_its_gradient_are_those_of_the_best_adapter():
+    teacher, student, images = network(4, 5, 6), network(3, 2, seed=1), randn(9, 2, 16, 16)
+    hints, errors = HintLoss(teacher, student, images[:2], Group()), []
+    assert hints.pairs == [("1", "1"), ("0", "0")]
+    with hints.record(errors):
+        teacher(images), student(images)
+    x, y = (one.network[:2](images).permute(0, 2, 3, 1).flatten(0, 2) for one in (student, teacher))
+    x = F.pad(x, (0, 1), value=1.0)
+    ridge = 0.01 * x[:, :2].square().sum(0).mean() * torch.tensor([1.0, 1, 0]).diag()
+    misses = x @ torch.linalg.solve(x.T @ x + ridge, x.T @ y).detach() - y
+    expected = misses.view(9, -1).square().sum(1) / y.reshape(9, -1).square().sum(1)
+    close(errors[0], expected, 1e-8)
+    weight = student.network[0][0].weight
+    close(*(torch.autograd.grad(one.sum(), weight) for one in (errors[0], expected)), 1e-8)
+
+
+def test_a_student_inherits_the_layers_that_fit_unless_they_are_frozen():
+    teacher, student = network(4, 5, 6).network, network(4, 7, 6, seed=1).network
+    student[0][1].requires_grad_(False)
+    assert sorted(inherit_weights(student, teacher)) == ["0.0", "2.1", "5"]
+    close(student[2][1].running_var, teacher[2][1].running_var, 0)
+    flat = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 9, 3)).double()
+    assert inherit_weights(flat, teacher) == ["0", "1"]
+    close(flat[0].weight, teacher[0][0].weight, 0)
+
+
+def test_the_length_follows_the_size_and_the_classes_unless_it_is_given():
+    def steps(side, classes, *overrides):
+        teacher = network(2, size=(3, side, side), classes=["class"] * classes)
+        return planned(composed(*overrides).task, teacher, is_pruned=False).steps
+
+    assert steps(28, 10) < steps(32, 10) < steps(32, 100) < steps(224, 100)
+    assert steps(224, 100, "task.steps=7") == 7
