@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictBool, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import Field, StrictBool
 
 from deepinv.app.migration import migrate
 from deepinv.options import (
     AnyCase,
+    Auto,
     BatchSize,
     ClassChoice,
     Count,
@@ -92,14 +93,6 @@ class WandbConfig(Options):
     artifacts: StrictBool
 
 
-def _steps_or_auto(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
-    """One fault for the key, where pydantic would give one for each side of the union."""
-    try:
-        return check(value)
-    except ValidationError as error:
-        raise ValueError("give a number of steps above 0, or auto") from error
-
-
 class Config(JobOptions):
     task: Annotated[
         DistillConfig
@@ -117,7 +110,7 @@ class Config(JobOptions):
     prior: OptionalModelConfig | None
     wandb: WandbConfig
     output_dir: Location | None
-    checkpoint_every: Annotated[Count | Literal["auto"], WrapValidator(_steps_or_auto)]
+    checkpoint_every: Count | Auto
 
 
 def parse(settings: Any) -> Config:

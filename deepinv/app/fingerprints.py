@@ -105,7 +105,7 @@ def _probe(model: ImageModel, context: Context) -> dict[str, Any] | None:
 def of_network(model: ImageModel, context: Context, *, is_fixed: bool) -> Fingerprint:
     """What a model's code does. Unless it ``is_fixed``, its weights are only a random start."""
     start = {} if is_fixed else {"start": _projections(model.tensors())}
-    labels = [*model.classes, model.kind.name, model.crop]
+    labels = [*model.classes, model.kind.name, model.framing.crop, model.framing.is_stretched]
     return start | {
         "layers": _stock_layers(model),
         "labels": hashlib.blake2b(repr(labels).encode(), digest_size=8).hexdigest(),
@@ -125,7 +125,10 @@ def of_folder(folder: Path, context: Context) -> Fingerprint:
         with ThreadPoolExecutor(8) as threads:
             sums = list(threads.map(lambda one: checksum(one[1], one[0]), own))
     every = np.concatenate(all_gather_objects(np.array(sums, "<u4"), context.world.host_group))
-    return {"count": len(files), "files": hashlib.blake2b(every, digest_size=16).hexdigest()}
+    return {
+        "count": len(files),
+        "files": hashlib.blake2b(every.tobytes(), digest_size=16).hexdigest(),
+    }
 
 
 def of_code(function: Any) -> Fingerprint:

@@ -55,6 +55,7 @@ def test_the_experiments_set_only_what_they_use(path):
 
 def test_every_section_has_rules_and_every_rule_a_key():
     assert Config.model_fields.keys() <= RULES.keys()
-    keys = [f"{key}." for key, _ in flat_keys(composed().model_dump())]
+    jobs = (composed(f"task={name}").model_dump() for name in ("distill", "quantize"))
+    keys = [f"{key}." for job in jobs for key, _ in flat_keys(job)]
     for rule in RULES:
         assert rule.endswith(".options") or any(key.startswith(f"{rule}.") for key in keys), rule

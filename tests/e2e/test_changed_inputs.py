@@ -95,7 +95,7 @@ def test_any_image_of_a_folder(run, refuses, tmp_path, capsys):
     assert "Already finished" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("job", [CALIBRATE], ids=["calibrate"])
+@pytest.mark.parametrize("job", [[*INVERT, *TEACHER], CALIBRATE], ids=["invert", "calibrate"])
 def test_the_images_that_were_made(job, run, refuses, tmp_path):
     assert not cut_off(run, job, 4)
     kept = shutil.copytree(run / "images", tmp_path / "kept")
@@ -143,6 +143,14 @@ def test_the_results_of_a_finished_job(run, refuses, idx_folder, capsys):
     assert path.read_bytes() == sound
     train(run, *DISTILL, f"eval.data={idx_folder}")
     assert "has changed since the result was scored" in capsys.readouterr().err
+
+
+def test_a_released_folder_that_has_lost_an_image(run, capsys):
+    shutil.copytree(ROOT / "tests/files/runs/0.2/invert", run)
+    next(run.rglob("0000001.png")).unlink()
+    with pytest.raises(SystemExit, match="2"):
+        train(run, *json.loads((run / "expected.json").read_text())["overrides"])
+    assert "0000001.png is missing" in capsys.readouterr().err
 
 
 def test_a_released_folder_still_notices_other_weights(run, capsys):

@@ -14,7 +14,6 @@ from deepinv.callbacks.base import Callback, Job
 from deepinv.core.imports import resolve
 from deepinv.core.state import DictState
 from deepinv.errors import UserError, error_context, setting
-from deepinv.options import Recipe
 
 
 class InputCheck(Callback):
@@ -78,9 +77,9 @@ class InputCheck(Callback):
         return found
 
     def _terms(self) -> dict[str, Fingerprint]:
-        recipe, found = self._config.synthesis, {}
-        if isinstance(recipe, Recipe) and is_used("synthesis.terms", self._config):
-            for name, term in (recipe.terms.model_extra or {}).items():
+        terms, found = self._config.synthesis.model_dump(by_alias=True).get("terms", {}), {}
+        for name, term in terms.items() if is_used("synthesis.terms", self._config) else ():
+            if "_target_" in term:
                 with error_context(key := f"synthesis.terms.{name}._target_"):
-                    found[key] = fingerprints.of_code(resolve(term.target))
+                    found[key] = fingerprints.of_code(resolve(term["_target_"]))
         return found

@@ -116,6 +116,7 @@ class WandbLogger(Callback):
         with suppress(Exception, SystemExit):  # it exits with the status of a service that failed
             import wandb
 
+            wandb.run = None  # while there is one, a login does nothing
             wandb.teardown(exit_code=1)
 
     def _reopen(self) -> None:

@@ -4,16 +4,15 @@ from statistics import fmean
 from typing import Any
 
 from deepinv.app.config import Config, InvertConfig
+from deepinv.app.image_writer import ImageWriter
 from deepinv.app.limits import check_checkpoint_size
 from deepinv.app.model_builders import build_guidance, build_teacher, build_verifier
 from deepinv.app.task_run import TaskRun
 from deepinv.core.context import Context
-from deepinv.data.folders import to_uint8, write_images
 from deepinv.data.images import batches
 from deepinv.data.loading import check_channels, read_eval_images
 from deepinv.reporting.output import JobOutput
 from deepinv.reporting.report import Report, describe
-from deepinv.synthesis.image_optimizer import SyntheticBatch
 from deepinv.synthesis.inversion import Inversion
 
 
@@ -28,23 +27,13 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         real = read_eval_images(config.eval.data, model, context)
     check_checkpoint_size(config, model, context)
     inversion = Inversion(model, task, config, context, guidance, verifier)
-
-    def store(span: range, batch: SyntheticBatch) -> None:
-        with world.sync_errors():
-            if world.is_main:
-                write_images(
-                    run.path / "images",
-                    to_uint8(batch.images),
-                    batch.labels,
-                    span.start,
-                    model.classes if model.kind.has_classes else None,
-                )
-
     models = {"model": model, "verifier": verifier}
     inputs = {role: one.tensors() for role, one in models.items() if one} | guidance.inputs()
-    with run.job(inversion.steps, inversion.batch_size, inputs).running() as job:
+    networks = models | {"prior": guidance.prior, "student": guidance.student}
+    with run.job(inversion.steps, inversion.batch_size, inputs, networks).running() as job:
         job.callbacks.on_message(describe(model))
-        inversion.run(job, store)
+        classes = model.classes if model.kind.has_classes else None
+        ImageWriter(run.path / "images", classes, job).fill(inversion, task.images)
     sets = {"synthetic": inversion.synthetic.compute(), "noise": inversion.noise.compute()}
     if real is not None:
         control = inversion.evaluator()
