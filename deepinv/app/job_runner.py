@@ -66,7 +66,8 @@ def run_job(config: Config, world: World, command: Command) -> int:
             finished = is_finished(config)
     config, finished = broadcast_object((config, finished), world.host_group)
     assert config.output_dir is not None
-    precision = Precision.resolve(config.precision, world.device, allow_half=is_inversion)
+    allow_half = getattr(config.task, "autocast", is_inversion)
+    precision = Precision.resolve(config.precision, world.device, allow_half=allow_half)
     context = Context(world, precision, RngKey(config.seed))
     with (
         ExitStack() as stack,

@@ -17,6 +17,7 @@ import torch
 from onnx import version_converter
 from torch import Tensor, nn
 
+from deepinv.core.files import temporary_folder
 from deepinv.core.modules import portable
 from deepinv.errors import UserError, error_context
 from deepinv.models.export import quiet_exporter
@@ -116,8 +117,8 @@ def _clean(model: onnx.ModelProto) -> None:
 
 def simplify(graph: onnx.ModelProto) -> onnx.ModelProto:
     """``graph`` at opset 21, with BatchNorm and constants folded, and its inputs and outputs."""
-    with error_context("the ONNX graph cannot be loaded"), tempfile.TemporaryDirectory() as folder:
-        upgraded, path = _upgraded(graph), Path(folder, "folded.onnx")
+    with error_context("the ONNX graph cannot be loaded"), temporary_folder() as folder:
+        upgraded, path = _upgraded(graph), folder / "folded.onnx"
         # The basic level keeps to standard operators.
         open_session(upgraded.SerializeToString(), Level.ORT_ENABLE_BASIC, save_as=path)
         folded = onnx.load(path)

@@ -16,7 +16,7 @@ from deepinv.core.modules import faithful_copy, recording_outputs
 from deepinv.core.outputs import all_values, tensors_of
 from deepinv.models.channel_plan import Plan, apply_plan, kept
 
-_MULTIPLES = ((64, 16), (16, 8), (0, 1))  # from this width on, multiples of that
+_MULTIPLES = ((128, 16), (32, 8), (16, 4), (0, 1))  # from this width on, multiples of that
 
 
 @dataclass(frozen=True, eq=False)
