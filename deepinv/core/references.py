@@ -9,7 +9,7 @@ import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import (
     BuiltinMethodType,
     CellType,
@@ -57,14 +57,15 @@ def _attributes(x: Any) -> dict[str, Any]:
     return vars(x) | x._own if isinstance(x, _View) else vars(x)
 
 
-def _is_users(x: Any) -> bool:
-    """Whether ``x`` is an ordinary Python object that neither PyTorch nor deepinv defines."""
-    kind: Any = type(x)
+@lru_cache(1024)
+def _is_users(kind: Any) -> bool:
+    """Whether it is an ordinary Python class that neither PyTorch nor deepinv defines."""
+    is_library = kind.__module__.partition(".")[0] in ("torch", "deepinv")
     return (
         kind.__new__ is object.__new__
         and kind.__dictoffset__ != 0
         and not issubclass(kind, nn.Module)
-        and (isinstance(x, _View) or kind.__module__.partition(".")[0] not in ("torch", "deepinv"))
+        and (issubclass(kind, _View) or not is_library)
     )
 
 
@@ -100,7 +101,7 @@ def _parts(x: Any) -> Iterable[Any]:
             return (x.cell_contents,)
     if kind is weakref.ref or kind in _PROXIES:
         return (_target(x),)
-    return tuple(_attributes(x).values()) if kind is SimpleNamespace or _is_users(x) else ()
+    return tuple(_attributes(x).values()) if kind is SimpleNamespace or _is_users(kind) else ()
 
 
 class _Repointer:
@@ -116,11 +117,12 @@ class _Repointer:
         while waiting:
             x, depth = waiting.popleft()
             is_own = id(x) in self._own
-            depth += not is_own and _is_users(x)
-            for part in tuple(vars(x).values()) if is_own and _has_dict(x) else _parts(x):
+            depth += not is_own and _is_users(type(x))
+            parts = tuple(vars(x).values()) if is_own and _has_dict(x) else _parts(x)
+            for part in [part for part in parts if type(part) not in _PLAIN]:
                 if id(part) in self._new:
                     found.append(x)
-                elif type(part) not in _PLAIN and (type(part) not in _TABLES or part):
+                elif type(part) not in _TABLES or part:
                     holders[id(part)].append(x)
                     if id(part) not in seen and depth <= _MOST_OBJECTS:
                         seen.add(id(part))
@@ -139,6 +141,9 @@ class _Repointer:
         self._unfilled = [(x, x) for x in self._stale.values() if self._is_kept(x)]
         while self._unfilled:
             self._fill(*self._unfilled.pop())
+
+    def _changes(self, x: Any) -> bool:
+        return id(x) in self._new or id(x) in self._stale
 
     def _get(self, x: Any) -> Any:
         if id(x) not in self._new and id(x) in self._stale and not self._is_kept(x):
@@ -165,10 +170,8 @@ class _Repointer:
             if id(target := _target(x)) in self._stale:
                 return x  # nothing would keep a new target alive
             return (weakref.ref if kind is weakref.ref else weakref.proxy)(get(target))
-        if _is_users(x):
-            names = {
-                k for k, v in _attributes(x).items() if id(v) in self._new or id(v) in self._stale
-            }
+        if _is_users(kind):
+            names = {name for name, value in _attributes(x).items() if self._changes(value)}
             base, own = (x._viewed, dict(x._own)) if isinstance(x, _View) else (kind, {})
             new: Any = object.__new__(_view_class(base, frozenset(names | own.keys())))
             object.__setattr__(new, "__dict__", vars(x))
@@ -201,12 +204,12 @@ class _Repointer:
             (new.extend if kind in (list, deque) else new.update)(items)
         else:
             table = new._own if isinstance(new, _View) else vars(new)
-            table.update(self._values(table))
+            table.update({k: self._get(v) for k, v in table.items() if self._changes(v)})
 
 
 def _has_dict(x: Any) -> bool:
     """Whether its attributes are all that ``x`` holds."""
-    return issubclass(type(x), nn.Module | SimpleNamespace) or _is_users(x)
+    return issubclass(type(x), nn.Module | SimpleNamespace) or _is_users(type(x))
 
 
 def _like(old: Any, new: Callable[..., Any]) -> Any:

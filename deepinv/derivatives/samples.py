@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from deepinv.core.copy_checks import check_copy, refusing_stray_writes
@@ -15,9 +16,9 @@ from deepinv.core.modules import own_buffers, shadow, unwrap
 from deepinv.derivatives.directions import Tangent
 from deepinv.derivatives.dual import Transform, Transformed
 from deepinv.derivatives.forward import as_module, push_forward
-from deepinv.derivatives.mode import TrainableForwardMode, leaves_of
+from deepinv.derivatives.mode import TrainableForwardMode, graph_of, leaves_of
 from deepinv.derivatives.sample_modes import CheckEmbeddings, SingleSample
-from deepinv.torch_internals import BatchNormBase, has_gradient_hooks
+from deepinv.torch_internals import BatchNormBase, has_gradient_hooks, has_hooks
 
 _COUPLED = "the samples of a batch are coupled, so no sample has derivatives of its own"
 _VALUES_AT_ONCE = 2**20
@@ -117,6 +118,21 @@ class PerSample:
             return None
         return slopes.detach().reshape(len(x), self.shape.numel())
 
+    def _gives(self, x: Tensor, expected: Tensor) -> bool:
+        output = self._output(_leaf(x)).detach()
+        return output.shape[1:] == self.shape and agree(output[0].flatten(), expected)
+
+    def _takes_channels_last(self, x: Tensor, expected: Tensor, output: Tensor) -> bool:
+        """Whether images may come in the CPU's faster layout. A user's ``backward`` may not do."""
+        if x.ndim != 4 or not x.is_cpu or any(map(has_hooks, self.model.modules())):
+            return False
+        if any(isinstance(node, BackwardCFunction) for node in graph_of(output)):
+            return False
+        try:
+            return self._gives(x.contiguous(memory_format=torch.channels_last), expected)
+        except RuntimeError:  # as from a call of view
+            return False
+
     def _probe(self, x: Tensor) -> None:
         """Find the output's shape, and refuse a function that is random or mixes samples."""
         before, leaf = _random_state(x.device), _leaf(x)
@@ -138,13 +154,14 @@ class PerSample:
         # Again among other samples, and fewer. The middle one is neither zero nor the greatest.
         values = output.detach().reshape(3, -1)
         middle = int(values.abs().amax(1).argsort()[1])
-        again = self._output(_leaf(x[[middle, middle]])).detach()
-        leaks = again.shape[1:] != self.shape or not agree(again[0].flatten(), values[middle])
+        pair = x[[middle, middle]]
+        self.takes_channels_last = self._takes_channels_last(pair, values[middle], output)
+        leaks = not (self.takes_channels_last or self._gives(pair, values[middle]))
         if leaf.requires_grad and output.requires_grad:
             weights = noise_like(output)
-            weights[1:] = 0
+            weights[1] = 0
             (gradient,) = torch.autograd.grad(output, leaf, weights, allow_unused=True)
-            leaks |= gradient is not None and bool(gradient[1:].nan_to_num(0).any())
+            leaks |= gradient is not None and bool(gradient[1].nan_to_num(0).any())
         if leaks:
             raise ValueError(
                 f"{_COUPLED}: one sample's output depends on the others, on their number, as a "

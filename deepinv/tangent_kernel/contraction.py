@@ -1,5 +1,6 @@
 """Rows of the Jacobian, dense or as factors, and their inner products."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -8,17 +9,20 @@ from torch import Tensor
 from deepinv.torch_internals import onednn_linear
 
 _BAND = 64  # rows of a symmetric product that are multiplied at a time
+_EXPANDED_VALUES = 2**21  # of dense rows that are made from factors at a time, on the CPU
 
 
 class Factors(NamedTuple):
     """The rows of a matrix product's weight: a sum over positions of outer products.
 
     ``gradients`` is (outputs, samples, groups, positions, width of the layer's output), and
-    ``inputs`` is (samples, groups, positions, width of its input).
+    ``inputs`` is (samples, groups, positions, width of its input). With ``paired`` they are
+    multiplied as they are, and otherwise expanded to dense rows, a few columns at a time.
     """
 
     gradients: Tensor
     inputs: Tensor
+    paired: bool
 
     @property
     def nbytes(self) -> int:
@@ -28,6 +32,11 @@ class Factors(NamedTuple):
 def factors_are_cheaper(positions: int, wide: int, narrow: int, pairs: int) -> bool:
     """Than dense rows, for two samples that have ``pairs`` of outputs to compare."""
     return positions**2 * (narrow + pairs * (wide + 1)) < pairs * wide * narrow
+
+
+def factors_are_smaller(positions: int, wide: int, narrow: int, outputs: int) -> bool:
+    """Than half a sample's dense rows, whose fresh memory then costs more than expanding."""
+    return 2 * positions * (outputs * wide + narrow) < outputs * wide * narrow
 
 
 class Rows(NamedTuple):
@@ -51,7 +60,18 @@ class Rows(NamedTuple):
 def _dense(part: Tensor | Factors) -> Tensor:
     if isinstance(part, Tensor):
         return part
-    return torch.einsum("angto,ngti->angoi", *part).flatten(2)
+    return torch.einsum("angto,ngti->angoi", part.gradients, part.inputs).flatten(2)
+
+
+def _expanded(part: Factors, step: int) -> Iterator[Tensor]:
+    """Dense rows, as (samples, outputs, values), for ``step`` of the layer's channels at a time."""
+    for gradients in part.gradients.split(step, -1):
+        outputs, samples, groups, positions, _ = gradients.shape
+        rows = (
+            gradients.permute(1, 2, 3, 0, 4).reshape(samples, groups, positions, -1).mT
+            @ part.inputs
+        )
+        yield rows.view(samples, groups, outputs, -1).transpose(1, 2).flatten(2)
 
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
@@ -87,9 +107,29 @@ def _factored(left: Factors, right: Factors, full: bool) -> Tensor:
     return total
 
 
+def _by_expanding(left: Factors, right: Factors, full: bool) -> Tensor:
+    """The dense rows stay in the cache, and never exist as a whole."""
+    values = left.gradients.shape[:3].numel() * left.inputs.shape[-1]
+    step = max(8, _EXPANDED_VALUES // values) if left.inputs.is_cpu else left.gradients.shape[-1]
+    same, total = left is right, None
+    others = None if same else _expanded(right, step)
+    for rows in _expanded(left, step):
+        other = rows if others is None else next(others)
+        if full:
+            gram = _gram(rows.flatten(0, 1), other.flatten(0, 1), same)
+            part = gram.view(*rows.shape[:2], *other.shape[:2]).permute(1, 0, 3, 2)
+        else:
+            pairs = zip(rows.unbind(1), other.unbind(1), strict=True)
+            part = torch.stack([_gram(a.contiguous(), b.contiguous(), same) for a, b in pairs])
+        total = part if total is None else total.add_(part)
+    assert total is not None
+    return total
+
+
 def _product(left: Tensor | Factors, right: Tensor | Factors, full: bool) -> Tensor:
     if isinstance(left, Factors) and isinstance(right, Factors):
-        return _factored(left, right, full)
+        paired = left.paired and right.paired
+        return (_factored if paired else _by_expanding)(left, right, full)
     same, left, right = left is right, _dense(left), _dense(right)
     if full:
         gram = _gram(left.flatten(0, 1), right.flatten(0, 1), same)

@@ -14,7 +14,12 @@ from torch import Tensor
 from deepinv.core.channels import per_channel, upcast
 from deepinv.derivatives.mode import graph_of
 from deepinv.derivatives.samples import agree, noise_like
-from deepinv.tangent_kernel.contraction import Factors, Rows, factors_are_cheaper
+from deepinv.tangent_kernel.contraction import (
+    Factors,
+    Rows,
+    factors_are_cheaper,
+    factors_are_smaller,
+)
 from deepinv.tangent_kernel.rules import Rule, bias_rule, gradient_factor, input_factor, weight_rule
 from deepinv.tangent_kernel.uses import Use
 
@@ -90,17 +95,18 @@ class Collector:
         self.rows = Rows(_zeros(like, *like.shape, end), columns, apart)
 
     def _factors(self, index: int, uses: list[Use], like: Tensor, pairs: int) -> Factors | None:
-        """If they are cheaper. The positions of several calls line up."""
+        """If they are cheaper or smaller. The positions of several calls line up."""
         kinds = {use.geometry and use.geometry.groups for use in uses}
         if len(kinds) > 1 or not (groups := kinds.pop()) or uses[0].weight != index:
             return None
         ends = [0, *accumulate(use.positions(self._count) for use in uses)]
         wide, narrow = uses[0].width // groups, self._shapes[index][1:].numel()
-        if not factors_are_cheaper(ends[-1], wide, narrow, pairs):
+        paired = factors_are_cheaper(ends[-1], wide, narrow, pairs)
+        if not (paired or factors_are_smaller(ends[-1], wide, narrow, len(like))):
             return None
         self._places |= {use: slice(*ends[i : i + 2]) for i, use in enumerate(uses)}
         inputs = torch.cat([input_factor(use, self._count) for use in uses], 2).to(like)
-        return Factors(like.new_zeros(*like.shape, groups, ends[-1], wide), inputs)
+        return Factors(like.new_zeros(*like.shape, groups, ends[-1], wide), inputs, paired)
 
     def take(self, place: int, use: Use, gradient: Tensor) -> None:
         for index, rule, scale in self._rules[use]:

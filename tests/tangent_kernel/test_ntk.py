@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import deepinv
-from deepinv.tangent_kernel import kernel, passes, rows
+from deepinv.tangent_kernel import contraction, kernel, passes, rows
 from tests import reference
 from tests.networks import CASES, Net, case, input_gradient, input_gradient_by_autograd, mlp
 from tests.ranks import subgroups
@@ -56,6 +56,39 @@ def test_either_contraction_with_no_fallback(name, factors):
         mock.patch.object(rows, "sample_gradients", side_effect=AssertionError),
     ):
         matches(model, x, x[:3].cos())
+
+
+@pytest.mark.parametrize("name", ["mlp", "batchnorm", "twice", "tokens", "grouped", "conv3d"])
+def test_factors_that_are_expanded_in_pieces(name):
+    model, x = case(name, 4)
+    with (
+        mock.patch.object(passes, "factors_are_cheaper", return_value=False),
+        mock.patch.object(passes, "factors_are_smaller", return_value=True),
+        mock.patch.object(contraction, "_EXPANDED_VALUES", 1),
+    ):
+        matches(model, x)
+        matches(model, x, x[:3].cos())
+
+
+class _Tripled(torch.autograd.Function):
+    """Its backward pass has no derivative, and needs a contiguous gradient."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return 3 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * grad.detach().view(-1).view_as(grad)
+
+
+@pytest.mark.parametrize("layer", [nn.Linear(3, 3), nn.Conv2d(3, 3, 1)])
+def test_a_product_through_a_backward_pass_that_autograd_cannot_see(layer):
+    def run(m, x):
+        y = m.a(x)
+        return m.b((_Tripled.apply(y) * y).flatten(1))
+
+    matches(trained(Net(run, a=layer, b=nn.Linear(27, 2))), randn(4, 3, 3, 3))
 
 
 def check_transform(name, transform):
