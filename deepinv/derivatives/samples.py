@@ -130,7 +130,7 @@ class PerSample:
             return False
         try:
             return self._gives(x.contiguous(memory_format=torch.channels_last), expected)
-        except RuntimeError:  # as from a call of view
+        except Exception:  # as from a call of view, or a model's own assertion
             return False
 
     def _probe(self, x: Tensor) -> None:

@@ -1,5 +1,6 @@
 """``deepinv.ntk``: tile the kernel, so that memory is bounded and the ranks share the work."""
 
+import math
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.samples import PerSample, check_batch, checked_chunk_size, per_sample
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group, ProcessGroup, even_batches
+from deepinv.errors import oom_hint, setting
 from deepinv.tangent_kernel.contraction import Rows, inner
 from deepinv.tangent_kernel.rows import Jacobian
 
@@ -55,7 +57,10 @@ class _Kernel:
         self._outputs = function.shape.numel()
         sizes = (len(x1), len(x1 if x2 is None else x2), self._outputs, self._outputs)
         shape = sizes[: {"trace": 2, "diagonal": 3, "full": 4}[kind]]
-        self._result = x1.new_zeros(shape, dtype=accumulation_dtype(function.dtype))
+        dtype = accumulation_dtype(function.dtype)
+        gigabytes = math.prod(shape) * dtype.itemsize / 1e9
+        with oom_hint(setting("images"), f"the kernel ({gigabytes:.1f} GB)"):
+            self._result = x1.new_zeros(shape, dtype=dtype)
 
     def _rows(self, x: Tensor, tile: Tile) -> Rows:
         return self._jacobian.rows(x[tile.samples.start : tile.samples.stop], tile.outputs)

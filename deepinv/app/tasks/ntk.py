@@ -124,7 +124,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     work = [(role, span) for role in models for span in spans]
     kernels = _Kernels()
     inputs = {role: one.tensors() for role, one in models.items()} | {argument: [images]}
-    with run.job(len(work), len(indices) / len(spans), inputs).running() as job:
+    with run.job(len(work), len(indices) / len(spans), inputs, models).running() as job:
         job.callbacks.on_state("kernels", kernels)
         with job.callbacks.around_loop():
             for step, (role, span) in enumerate(work[job.done :], job.done + 1):
@@ -137,7 +137,8 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
                 metrics = StepMetrics(values, gallery if step == len(work) else None)
                 job.callbacks.on_step(step, lambda _, metrics=metrics: metrics, log=True)  # type: ignore[misc]
                 job.callbacks.on_safe_point(step)
-    summary = summarise_kernels(kernels, task.kind)
+    with oom_hint("task.images", "the kernel's spectrum"):
+        summary = summarise_kernels(kernels, task.kind)
     lines = {"images": f"{len(indices):,} of the {len(data.labels):,} in {folder}", **summary.lines}
     lines.setdefault("alignment", "none; name a student with student= or student.weights=")
     report = Report.of(job, config, model, summary.results, lines)
