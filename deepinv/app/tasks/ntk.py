@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.app.config import Config, NtkConfig
-from deepinv.app.model_builders import build_model, build_student
+from deepinv.app.model_builders import build_model, build_student, keys_of
 from deepinv.app.task_run import TaskRun
 from deepinv.callbacks.base import StepMetrics
 from deepinv.core.context import Context
@@ -66,7 +66,9 @@ def _models(config: Config, context: Context) -> dict[str, ImageModel]:
         if options.weights is None:
             raise UserError("student=pruned needs its student.safetensors as student.weights")
         models["student"] = faithful_copy(model)
-        load_weights(models["student"].network, options.weights)
+        with keys_of("student"):
+            network, trust = models["student"].network, options.trust_pickle
+            load_weights(network, options.weights, trust=trust, key=options.weights_key)
     elif options.source != "none":
         models["student"] = build_student(options, model, context)
     return {role: one.eval().requires_grad_() for role, one in models.items()}
@@ -112,8 +114,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         data = read_images(argument, folder, "t10k", model, context, labelled=False, streamed=True)
         indices = _evenly_spaced(data, task.images)
         logits = _chosen_logits(task, model, len(indices))
-        # Divided on the host, since a resume compares their bits, and CUDA rounds otherwise.
-        images = context.precision.place(data.read(indices).cpu().to(context.precision.dtype) / 255)
+        images = context.precision.from_uint8(data.read(indices))
         for role, one in models.items():
             with error_context(f"{role} has no tangent kernel"):
                 kernel_of(one, images[:2], logits[:1], sync=False)
