@@ -1,6 +1,7 @@
 """``task=ntk``, from folders to files."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from deepinv.app.model_builders import build_model
+from deepinv.core.precision import Precision
 from deepinv.data.idx import read_idx
 from tests import reference
 from tests.jobs import INVERT, SMALL, composed, cpu_context, saved_images, summary, train
 from tests.reference import close
+from tests.resuming import cut_off
 
 NTK = ["task=ntk", "task.images=5", "task.classes=[7,2]", "precision=fp64"]
 
@@ -79,3 +82,14 @@ def test_a_pruned_student(tmp_path, idx_folder):
 )
 def test_bad_settings(refused, message, overrides):
     refused(message, "task=ntk", *overrides)
+
+
+def test_a_resume_on_a_device_that_divides_differently(tmp_path, idx_folder):
+    """CUDA multiplies by the reciprocal, which changes the last bit of some pixels."""
+    overrides = [*NTK, f"task.data={idx_folder}"]
+    assert not cut_off(tmp_path / "run", overrides, 1)
+    with mock.patch.object(Precision, "from_uint8", lambda self, x: self.place(x) * (1 / 255)):
+        train(tmp_path / "run", *overrides)
+    saved = load_file(tmp_path / "run" / "ntk.safetensors")
+    pixels = read_idx(idx_folder, "t10k")[0][saved["indices"]]
+    close(saved["kernel"], expected_kernel(pixels, "trace"))
