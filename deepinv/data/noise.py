@@ -19,12 +19,12 @@ def noise_images(model: ImageModel, rng: RngKey, shard: slice, context: Context)
 
 
 def pink_noise(
-    size: Sequence[int], rng: RngKey, shard: slice, *, varied: bool = True, slope: float = 1.0
+    size: Sequence[int], rng: RngKey, shard: slice, *, variety: float = 3.0, slope: float = 1.0
 ) -> Tensor:
     """1/f noise: the spectrum of photographs, with colour about a third as strong as brightness.
 
-    If ``varied``, contrast and colour differ between images, so that the ranges which they give a
-    quantizer reach as far as those of photographs. A steeper ``slope`` is smoother.
+    Contrast and colour differ between images by up to the factor ``variety``, so that the ranges
+    which they give a quantizer reach as far as a photograph's. A steeper ``slope`` is smoother.
     """
     channels, height, width = size
     white = rng.normal(shard, (channels + 1, height, width))
@@ -35,7 +35,7 @@ def pink_noise(
     fields = torch.fft.irfft2(torch.fft.rfft2(white) * amplitude, (height, width))
 
     def factor(name: str) -> Tensor:
-        return 3 ** (varied * (2 * rng.at(name).uniform(shard).float().view(-1, 1, 1, 1) - 1))
+        return variety ** (2 * rng.at(name).uniform(shard).float().view(-1, 1, 1, 1) - 1)
 
     images = fields[:, :1] + fields[:, 1:] * factor("colour") / 3
     size_of_each = images.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-12)

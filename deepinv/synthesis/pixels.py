@@ -13,7 +13,8 @@ from deepinv.data.noise import GREY, pink_noise
 from deepinv.synthesis.image_source import ImageSource, freedom
 from deepinv.synthesis.schedule import Size, StepInfo
 
-_GREY_LOGIT, _FIELD_SLOPE = math.log(GREY / (1 - GREY)), 1.5
+_GREY_LOGIT = math.log(GREY / (1 - GREY))
+_FIELD = {"variety": 1.3, "slope": 1.5}  # more variety would leave many images black or white
 
 
 def _cosine(progress: float) -> float:
@@ -59,7 +60,7 @@ class PyramidSource(ImageSource):
         ]
         self._fields = {}
         if self._start:
-            field = pink_noise(self._shapes[-1], rng.at("field"), shard, slope=_FIELD_SLOPE)
+            field = pink_noise(self._shapes[-1], rng.at("field"), shard, **_FIELD)
             field = self._start * (precision.place(field).logit(0.03) - _GREY_LOGIT)
             sizes = [shape[1:] for shape in self._shapes]
             self._fields = {one: F.adaptive_avg_pool2d(field, one) for one in sizes}

@@ -11,7 +11,7 @@ from tests.reference import close
 
 def test_the_amplitude_halves_with_each_octave():
     power = (
-        torch.fft.rfft2(pink_noise((3, 64, 64), RngKey(0), slice(0, 200), varied=False))
+        torch.fft.rfft2(pink_noise((3, 64, 64), RngKey(0), slice(0, 200), variety=1))
         .abs()
         .square()
     )
