@@ -29,7 +29,7 @@ class PixelStatistics(nn.Module):
     def __init__(self, size: tuple[int, int, int]) -> None:
         super().__init__()
         self.levels = nn.ModuleList()
-        for x in self._features(pink_noise(size, RngKey(0), slice(0, 32), varied=False)):
+        for x in self._features(pink_noise(size, RngKey(0), slice(0, 32), variety=1)):
             self.levels.append(layer := nn.BatchNorm2d(x.shape[1], affine=False))
             layer.running_var, layer.running_mean = torch.var_mean(x, (0, 2, 3))
             if len(self.levels) > 1:
