@@ -7,8 +7,8 @@ layout: nchw # of calibration.npy: nchw or nhwc
 # The images, as in task=invert.
 images: 128
 classes: null
-steps: 60
-batch_size: 32
+steps: 40
+batch_size: 16
 micro_batch: null
 shift: 0.1
 flip: true

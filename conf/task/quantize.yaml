@@ -13,8 +13,8 @@ data: null # real images for the real control
 # The calibration images, as in task=invert.
 images: 64
 classes: null
-steps: 60
-batch_size: 32
+steps: 40
+batch_size: 16
 micro_batch: null
 shift: 0.1
 flip: true

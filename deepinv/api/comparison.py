@@ -1,5 +1,6 @@
 """Set a compressed model beside its original, and give the verdict."""
 
+import math
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from deepinv.evaluation.fidelity import held_back_crops, measure_agreement
 from deepinv.evaluation.verdict import Evidence, Verdict, decide
 from deepinv.models.image_model import ImageModel
 from deepinv.options import DistillOptions, EvalOptions, QuantizeOptions
+
+_CPU_PIXELS = 2**19  # in a batch. On a CPU, more only take memory
 
 
 class Comparison:
@@ -60,6 +63,8 @@ class Comparison:
 
     def evidence(self, model: nn.Module, holdout: Holdout) -> Evidence:
         reference, context, size = self._reference, self._context, self._options.batch_size
+        if context.world.device.type == "cpu":
+            size = max(1, min(size, _CPU_PIXELS // math.prod(reference.input_size[1:])))
         fidelity = real = None
         if holdout.pixels is not None:
             crops = held_back_crops(

@@ -30,6 +30,9 @@ from deepinv.models.image_model import ImageModel
 from deepinv.options import QuantizeOptions
 from deepinv.reporting.output import JobOutput, Writer
 from deepinv.reporting.report import Report, VerdictSection, describe
+from deepinv.synthesis.builder import largest_micro_batch
+
+_CPU_ACTIVATIONS = 8 * 10**8  # bytes in synthesis, which then needs no more than the layer fits
 
 
 def quantize(
@@ -98,6 +101,10 @@ def quantize(
     with job_context(model, options, process_group, sync, allow_half=True) as context:
         reference = working_model(model, arguments.model, context)
         guidance = working_guidance(reference, prior, options, context, student)
+        micro_batch = task.micro_batch or largest_micro_batch(
+            guidance.guided(reference), task.batch_size, context, _CPU_ACTIVATIONS
+        )
+        task = task.model_copy(update={"micro_batch": micro_batch})
         baselines = Baselines.of(reference, task, options, context)
         provider = existing_images(given, baselines, reference, options, guidance, context)
         provider = provider or CalibrationProvider(reference, task, options, context, guidance)
@@ -135,18 +142,19 @@ def quantize(
             pruned = pruning and pruning.run(provider, job)
             holdout = make_holdout(reference, task, options, guidance, job)
             say(f"fitting and rounding weights to {task.weight_bits} bits")
-            quantized, figures = method.fit(provider, say, pruned)
+            quantized, figures = method.fit(provider, job, pruned)
             evidence = comparison.evidence(quantized, holdout)
             results = comparison.summary(evidence, "float") | figures
             values = {"quantization/logit_error": figures["logit_error"]}
             values |= {
                 key: results[key] for key in ("accuracy", "fidelity") if results[key] is not None
             }
-            job.callbacks.on_step(job.steps, lambda _: StepMetrics(values, provider.gallery()))
+            if job.done < job.steps:  # a job that resumes inside a control has logged this
+                job.callbacks.on_step(job.steps, lambda _: StepMetrics(values, provider.gallery()))
             for name, other in baselines.reruns.items():
                 say(f"control: the same quantization on {name} images")
                 cut = pruning and pruning.run(other, job, name)
-                controls[name] = method.fit(other, lambda _: None, cut)[0]
+                controls[name] = method.fit(other, job, cut, name)[0]
         compared, control_line = baselines.compare(
             {"synthetic": quantized, **controls}, reference, context, options.eval
         )

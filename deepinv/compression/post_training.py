@@ -1,11 +1,12 @@
 """Post-training quantization of an ``ImageModel``: its ONNX graph, its views, and the result."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from deepinv.callbacks.base import Job
 from deepinv.compression.image_providers import ImageProvider
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.core.context import Context
@@ -48,7 +49,7 @@ class PostTrainingQuantization:
         )
 
     def fit(
-        self, provider: ImageProvider, say: Callable[[str], None], pruned: ImageModel | None = None
+        self, provider: ImageProvider, job: Job, pruned: ImageModel | None = None, control: str = ""
     ) -> tuple[RuntimeModel, dict[str, Any]]:
         """The quantized model, and its figures for the summary. Every rank must call this.
 
@@ -66,7 +67,7 @@ class PostTrainingQuantization:
                 images = random_crops(images, rng, indices, flip=self._task.flip, tint=_TINT)
             return self._source.feed(images)
 
-        result = quantizer.fit(sample, self._measure, self._context.world, say)
+        result = quantizer.fit(sample, self._measure, job, control)
         original = self._source.graph.SerializeToString()
         quantized, in_float = (RuntimeModel(one, self._source) for one in (result.file, original))
         x = sample("plain", slice(0, 8))

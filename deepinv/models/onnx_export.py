@@ -6,7 +6,6 @@ This is the one module that imports ONNX Runtime, whose telemetry must be off be
 import copy
 import os
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path

@@ -70,7 +70,7 @@ def _source(
     )
 
 
-def _any_size(model: ImageModel, schedule: Schedule, context: Context) -> nn.Module:
+def _any_size(model: ImageModel, schedule: Schedule, context: Context) -> AnySize:
     """``model`` for every stage of ``schedule``. A prior inside it gets sizes of its own."""
     teacher = AnySize(model, schedule.size)
     accept_sizes(teacher, model.input_size[0], schedule.sizes(), context.precision)
@@ -80,8 +80,10 @@ def _any_size(model: ImageModel, schedule: Schedule, context: Context) -> nn.Mod
     return teacher
 
 
-def _largest_micro_batch(model: ImageModel, count: int, context: Context) -> int | None:
-    """How many images at a time, if the activations of all ``count`` would take too much memory."""
+def largest_micro_batch(
+    model: ImageModel, batch_size: int, context: Context, cpu_bytes: int = _CPU_ACTIVATIONS
+) -> int | None:
+    """How many images at a time, if a rank's share of a batch would take too much memory."""
     if math.prod(model.input_size[1:]) < 200**2:
         return None
     sizes = {}
@@ -95,7 +97,7 @@ def _largest_micro_batch(model: ImageModel, count: int, context: Context) -> int
         output = model(image)  # noqa: F841  # it keeps the saved tensors apart
     weights = {one.untyped_storage().data_ptr() for one in model.tensors()}
     each = sum(size for pointer, size in sizes.items() if pointer not in weights)
-    budget = _CPU_ACTIVATIONS
+    budget, count = cpu_bytes, context.group.shard_sizes(batch_size)[0]
     if image.is_cuda:
         budget = torch.cuda.get_device_properties(image.device).total_memory * 2 // 3
     return None if each * count <= budget else max(1, budget // 2 // each)
@@ -137,7 +139,8 @@ def build_optimizer(
     schedule = Schedule(model.input_size[1:])
     if isinstance(recipe, StagedRecipe):
         schedule = Schedule(model.input_size[1:], recipe.stages, recipe.min_size)
-    teacher = _any_size(model, schedule, context)
+    resizer = _any_size(model, schedule, context)
+    teacher: nn.Module = resizer
     with context.world.sync_errors():
         context.rng.at("weights", "terms").seed_torch()
         own = own_terms(recipe.terms) | dict(guidance.terms)
@@ -147,9 +150,7 @@ def build_optimizer(
             f"{setting('statistics_carry')}={statistics.carry} needs "
             f"{setting('statistics_scope')}=global"
         )
-    micro_batch = task.micro_batch or _largest_micro_batch(
-        model, group.shard_sizes(batch_size)[0], context
-    )
+    micro_batch = task.micro_batch or largest_micro_batch(model, batch_size, context)
     if (micro_batch or group.size > 1) and any(
         isinstance(layer, BatchNormBase) and layer.running_mean is None for layer in model.modules()
     ):
@@ -185,6 +186,7 @@ def build_optimizer(
         micro_batch,
         model.kind,
         feature_layers(own, model),
+        {k: math.prod(seen) / math.prod(schedule.size) for k, seen in resizer.accepted.items()},
     )
     history = (
         RunningMoments(model.measured(), group, targets, statistics.carry)

@@ -27,7 +27,8 @@ class SynthesisLoss:
     """The weighted sum of the statistics' divergence, the ``terms`` and the image ``priors``.
 
     ``teacher`` is frozen, maps images in [0, 1] to outputs of one ``kind``, and is watched by
-    ``statistics``. The terms also get the outputs of its ``feature_layers``.
+    ``statistics``. The terms also get the outputs of its ``feature_layers``. ``micro_batch`` counts
+    images of full size, and a view of a size in ``areas`` counts as that share of one.
     """
 
     teacher: nn.Module
@@ -39,6 +40,7 @@ class SynthesisLoss:
     micro_batch: int | None = None
     kind: OutputKind = field(default_factory=Classification)
     feature_layers: Mapping[str, nn.Module] = field(default_factory=dict)
+    areas: Mapping[tuple[int, ...], float] = field(default_factory=dict)
 
     def backward(
         self, images: Tensor, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer
@@ -52,13 +54,12 @@ class SynthesisLoss:
         losses = {name: weight * prior(shard) for name, (weight, prior) in self.priors.items()}
         # Also keeps a rank with no images in the backward pass of a shared source.
         loss = sum(losses.values(), images[:0].sum())
+        area = min(1, self.areas.get(tuple(views.shape[2:]), 1))
+        most = int(self.micro_batch / area) if self.micro_batch else len(labels)
         # All ranks take one path, so that their collectives come in one order.
-        split = (
-            self.micro_batch is not None and group.shard_sizes(len(labels))[0] > self.micro_batch
-        )
-        if split:
+        if group.shard_sizes(len(labels))[0] > most:
             leaves = views.detach().requires_grad_()
-            own = self._in_parts(leaves, labels, rng, optimizer)
+            own = self._in_parts(leaves, labels, rng, optimizer, most)
             gradient = torch.zeros_like(views) if leaves.grad is None else leaves.grad
             torch.autograd.backward([optimizer.scaled(loss), views], [None, gradient])  # type: ignore[list-item]
         else:
@@ -97,15 +98,14 @@ class SynthesisLoss:
             }
 
     def _in_parts(
-        self, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer
+        self, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer, most: int
     ) -> Losses:
-        assert self.micro_batch is not None
-        starts = range(0, len(views), self.micro_batch)
+        starts = range(0, len(views), most)
         parts: list[Part] = []
         with self.statistics.survey(parts) as end_part:
             for start in starts:
                 rng.at("part", start).seed_torch()  # a model that draws must repeat itself
-                self._forward(views[start : start + self.micro_batch])
+                self._forward(views[start : start + most])
                 end_part()
         statistics = self.statistics_weight * self.statistics.loss()
         statistics.backward()
@@ -114,7 +114,7 @@ class SynthesisLoss:
         offset = self.context.group.shard(len(labels)).start
         for start, part in zip(starts, parts, strict=True):
             rng.at("part", start).seed_torch()
-            some = views[start : start + self.micro_batch]
+            some = views[start : start + most]
             pulled: list[Tensor] = []
             with self.statistics.replay(part, pulled):
                 answer = self._forward(some)

@@ -51,7 +51,7 @@ def in_pieces(path, overrides, saves):
 def test_a_job_in_pieces_is_the_unbroken_one_bit_for_bit(name, tmp_path, idx_folder):
     overrides = settings_of(name, idx_folder)
     train(tmp_path / "whole", *overrides)
-    in_pieces(tmp_path / "pieces", overrides, {"quantize": 4, "pruned": 2}.get(name, 1))
+    in_pieces(tmp_path / "pieces", overrides, {"quantize": 6, "pruned": 2}.get(name, 1))
     assert results(tmp_path / "pieces") == results(tmp_path / "whole")
 
 

@@ -72,7 +72,7 @@ def expected_losses(model, student, images, labels, kind, history):
     }
 
 
-def check_objective(count, micro_batch, kind="kl", carried=0):
+def check_objective(count, micro_batch, kind="kl", carried=0, area=1):
     group = Group.of()
     context = cpu_context("fp64", group)
     model, student = Twice().eval().requires_grad_(False), reference.network(2).eval()
@@ -101,12 +101,19 @@ def check_objective(count, micro_batch, kind="kl", carried=0):
     model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
     images = whole.detach()[group.shard(count)].clone().requires_grad_()
     optimizer = ScaledOptimizer(torch.optim.SGD([images], 1.0), context.precision, group)
-    objective = SynthesisLoss(model, statistics, 0.7, context, own, free, micro_batch)
+    objective = SynthesisLoss(
+        model, statistics, 0.7, context, own, free, micro_batch, areas={(5, 6): area}
+    )
     losses = objective.backward(images, images.flip(3), labels, RngKey(0), optimizer)
     optimizer.update()
     close({k: average(v) if group.size > 1 else v for k, v in losses.items()}, expected)
     close(whole[group.shard(count)] - images, gradient[group.shard(count)])
-    assert max(sizes, default=0) <= (micro_batch or count)
+    assert max(sizes, default=0) <= (micro_batch or count) / area
+    return sizes
+
+
+def test_a_micro_batch_takes_more_views_of_a_coarse_stage():
+    assert max(check_objective(7, 1, area=0.25)) == 4
 
 
 @pytest.mark.parametrize("micro_batch", [None, 1, 3, 7])

@@ -44,10 +44,7 @@ class Calibration:
         self.batch_size = fixed or 1
         sizes, self.float_tensors = _survey(graph, self.batch(0))
         layers = find_layers(graph)
-        work = sum(
-            sizes[layer.output] / 4 * layer.weight.size / layer.weight.shape[layer.axis]
-            for layer in layers
-        )
+        work = sum(sizes[layer.output] / 4 * layer.width for layer in layers)
         observed = sum(sizes[layer.node.input[0]] + sizes[layer.output] for layer in layers)
         self.batch_size = fixed or 2 ** int(np.log2(np.clip(_BATCH_BYTES / observed, 1, 8)))
         # Views only join as tensors shrink, so that none runs twice and the caches stay bounded.

@@ -60,6 +60,11 @@ class Layer:
         return 0 if self.node.op_type == "Conv" else 1 - attributes(self.node).get("transB", 0)
 
     @property
+    def width(self) -> int:
+        """The number of weights for each output channel."""
+        return self.weight.size // self.weight.shape[self.axis]
+
+    @property
     def channel_axis(self) -> int:
         """The axis of channels in the layer's input and output."""
         return 1 if self.is_convolution else -1

@@ -1,16 +1,19 @@
 """Decide which activations are equalised, and which stay in float."""
 
-import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
+from deepinv.callbacks.base import Progress
 from deepinv.compression.quantization.calibration import Calibration
 from deepinv.compression.quantization.equalization import Equalizer
 from deepinv.compression.quantization.graph import Graph
-from deepinv.compression.quantization.placement import Placement, Placer
+from deepinv.compression.quantization.placement import Placer
 from deepinv.compression.quantization.qdq import quantize_activations
 from deepinv.compression.quantization.ranges import Grid, equalized_grid, noise, observe, plain_grid
-from deepinv.compression.quantization.residual_streams import equalize_streams
+from deepinv.compression.quantization.residual_streams import equalize_streams, stream_factors
 from deepinv.compression.quantization.sensitivity import Damage, DamageMeter, Measure, worst_tensors
 from deepinv.compression.quantization.targets import Target
 from deepinv.errors import UserError
@@ -28,30 +31,38 @@ def _price(damage: Damage) -> float:
 
 
 class Plan(NamedTuple):
-    """A float graph, its quantizers and their grids, and the sites that were given up."""
+    """The factors of residual streams, the quantizers' grids, and the sites that were given up."""
 
-    graph: Graph
-    placement: Placement
+    stream_factors: dict[str, Tensor]
     grids: dict[str, Grid]
-    float_tensors: list[str]
+    in_float: list[str]
 
 
 class Planner:
     """Plans the activations of ``graph``. Every rank must make the same calls."""
 
     def __init__(
-        self, graph: Graph, target: Target, calibration: Calibration, measure: Measure
+        self,
+        graph: Graph,
+        target: Target,
+        calibration: Calibration,
+        measure: Measure,
+        progress: Progress,
     ) -> None:
-        self._target = target
+        self._target, self._progress = target, progress
         self._placer = Placer(graph, target.fuses_outputs)
         self._placement = self._placer.place()
         sites = self._placement.sites
-        batches = itertools.chain(*itertools.starmap(calibration.batches, RANGE_VIEWS.items()))
+        starts = [
+            (i, name) for name, count in RANGE_VIEWS.items() for i in calibration.starts(count)
+        ]
+        batches = (calibration.batch(*one) for one in progress("measuring ranges", starts))
         observed = observe(graph, sites, batches, calibration.world.group)
         for name, seen in observed.items():
             if not (seen.low.isfinite().all() and seen.high.isfinite().all()):
                 raise UserError(f"the {sites[name].label} is not finite on the calibration images")
-        self._graph, self._observed = equalize_streams(graph, observed)
+        self._streams, self._observed = stream_factors(graph, observed)
+        self._graph = equalize_streams(graph, self._streams)
         self._meter = DamageMeter(graph, calibration, measure)
 
     def _damage(self, grids: Mapping[str, Grid], in_float: Collection[str] = ()) -> Damage:
@@ -102,16 +113,14 @@ class Planner:
         """The worst tensors hide the others, so the search is repeated once they are in float."""
         (grids, damage), in_float = self._equalized(), list[str]()
         fewest = (1 - FLOAT_SHARE) * len(self._placer.layers)
-        for _ in range(ROUNDS):
-            before = damage
-            if damage.error <= SLIGHT_ERROR:
-                break
+        before = math.inf
+        for _ in self._progress("searching for sensitive activations", range(ROUNDS)):
+            if damage.error <= SLIGHT_ERROR or damage.loss >= 0.75 * before:
+                continue
+            before = damage.loss
             for name in self._suspects(grids, in_float, damage):
                 if len(self._placer.place([*in_float, name]).layers) >= fewest:
                     trial = self._damage(grids, [*in_float, name])
                     if trial.loss < (1 - _price(damage)) * damage.loss:
                         damage, in_float = trial, [*in_float, name]
-            if damage.loss >= 0.75 * before.loss:
-                break
-        labels = [self._placement.sites[name].label for name in in_float]
-        return Plan(self._graph, self._placer.place(in_float), grids, labels)
+        return Plan(self._streams, grids, in_float)

@@ -1,23 +1,24 @@
 """Post-training quantization (PTQ) of a float ONNX graph with one input."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import onnx
 
+from deepinv.callbacks.base import Job
 from deepinv.compression.quantization import inspection
 from deepinv.compression.quantization.calibration import Calibration, Sample
+from deepinv.compression.quantization.fit_state import FitState
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
-from deepinv.compression.quantization.placement import Placement
+from deepinv.compression.quantization.placement import Placement, Placer
 from deepinv.compression.quantization.planning import Planner
 from deepinv.compression.quantization.qdq import quantize_activations, quantize_weights
+from deepinv.compression.quantization.residual_streams import equalize_streams
 from deepinv.compression.quantization.sensitivity import Measure
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.weights import fit_weights
 from deepinv.distributed.collectives import broadcast_object
-from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context, setting
 from deepinv.models.onnx_export import simplify
 
@@ -93,22 +94,27 @@ class Quantizer:
                 bits[layer.name] = self._weight_bits
         return bits
 
-    def fit(
-        self, sample: Sample, measure: Measure, world: World, say: Callable[[str], None]
-    ) -> Quantized:
+    def fit(self, sample: Sample, measure: Measure, job: Job, control: str = "") -> Quantized:
         """Calibrate on ``sample(stream, indices)``, whose stream "plain" is not augmented.
 
-        ``measure(outputs, reference)`` gives each image's loss and fidelity. Every rank must call
-        this, and gets the same result.
+        ``measure(outputs, reference)`` gives each image's loss and fidelity. The fit lies between
+        two steps of ``job``, whose checkpoints save it, apart from that of any other ``control``.
+        Every rank must call this, and gets the same result.
         """
-        graph, target = self._graph, self._target
-        say("measuring the ranges and the sensitivity of activations")
+        graph, target, world = self._graph, self._target, job.context.world
+        state = FitState(graph, control)
+        job.callbacks.on_state(state.name, state)
         calibration = Calibration(graph, sample, world, effort=4 if self._weight_bits == 4 else 1)
-        plan = Planner(graph, target, calibration, measure).plan()
-        placement = plan.placement
-        reference, quantized = quantize_activations(plan.graph, placement, plan.grids, target)
+        if state.plan is None:
+            state.plan = Planner(graph, target, calibration, measure, job.progress).plan()
+            job.callbacks.on_safe_point(job.done, ends_step=False, force=True)
+        plan, placer = state.plan, Placer(graph, target.fuses_outputs)
+        sites, placement = placer.place().sites, placer.place(plan.in_float)
+        reference, quantized = quantize_activations(
+            equalize_streams(graph, plan.stream_factors), placement, plan.grids, target
+        )
         bits = self._bits(placement)
-        weight_grids = fit_weights(quantized, reference, bits, calibration, say)
+        weight_grids = fit_weights(quantized, reference, bits, calibration, state, job)
         errors = inspection.layer_errors(quantized, reference, calibration)
         packed, result = quantize_weights(quantized, weight_grids, target), None
         with world.sync_errors(), error_context("the quantized model does not run"):
@@ -121,7 +127,7 @@ class Quantizer:
                     file,
                     {layer.node.input[1]: stored.get(layer.name, 32) for layer in layers},
                     inspection.float_operators(packed, calibration.float_tensors),
-                    plan.float_tensors,
+                    [sites[name].label for name in plan.in_float],
                     errors,
                     (len(placement.layers.intersection(convolutions)), len(convolutions)),
                 )

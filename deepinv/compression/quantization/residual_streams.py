@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import Layer, find_layers
@@ -45,24 +46,32 @@ def find_streams(graph: Graph) -> Iterator[Stream]:
                 yield Stream(tensors, writers, readers)
 
 
-def equalize_streams(
+def stream_factors(
     graph: Graph, observed: Mapping[str, Observed]
-) -> tuple[Graph, dict[str, Observed]]:
-    """A copy of ``graph`` with the same function, and ``observed`` as it would be in that copy."""
-    graph, observed = graph.copy(), dict(observed)
-    for stream in list(find_streams(graph)):
+) -> tuple[dict[str, Tensor], dict[str, Observed]]:
+    """The factors of each stream, by its first tensor, and ``observed`` once they are folded."""
+    observed, chosen = dict(observed), {}
+    for stream in find_streams(graph):
         seen = {name: observed[name] for name in sorted(stream.tensors & observed.keys())}
         if not seen:
             continue
         ranges = torch.stack([torch.maximum(-one.low, one.high).amax(0) for one in seen.values()])
         shares = (ranges / ranges.amax(1, keepdim=True).clamp(min=1e-30)).amax(0)
-        factors = shares.clamp(min=1 / SPREAD).sqrt().float()
-        for layer in stream.writers:
-            layer.scale_outputs(1 / factors.numpy())
-        for layer in stream.readers:
-            layer.scale_inputs(factors.numpy())
+        chosen[min(stream.tensors)] = factors = shares.clamp(min=1 / SPREAD).sqrt().float()
         for name, one in seen.items():
             observed[name] = one._replace(
                 low=one.low / factors, high=one.high / factors, variance=one.variance / factors**2
             )
-    return graph, observed
+    return chosen, observed
+
+
+def equalize_streams(graph: Graph, factors: Mapping[str, Tensor]) -> Graph:
+    """A copy of ``graph`` with the same function, whose streams are divided by ``factors``."""
+    graph = graph.copy()
+    for stream in list(find_streams(graph)):
+        if (own := factors.get(min(stream.tensors))) is not None:
+            for layer in stream.writers:
+                layer.scale_outputs(1 / own.numpy())
+            for layer in stream.readers:
+                layer.scale_inputs(own.numpy())
+    return graph

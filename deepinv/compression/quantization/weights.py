@@ -1,16 +1,19 @@
 """Refit each layer on the quantized activations that it will get, and round its weights."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.compression.least_squares.regression import WIDEST, Regression
+from deepinv.callbacks.base import Job
+from deepinv.compression.least_squares.regression import WIDEST, Regression, gram_hint
 from deepinv.compression.least_squares.rows import rows_needed, sample_rows
 from deepinv.compression.quantization.activation_cache import ActivationCache
 from deepinv.compression.quantization.calibration import Calibration
+from deepinv.compression.quantization.fit_state import FitState
 from deepinv.compression.quantization.gptq_rounding import QParams, choose_qparams, round_weights
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import Layer, find_layers
@@ -60,7 +63,7 @@ def _rounded(
     matrix = layer.matrix().double() if fit is None else fit.solution(_refit_damping(layer, bits))
     if bits is None:
         return matrix.cpu(), None
-    count = layer.weight.size // layer.weight.shape[layer.axis]
+    count = layer.width
     energy = torch.ones(()) if fit is None else fit.gram.diagonal(dim1=1, dim2=2)[:, None, :count]
     # The bias is stored in 32 bits, in units of the input's step times the weight's.
     bias = matrix[..., count:].abs().sum(-1, keepdim=True)
@@ -73,48 +76,68 @@ def _rounded(
     return matrix.cpu(), QParams(grid.scale.cpu(), grid.zero.cpu(), bits)
 
 
+def _is_fitted(layer: Layer) -> bool:
+    return not layer.is_transposed and layer.width <= WIDEST
+
+
+class _Activations:
+    """Walks through both graphs together, so that each node runs once for each view."""
+
+    def __init__(self, quantized: Graph, reference: Graph, calibration: Calibration) -> None:
+        self._calibration, self._twins = calibration, find_layers(reference)
+        self._inputs = ActivationCache(quantized, calibration.batch)
+        self._outputs = ActivationCache(reference, calibration.batch)
+
+    def samples(self, index: int, layer: Layer) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batch by batch, patches of the layer's quantized input, and the float model's output."""
+        calibration, twin = self._calibration, self._twins[index]
+        views = calibration.views_for(layer.name)
+        starts = calibration.starts(views)
+        count = rows_needed(layer.width) * calibration.batch_size // views
+        bias = 0 if twin.bias_node is None else twin.matrix()[:, None, :, -1]
+        xs = self._inputs.advance(layer.graph.position(layer.node), layer.node.input[0], starts)
+        ys = self._outputs.advance(twin.graph.position(twin.node) + 1, twin.node.output[0], starts)
+        for start, x, y in zip(starts, xs, ys, strict=True):
+            pair = torch.from_numpy(x), torch.from_numpy(y)
+            patches, rows = sample_rows(layer.geometry(x.shape), *pair, count, start + index)
+            yield patches, rows + bias
+
+
 def fit_weights(
     quantized: Graph,
     reference: Graph,
     bits: Mapping[str, int],
     calibration: Calibration,
-    say: Callable[[str], None],
+    state: FitState,
+    job: Job,
 ) -> dict[str, QParams]:
     """Put the weights of ``quantized`` on grids of ``bits``, in place. Every rank must call this.
 
     Each layer makes up for the errors of those before it. One with no ``bits`` is only refitted.
+    Those that ``state`` has are not fitted again.
     """
     world, layers, steps = calibration.world, find_layers(quantized), input_scales(quantized)
-    inputs, outputs = (ActivationCache(one, calibration.batch) for one in (quantized, reference))
-    grids = {}
-    for index, (layer, twin) in enumerate(zip(layers, find_layers(reference), strict=True)):
-        if index % max(len(layers) // 4, 10) == 0:
-            say(f"rounding the weights of layer {index + 1} of {len(layers)}")
-        fit, width = None, layer.weight.size // layer.weight.shape[layer.axis]
-        if not layer.is_transposed and width <= WIDEST:
-            views = calibration.views_for(layer.name)
-            starts = calibration.starts(views)
-            rows = rows_needed(width) * calibration.batch_size // views
-            xs = inputs.advance(quantized.position(layer.node), layer.node.input[0], starts)
-            ys = outputs.advance(reference.position(twin.node) + 1, twin.node.output[0], starts)
-            batches = zip(starts, xs, ys, strict=True)
-            samples = (
-                sample_rows(
-                    layer.geometry(x.shape),
-                    torch.from_numpy(x),
-                    torch.from_numpy(y),
-                    rows,
-                    start + index,
+    grids, done = state.restore(layers), state.layers_done
+    if done == len(layers):
+        return grids
+    activations, numbered = _Activations(quantized, reference, calibration), [*enumerate(layers)]
+    # With the same stops as before, ONNX Runtime fuses the same nodes, and rounds as it did.
+    for index, layer in job.progress("passing finished layers", numbered[:done]):
+        if _is_fitted(layer):
+            deque(activations.samples(index, layer), maxlen=0)
+    with job.callbacks.around_loop():
+        for index, layer in job.progress("fitting layers", numbered[done:]):
+            with gram_hint(layer.name, layer.width):
+                samples = activations.samples(index, layer)
+                fit = _regression(layer, samples, world) if _is_fitted(layer) else None
+                own = world.is_main and _rounded(
+                    layer, fit, bits.get(layer.name), steps.get(layer.name)
                 )
-                for start, x, y in batches
-            )
-            if twin.bias_node is not None:
-                bias = twin.matrix()[:, None, :, -1]
-                samples = ((patches, rows + bias) for patches, rows in samples)
-            fit = _regression(layer, samples, world)
-        arguments = layer, fit, bits.get(layer.name), steps.get(layer.name)
-        matrix, grid = broadcast_object(world.is_main and _rounded(*arguments), world.group)
-        layer.store(matrix)
-        if grid is not None:
-            grids[layer.name] = grid
+                del fit  # before the next layer's Gram matrix is made
+            matrix, grid = broadcast_object(own, world.group)
+            layer.store(matrix)
+            state.add(layer, grid)
+            if grid is not None:
+                grids[layer.name] = grid
+            job.callbacks.on_safe_point(job.done, ends_step=False)
     return grids

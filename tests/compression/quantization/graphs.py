@@ -8,7 +8,11 @@ import numpy as np
 import onnx
 import torch
 
+from deepinv.callbacks.base import Callback, Job
 from deepinv.compression.quantization.quantizer import Quantizer
+from deepinv.core.context import Context
+from deepinv.core.precision import Precision
+from deepinv.core.rng import RngKey
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.models.onnx_export import OnnxModule, open_session
@@ -131,10 +135,11 @@ def measure(outputs, reference):
     return error, 100 / (1 + error)
 
 
-def fit(model, bits=8, target="generic", group=None):
-    world = World(group or Group(), torch.device("cpu"))
+def fit(model, bits=8, target="generic", group=None, callback=None, device="cpu"):
+    world = World(group or Group(), torch.device(device))
     quantizer = Quantizer(model, weight_bits=bits, target=target)
-    return quantizer.fit(sample, measure, world, lambda _: None)
+    context = Context(world, Precision.resolve("fp32", world.device, allow_half=False), RngKey(0))
+    return quantizer.fit(sample, measure, Job("fit", 1, 1, context, callback or Callback(), {}))
 
 
 @cache

@@ -9,7 +9,11 @@ from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import normalize_layers
 from deepinv.compression.quantization.placement import Placer
 from deepinv.compression.quantization.ranges import observe
-from deepinv.compression.quantization.residual_streams import equalize_streams, find_streams
+from deepinv.compression.quantization.residual_streams import (
+    equalize_streams,
+    find_streams,
+    stream_factors,
+)
 from deepinv.distributed.group import Group
 from tests.compression.quantization.graphs import GRAPHS, sample
 
@@ -50,7 +54,8 @@ def test_a_residual_stream_is_equalized_with_no_node_and_the_same_function():
     assert [one.tensors for one in find_streams(graph)] == [{"a", "ar", "p", "c", "s", "sr"}]
     sites = Placer(graph, fused_outputs=True).place().sites
     before = observe(graph, sites, [given], Group())
-    equalized, predicted = equalize_streams(graph, before)
+    factors, predicted = stream_factors(graph, before)
+    equalized = equalize_streams(graph, factors)
     after = observe(equalized, sites, [given], Group())
     assert equalized.nodes == graph.nodes
     assert after["sr"].high.amax(0).std() < before["sr"].high.amax(0).std()

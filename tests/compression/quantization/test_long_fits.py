@@ -1,0 +1,126 @@
+"""What a long fit needs: checkpoints, progress, bounded memory, and work linear in depth."""
+
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from deepinv.app.checkpoint_files import CheckpointFiles, decode, encode
+from deepinv.callbacks.base import Callback
+from deepinv.compression.quantization import calibration, graph, planning, weights
+from deepinv.compression.quantization.activation_cache import ActivationCache
+from deepinv.errors import memory_hint
+from tests.compression.quantization import graphs
+from tests.compression.quantization.graphs import GRAPHS, build, fit, fitted
+
+
+class Killed(BaseException):
+    pass
+
+
+class Interrupter(Callback):
+    """Saves at each safe point, and kills the fit after ``saves`` of them."""
+
+    def __init__(self, folder, saves=None):
+        self.files, self.saves, self.totals = CheckpointFiles(folder), saves, {}
+
+    def on_state(self, name, part):
+        self.name, self.part = name, part
+        saved = decode(*self.files.read() or ("{}", {}), self.files.read_block)
+        if name in saved:
+            part.load_state_dict(saved[name])
+
+    def on_progress(self, label, done, total):
+        if done == total:
+            self.totals[label] = total
+
+    def on_safe_point(self, step, **_):
+        if self.saves is not None:
+            self.files.write(*encode({self.name: self.part.state_dict()}))
+            self.saves -= 1
+            if not self.saves:
+                raise Killed
+
+
+@pytest.mark.parametrize(("name", "bits"), [("residual", 4), ("mobile", 8), ("awkward", 8)])
+def test_a_killed_fit_goes_on_at_its_layer_and_writes_the_same_file(name, bits, tmp_path):
+    whole = fitted(name, bits)
+    for saves in (1, 2, 1):  # after the plan, two layers, and one more
+        with pytest.raises(Killed):
+            fit(GRAPHS[name](), bits, callback=Interrupter(tmp_path, saves))
+    assert fit(GRAPHS[name](), bits, callback=(last := Interrupter(tmp_path))) == whole
+    left = len(whole.layer_bits) - 3
+    assert last.totals == {"passing finished layers": 3, "fitting layers": left}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", GRAPHS)
+def test_layers_are_solved_on_the_gpu(name, monkeypatch):
+    model, alone, devices = GRAPHS[name](), fitted(name), set()
+    solve = weights.round_weights
+    monkeypatch.setattr(weights, "round_weights", lambda *a: devices.add(a[1].device) or solve(*a))
+    result = fit(model, device="cuda:0")
+    assert devices == {torch.device("cuda:0")}
+    assert graphs.error(result.file, model) < 1.5 * graphs.error(alone.file, model)
+
+
+def test_the_fit_of_another_graph_is_not_taken_up(tmp_path):
+    with suppress(Killed):
+        fit(GRAPHS["mobile"](), callback=Interrupter(tmp_path, 3))
+    assert fit(GRAPHS["residual"](), callback=(last := Interrupter(tmp_path))) == fitted("residual")
+    assert last.totals["fitting layers"] == 5
+    assert last.totals["measuring ranges"] == 16
+
+
+def chain(depth):
+    body = " ".join(f"t{i + 1} = Conv(t{i}, w{i})" for i in range(depth)).replace("(t0", "(x")
+    turns = {f"w{i}": np.linalg.qr(graphs.weights(f"{i}", 3, 3))[0] for i in range(depth)}
+    return build(
+        f"{body} y = Flatten(t{depth})", **{k: v[..., None, None] for k, v in turns.items()}
+    )
+
+
+def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
+    runs, open_session = Counter(), graph.open_session
+
+    def counted(file, **options):
+        session, nodes = open_session(file, **options), onnx.load_from_string(file).graph.node
+        names, run = [node.name for node in nodes if node.op_type == "Conv"], session.run
+        session.run = lambda *arguments: runs.update(names) or run(*arguments)
+        return session
+
+    monkeypatch.setattr(graph, "open_session", counted)
+    monkeypatch.setattr(planning, "SLIGHT_ERROR", 1)  # the search has a test of its own
+    most = []
+    for depth in (3, 12):
+        runs.clear()
+        fit(chain(depth))
+        most.append(max(runs.values()))
+    assert most[0] == most[1]
+
+
+def test_the_kept_activations_stay_within_their_budget(monkeypatch):
+    held, advance = {}, ActivationCache.advance
+    totals = []
+
+    def watched(self, *arguments):
+        for x in advance(self, *arguments):
+            held[self] = sum(one.nbytes for kept in self._kept.values() for one in kept.values())
+            totals.append(max(held.values()))
+            yield x
+
+    monkeypatch.setattr(ActivationCache, "advance", watched)
+    monkeypatch.setattr(calibration, "_CACHE_BYTES", 2**17)
+    result = fit(GRAPHS["residual"]())
+    assert 2**15 < max(totals) <= 2**17
+    assert graphs.error(result.file, GRAPHS["residual"]()) < 0.07
+
+
+def test_a_gram_matrix_that_does_not_fit_is_named(monkeypatch):
+    monkeypatch.setattr(weights, "round_weights", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(RuntimeError) as caught:
+        fit(chain(1))
+    assert memory_hint(caught.value) == (None, "the Gram matrix of t1 (3 x 3)")
