@@ -1,12 +1,17 @@
 """The defaults of every job. They are written once, in ``conf/``, and read here without Hydra."""
 
+import re
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 Settings = dict[str, Any]
+
+_parsed = cache(yaml.safe_load)
 
 
 def conf_folder() -> Path:
@@ -25,7 +30,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
 
 
 def _read(name: str) -> Settings:
-    return yaml.safe_load((conf_folder() / f"{name}.yaml").read_text(encoding="utf-8"))
+    return deepcopy(_parsed((conf_folder() / f"{name}.yaml").read_text(encoding="utf-8")))
 
 
 def defaults_of(name: str) -> Settings:
@@ -47,18 +52,27 @@ def recipes_of(source: str) -> list[Settings]:
     return [one for one in recipes if one["source"] == source]
 
 
+def _recipe_of(files: list[str]) -> str:
+    """The recipe that the defaults lists of ``files`` choose, as Hydra reads them."""
+    choices = {
+        re.split("[ /]", key.partition("@")[0])[-1]: value
+        for name in files
+        for entry in _read(name).get("defaults", [])
+        if isinstance(entry, dict)
+        for key, value in entry.items()
+    }
+    selects = re.fullmatch(r"\$\{oc\.select:(\w+),(\w+)\}", choices["synthesis"])
+    return choices.get(selects[1], selects[2]) if selects else choices["synthesis"]
+
+
 def job_defaults(task: str, student: str | None = None, recipe: str | None = None) -> Settings:
     """The defaults of ``task``, for a kind of student and a recipe of synthesis if given."""
     pairing = f"pairing/{task}-{student}"
     files = ["config", *([f"student/{student}"] if student else []), f"task/{task}"]
     files += [pairing] if (conf_folder() / f"{pairing}.yaml").exists() else []
-    entries = [
-        one for name in files for one in _read(name).get("defaults", []) if type(one) is dict
-    ]
-    recipes = [name for one in entries for key, name in one.items() if key.endswith("synthesis")]
     sections = {
         "task": defaults_of(f"task/{task}"),
-        "synthesis": defaults_of(f"synthesis/{recipe or recipes[-1]}"),
+        "synthesis": defaults_of(f"synthesis/{recipe or _recipe_of(files)}"),
     }
     settings = defaults_of("config") | sections
     return merged(settings, defaults_of(pairing)) if pairing in files else settings

@@ -6,10 +6,15 @@ import torch
 
 from deepinv.data.idx import read_idx
 from deepinv.models import fashion
+from tests.exporter import reuse_the_table
 from tests.jobs import ROOT, train, write_idx
 from tests.ranks import Ranks
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for tests that import ONNX Runtime themselves
+
+
+def pytest_configure():
+    reuse_the_table()
 
 
 def pytest_addoption(parser):

@@ -6,7 +6,8 @@ import os
 import struct
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -18,10 +19,12 @@ from PIL import Image
 
 from deepinv.app import cli
 from deepinv.app.config import parse
+from deepinv.app.config_files import reading_config_files
 from deepinv.compression.least_squares.views import Views
 from deepinv.core.context import Context
 from deepinv.core.precision import Precision
 from deepinv.core.rng import RngKey
+from deepinv.data.idx import LabelledImages, read_idx
 from deepinv.defaults import conf_folder
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
@@ -46,20 +49,40 @@ SMALL = [
 INVERT = ["task=invert", "task.images=7", "task.batch_size=4", "task.steps=3", "log_every=1"]
 
 
-def train(folder, *overrides, export=False, report=False, holdout=False):
-    """The job in this process, or on this rank. Its slow last steps are off unless asked."""
+FEW = 100
+
+
+def _first_images(folder, split):
+    data = read_idx(folder, split)
+    return LabelledImages(*(one[:FEW] for one in data)) if folder == fashion.TEST_IMAGES else data
+
+
+@contextmanager
+def no_exports():
+    """Jobs write an empty ``student.pt2``, and no ``student.onnx``."""
+    with (
+        mock.patch("deepinv.models.export.export_program", return_value=b""),
+        mock.patch("deepinv.api.student_costs.in_onnx_runtime", return_value=({}, None)),
+    ):
+        yield
+
+
+def train(folder, *overrides, export=False, report=False, holdout=False, all_images=False):
+    """The job in this process, or on this rank. Its slow last steps are off unless asked.
+
+    Unless it has ``all_images``, the bundled ones are cut to ``FEW``.
+    """
     argv = ["train.py", f"output_dir='{folder}'", "wandb.mode=disabled"]
     argv += [*["eval.holdout=0"] * (not holdout), *overrides]
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(sys, "argv", argv))
         stack.enter_context(mock.patch.dict(os.environ))
+        # Hydra would compose the whole config once more, only to read hydra.mode.
+        stack.enter_context(mock.patch("hydra._internal.hydra.Hydra.get_mode", return_value=None))
         if not export:
-            stack.enter_context(
-                mock.patch("deepinv.models.export.export_program", return_value=b"")
-            )
-            stack.enter_context(
-                mock.patch("deepinv.api.student_costs.in_onnx_runtime", return_value=({}, None))
-            )
+            stack.enter_context(no_exports())
+        if not all_images:
+            stack.enter_context(mock.patch("deepinv.data.loading.read_idx", _first_images))
         if not report:
             stack.enter_context(mock.patch.multiple(Report, html=lambda _: "", charts={}))
         return cli.main()
@@ -144,8 +167,9 @@ def write_idx(path, values):
     path.write_bytes(gzip.compress(header + values.byte().numpy().tobytes()))
 
 
+@cache
 def composed(*overrides):
-    with initialize_config_dir(str(conf_folder()), version_base="1.3"):
+    with reading_config_files(), initialize_config_dir(str(conf_folder()), version_base="1.3"):
         return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
 
 

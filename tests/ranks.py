@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 
+from tests.exporter import reuse_the_table
+
 SIZE = 3
 subgroups = {}
 
@@ -17,6 +19,7 @@ subgroups = {}
 def _serve(rank, store, connection):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     torch.set_num_threads(1)
+    reuse_the_table()
     dist.init_process_group(
         "gloo", f"file://{store}", timeout=timedelta(seconds=120), world_size=SIZE, rank=rank
     )

@@ -10,6 +10,8 @@ TIMES = (
     "latency_ms",
     "teacher_latency_ms",
     "float_latency_ms",
+    "onnx_latency_ms",
+    "teacher_onnx_latency_ms",
     "world_size",
     "warnings",
 )

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import json
 from operator import attrgetter
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -11,6 +12,7 @@ import yaml
 import deepinv
 from deepinv.app import cli
 from deepinv.app.config import parse
+from deepinv.compression.distillation.budget import with_recipe
 from tests.jobs import ROOT, composed
 
 FILES = ROOT / "tests" / "files"
@@ -42,8 +44,26 @@ def test_a_released_config_group_still_has_its_keys(choice):
 def test_the_settings_of_the_first_release_still_parse():
     settings = parse(yaml.safe_load((FILES / "config-0.1.yaml").read_text()))
     assert (settings.synthesis.source, settings.verifier) == ("generator", None)
-    assert settings.synthesis.terms == composed().synthesis.terms
+    assert settings.synthesis.terms.statistics.layers == "sum"
+    assert (settings.task.optimizer, settings.task.feature_weight) == ("adamw", 0)
 
 
 def test_the_released_entry_point_still_imports():
     assert importlib.import_module("deepinv.cli").main is cli.main
+
+
+@pytest.mark.parametrize(
+    ("command", "source", "key", "value"),
+    [
+        ("synthesis.width=8", "generator", "width", 8),
+        ("synthesis.latent_lr=0.5", "generator", "latent_lr", 0.5),
+        ("synthesis=generator synthesis.lr=0.5", "generator", "lr", 0.5),
+        ("synthesis.source=generator synthesis.steps=3", "generator", "steps", 3),
+        ("synthesis.every=3", "pixels", "every", 3),
+        ("student=pruned synthesis.zoom=0.5", "pixels", "zoom", 0.5),
+    ],
+)
+def test_a_released_command_reaches_the_recipe_of_any_teacher(command, source, key, value):
+    teacher = SimpleNamespace(input_size=(3, 224, 224))
+    recipe = with_recipe(composed(*command.split()), teacher).synthesis
+    assert (recipe.source, getattr(recipe, key)) == (source, value)

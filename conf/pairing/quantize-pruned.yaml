@@ -1,8 +1,5 @@
 # @package _global_
 # Pruning needs more images than calibration does, and cheaper ones. They serve both.
-defaults:
-  - override /synthesis@_global_.synthesis: pruning
-
 task:
   images: 1024
   steps: 16

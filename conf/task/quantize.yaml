@@ -1,5 +1,5 @@
 defaults:
-  - override /synthesis@_global_.synthesis: calibration
+  - override /synthesis@_global_.synthesis: ${oc.select:shared_recipe,calibration}
 
 name: quantize
 weight_bits: 8 # or 4. The first and the last layer keep 8

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +40,7 @@ class _Files(file_config_source.FileConfigSource):
         if not path.is_file():
             return super().load_config(config_path)  # Hydra lists the choices
         with error_context(f"cannot read {path}"):
-            text, config = _parsed(path.read_bytes())
+            text, config = deepcopy(_parsed(path.read_bytes()))
             header = self._get_header_dict(text)
         if path.parent.name == "experiment":  # its keys are top-level ones, with or without header
             header["package"] = header["package"] or "_global_"
@@ -46,6 +48,7 @@ class _Files(file_config_source.FileConfigSource):
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
 
+@cache  # Hydra composes each job twice
 def _parsed(content: bytes) -> tuple[str, DictConfig]:
     """YAML's own reader picks the encoding, by the byte-order mark."""
     try:

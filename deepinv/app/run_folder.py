@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from deepinv.app.config import Config, parse
 from deepinv.app.config_diff import defaults_digest, differences, is_asked_for, on_saved_settings
+from deepinv.app.unused_settings import is_used
 from deepinv.core.files import flush, replacing, write_text
 from deepinv.errors import UserError, error_context
 
@@ -34,6 +35,7 @@ _RESULTS = (
     "ntk.safetensors",
     "student.safetensors",
     "student.pt2",
+    "student.onnx",
     "model.safetensors",
 )
 
@@ -80,8 +82,11 @@ def resumed_config(config: Config, typed: Collection[str]) -> Config:
         return config
     is_current = _identity(path).get("defaults") == defaults_digest()
     _refuse(path, (text for key, text in changes.items() if is_current or is_asked_for(key, typed)))
+    # A null leaves a value to the recipe, so it names no other one.
+    shown = [text for key, text in changes.items() if is_used(key, saved) and "=null " not in text]
     print(
-        f"Keeping the settings that the job began with, in place of {', '.join(changes.values())}."
+        "Keeping the settings that the job began with"
+        + (f", in place of {', '.join(shown)}." if shown else ".")
     )
     return on_saved_settings(saved, config)
 

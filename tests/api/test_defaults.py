@@ -7,7 +7,7 @@ import torch
 
 import deepinv
 from deepinv.api.arguments import resolve_arguments
-from deepinv.options import DistillOptions, InversionOptions, JobOptions, QuantizeOptions
+from deepinv.options import DistillRequest, InversionOptions, JobOptions, QuantizeOptions
 from tests import reference
 from tests.jobs import ROOT, composed
 
@@ -19,10 +19,18 @@ FED = {"input_size": (2, 6, 6), "mean": 0.5, "std": 0.25}
     [
         (InversionOptions, "invert", None, {}, ""),
         (QuantizeOptions, "quantize", None, {}, ""),
-        (DistillOptions, "distill", None, {}, ""),
-        (DistillOptions, "distill", "pruned", {}, "student=pruned"),
+        (QuantizeOptions, "quantize", "pruned", {}, "student=pruned"),
         (
-            DistillOptions,
+            QuantizeOptions,
+            "quantize",
+            "pruned",
+            {"synthesis": "pixels"},
+            "student=pruned synthesis=pixels",
+        ),
+        (DistillRequest, "distill", None, {}, ""),
+        (DistillRequest, "distill", "pruned", {}, "student=pruned"),
+        (
+            DistillRequest,
             "distill",
             None,
             {"synthesis": "calibration", "synthesis_lr": 0.5, "jvp": {"every": 2}, "mix": 0.1},

@@ -13,7 +13,10 @@ from tests.jobs import (
     "path", sorted(conf_folder().glob("*/*.yaml")), ids=lambda p: f"{p.parent.name}={p.stem}"
 )
 def test_every_config_file_meets_the_schema(path):
-    settings = composed(f"{path.parent.name}={path.stem}")
+    choices = [f"{path.parent.name}={path.stem}"]
+    if path.parent.name == "pairing":
+        choices = map("{}={}".format, ("task", "student"), path.stem.split("-"))
+    settings = composed(*choices)
     is_global = "@package _global_" in path.read_text()
     section = settings if is_global else getattr(settings, path.parent.name)
     keys = yaml.safe_load(path.read_text()).keys() - {"defaults"}

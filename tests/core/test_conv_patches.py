@@ -23,6 +23,5 @@ def test_patches_are_the_layer_as_a_matrix_product(seed):
         layer = kind(6, 12, kernel, stride, padding, dilation, groups, seed % 2, mode)
         x = randn(2, 6, *(draw.randint(7, 9) for _ in range(rank)))
     shape = layers.geometry(layer.double())
-    close(
-        layers.patches(layer, x) @ shape.matrix(layer.weight, layer.bias).mT, shape.rows(layer(x))
-    )
+    patches = shape.patches(x, with_bias=layer.bias is not None)
+    close(patches @ shape.matrix(layer.weight, layer.bias).mT, shape.rows(layer(x)))

@@ -11,9 +11,7 @@ from tests.reference import close
 
 def test_the_amplitude_halves_with_each_octave():
     power = (
-        torch.fft.rfft2(pink_noise((3, 64, 64), RngKey(0), slice(0, 200), variety=1))
-        .abs()
-        .square()
+        torch.fft.rfft2(pink_noise((3, 64, 64), RngKey(0), slice(0, 200), variety=1)).abs().square()
     )
     octaves = power.mean((0, 1))[0, [2, 4, 8]].sqrt()
     close(octaves[:-1] / octaves[1:], torch.full([2], 2.0), 0.1)

@@ -1,7 +1,5 @@
 """Every job on every kind of model, on one and on three ranks."""
 
-from unittest import mock
-
 import onnx
 import pytest
 import torch
@@ -13,7 +11,7 @@ from deepinv.core.outputs import all_values
 from deepinv.models.onnx_export import OnnxModule
 from deepinv.statistics.moments_file import load_moments
 from tests import kinds, reference
-from tests.jobs import metrics, summary, train
+from tests.jobs import metrics, no_exports, summary, train
 from tests.reference import close, relative_error
 from tests.vendor import vendor_file
 
@@ -57,7 +55,7 @@ def check_kind(kind, scenes):
         lambda **more: deepinv.distill(model, kinds.build(form, 4), **ROUNDS, **scored, **more),
     ]
     close(*(deepinv.invert(model, 2, steps=3, **common, sync=sync) for sync in (True, False)), 1e-7)
-    with mock.patch("deepinv.models.export.export_program"):
+    with no_exports():
         for job in jobs:
             result = job()
             assert result.summary["output"] == kind
@@ -142,6 +140,7 @@ def test_a_quantized_model_answers_in_the_form_of_its_original_and_takes_rgb(sce
     )
 
 
+@no_exports()
 def test_a_transformer(ranks, tmp_path):
     model = kinds.transformer()
     images, labels = deepinv.invert(model, 8, **kinds.FED, steps=60)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from deepinv.app.config import parse
 from deepinv.data.idx import read_idx
 from deepinv.defaults import conf_folder
 from deepinv.models import fashion
+from deepinv.models.onnx_export import OnnxModule
 from deepinv.models.weights import load_weights
 from tests.jobs import (
     SMALL,
@@ -27,13 +29,13 @@ from tests.jobs import (
 )
 from tests.reference import close
 
-TERMS = ["statistics", "class", "disagreement", "distillation", "jvp"]
+TERMS = ["statistics", "class", "disagreement", "distillation", "features", "jvp"]
 
 
 @pytest.fixture(scope="module")
 def one_rank(tmp_path_factory):
     folder = tmp_path_factory.mktemp("one")
-    train(folder, *SMALL, "precision=fp64")
+    train(folder, *SMALL, "precision=fp64", all_images=True)
     return folder
 
 
@@ -41,7 +43,7 @@ def one_rank(tmp_path_factory):
 def eight_ranks(tmp_path_factory):
     """More ranks than images, with no output_dir and wandb as it comes."""
     home = tmp_path_factory.mktemp("eight")
-    result = launch("train.py", *SMALL, "precision=fp64", cwd=home, ranks=8)
+    result = launch("train.py", "--local-rank=0", *SMALL, "precision=fp64", cwd=home, ranks=8)
     assert result.returncode == 0, result.stderr
     (folder,) = (home / "outputs").iterdir()
     return folder, result
@@ -58,16 +60,9 @@ def test_eight_ranks_run_the_job_of_one(eight_ranks, one_rank):
 
 
 def test_three_ranks_run_the_job_of_one(ranks, one_rank, tmp_path):
-    ranks.run(train, tmp_path, *SMALL, "precision=fp64")
+    ranks.run(partial(train, all_images=True), tmp_path, *SMALL, "precision=fp64")
     same_job(tmp_path, one_rank)
     assert summary(tmp_path)["world_size"] == 3
-
-
-def test_two_ranks_run_the_job_of_one(one_rank, tmp_path):
-    overrides = ["--local-rank=0", *SMALL, "precision=fp64", "wandb.mode=disabled", "output_dir=7"]
-    result = launch("train.py", *overrides, cwd=tmp_path, ranks=2)
-    assert result.returncode == 0, result.stderr
-    same_job(tmp_path / "7", one_rank)
 
 
 def test_the_run_folder_and_the_terminal(eight_ranks):
@@ -76,15 +71,16 @@ def test_the_run_folder_and_the_terminal(eight_ranks):
     assert [row["step"] for row in rows] == [1, 2, 3, 4]
     for row in rows:
         assert all(row[f"loss/{term}"] != 0 for term in TERMS if term != "disagreement")
-        assert row["loss"] == pytest.approx(row["loss/distillation"] + row["loss/jvp"])
+        assert row["loss"] == pytest.approx(sum(row[f"loss/{term}"] for term in TERMS[3:]))
         gaps = [value for name, value in row.items() if name.startswith("gap/")]
-        weight = composed().synthesis.terms.statistics.weight
+        weight = composed("synthesis=generator").synthesis.terms.statistics.weight
         assert weight * sum(gaps) == pytest.approx(row["loss/statistics"])
         assert len({row[f"replica/{rank}/statistics"] for rank in range(5)}) == 5
     assert summary(folder).items() >= {"format_version": 1, "world_size": 8}.items()
     assert parse(yaml.safe_load((folder / "config.yaml").read_text())).task.steps == 4
     assert Image.open(folder / "grid.png").width > 28
     assert len(re.findall(r"^step \d/4 ", result.stdout, re.MULTILINE)) == 4
+    assert re.search("^plan: synthesise .* train for 4 steps of 7", result.stdout, re.MULTILINE)
     assert result.stdout.count("Finished") == 1
     assert str(folder) in result.stdout.partition("Finished")[2]
 
@@ -122,6 +118,7 @@ def test_the_exported_student_scores_what_the_summary_says(eight_ranks):
     load_weights(student.network, folder / "student.safetensors")
     logits = torch.export.load(folder / "student.pt2").module()(images / 255)
     close(logits, student(images / 255), 1e-4)
+    close(OnnxModule((folder / "student.onnx").read_bytes())(images / 255), logits, 1e-4)
     score = (logits.argmax(1) == labels).sum().item() / 10
     assert score == pytest.approx(summary(folder)["accuracy"], abs=0.11)
 
@@ -136,7 +133,7 @@ def test_the_bundled_models(one_rank):
 
 def test_the_student_learns_from_synthetic_images_and_not_from_noise(tmp_path):
     for control in ("none", "noise"):
-        train(tmp_path / control, "task.steps=100", f"task.control={control}")
+        train(tmp_path / control, "task.steps=100", f"task.control={control}", all_images=True)
     assert summary(tmp_path / "none")["accuracy"] > 55
     assert summary(tmp_path / "noise")["accuracy"] < 40
 
@@ -155,6 +152,11 @@ def test_evaluation_and_logging_do_not_shape_the_student(one_rank, tmp_path, idx
         "jvp.kind=none",
         "statistics.divergence=l2",
         "task.pool_size=3",
+        "task.optimizer=adamw",
+        "task.inherit=false",
+        "task.colour=0.9",
+        "task.head_start=1",
+        "task.feature_weight=0",
     ],
 )
 def test_each_setting_changes_the_job(one_rank, tmp_path, change):

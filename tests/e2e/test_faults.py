@@ -169,7 +169,7 @@ def test_the_printed_command_resumes_the_whole_sweep(tmp_path, monkeypatch, caps
     assert [summary(folder)["seed"] for folder in folders] == [0, 1]
 
 
-@pytest.mark.parametrize("name", ["2024.10", "1_0", "007"])
+@pytest.mark.parametrize("name", ["7", "2024.10", "1_0", "007"])
 def test_a_folder_whose_name_looks_like_a_number(tmp_path, monkeypatch, name):
     monkeypatch.chdir(tmp_path)
     train("unused", "task=inspect", "task.batch_size=1000", f"output_dir={name}")

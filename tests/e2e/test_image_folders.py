@@ -11,7 +11,7 @@ from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
 from deepinv.statistics.moments_file import load_moments
 from tests import reference
-from tests.jobs import INVERT, SMALL, cpu_context, save, saved_images, summary, train
+from tests.jobs import FEW, INVERT, SMALL, cpu_context, save, saved_images, summary, train
 from tests.networks import teacher
 from tests.reference import close
 
@@ -41,7 +41,7 @@ def test_files_score_and_train_like_idx(photos, idx_folder, tmp_path):
             tmp_path / name, *SMALL, "task.control=real", f"task.data={seen}", f"eval.data={scored}"
         )
     train(tmp_path / "trained", *SMALL, "task.control=real", f"task.data={photos}")
-    assert summary(tmp_path / "trained")["eval_images"] == 960
+    assert summary(tmp_path / "trained")["eval_images"] == FEW - 40
     files, packed = summary(tmp_path / "files"), summary(tmp_path / "packed")
     assert (files["eval_images"], files["teacher_accuracy"]) == (40, packed["teacher_accuracy"])
 

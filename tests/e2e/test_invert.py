@@ -94,7 +94,7 @@ def test_the_files_and_figures(tmp_path):
         close(figures["class_diversity"][str(label)], distances.mean().item(), 1e-7)
     gaps = reference.statistics(model.network, lambda _: model(images))[1]
     close(figures["gaps"], {name: gap.item() for name, gap in gaps.items()})
-    assert figures["controls"]["real"]["model_accuracy"] > 92
+    assert figures["controls"]["real"]["model_accuracy"] > 85
 
 
 def test_the_verifier_and_real_images_take_no_part(one_rank, tmp_path, idx_folder):

@@ -14,8 +14,9 @@ from torch import nn
 
 import deepinv
 from deepinv.core.rng import RngKey
+from deepinv.models.onnx_export import OnnxModule
 from tests import faults, tiny
-from tests.jobs import ROOT, summary, train
+from tests.jobs import ROOT, no_exports, summary, train
 from tests.ranks import subgroups
 from tests.reference import close, trained
 
@@ -42,7 +43,7 @@ def call(name, model, **more):
 def check_same_as_command(name, folder):
     train(folder / "command", *COMMANDS[name], *tiny.TEACHER)
     model = tiny.teacher()
-    with mock.patch("deepinv.models.export.export_program"):
+    with no_exports():
         result = call(
             name, nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
         )
@@ -85,10 +86,14 @@ def test_nothing_is_changed_or_written_until_save(name, tmp_path, monkeypatch):
         assert (tmp_path / "out/model.onnx").read_bytes() == result.model.file
     else:
         close(torch.export.load("out/student.pt2").module()(images), result.model(images), 1e-4)
+        exported = OnnxModule((tmp_path / "out/student.onnx").read_bytes())
+        close(exported(images), result.model(images), 1e-4)
+        assert min(result.summary[f"{role}onnx_latency_ms"] for role in ("", "teacher_")) > 0
     assert list((tmp_path / "out/controls/noise").iterdir())
     assert not list(tmp_path.rglob("*.partial*"))
 
 
+@no_exports()
 def test_the_student_and_the_random_state_stay_as_they_were():
     student, model = faults.student(), tiny.teacher()
     before, state = copy.deepcopy(student.state_dict()), torch.get_rng_state()
@@ -105,7 +110,7 @@ def check_unequal_students():
     keywords, model = {**FED, **ROUNDS, "precision": "fp64", "eval_holdout": 2}, tiny.teacher()
     torch.manual_seed(dist.get_rank())
     student = faults.student()
-    with mock.patch("deepinv.models.export.export_program"):
+    with no_exports():
         shared = deepinv.distill(model, student, **keywords, process_group=subgroups[2])
         if dist.get_rank() == 0:
             alone = deepinv.distill(model, student, **keywords, sync=False)
@@ -116,6 +121,7 @@ def test_a_group_of_ranks_trains_the_student_of_its_first(ranks):
     ranks.run(check_unequal_students)
 
 
+@no_exports()
 def test_given_images_replace_synthesis_and_a_result_can_be_compressed_again():
     images = torch.rand(40, 1, 28, 28)
     with mock.patch(

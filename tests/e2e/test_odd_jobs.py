@@ -1,12 +1,12 @@
 """The compression jobs on a model whose hooks hold a closure, a mask and tied weights."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
 
 import deepinv
+from tests.jobs import no_exports
 from tests.odd_models import build
 from tests.reference import close, relative_error
 
@@ -25,7 +25,7 @@ def test_the_result_stands_alone(job):
     model, x = build(PARTS), torch.rand(4, 2, 6, 6, dtype=torch.float64)
     expected, before = model((x - 0.5) / 0.25), copy.deepcopy(model.state_dict())
     stored = model[3].mid
-    with mock.patch("deepinv.models.export.export_program"):
+    with no_exports():
         result = JOBS[job](model)
     close(model.state_dict(), before, 0)
     found = result.model(x.float() if job == "quantize" else x)

@@ -1,5 +1,7 @@
 """``task=quantize``."""
 
+from functools import partial
+
 import onnx
 import onnxruntime
 import pytest
@@ -16,7 +18,7 @@ QUANTIZE = ["task=quantize", "task.images=20", "task.steps=30", "precision=fp32"
 @pytest.fixture(scope="module")
 def four_bits(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quantize")
-    train(folder, *QUANTIZE, "task.weight_bits=4", report=True)
+    train(folder, *QUANTIZE, "task.weight_bits=4", report=True, all_images=True)
     return folder
 
 
@@ -39,7 +41,9 @@ def test_the_file_is_packed_and_scores_what_the_summary_says(four_bits):
 
 
 def test_three_ranks_with_controls(ranks, four_bits, tmp_path):
-    ranks.run(train, tmp_path, *QUANTIZE, "task.weight_bits=4", "controls=true")
+    ranks.run(
+        partial(train, all_images=True), tmp_path, *QUANTIZE, "task.weight_bits=4", "controls=true"
+    )
     figures = summary(tmp_path)
     assert figures["accuracy"] == pytest.approx(summary(four_bits)["accuracy"], abs=1.5)
     assert figures["eval_images"] == 1000

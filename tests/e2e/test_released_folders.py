@@ -18,7 +18,7 @@ def test_a_released_folder_resumes(path, tmp_path, capsys):
     """Each holds the overrides that made it, and the losses of its unbroken run."""
     copy = shutil.copytree(path, tmp_path / "run")
     expected = json.loads((copy / "expected.json").read_text())
-    train(copy, *expected["overrides"], holdout=True)
+    train(copy, *expected["overrides"], holdout=True, all_images=True)
     assert "Resuming after step" in capsys.readouterr().out
     name = expected.get("metric", "loss")
     close([row[name] for row in metrics(copy) if name in row], expected["losses"], 1e-6)

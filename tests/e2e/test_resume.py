@@ -18,6 +18,7 @@ from tests.faults import STUDENT
 from tests.jobs import INVERT, SMALL, metrics, shared_figures, summary, train
 from tests.reference import close
 from tests.resuming import cut_off, files, results
+from tests.tiny import TEACHER
 
 DISTILL = [*SMALL, *STUDENT, "synthesis.width=2"]
 PIXELS = ["synthesis=pixels", *SMALL, *STUDENT, "task.pool_size=7", "statistics.carry=0.5"]
@@ -31,6 +32,14 @@ JOBS = {
     "invert": [*INVERT, "verifier=fashion", "statistics.carry=1", "task.classes=[1,2]"],
     "plain pixels": [*INVERT, "synthesis=plain_pixels", "task.batch_size=2", "task.images=3"],
     "quantize": ["task=quantize", *INVERT[1:]],
+    "pruned and quantized": [
+        *INVERT,
+        *TEACHER,
+        "task=quantize",
+        "student=pruned",
+        "task.recovery.steps=2",
+    ],
+    "hints on fields": ["synthesis=fields", *SMALL, "task.head_start=0.5"],
     "pretrain": ["task=pretrain", "task.data=IDX", "task.steps=4", "task.batch_size=9"],
     "inspect": ["task=inspect", "task.batch_size=9"],
     "ntk": ["task=ntk", "task.images=4", "task.classes=[0,1,2,3]"],
@@ -51,7 +60,8 @@ def in_pieces(path, overrides, saves):
 def test_a_job_in_pieces_is_the_unbroken_one_bit_for_bit(name, tmp_path, idx_folder):
     overrides = settings_of(name, idx_folder)
     train(tmp_path / "whole", *overrides)
-    in_pieces(tmp_path / "pieces", overrides, {"quantize": 6, "pruned": 2}.get(name, 1))
+    saves = {"quantize": 6, "pruned": 2, "pruned and quantized": 6}.get(name, 1)
+    in_pieces(tmp_path / "pieces", overrides, saves)
     assert results(tmp_path / "pieces") == results(tmp_path / "whole")
 
 
@@ -118,7 +128,7 @@ def test_a_finished_job_is_not_redone(runs, capsys):
     ("change", "message"),
     [
         ("seed=1", "seed=1 (was 0)"),
-        ("synthesis.terms.class.weight=2", "synthesis.terms.class.weight=2.0 (was 0.5)"),
+        ("synthesis.terms.class.weight=2", "synthesis.terms.class.weight=2.0 (was null)"),
         ("+student.options.width=2", "student.options.width=2 (was null)"),
         ("precision=fp64", "precision=fp64 (was auto)"),
     ],

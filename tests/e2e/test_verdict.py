@@ -9,13 +9,14 @@ import deepinv
 from deepinv.compression import holdout
 from deepinv.models import fashion
 from tests import tiny
-from tests.jobs import summary, train
+from tests.jobs import no_exports, summary, train
 from tests.networks import teacher
 from tests.resuming import cut_off
 
 TINY = ["task=quantize", *tiny.TEACHER, "task.images=4", "task.steps=3", "eval.holdout=4"]
 
 
+@no_exports()
 def test_a_good_model_passes_and_a_ruined_one_fails_with_no_real_image():
     short = {"images": 32, "steps": 100}
     good = deepinv.quantize(teacher(), **short).summary

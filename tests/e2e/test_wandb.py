@@ -12,8 +12,8 @@ from unittest import mock
 
 import psutil
 import pytest
-
 import wandb
+
 from deepinv.app.callbacks.folder_logger import FolderLogger
 from deepinv.reporting.output import JobOutput
 from tests.faults import STUDENT

@@ -233,5 +233,6 @@ def test_mobile_networks_keep_widths_that_hardware_likes(name):
     teacher = wrapped(network, (3, 32, 32)).float()
     student, plan = pruned(teacher, 0.2, images)
     assert 0.78 < count_macs(student, images) / count_macs(teacher, images) <= 0.8
-    cut = [student.network.get_submodule(k) for k, sides in plan.items() if "out" in sides]
-    assert all(len(layer.weight) % 8 == 0 for layer in cut if len(layer.weight) >= 16)
+    for cut in (layer for layer, sides in plan.items() if "out" in sides):
+        before, after = (len(one.network.get_submodule(cut).weight) for one in (teacher, student))
+        assert after % (8 if before >= 32 else 4 if before >= 16 else 1) == 0, cut

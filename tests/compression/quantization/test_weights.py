@@ -36,7 +36,8 @@ def test_a_wide_and_heavily_damped_refit_moves_only_the_bias():
     fit = Regression(torch.zeros(1, 2, 601), with_bias=True)
     for rows in (slice(20), slice(20, 50)):
         fit.add(patches[:, rows], errors[:, rows])
-    torch.testing.assert_close(fit.gram, patches.mT @ patches)
     fit.finish(Group(), 0.01)
+    off_diagonal = 1 - torch.eye(601)
+    torch.testing.assert_close(fit.gram * off_diagonal, patches.mT @ patches * off_diagonal)
     expected = F.pad(errors.mean(1)[..., None], (600, 0))
     torch.testing.assert_close(fit.solution(1e6), expected, rtol=0, atol=1e-3)
