@@ -2,12 +2,19 @@ FROM pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime
 
 ENV PYTHONUNBUFFERED=1
 
+# torch.compile and Triton need a compiler.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+
 WORKDIR /opt/deepinv
 COPY pyproject.toml README.md LICENSE train.py ./
 COPY conf conf
 COPY deepinv deepinv
 COPY scripts scripts
-RUN python -m pip install --no-cache-dir . \
+COPY tests tests
+RUN python -m pip install --no-cache-dir ".[models,onnx,test]" \
     && useradd --create-home --uid 10001 deepinv \
     && install -d -o deepinv /home/deepinv/outputs
 

@@ -2,7 +2,7 @@
 
     python scripts/benchmark.py [--batch 16] [--rounds 9] [--output table.md] [--models ...]
 
-Each model is a quoted list of overrides. It runs on a GPU if there is one.
+Each model is a quoted list of overrides. It runs on a GPU if there is one, in under 16 GB.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from benchmarking import composed
-from timing import Cost, interleaved, interleaved_apart
+from timing import interleaved, interleaved_apart
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -23,6 +23,7 @@ from deepinv.app.model_builders import build_model
 from deepinv.core.allocator import retain_freed_memory
 from deepinv.core.context import Context
 from deepinv.core.precision import Precision, fastest_format
+from deepinv.distributed.machine import claim_device
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
 from deepinv.synthesis.builder import build_optimizer
@@ -117,7 +118,7 @@ def prepare(name: str, precision: str, overrides: list[str], batch: int, stack: 
             model.train()(context.precision.place(torch.rand(batch, *model.input_size)))
     step = build(model.eval(), settings, context, batch)
     if keeps:
-        stack.enter_context(retain_freed_memory())
+        stack.enter_context(retain_freed_memory(context.world.device))
     return step
 
 
@@ -130,7 +131,12 @@ def rows(overrides: list[str], batch: int, rounds: int, device: torch.device) ->
         if precision == "fp32" or device.type == "cuda" or not name.startswith("published")
     ]
     makers = {entry: partial(prepare, *entry, overrides, batch) for entry in entries}
-    costs: dict[tuple[str, str], Cost] = interleaved_apart(makers, rounds, device)
+    if device.type == "cuda":  # in one process they share PyTorch's cache of the GPU's memory
+        with ExitStack() as stack:
+            steps = {entry: make(stack) for entry, make in makers.items()}
+            costs = interleaved(steps, rounds, device)
+    else:
+        costs = interleaved_apart(makers, rounds, device)
     slowest = costs["published style", "fp32"].seconds
     return [
         f"| {name} | {precision} | {cost} | {slowest / cost.seconds:.1f} | "
@@ -152,7 +158,7 @@ def student_rows(rounds: int, device: torch.device) -> list[str]:
         "plain": lambda: student(images).square().mean().backward(),
         "with the Jacobian norm": regularised,
     }
-    with retain_freed_memory():
+    with retain_freed_memory(device):
         costs = interleaved(steps, 30 * rounds, device)
     return [
         "| student step | ms | peak MB | times a plain step |",
@@ -165,12 +171,12 @@ def student_rows(rounds: int, device: torch.device) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=MODELS)
-    parser.add_argument("--batch", type=int, help="by default 16, and on a GPU 128")
+    parser.add_argument("--batch", type=int, help="by default 16, and on a GPU 64")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--output", type=Path, help="a file for the tables, which are printed too")
     options = parser.parse_args()
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    batch = options.batch or (128 if device.type == "cuda" else 16)
+    device = claim_device()
+    batch = options.batch or (64 if device.type == "cuda" else 16)
     lines = student_rows(options.rounds, device)
     print(*lines, sep="\n", flush=True)
     for model in options.models:

@@ -53,14 +53,12 @@ def job_context(
     device, name = device_of(model), options.precision
     if name == "auto" and any(weight.dtype == torch.float64 for weight in model.parameters()):
         name = "fp64"
-    precision, is_cuda = (
-        Precision.resolve(name, device, allow_half=allow_half),
-        device.type == "cuda",
-    )
+    precision = Precision.resolve(name, device, allow_half=allow_half)
+    is_cuda = device.type == "cuda"
     with (
         torch.cuda.device(device) if is_cuda else nullcontext(),
         collecting_warnings(),
-        retain_freed_memory(),
+        retain_freed_memory(device),
         torch.random.fork_rng([device] if is_cuda else []),
         torch.inference_mode(False),
         torch.enable_grad(),

@@ -74,7 +74,7 @@ def run_job(config: Config, world: World, command: Command) -> int:
         settings_named(_config_keys(config)),
         keys_of("model"),
         collecting_warnings(),
-        retain_freed_memory(),
+        retain_freed_memory(world.device),
     ):
         run = TaskRun(config, context, command, stack, is_finished=finished)
         try:

@@ -55,7 +55,7 @@ def _load(
     classes = config.classes or (teacher.classes if teacher and is_sized else ())
     size = config.input_size or (teacher.input_size if teacher else None)
     ends = (None, None) if pretrained else (len(classes) or None, size[0] if size else None)
-    context.rng.at("weights", role).seed_torch()
+    context.rng.at("weights", role).seed_torch(context.world.device)
     with error_context(f"{role}.{key}={name}"):
         info = SOURCES[config.source](Request(name, pretrained, config.options, *ends))
     if config.weights and is_checkpoint:

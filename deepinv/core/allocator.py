@@ -8,7 +8,9 @@ import ctypes
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
 
 from deepinv.core.global_modes import SharedMode
 
@@ -29,11 +31,16 @@ def _keeping() -> Iterator[None]:
     try:
         yield
     finally:
-        # Once set, the thresholds no longer adapt. These are the values that they adapt to.
+        # glibc cannot make its thresholds adapt again. These are the values that they end at.
         libc.mallopt(_MMAP_MAX, 2**16)
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)
 
 
-retain_freed_memory = SharedMode(_keeping).hold
+_retaining = SharedMode(_keeping)
+
+
+def retain_freed_memory(device: torch.device) -> AbstractContextManager[None]:
+    """For work on ``device``. A GPU's tensors do not come from this allocator, so it is left be."""
+    return _retaining.hold() if device.type == "cpu" else nullcontext()

@@ -27,5 +27,5 @@ class Context:
     def begin(self, *step: str | int) -> RngKey:
         """The draws of one step. Also seeds the models' own draws, which differ by rank."""
         rng = self.rng.at(*step)
-        rng.at("models", self.group.rank).seed_torch()
+        rng.at("models", self.group.rank).seed_torch(self.world.device)
         return rng

@@ -8,6 +8,7 @@ from torch import Tensor
 from deepinv.torch_internals import cpu_has_bf16
 
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MOST_PINNED = 2**27  # bytes. PyTorch keeps page-locked blocks for as long as the process lives
 
 
 def fastest_format(device: torch.device) -> str:
@@ -20,6 +21,8 @@ def fastest_format(device: torch.device) -> str:
 
 def to_device(x: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """``x`` on ``device``. A copy from the host does not wait for the device's queue to empty."""
+    if x.is_cpu and device.type == "cuda" and x.nbytes <= _MOST_PINNED:
+        x = torch.empty_like(x, pin_memory=True).copy_(x)  # from pageable memory, it may wait
     return x.to(device, dtype or x.dtype, non_blocking=x.is_cpu)
 
 

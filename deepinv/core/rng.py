@@ -42,9 +42,13 @@ class RngKey:
     def permutation(self, count: int) -> Tensor:
         return torch.from_numpy(self._generator().permutation(count))
 
-    def seed_torch(self) -> None:
-        """Seed the draws that modules make for themselves, such as initial weights or dropout."""
+    def seed_torch(self, device: torch.device | None = None) -> None:
+        """Seed the draws that modules make for themselves, such as initial weights or dropout.
+
+        That is on the CPU and on ``device``. No other GPU's state changes.
+        """
         seed = int(self._generator().integers(2**63))
         torch.default_generator.manual_seed(seed)
-        if torch.cuda.is_initialized():
-            torch.cuda.manual_seed(seed)
+        if device is not None and device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from deepinv.distributed.abort_store import PATIENCE, AbortStore, fresh_store
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.distributed.machine import claim_cores, claim_device
 from deepinv.errors import UserError
 from deepinv.torch_internals import settle_ddp_buckets
 
@@ -34,7 +35,13 @@ class World:
     def of(cls, process_group: "ProcessGroup | None", sync: bool, device: torch.device) -> "World":
         """Resolve the ``process_group`` and ``sync`` options of a public job."""
         gloo = _host_group.get(None) if sync and process_group is None else None
-        return cls(Group.of(process_group, sync), device, gloo=gloo)
+        group = Group.of(process_group, sync)
+        if group.size > 1 and device.type == "cpu" and dist.get_backend(process_group) == "nccl":
+            raise UserError(
+                "the model is on the CPU, and the ranks are joined by NCCL, which needs a GPU. "
+                "Move the model there, or pass a gloo process_group or sync=False"
+            )
+        return cls(group, device, gloo=gloo)
 
     @property
     def host_group(self) -> Group:
@@ -91,16 +98,8 @@ def is_lost_contact(error: BaseException) -> bool:
 @contextmanager
 def join() -> Iterator[World]:
     """Use NCCL and one GPU per rank where there are GPUs, and gloo on the CPU otherwise."""
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
-        if ranks > gpus:
-            raise UserError(
-                f"{ranks} ranks were started on a machine with {gpus} GPU(s). Pass "
-                f"--nproc_per_node={gpus}, or set CUDA_VISIBLE_DEVICES= to run on the CPU"
-            )
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        torch.cuda.set_device(device)
+    device = claim_device()
+    claim_cores()
     if dist.is_initialized() or not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         yield World(Group.of(), device)
         return

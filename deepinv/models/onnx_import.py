@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.core.imports import import_optional
+from deepinv.core.exact import exact_fp32
 from deepinv.core.outputs import tensors_of
 from deepinv.errors import UserError
 from deepinv.models.onnx_export import OnnxModule
@@ -110,6 +111,7 @@ class OnnxNetwork(nn.Module):
         return outputs if len(outputs) > 1 else outputs[0]
 
     @torch.no_grad()
+    @exact_fp32()
     def _check(self, like: Tensor) -> None:
         """Find whether whole batches give ONNX Runtime's result, or only single images do."""
         x = torch.randn(3, *like.shape[1:], generator=torch.Generator().manual_seed(0))

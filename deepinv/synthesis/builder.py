@@ -142,7 +142,7 @@ def build_optimizer(
     resizer = _any_size(model, schedule, context)
     teacher: nn.Module = resizer
     with context.world.sync_errors():
-        context.rng.at("weights", "terms").seed_torch()
+        context.rng.at("weights", "terms").seed_torch(context.world.device)
         own = own_terms(recipe.terms) | dict(guidance.terms)
         try_out(own, model, teacher, dict.fromkeys(schedule.sizes()), context)
     if statistics.carry and statistics.scope != "global":

@@ -102,7 +102,7 @@ class GeneratorSource(ImageSource):
         latent_lr: float,
         meta_lr: float,
     ) -> None:
-        context.rng.at("weights", "generator").seed_torch()
+        context.rng.at("weights", "generator").seed_torch(context.world.device)
         network = context.place(Generator(size, batch_size, width))
         convert_sync_batchnorm(network, **context.group.options)
         self._latents, self._precision = network.latents, context.precision

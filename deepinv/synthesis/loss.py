@@ -104,7 +104,7 @@ class SynthesisLoss:
         parts: list[Part] = []
         with self.statistics.survey(parts) as end_part:
             for start in starts:
-                rng.at("part", start).seed_torch()  # a model that draws must repeat itself
+                rng.at("part", start).seed_torch(views.device)  # a model must repeat its draws
                 self._forward(views[start : start + most])
                 end_part()
         statistics = self.statistics_weight * self.statistics.loss()
@@ -113,7 +113,7 @@ class SynthesisLoss:
         totals = dict.fromkeys(self.terms, views.new_zeros(()))
         offset = self.context.group.shard(len(labels)).start
         for start, part in zip(starts, parts, strict=True):
-            rng.at("part", start).seed_torch()
+            rng.at("part", start).seed_torch(views.device)
             some = views[start : start + most]
             pulled: list[Tensor] = []
             with self.statistics.replay(part, pulled):
