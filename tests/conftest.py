@@ -1,13 +1,15 @@
 import os
 import re
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from deepinv.data.idx import read_idx
 from deepinv.models import fashion
 from tests.exporter import reuse_the_table
-from tests.jobs import ROOT, train, write_idx
+from tests.jobs import ROOT, save, train, write_idx
 from tests.ranks import Ranks
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for tests that import ONNX Runtime themselves
@@ -38,6 +40,15 @@ def ranks(tmp_path_factory):
     group.stop()
 
 
+@pytest.fixture(scope="session")
+def pretend(tmp_path_factory):
+    from tests.pretend_gpu.workers import Workers  # slow to import
+
+    workers = Workers(tmp_path_factory)
+    yield workers
+    workers.stop()
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -53,6 +64,16 @@ def idx_folder(tmp_path):
     for split, part in (("t10k", slice(40)), ("train", slice(40, 80))):
         write_idx(folder / f"{split}-images-idx3-ubyte.gz", images[part, 0])
         write_idx(folder / f"{split}-labels-idx1-ubyte.gz", labels[part])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def class_folders(tmp_path_factory):
+    """Seven images of noise, in the size and the classes of ``tests.kinds``."""
+    folder = tmp_path_factory.mktemp("images")
+    for index in range(7):
+        pixels = np.random.default_rng(index).integers(256, size=(8, 12, 3), dtype=np.uint8)
+        save(folder / str(index % 4) / f"{index}.png", Image.fromarray(pixels))
     return folder
 
 

@@ -56,8 +56,8 @@ class Transformer(nn.Module):
 
 
 def transformer():
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
         model = Transformer().eval()
     model.head.weight.data *= 50  # as sure of its classes as a trained model
     return model

@@ -16,14 +16,18 @@ SIZE = 3
 subgroups = {}
 
 
-def _serve(rank, store, connection):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
-    torch.set_num_threads(1)
-    reuse_the_table()
+def _join_gloo(rank, store):
     dist.init_process_group(
         "gloo", f"file://{store}", timeout=timedelta(seconds=120), world_size=SIZE, rank=rank
     )
     subgroups.update({2: dist.new_group([0, 1]), 3: None})
+
+
+def _serve(rank, store, connection, join):
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    torch.set_num_threads(1)
+    reuse_the_table()
+    join(rank, store)
     while True:
         function, args = connection.recv()
         try:
@@ -36,14 +40,16 @@ def _serve(rank, store, connection):
 class Ranks:
     """Runs a module-level function on every rank. A failure restarts the group."""
 
-    def __init__(self, folders):
+    def __init__(self, folders, size=SIZE, join=_join_gloo):
+        self.size, self.join = size, join
         self.folders, self.processes, self.connections = folders, [], []
 
     def _start(self):
         context, store = mp.get_context("spawn"), self.folders.mktemp("group") / "store"
-        for rank in range(SIZE):
+        for rank in range(self.size):
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(rank, store, theirs)))
+            args = rank, store, theirs, self.join
+            self.processes.append(context.Process(target=_serve, args=args))
             self.processes[-1].start()
             self.connections.append(ours)
             theirs.close()

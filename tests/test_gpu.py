@@ -16,6 +16,7 @@ from deepinv.core.rng import RngKey
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.synthesis.schedule import StepInfo
+from tests import kinds
 from tests import reference as ref
 from tests.jobs import ROOT, SMALL, launch, metrics, shared_figures, summary, synthesis_of
 from tests.layers import LAYERS, Owner
@@ -144,6 +145,20 @@ def test_compiled_steps_equal_plain_ones(mode, capsys):
         runs.append([step(index) for index in range(4)])
     assert "torch.compile failed" not in capsys.readouterr().err
     close(*runs, 1e-2)
+
+
+@pytest.mark.parametrize("device", ["cpu", f"cuda:{GPUS - 1}"])
+def test_an_inversion_keeps_to_the_models_device(device):
+    def state():
+        return [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
+
+    others = [index for index in range(GPUS) if f"cuda:{index}" != device]
+    model, before = kinds.build().to(device), state()
+    allocations = [torch.cuda.memory_stats(i).get("allocation.all.allocated", 0) for i in others]
+    deepinv.invert(model, 16, **kinds.FED, steps=2)
+    assert all(map(torch.equal, before, state())) and torch.cuda.current_device() == 0
+    for index, count in zip(others, allocations, strict=True):
+        assert torch.cuda.memory_stats(index).get("allocation.all.allocated", 0) == count
 
 
 def test_a_job_from_the_cpu_resumes_on_gpus(tmp_path):

@@ -10,8 +10,8 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.imports import import_optional
 from deepinv.core.exact import exact_fp32
+from deepinv.core.imports import import_optional
 from deepinv.core.outputs import tensors_of
 from deepinv.errors import UserError
 from deepinv.models.onnx_export import OnnxModule
