@@ -9,6 +9,7 @@ from torch import Tensor
 from deepinv.callbacks.base import Job
 from deepinv.compression.image_providers import ImageProvider
 from deepinv.compression.quantization.quantizer import Quantizer
+from deepinv.core.allocator import release_freed_memory
 from deepinv.core.context import Context
 from deepinv.core.outputs import all_values
 from deepinv.data.crops import random_crops
@@ -38,6 +39,7 @@ class PostTrainingQuantization:
         self._quantizer = Quantizer(
             self._source.graph, weight_bits=task.weight_bits, target=task.target
         )
+        release_freed_memory()
 
     def _measure(
         self, outputs: Sequence[Tensor], reference: Sequence[Tensor]
@@ -68,6 +70,7 @@ class PostTrainingQuantization:
             return self._source.feed(images)
 
         result = quantizer.fit(sample, self._measure, job, control)
+        release_freed_memory()
         original = self._source.graph.SerializeToString()
         quantized, in_float = (RuntimeModel(one, self._source) for one in (result.file, original))
         x = sample("plain", slice(0, 8))

@@ -41,6 +41,12 @@ def _keeping() -> Iterator[None]:
 _retaining = SharedMode(_keeping)
 
 
+def release_freed_memory() -> None:
+    """Hand back what is free, between two pieces of work whose blocks have other sizes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def retain_freed_memory(device: torch.device) -> AbstractContextManager[None]:
     """For work on ``device``. A GPU's tensors do not come from this allocator, so it is left be."""
     return _retaining.hold() if device.type == "cpu" else nullcontext()

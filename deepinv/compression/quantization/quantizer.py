@@ -18,6 +18,7 @@ from deepinv.compression.quantization.residual_streams import equalize_streams
 from deepinv.compression.quantization.sensitivity import Measure
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.weights import fit_weights
+from deepinv.core.allocator import release_freed_memory
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting
 from deepinv.models.onnx_export import simplify
@@ -104,6 +105,7 @@ class Quantizer:
         graph, target, world = self._graph, self._target, job.context.world
         state = FitState(graph, control)
         job.callbacks.on_state(state.name, state)
+        release_freed_memory()
         calibration = Calibration(graph, sample, world, effort=4 if self._weight_bits == 4 else 1)
         if state.plan is None:
             state.plan = Planner(graph, target, calibration, measure, job.progress).plan()
@@ -115,6 +117,7 @@ class Quantizer:
         )
         bits = self._bits(placement)
         weight_grids = fit_weights(quantized, reference, bits, calibration, state, job)
+        release_freed_memory()
         errors = inspection.layer_errors(quantized, reference, calibration)
         packed, result = quantize_weights(quantized, weight_grids, target), None
         with world.sync_errors(), error_context("the quantized model does not run"):

@@ -18,6 +18,7 @@ from deepinv.compression.quantization.gptq_rounding import QParams, choose_qpara
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.qdq import input_scales
+from deepinv.core.allocator import release_freed_memory
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
 
@@ -90,6 +91,7 @@ class _Activations:
 
     def samples(self, index: int, layer: Layer) -> Iterator[tuple[Tensor, Tensor]]:
         """Batch by batch, patches of the layer's quantized input, and the float model's output."""
+        release_freed_memory()
         calibration, twin = self._calibration, self._twins[index]
         views = calibration.views_for(layer.name)
         starts = calibration.starts(views)
