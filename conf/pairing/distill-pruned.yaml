@@ -4,6 +4,6 @@ task:
   images: auto
   lr: 0.001
   weight_decay: 0.0
-  feature_weight: 30.0
+  mix: 0.5
 jvp:
   kind: none

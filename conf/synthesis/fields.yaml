@@ -5,7 +5,7 @@ defaults:
 
 lr: 0.15
 weight_decay: 0.0
-start: 1.0
+start: 0.7
 window: 0.0
 stages: [[0.5, 0.7], [1.0, 0.3]]
 zoom: 0.0
@@ -16,8 +16,8 @@ terms:
   statistics: { weight: 60.0 }
   class: { weight: 0.5, margin: 4.0 }
   disagreement: { weight: 0.2 }
-  total_variation: { weight: 0.0 }
-  image_norm: { weight: 0.0 }
+  total_variation: { weight: 20.0 }
+  image_norm: { weight: 10.0 }
 
-every: 32
-steps: 16
+every: 48
+steps: 32

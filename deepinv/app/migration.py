@@ -32,6 +32,7 @@ _ADDED_TO_TASKS: dict[str, Settings] = {
         "micro_batch": None,
         "images": None,
         "feature_weight": 0.0,
+        "features": "layers",
         "min_fidelity": None,
         "optimizer": "adamw",
         "inherit": False,

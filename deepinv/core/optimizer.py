@@ -77,7 +77,10 @@ class ScaledOptimizer:
     def load_state_dict(self, state: State) -> None:
         is_fused = self._inner.defaults["fused"]
         for weight, saved in zip(self._weights, state["weights"], strict=True):
-            averages = {k: torch.empty_like(weight) for k in saved.keys() - {"value", "step"}}
+            averages = {
+                key: torch.empty_like(weight) if saved[key].ndim else weight.new_empty(())
+                for key in saved.keys() - {"value", "step"}
+            }
             fill([weight, *averages.values()], [saved[key] for key in ("value", *averages)])
             self.forget([weight])
             if averages:

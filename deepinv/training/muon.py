@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.core.precision import Precision
-from deepinv.torch_internals import ConvBase, parameter_table
+from deepinv.torch_internals import BatchNormBase, ConvBase, parameter_table
 
 _MOMENTUM = 0.9
 _POLYNOMIAL, _ITERATIONS = (3.4445, -4.775, 2.0315), 4
-_ADAM_RMS = 0.2  # updates get the size that Adam's have, so one learning rate serves both
+# A step, in learning rates times the matrix's first size. Batch statistics forgive longer ones.
+_GAIN, _GAIN_WITH_BATCHNORM, _LEAST_SIZE = 4.0, 16.0, 0.1
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
@@ -38,7 +39,11 @@ def hidden_matrices(model: nn.Module) -> list[Tensor]:
 
 
 class MuonAdamW(torch.optim.AdamW):
-    """Muon for the ``hidden_matrices`` of a model, and AdamW for its other parameters."""
+    """Muon for the ``hidden_matrices`` of a model, and AdamW for its other parameters.
+
+    A matrix moves in proportion to its typical singular value at the start, so one learning rate
+    suits layers of any width, however they were initialised or trained.
+    """
 
     def __init__(
         self, model: nn.Module, lr: float, weight_decay: float, precision: Precision
@@ -47,6 +52,8 @@ class MuonAdamW(torch.optim.AdamW):
             model.parameters(), lr, weight_decay=weight_decay, fused=False, foreach=True
         )
         self._matrices = list(dict.fromkeys(hidden_matrices(model)))
+        is_normalised = any(isinstance(k, BatchNormBase) and k.training for k in model.modules())
+        self._gain = _GAIN_WITH_BATCHNORM if is_normalised else _GAIN
         self._dtype = torch.bfloat16 if precision.name == "bf16" else precision.dtype
 
     @torch.no_grad()
@@ -56,10 +63,12 @@ class MuonAdamW(torch.optim.AdamW):
             if (gradient := weight.grad) is None:
                 continue
             if not (state := self.state[weight]):
+                size = weight.norm() / min(len(weight), weight[0].numel()) ** 0.5
                 state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
+                state["size"] = size.clamp(min=_LEAST_SIZE)
             ahead = gradient.lerp(state["exp_avg"].lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
             update = orthogonalized(ahead.flatten(1).to(self._dtype))
-            size = lr * _ADAM_RMS * max(update.shape) ** 0.5
-            weight.mul_(1 - lr * decay).sub_(update.view(weight.shape), alpha=size)
+            update = update.view(weight.shape).to(weight.dtype)
+            weight.mul_(1 - lr * decay).addcmul_(update, state["size"], value=-lr * self._gain)
             weight.grad = None  # so AdamW passes over it
         return super().step(closure)

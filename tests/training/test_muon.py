@@ -27,6 +27,7 @@ def test_hidden_matrices_get_muon_and_the_rest_adamw():
     optimizer = MuonAdamW(model, 0.1, 0.5, cpu_context("fp64").precision)
     matrix, *rest = twin.parameters()
     reference = torch.optim.AdamW(rest, 0.1, weight_decay=0.5)
+    size = torch.linalg.svdvals(matrix.detach().flatten(1)).square().mean().sqrt()
     for step in range(3):
         for one in (model, twin):
             one.zero_grad()
@@ -34,5 +35,5 @@ def test_hidden_matrices_get_muon_and_the_rest_adamw():
         optimizer.step(), reference.step()
         momentum = 0.9 * momentum + matrix.grad
         update = orthogonalized((matrix.grad + 0.9 * momentum).flatten(1)).view(matrix.shape)
-        matrix.data = 0.95 * matrix.data - 0.02 * 18**0.5 * update
+        matrix.data = 0.95 * matrix.data - 0.1 * 4 * size * update
     close(model.state_dict(), twin.state_dict(), 1e-8)

@@ -41,7 +41,7 @@ def planned(request: DistillRequest, teacher: ImageModel, *, is_pruned: bool) ->
     variety = (max(len(teacher.classes), _CIFAR_CLASSES) / _CIFAR_CLASSES) ** 0.25
     detail = math.sqrt(math.prod(teacher.input_size) / _CIFAR_VALUES)
     automatic = {
-        "steps": 600 if is_pruned else _rounded(3000 * min(detail, detail**2) * variety, 100),
+        "steps": 600 if is_pruned else _rounded(4000 * min(detail, detail**2) * variety, 100),
         "batch_size": 64
         if side <= 64
         else min(64, _rounded((3600 if is_pruned else 7200) / side, 8)),

@@ -144,9 +144,10 @@ class Distiller:
         teacher = fastest_copy(self.teacher, student.input_size, self.context.precision)
         teacher = with_folded_batchnorm(teacher, example)
         features: FeatureLoss | HintLoss | None = None
-        if self.pruner and task.feature_weight and (channels := self.pruner.features(plan)):
-            features = FeatureLoss(teacher.network, student.network, channels)
-        elif task.feature_weight and not self.pruner:
+        if task.feature_weight and self.pruner and task.features == "layers":
+            channels = self.pruner.features(plan)
+            features = FeatureLoss(teacher.network, student.network, channels) if channels else None
+        elif task.feature_weight:
             hints = HintLoss(teacher, student, example, self.context.group)
             features = hints if hints.pairs else None
         return DistillationLoss(

@@ -20,6 +20,7 @@ from deepinv.models.image_model import ImageModel
 
 _HINTS, _MOST_EXTRA_TOKENS = 2, 8
 _MEMORY, _DAMPING = 0.9, 0.01
+_FINER = 0.5  # the weight of a hint beside the next coarser one
 
 
 def as_map(output: Any, size: tuple[int, ...]) -> Tensor | None:
@@ -136,4 +137,5 @@ class HintLoss:
             rows = [(F.pad(x, (0, 1), value=1.0), y) for x, y in pairs]
             for (x, y), adapter in zip(rows, self._adapters(rows), strict=True):
                 energy = y.square().sum((1, 2)) + 1e-12
-                errors.append((x @ adapter - y).square().sum((1, 2)) / energy)
+                error = (x @ adapter - y).square().sum((1, 2)) / energy
+                errors.append(error * _FINER ** len(errors))

@@ -37,19 +37,19 @@ class DistillationLoss:
     ) -> tuple[Tensor, dict[str, Tensor], tuple[Output, Output]]:
         """This rank's loss, its weighted terms as they count per step, and both outputs."""
         terms = {}
-        if tangent is not None:
-            guide = self.teacher if self.jvp_kind == "match" else None
-            outputs, penalty = jvp_penalty(
-                student, images, tangent, teacher=guide, return_output=True, **self.group.options
-            )
-            terms["jvp"] = self.jvp_weight * penalty
         errors: list[Tensor] = []
-        # The features of a jvp's pass are dual tensors. Hints are not worth a second pass.
-        skips = tangent is not None and isinstance(self.features, HintLoss)
-        features = None if skips else self.features
-        with features.record(errors) if features else nullcontext():
-            if tangent is None or features:
+        with self.features.record(errors) if self.features else nullcontext():
+            if tangent is None:
                 outputs = student(images)
+            else:
+                guide, ranks = (
+                    self.teacher if self.jvp_kind == "match" else None,
+                    self.group.options,
+                )
+                outputs, penalty = jvp_penalty(
+                    student, images, tangent, teacher=guide, return_output=True, **ranks
+                )
+                terms["jvp"] = self.jvp_weight * penalty
             with torch.no_grad():
                 targets = self.teacher(images)
         if errors:
