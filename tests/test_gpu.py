@@ -147,7 +147,7 @@ def test_compiled_steps_equal_plain_ones(mode, capsys):
     close(*runs, 1e-2)
 
 
-@pytest.mark.parametrize("device", ["cpu", f"cuda:{GPUS - 1}"])
+@pytest.mark.parametrize("device", ["cpu", f"cuda:{max(GPUS - 1, 0)}"])
 def test_an_inversion_keeps_to_the_models_device(device):
     def state():
         return [torch.get_rng_state(), *torch.cuda.get_rng_state_all()]
