@@ -7,7 +7,7 @@ layout: nchw # of calibration.npy: nchw or nhwc
 # The images, as in task=invert.
 images: 128
 classes: null
-steps: 40
+steps: 32
 batch_size: 16
 micro_batch: null
 shift: 0.1

@@ -13,7 +13,7 @@ data: null # real images for the real control
 # The calibration images, as in task=invert.
 images: 64
 classes: null
-steps: 40
+steps: 32
 batch_size: 16
 micro_batch: null
 shift: 0.1
