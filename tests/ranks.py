@@ -13,6 +13,15 @@ import torch.multiprocessing as mp
 from tests.exporter import reuse_the_table
 
 SIZE = 3
+# One process imports these, and the ranks are forked from it.
+SLOW_IMPORTS = [
+    "torch._dynamo",
+    "torch.export",
+    "onnxscript",
+    "matplotlib.figure",
+    "wandb",
+    "pytest",
+]
 subgroups = {}
 
 
@@ -45,7 +54,8 @@ class Ranks:
         self.folders, self.processes, self.connections = folders, [], []
 
     def _start(self):
-        context, store = mp.get_context("spawn"), self.folders.mktemp("group") / "store"
+        context, store = mp.get_context("forkserver"), self.folders.mktemp("group") / "store"
+        context.set_forkserver_preload(SLOW_IMPORTS)
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             args = rank, store, theirs, self.join

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from deepinv.models import fashion
 from tests import reference
+from tests.faults import STUDENT
 from tests.jobs import (
     INVERT,
     SMALL,
@@ -16,6 +17,7 @@ from tests.jobs import (
     train,
 )
 from tests.reference import close
+from tests.tiny import TEACHER
 
 FROM_FOLDER = ["task.steps=3", "task.batch_size=7", "synthesis=folder", "precision=fp64"]
 
@@ -55,14 +57,14 @@ def test_a_folder_passes_on_that_real_images_steered_it(tmp_path, idx_folder, ca
 
 @pytest.mark.parametrize("name", ["fast_dfkd", "adaptive_deepinversion"])
 def test_the_papers_recipes_on_any_world_size(ranks, tmp_path, name):
-    overrides = [f"experiment={name}", *SMALL, "precision=fp64"]
+    overrides = [f"experiment={name}", *SMALL, *TEACHER, *STUDENT, "precision=fp64"]
     train(tmp_path / "one", *overrides)
     ranks.run(train, tmp_path / "three", *overrides)
     close(shared_figures(tmp_path / "three"), shared_figures(tmp_path / "one"), 1e-7)
 
 
 def test_controls_repeat_the_job_and_leave_it_as_it_was(ranks, tmp_path, idx_folder):
-    common = [*SMALL, "precision=fp64", f"eval.data={idx_folder}"]
+    common = [*SMALL, *TEACHER, *STUDENT, "precision=fp64", f"eval.data={idx_folder}"]
     ranks.run(train, tmp_path / "all", *common, "controls=true")
     singles = {"synthetic": [], "noise": ["task.control=noise"], "pink": ["task.control=pink"]}
     singles["real"] = ["task.control=real", f"task.data={idx_folder}"]

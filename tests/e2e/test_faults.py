@@ -26,9 +26,10 @@ from tests.jobs import (
 )
 from tests.reference import close
 from tests.resuming import results
+from tests.tiny import TEACHER
 
-DISTILL = [*SMALL, *STUDENT, "checkpoint_every=1"]
-QUICK = [*INVERT, "checkpoint_every=1", "precision=fp64"]
+DISTILL = [*SMALL, *TEACHER, *STUDENT, "checkpoint_every=1"]
+QUICK = [*INVERT, *TEACHER, "checkpoint_every=1", "precision=fp64"]
 
 
 @pytest.fixture(autouse=True)
@@ -127,7 +128,7 @@ def test_an_error_on_one_machine_ends_both_and_both_resume(tmp_path):
 
 
 def test_a_sweep_under_torchrun(tmp_path):
-    sweep = ["--multirun", *INVERT, "task.images=2", "seed=0,1,2", "wandb.artifacts=true"]
+    sweep = ["--multirun", *INVERT, *TEACHER, "task.images=2", "seed=0,1,2", "wandb.artifacts=true"]
     result = launch("train.py", *sweep, cwd=tmp_path, ranks=2)
     assert result.returncode == 0, result.stderr
     folders = sorted(path for path in (tmp_path / "outputs").iterdir() if path.is_dir())

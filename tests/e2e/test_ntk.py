@@ -16,6 +16,7 @@ from tests import reference
 from tests.jobs import INVERT, SMALL, composed, cpu_context, saved_images, summary, train
 from tests.reference import close
 from tests.resuming import cut_off
+from tests.tiny import TEACHER
 
 NTK = ["task=ntk", "task.images=5", "task.classes=[7,2]", "precision=fp64"]
 
@@ -65,9 +66,9 @@ def test_a_model_is_aligned_with_itself(tmp_path):
 
 def test_a_pruned_student(tmp_path, idx_folder):
     small = ["task.steps=1", "task.images=4", "synthesis.steps=2", "synthesis.batch_size=4"]
-    train(tmp_path / "cut", "student=pruned", *small, f"eval.data={idx_folder}")
+    train(tmp_path / "cut", "student=pruned", *small, *TEACHER, f"eval.data={idx_folder}")
     weights = f"student.weights={tmp_path}/cut/student.safetensors"
-    train(tmp_path / "run", *NTK, "student=pruned", weights)
+    train(tmp_path / "run", *NTK, *TEACHER, f"task.data={idx_folder}", "student=pruned", weights)
     assert 0 < summary(tmp_path / "run")["alignment"] < 1
 
 

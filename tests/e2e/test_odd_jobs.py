@@ -1,4 +1,4 @@
-"""The compression jobs on a model whose hooks hold a closure, a mask and tied weights."""
+"""Each job, on seeded random models of odd parts. The references are second builds of them."""
 
 import copy
 
@@ -6,30 +6,77 @@ import pytest
 import torch
 
 import deepinv
+from deepinv.evaluation.cost import count_macs
 from tests.jobs import no_exports
-from tests.odd_models import build
-from tests.reference import close, relative_error
+from tests.odd_models import SEEDS, build, drawn
+from tests.reference import close, gradients, relative_error
 
-PARTS = ["hook: closure", "block", "hook: method", "tied", "squashing norm"]
 FED = {"input_size": (2, 6, 6), "mean": 0.5, "std": 0.25, "progress": False}
-ROUNDS = {"steps": 2, "batch_size": 4, "synthesis_steps": 2, "synthesis_batch_size": 4}
-JOBS = {
-    "quantize": lambda model: deepinv.quantize(model, images=16, steps=2, **FED),
-    "prune": lambda model: deepinv.prune(model, images=4, ratio=0.1, **ROUNDS, **FED),
-    "distill": lambda model: deepinv.distill(model, build(PARTS, 1), images=4, **ROUNDS, **FED),
-}
+IMAGES = torch.rand(32, 2, 6, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+SHORT = {**FED, "images": IMAGES, "eval_holdout": 0}
+X = (IMAGES - 0.5) / 0.25
 
 
-@pytest.mark.parametrize("job", JOBS)
-def test_the_result_stands_alone(job):
-    model, x = build(PARTS), torch.rand(4, 2, 6, 6, dtype=torch.float64)
-    expected, before = model((x - 0.5) / 0.25), copy.deepcopy(model.state_dict())
-    stored = model[3].mid
-    with no_exports():
-        result = JOBS[job](model)
+@pytest.fixture(params=SEEDS)
+def built(request):
+    return lambda seed=request.param: build(drawn(request.param), seed)
+
+
+@pytest.fixture
+def model(built):
+    """It must be left as it was, with what its hooks last stored."""
+    model = built()
+    model(X[:3])
+    before, stored = copy.deepcopy(model.state_dict()), stored_by(model)
+    yield model
     close(model.state_dict(), before, 0)
-    found = result.model(x.float() if job == "quantize" else x)
-    close(result.model(x[:2].float() if job == "quantize" else x[:2]), found[:2], 1e-5)
-    assert model[3].mid is stored
-    if job != "distill":
-        assert relative_error(found, expected) < (0.05 if job == "quantize" else 0.5)
+    assert all(now is was for now, was in zip(stored_by(model), stored, strict=True))
+
+
+def stored_by(model):
+    return [getattr(layer, "mid", None) for layer in model.modules()]
+
+
+def test_invert_follows_the_models_output_and_gradient(model, built):
+    plain, calls = built(), []
+
+    def check(batch):
+        images = batch.images.detach().requires_grad_()
+        logits = plain((images - 0.5) / 0.25)
+        close(batch.logits, logits, 1e-8)
+        (slope,) = torch.autograd.grad(batch.logits.square().sum(), batch.images, retain_graph=True)
+        close([slope], list(gradients(logits.square().sum(), [images])), 1e-8)
+        calls.append(batch)
+        return batch.logits.sum(1)
+
+    deepinv.invert(model, 3, **FED, steps=2, terms={"check": (1.0, check)})
+    assert len(calls) >= 2
+
+
+@no_exports()
+def test_a_distilled_student_is_its_weights_in_a_new_build(model, built):
+    student, fresh = built(99), built(98)
+    result = deepinv.distill(model, student, steps=2, batch_size=4, inherit=False, **SHORT)
+    fresh.load_state_dict(result.model.network.state_dict())
+    close(result.model(IMAGES), fresh(X))
+    assert relative_error(fresh(X), student(X)) > 1e-4
+
+
+@no_exports()
+def test_a_pruned_model_is_smaller_near_and_loads_into_a_new_build(model, built, tmp_path):
+    try:
+        result = deepinv.prune(model, ratio=0.03, steps=1, batch_size=4, lr=1e-6, **SHORT)
+    except ValueError as error:
+        assert "ratio=0.03: at most 0.0" in str(error)
+        return
+    name = "student.safetensors"
+    result.output.writers[name](tmp_path / name)
+    loaded, plain = deepinv.load_pruned(built(99), tmp_path / name), built()
+    close(result.model(IMAGES), loaded(X))
+    assert count_macs(loaded, X) <= 0.97 * count_macs(plain, X)
+    assert relative_error(loaded(X), plain(X)) < 0.2
+
+
+def test_a_quantized_model_is_near(model, built):
+    result = deepinv.quantize(model, **SHORT)
+    assert relative_error(result.model(IMAGES.float()), built()(X)) < 0.05

@@ -1,6 +1,8 @@
 """``student=pruned``."""
 
 import copy
+import re
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +12,10 @@ from torch import nn
 import deepinv
 from deepinv.evaluation.cost import count_macs
 from deepinv.models import fashion
+from deepinv.synthesis import loss_terms
+from tests import tiny
 from tests.jobs import SMALL, metrics, shared_figures, summary, train
-from tests.reference import close, trained
+from tests.reference import close
 
 PRUNED = [*SMALL, "student=pruned", "task.images=10"]
 
@@ -19,14 +23,25 @@ PRUNED = [*SMALL, "student=pruned", "task.images=10"]
 @pytest.fixture(scope="module")
 def pruned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pruned")
-    train(folder, *PRUNED, "precision=fp64", "jvp.kind=match", export=True)
+    train(folder, *PRUNED, export=True)
     return folder
 
 
-def test_three_ranks_prune_like_one(ranks, pruned, tmp_path):
-    ranks.run(train, tmp_path, *PRUNED, "precision=fp64", "jvp.kind=match")
-    close(shared_figures(tmp_path), shared_figures(pruned), 1e-6)
-    close(*(load_file(run / "student.safetensors") for run in (tmp_path, pruned)), 1e-5)
+def test_three_ranks_prune_like_one(ranks, tmp_path):
+    overrides = [*PRUNED, *tiny.TEACHER, "precision=fp64", "jvp.kind=match"]
+    train(one := tmp_path / "one", *overrides)
+    ranks.run(train, three := tmp_path / "three", *overrides)
+    close(shared_figures(three), shared_figures(one), 1e-6)
+    close(*(load_file(run / "student.safetensors") for run in (three, one)), 1e-5)
+
+
+def test_each_phase_shows_progress_and_a_term_of_no_weight_never_runs_the_student(tmp_path, capsys):
+    with mock.patch.object(loss_terms, "disagreement") as term:
+        train(tmp_path, *PRUNED, *tiny.TEACHER)
+    assert not term.return_value.called
+    assert metrics(tmp_path)[0]["loss/disagreement"] == 0
+    phases = set(re.findall(r"^(.*): 0/\d+$", capsys.readouterr().out, re.MULTILINE))
+    assert phases >= {"synthesising batches", "measuring channels", "refitting layers"}
 
 
 def test_the_pruned_student_is_smaller_and_loads(pruned):
@@ -53,7 +68,7 @@ def test_a_pruned_model_can_be_pruned_again(pruned, tmp_path):
 
 class Auxiliary(nn.Sequential):
     def __init__(self):
-        super().__init__(trained(fashion.build("teacher").network), nn.Linear(10, 10))
+        super().__init__(tiny.teacher(), nn.Linear(10, 10))
 
     def forward(self, x):
         return (logits := self[0](x)), self[1](logits)
@@ -76,7 +91,7 @@ def test_a_plan_for_another_model_is_named(pruned, tmp_path):
 
 def test_pruning_keeps_more_with_synthetic_images_than_with_noise(tmp_path):
     short = ["task.images=64", "synthesis.steps=30", "task.steps=20", "student.ratio=0.5"]
-    train(tmp_path, "student=pruned", *short, "controls=true")
+    train(tmp_path, "student=pruned", *short, "controls=true", all_images=True)
     scores = {name: one["accuracy"] for name, one in summary(tmp_path)["controls"].items()}
     assert min(scores["synthetic"], scores["real"]) > max(78, scores["noise"])
 

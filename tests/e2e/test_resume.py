@@ -21,17 +21,36 @@ from tests.resuming import cut_off, files, results
 from tests.tiny import TEACHER
 
 DISTILL = [*SMALL, *STUDENT, "synthesis.width=2"]
-PIXELS = ["synthesis=pixels", *SMALL, *STUDENT, "task.pool_size=7", "statistics.carry=0.5"]
-PRUNED = [*SMALL, "student=pruned", "student.ratio=0.2", "task.images=8"]
+PIXELS = [
+    "synthesis=pixels",
+    *SMALL,
+    *TEACHER,
+    *STUDENT,
+    "task.pool_size=7",
+    "statistics.carry=0.5",
+]
+PRUNED = [*SMALL, *TEACHER, "student=pruned", "student.ratio=0.2", "task.images=8"]
 JOBS = {
-    "distill": DISTILL,
-    "meta-learned": [*DISTILL, "synthesis.meta_lr=0.01", "precision=fp16", "task.pool_size=7"],
+    "distill": [*DISTILL, *TEACHER],
+    "meta-learned": [
+        *DISTILL,
+        *TEACHER,
+        "synthesis.meta_lr=0.01",
+        "precision=fp16",
+        "task.pool_size=7",
+    ],
     "pixels": PIXELS,
     "pruned": PRUNED,
-    "controls": [*DISTILL, "controls=true", "task.steps=2"],
+    "controls": [*DISTILL, *TEACHER, "controls=true", "task.steps=2"],
     "invert": [*INVERT, "verifier=fashion", "statistics.carry=1", "task.classes=[1,2]"],
-    "plain pixels": [*INVERT, "synthesis=plain_pixels", "task.batch_size=2", "task.images=3"],
-    "quantize": ["task=quantize", *INVERT[1:]],
+    "plain pixels": [
+        *INVERT,
+        *TEACHER,
+        "synthesis=plain_pixels",
+        "task.batch_size=2",
+        "task.images=3",
+    ],
+    "quantize": ["task=quantize", *INVERT[1:], *TEACHER],
     "pruned and quantized": [
         *INVERT,
         *TEACHER,
@@ -39,10 +58,10 @@ JOBS = {
         "student=pruned",
         "task.recovery.steps=2",
     ],
-    "hints on fields": ["synthesis=fields", *SMALL, "task.head_start=0.5"],
+    "hints on fields": ["synthesis=fields", *SMALL, *TEACHER, *STUDENT, "task.head_start=0.5"],
     "pretrain": ["task=pretrain", "task.data=IDX", "task.steps=4", "task.batch_size=9"],
     "inspect": ["task=inspect", "task.batch_size=9"],
-    "ntk": ["task=ntk", "task.images=4", "task.classes=[0,1,2,3]"],
+    "ntk": ["task=ntk", *TEACHER, "task.images=4", "task.classes=[0,1,2,3]"],
 }
 
 
