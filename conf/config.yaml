@@ -35,12 +35,12 @@ model: &network
   channel_order: null # rgb or bgr. Without metadata, rgb
   scale: null # 1 or 255: the value of white before mean and std apply. Without metadata, 1
   output: auto # or classification, multilabel, segmentation, embedding, raw
-  classes: null # their names, in the order of the outputs
+  classes: null # their names in the order of the outputs: a list, or a file with one on each line
   resize: null # crop or stretch: how a photograph of another size is fitted. Without metadata, crop
   crop: null # the central share of a photograph to score on, if it needs resizing
 student: # also student=pruned
   <<: *network
-  ratio: null
+  ratio: null # for pruned: the share of multiply-accumulates to remove
 verifier: *network # judges task=invert's images, and has no part in making them
 prior: *network # a network with BatchNorm, whose statistics shape the images too
 
@@ -98,9 +98,11 @@ hydra:
         deepinv task=invert                    see what it remembers
 
       Tasks
-        task=distill     train a student on synthetic images (the default); student=pruned prunes
+        task=distill     train a student on synthetic images (the default)
+          student=pruned student.ratio=0.3     prune the model by that share of its work instead
         task=invert      write labelled images
         task=quantize    write an ONNX model with task.weight_bits=8 or 4
+          student=pruned student.ratio=0.3     prune it first, on the same images
         task=calibrate   write a calibration set for another toolchain
         task=inspect     measure how far the images in task.data are from the model's statistics
         task=ntk         compute the tangent kernel on the images in task.data
@@ -113,15 +115,18 @@ hydra:
         model=custom model.factory=my_net.py:build model.weights=net.pth
             'model.input_size=[3,32,32]' 'model.mean=[0.5,0.5,0.5]' 'model.std=[0.25,0.25,0.25]'
         model=onnx model.weights=net.onnx 'model.mean=[0]' 'model.std=[1]' model.channel_order=bgr
+        model.weights_key=ema        one of several sets of weights in the checkpoint
+        model.classes=labels.txt     the names of its classes, one on each line
 
       Common settings
         output_dir=runs/a      the results go here, by default under outputs/. Open report.html
                                The same command with the same folder resumes a stopped job
-        task.steps=N           more steps, better results
+        task.steps=N           more steps, better results. A distillation's default follows the model
         task.images=N          how many to make, for invert and quantize
         task.micro_batch=N     less memory in synthesis, with the same result
         eval.data=photos/      real images, for scoring only
         seed=N                 precision=auto|fp32|bf16            wandb.mode=auto|offline|disabled
+      A setting that the job has no use for gets a warning.
 
       More
         deepinv task=invert --cfg job      print every setting of a job, and stop

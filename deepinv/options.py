@@ -1,5 +1,6 @@
 """The types and ranges of the jobs' arguments. Their defaults and meanings are in ``conf/``."""
 
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,18 @@ def _path_text(value: Any) -> Any:
     if value == "":
         raise ValueError("a path cannot be empty")
     return str(value) if type(value) is int else value  # YAML reads a folder called 7 as a number
+
+
+def _lines_of_file(value: Any) -> Any:
+    """A path stands for the lines of its file that are not blank."""
+    if not isinstance(value, str | Path):
+        return value
+    try:
+        content = Path(value).expanduser().read_bytes()
+        text = content.decode(json.detect_encoding(content))  # by the byte-order mark, or UTF-8
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"give a list, or a UTF-8 file with a name on each line: {error}") from error
+    return list(filter(None, map(str.strip, text.splitlines())))
 
 
 def _callable_name(value: Any) -> str:
@@ -59,7 +72,7 @@ class ModelOptions(Options):
     input_size: ImageSize | None
     mean: Annotated[list[Number], Field(min_length=1)] | None
     std: Annotated[list[Positive], Field(min_length=1)] | None
-    classes: Annotated[list[str], Field(min_length=2)] | None
+    classes: Annotated[Annotated[list[str], Field(min_length=2)] | None, BeforeValidator(_lines_of_file)]
     crop: Annotated[Share, Field(gt=0)] | None
     resize: Annotated[Literal["crop", "stretch"] | None, AnyCase]
     channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase]
