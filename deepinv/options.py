@@ -37,7 +37,9 @@ def _lines_of_file(value: Any) -> Any:
         content = Path(value).expanduser().read_bytes()
         text = content.decode(json.detect_encoding(content))  # by the byte-order mark, or UTF-8
     except (OSError, UnicodeError) as error:
-        raise ValueError(f"give a list, or a UTF-8 file with a name on each line: {error}") from error
+        raise ValueError(
+            f"give a list, or a UTF-8 file with a name on each line: {error}"
+        ) from error
     return list(filter(None, map(str.strip, text.splitlines())))
 
 
@@ -72,7 +74,9 @@ class ModelOptions(Options):
     input_size: ImageSize | None
     mean: Annotated[list[Number], Field(min_length=1)] | None
     std: Annotated[list[Positive], Field(min_length=1)] | None
-    classes: Annotated[Annotated[list[str], Field(min_length=2)] | None, BeforeValidator(_lines_of_file)]
+    classes: Annotated[
+        Annotated[list[str], Field(min_length=2)] | None, BeforeValidator(_lines_of_file)
+    ]
     crop: Annotated[Share, Field(gt=0)] | None
     resize: Annotated[Literal["crop", "stretch"] | None, AnyCase]
     channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase]

@@ -167,7 +167,10 @@ def _export(
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:  # its own text is a page of advice
-            raise UserError(str(error.__cause__ or error).strip().partition("\n")[0]) from error
+            cause: BaseException = error
+            while cause.__cause__ is not None and str(cause.__cause__).strip():
+                cause = cause.__cause__
+            raise UserError(str(cause).strip().partition("\n")[0]) from error
     assert program is not None
     exported = program.model_proto
     _name_layers(exported.graph)

@@ -1,6 +1,7 @@
 """``task=ntk``, from folders to files."""
 
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -94,3 +95,15 @@ def test_a_resume_on_a_device_that_divides_differently(tmp_path, idx_folder):
     saved = load_file(tmp_path / "run" / "ntk.safetensors")
     pixels = read_idx(idx_folder, "t10k")[0][saved["indices"]]
     close(saved["kernel"], expected_kernel(pixels, "trace"))
+
+
+def test_a_kernel_that_does_not_fit_in_memory_is_named(tmp_path, capsys, monkeypatch):
+    zeros = torch.Tensor.new_zeros
+
+    def failing(like, *shape, **options):
+        return zeros(like, *((2**56,) if shape == ((5, 5),) else shape), **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_zeros", failing)
+    with pytest.raises(SystemExit, match="2"):
+        train(tmp_path, *NTK)
+    assert re.search(r"out of memory for the kernel.*task\.images", capsys.readouterr().err)

@@ -147,7 +147,7 @@ def test_a_finished_job_is_not_redone(runs, capsys):
     ("change", "message"),
     [
         ("seed=1", "seed=1 (was 0)"),
-        ("synthesis.terms.class.weight=2", "synthesis.terms.class.weight=2.0 (was null)"),
+        ("synthesis.terms.class.weight=2", "synthesis.terms.class.weight=2 (was null)"),
         ("+student.options.width=2", "student.options.width=2 (was null)"),
         ("precision=fp64", "precision=fp64 (was auto)"),
     ],

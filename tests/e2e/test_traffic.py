@@ -14,6 +14,7 @@ INVERT = ["task.images=3", "task.batch_size=3"]
 STOP = 16  # whether a rank has had a signal, and whether a checkpoint is overdue
 STATISTICS = 8 * (5 + 2 * (16 + 32 + 48 + 1176 + 128))  # the teacher's counts, means and variances
 STUDENT_NORMS = 4 * (4 + 2 * (16 + 32 + 48 + 64))
+HINTS = 4 * (49 * (49 + 24) + 33 * (33 + 32))  # the normal equations of two adapters
 TEACHER_NORMS = STATISTICS // 2
 
 JOBS = {
@@ -25,11 +26,11 @@ JOBS = {
     "calibrate": (["task=calibrate", *INVERT], [(1, STATISTICS), (1, STATISTICS), (1, STOP)]),
     "distill": (
         [*DISTILL, "jvp.kind=none"],
-        [(4, STUDENT_NORMS), (4, STUDENT_NORMS), (2, 4 * 56794 + STOP)],
+        [(4, STUDENT_NORMS), (4, STUDENT_NORMS), (3, 4 * 56794 + HINTS + STOP)],
     ),
     "distill with the jvp": (
         [*DISTILL, "jvp.every=1"],
-        [(5, 2 * STUDENT_NORMS + 8), (4, 2 * STUDENT_NORMS), (2, 4 * 56794 + STOP)],
+        [(5, 2 * STUDENT_NORMS + 8), (4, 2 * STUDENT_NORMS), (3, 4 * 56794 + HINTS + STOP)],
     ),
     "pretrain": (
         ["task=pretrain", "task.batch_size=6", "task.data=IDX"],
