@@ -54,7 +54,7 @@ def recipes_of(source: str) -> list[Settings]:
 
 def _recipe_of(files: list[str]) -> str:
     """The recipe that the defaults lists of ``files`` choose, as Hydra reads them."""
-    choices = {
+    choices: Settings = {
         re.split("[ /]", key.partition("@")[0])[-1]: value
         for name in files
         for entry in _read(name).get("defaults", [])
@@ -62,7 +62,7 @@ def _recipe_of(files: list[str]) -> str:
         for key, value in entry.items()
     }
     selects = re.fullmatch(r"\$\{oc\.select:(\w+),(\w+)\}", choices["synthesis"])
-    return choices.get(selects[1], selects[2]) if selects else choices["synthesis"]
+    return str(choices.get(selects[1], selects[2]) if selects else choices["synthesis"])
 
 
 def job_defaults(task: str, student: str | None = None, recipe: str | None = None) -> Settings:

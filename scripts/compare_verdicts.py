@@ -66,7 +66,7 @@ def main() -> None:
         assert isinstance(config.task, QuantizeConfig)
         real = read_eval_images(config.eval.data, model, context)
         assert real is not None
-        blind = Comparison(model, None, config.task, config.eval, context)
+        blind = Comparison(model, None, config.task, config.eval, context, is_smaller=False)
         holdout = Holdout(saved_images(options.run, "holdout"), None)
         for name, variant in variants(model, options):
             evidence = blind.evidence(variant, holdout)

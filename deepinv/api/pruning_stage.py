@@ -42,17 +42,14 @@ class PruningStage:
     ) -> None:
         if isinstance(model.network, OnnxNetwork):
             raise UserError(f"{setting('ratio')}={ratio}: an ONNX file cannot be pruned")
-        assert task.recovery is not None
+        if task.recovery is None:
+            raise UserError(f"{setting('ratio')}={ratio} needs {setting('recovery')}")
         usual = job_defaults("distill", "pruned")["task"]
-        own = {key: usual[key] for key in DistillRequest.model_fields} | {"flip": task.flip}
-        recovery = planned(
-            DistillRequest(**own | task.recovery.model_dump()), model, is_pruned=True
-        )
-        self._model, self._example, self.steps = (
-            model,
-            example_images(model, context),
-            recovery.steps,
-        )
+        own = {key: usual[key] for key in DistillRequest.model_fields}
+        own |= {"flip": task.flip, **task.recovery.model_dump()}
+        recovery = planned(DistillRequest(**own), model, is_pruned=True)
+        self._model, self._example = model, example_images(model, context)
+        self.steps = recovery.steps
         pruner = Pruner(model, checked_ratio(ratio), self._example, context.world)
         self._distiller = Distiller(model, pruner, recovery, options.jvp, context)
 

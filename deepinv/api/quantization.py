@@ -139,7 +139,7 @@ def quantize(
         with closing(provider), job.running():
             say(describe(reference, provider.source))
             provider.prepare(job)
-            pruned = pruning and pruning.run(provider, job)
+            pruned = pruning.run(provider, job) if pruning else None
             holdout = make_holdout(reference, task, options, guidance, job)
             say(f"fitting and rounding weights to {task.weight_bits} bits")
             quantized, figures = method.fit(provider, job, pruned)
@@ -153,7 +153,7 @@ def quantize(
                 job.callbacks.on_step(job.steps, lambda _: StepMetrics(values, provider.gallery()))
             for name, other in baselines.reruns.items():
                 say(f"control: the same quantization on {name} images")
-                cut = pruning and pruning.run(other, job, name)
+                cut = pruning.run(other, job, name) if pruning else None
                 controls[name] = method.fit(other, job, cut, name)[0]
         compared, control_line = baselines.compare(
             {"synthetic": quantized, **controls}, reference, context, options.eval

@@ -12,6 +12,7 @@ from deepinv.options import (
     DistillOptions,
     DistillRequest,
     InversionOptions,
+    Options,
     QuantizeOptions,
     Recipe,
 )
@@ -20,7 +21,8 @@ _MOST_BYTES = 250 * 10**9
 
 
 def check_checkpoint_size(config: Config, model: ImageModel, context: Context) -> None:
-    task, options = config.task, with_recipe(config, model).synthesis
+    task: Options = config.task
+    options = with_recipe(config, model).synthesis
     assert isinstance(task, DistillOptions | InversionOptions)
     if not isinstance(options, Recipe) or getattr(task, "control", "none") != "none":
         return

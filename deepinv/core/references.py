@@ -57,8 +57,7 @@ def _attributes(x: Any) -> dict[str, Any]:
     return vars(x) | x._own if isinstance(x, _View) else vars(x)
 
 
-@lru_cache(1024)
-def _is_users(kind: Any) -> bool:
+def _is_users_class(kind: Any) -> bool:
     """Whether it is an ordinary Python class that neither PyTorch nor deepinv defines."""
     is_library = kind.__module__.partition(".")[0] in ("torch", "deepinv")
     return (
@@ -67,6 +66,9 @@ def _is_users(kind: Any) -> bool:
         and not issubclass(kind, nn.Module)
         and (issubclass(kind, _View) or not is_library)
     )
+
+
+_is_users: Callable[[Any], bool] = lru_cache(1024)(_is_users_class)
 
 
 def _named_globals(function: FunctionType) -> dict[str, Any]:

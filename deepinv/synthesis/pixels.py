@@ -58,7 +58,7 @@ class PyramidSource(ImageSource):
             (0.02 * precision.place(rng.at(level).normal(shard, shape))).requires_grad_()
             for level, shape in enumerate(self._shapes)
         ]
-        self._fields = {}
+        self._fields: dict[tuple[int, ...], Tensor] = {}
         if self._start:
             field = pink_noise(self._shapes[-1], rng.at("field"), shard, **_FIELD)
             field = self._start * (precision.place(field).logit(0.03) - _GREY_LOGIT)

@@ -57,7 +57,8 @@ def _direction(
     function: PerSample, x: Tensor, vector: Tensor, size: int, group: Group
 ) -> list[Tensor]:
     """``J(x)^T vector`` over all ranks, with a tensor for each parameter."""
-    parameters, total = counted_parameters(function.model), []
+    parameters = counted_parameters(function.model)
+    total: list[Tensor] = []
     for chunk in zip(_chunks(x, size, group), _chunks(vector, size, group), strict=True):
         parts = _pulled(function, *chunk, parameters)
         total = [old + new for old, new in zip(total, parts, strict=True)] if total else parts

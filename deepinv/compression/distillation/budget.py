@@ -50,4 +50,6 @@ def planned(request: DistillRequest, teacher: ImageModel, *, is_pruned: bool) ->
         "shift": 0.125 if side >= _CIFAR_SIDE else 0.04,
     }
     values = {key: getattr(request, key) for key in DistillOptions.model_fields}
-    return DistillOptions(**values | {k: v for k, v in automatic.items() if values[k] == "auto"})
+    return DistillOptions.model_validate(
+        values | {k: v for k, v in automatic.items() if values[k] == "auto"}
+    )
