@@ -9,6 +9,7 @@ defaults:
   - prior: none
   - optional pairing: ${task}-${student}
   - experiment: null
+  - optional pairing@_global_: ${experiment}-${task}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -122,6 +123,7 @@ hydra:
         output_dir=runs/a      the results go here, by default under outputs/. Open report.html
                                The same command with the same folder resumes a stopped job
         task.steps=N           more steps, better results. A distillation's default follows the model
+        experiment=quick       a first look, with a quarter of the work
         task.images=N          how many to make, for invert and quantize
         task.micro_batch=N     less memory in synthesis, with the same result
         eval.data=photos/      real images, for scoring only

@@ -123,6 +123,7 @@ class DistillRequest(DistillOptions):
     batch_size: Annotated[BatchSize, Field(ge=2)] | Auto  # type: ignore[assignment]
     shift: Shift | Auto  # type: ignore[assignment]
     images: ImageCount | Auto | None  # type: ignore[assignment]
+    effort: Positive
 
 
 class InversionOptions(Options):
@@ -133,6 +134,13 @@ class InversionOptions(Options):
     micro_batch: Count | None
     shift: Shift
     flip: StrictBool
+
+
+class InversionRequest(InversionOptions):
+    """The same as a user gives them. ``auto`` steps follow from what shapes the images."""
+
+    steps: Count | Auto  # type: ignore[assignment]
+    effort: Positive
 
 
 class RecoveryOptions(Options):
@@ -229,6 +237,7 @@ class PyramidRecipe(StagedRecipe):
     noise: Weight
     start: Weight
     window: Weight
+    vary_small: StrictBool
 
 
 class PixelRecipe(StagedRecipe):

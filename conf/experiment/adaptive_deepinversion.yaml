@@ -11,6 +11,13 @@ synthesis:
 task:
   temperature: 3.0
   shift: 0.134
+  optimizer: adamw
+  lr: 0.01
+  weight_decay: 0.02
+  inherit: false
+  feature_weight: 0.0
+  colour: 0.0
+  head_start: 0.0
   mix: 0.0
   images: null
 statistics:

@@ -15,13 +15,13 @@ model:
 student:
   factory: deepinv.models.cifar:resnet18
 synthesis:
-  width: 128
-  batch_size: 512
-  terms:
-    statistics: { weight: 15.0, layers: mean }
-task:
-  steps: 50000
   batch_size: 1024
-  lr: 0.004
-  shift: 0.125
-  pool_size: 200000
+  steps: 64
+  every: 100
+task:
+  steps: 30000
+  batch_size: 1024
+  lr: 0.01
+  inherit: false
+  head_start: 0.05
+  pool_size: 300000

@@ -21,6 +21,13 @@ synthesis:
 task:
   steps: 80000 # 200 rounds
   batch_size: 256
+  optimizer: adamw
+  lr: 0.01
+  weight_decay: 0.02
+  inherit: false
+  feature_weight: 0.0
+  colour: 0.0
+  head_start: 0.0
   mix: 0.0
   images: null
 statistics:

@@ -5,7 +5,7 @@ defaults:
   - override /task: distill
   - override /model: timm
   - override /student: timm
-  - override /synthesis: pixels
+  - override /synthesis: fields
 
 model:
   name: resnet50.a1_in1k
@@ -13,15 +13,14 @@ student:
   name: resnet50
 synthesis:
   batch_size: 512
-  steps: 200
-  every: 200
-  terms:
-    disagreement: { weight: 0.2 }
+  steps: 64
+  every: 64
 task:
   steps: 100000
   batch_size: 512
-  lr: 0.002
-  weight_decay: 0.05
+  lr: 0.004
+  inherit: false
+  head_start: 0.02
   temperature: 3.0
   shift: 0.125
   pool_size: 32768 # 20 GB on each GPU

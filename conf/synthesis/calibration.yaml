@@ -9,6 +9,7 @@ lr: 0.2
 # The verdict needs a model to be about as sure of full-size crops as it is of photographs.
 stages: [[0.5, 0.65], [0.72, 0.2], [1.0, 0.15]]
 zoom: 0.4
+vary_small: false
 terms:
   statistics: { weight: 60.0 }
   class: { weight: 0.6, margin: 10.0 }

@@ -3,5 +3,6 @@ defaults:
   - fields
   - _self_
 
+steps: 24
 terms:
   disagreement: { weight: 0.0 }

@@ -1,5 +1,6 @@
 name: distill
 steps: auto # student updates; the schedule scales to it. auto, here and below: from the teacher's size
+effort: 1.0 # multiplies the steps and images that are auto
 batch_size: auto # over all ranks
 micro_batch: null # the most images that synthesis passes through the teacher at once on a rank
 optimizer: muon # for weight matrices, with AdamW for the rest. Or adamw for all

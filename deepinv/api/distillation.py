@@ -46,9 +46,9 @@ def _arguments(
 
 
 def _planned(
-    arguments: Arguments[DistillRequest], teacher: ImageModel, *, is_pruned: bool
+    arguments: Arguments[DistillRequest], teacher: ImageModel, ratio: float | None
 ) -> Arguments[DistillOptions]:
-    task = planned(arguments.task, teacher, is_pruned=is_pruned)
+    task = planned(arguments.task, teacher, ratio)
     return Arguments(task, with_recipe(arguments.options, teacher), arguments.model)
 
 
@@ -120,7 +120,7 @@ def distill(
             None,
             given,
             guidance,
-            _planned(arguments, reference, is_pruned=False),
+            _planned(arguments, reference, None),
             context,
             callbacks,
         )
@@ -167,7 +167,7 @@ def prune(
         student = faithful_copy(reference).requires_grad_()
         guidance = working_guidance(reference, prior, arguments.options, context)
         callbacks = standard_callbacks(arguments.options, progress, more)
-        chosen = _planned(arguments, reference, is_pruned=True)
+        chosen = _planned(arguments, reference, ratio)
         return train_student(
             reference, student, pruner, given, guidance, chosen, context, callbacks
         )

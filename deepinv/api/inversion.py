@@ -12,7 +12,7 @@ from deepinv.api.session import job_context, standard_callbacks, working_guidanc
 from deepinv.callbacks.base import Job
 from deepinv.distributed.group import ProcessGroup
 from deepinv.errors import UserError, settings_named
-from deepinv.options import InversionOptions, LossOptions
+from deepinv.options import InversionRequest, LossOptions
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.targets import check_targets
 from deepinv.synthesis.image_optimizer import SyntheticBatch
@@ -101,7 +101,7 @@ def invert(
             "statistics_targets": "targets",
         }
     ):
-        arguments = resolve_arguments(InversionOptions, "invert", keywords | settings, images=count)
+        arguments = resolve_arguments(InversionRequest, "invert", keywords | settings, images=count)
         task, options = arguments.task, arguments.options
         with job_context(model, options, process_group, sync, allow_half=True) as context:
             teacher = working_model(model, arguments.model, context, shares_weights=True)

@@ -47,7 +47,7 @@ class PruningStage:
         usual = job_defaults("distill", "pruned")["task"]
         own = {key: usual[key] for key in DistillRequest.model_fields}
         own |= {"flip": task.flip, **task.recovery.model_dump()}
-        recovery = planned(DistillRequest(**own), model, is_pruned=True)
+        recovery = planned(DistillRequest(**own), model, checked_ratio(ratio))
         self._model, self._example = model, example_images(model, context)
         self.steps = recovery.steps
         pruner = Pruner(model, checked_ratio(ratio), self._example, context.world)

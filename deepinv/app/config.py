@@ -13,6 +13,7 @@ from deepinv.options import (
     Count,
     DistillRequest,
     InversionOptions,
+    InversionRequest,
     JobOptions,
     Location,
     ModelOptions,
@@ -55,7 +56,7 @@ class PretrainConfig(TrainingOptions):
     data: Location
 
 
-class InvertConfig(InversionOptions):
+class InvertConfig(InversionRequest):
     name: Literal["invert"]
 
 

@@ -27,7 +27,7 @@ def check_checkpoint_size(config: Config, model: ImageModel, context: Context) -
     if not isinstance(options, Recipe) or getattr(task, "control", "none") != "none":
         return
     if isinstance(task, DistillRequest):
-        task = planned(task, model, is_pruned=config.student.source == "pruned")
+        task = planned(task, model, config.student.ratio)
     values, width = math.prod(model.input_size), context.precision.dtype.itemsize
     # An image in the making has a third more values than pixels, and Adam keeps two averages.
     if isinstance(task, DistillOptions):

@@ -39,7 +39,9 @@ _ADDED_TO_TASKS: dict[str, Settings] = {
         "colour": 0.0,
         "head_start": 0.0,
         "autocast": False,
+        "effort": 1.0,
     },
+    "invert": {"effort": 1.0},
     "quantize": {"target": "generic", "min_fidelity": None, "recovery": None},
 }
 _ADDED_TERMS: Settings = {
@@ -52,7 +54,7 @@ _ADDED_TERMS: Settings = {
 }
 _ADDED_TO_RECIPES: dict[str, Settings] = {
     "generator": {"terms": _ADDED_TERMS, "meta_lr": 0.0},
-    "pixels": {"terms": _ADDED_TERMS, "start": 0.0, "window": 2.5},
+    "pixels": {"terms": _ADDED_TERMS, "start": 0.0, "window": 2.5, "vary_small": False},
     "plain_pixels": {"terms": _ADDED_TERMS},
 }
 

@@ -96,6 +96,7 @@ RULES: dict[str, list[Rule]] = {
     "eval.batch_size": [_tasks(*_SYNTHESES, "pretrain")],
     "eval.holdout": [_tasks(*_COMPRESSIONS)],
     "eval.metric": [_tasks(*_COMPRESSIONS)],
+    "task.features": [_only("student.source", "pruned")],
     "task.recovery": [_only("student.source", "pruned")],
     "task.head_start": [*_IS_SYNTHESISED, _only("task.images", None)],
     "task.inherit": [_unless("student.source", lambda one: one != "pruned")],

@@ -22,6 +22,7 @@ from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.layers import find_layers
 from deepinv.statistics.running_moments import RunningMoments
 from deepinv.synthesis.augment import Jitter, RandomDistortion, Roll, View
+from deepinv.synthesis.automatic import for_size
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.generator import GeneratorSource
@@ -131,6 +132,7 @@ def build_optimizer(
     """The optimiser for ``options.synthesis``, on a copy of ``model``. All ranks call this."""
     recipe, statistics, compile = options.synthesis, options.statistics, options.compile
     assert isinstance(recipe, Recipe)
+    recipe = for_size(recipe, model.input_size[1:])
     targets, student, group = guidance.targets, guidance.student, context.group
     model = fastest_copy(guidance.guided(model), model.input_size, context.precision)
     free_position_embeddings(model)

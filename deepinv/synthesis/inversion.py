@@ -19,6 +19,7 @@ from deepinv.evaluation.image_evaluator import ImageEvaluator
 from deepinv.models.class_names import class_index
 from deepinv.models.image_model import ImageModel
 from deepinv.options import AutomaticRecipe, InversionOptions, JobOptions, Recipe
+from deepinv.synthesis.automatic import with_steps
 from deepinv.synthesis.builder import build_optimizer
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.image_optimizer import SyntheticBatch
@@ -75,6 +76,7 @@ class Inversion:
                 f"images. Borrow another network's statistics with {setting('prior')}=, or give "
                 f"measured ones as {setting('statistics_targets')}"
             )
+        task = with_steps(task, guidance.basis(model))
         optimizer = build_optimizer(model, task, options, context, guidance)
         self._runner = SynthesisRunner(optimizer, order, task.steps)
         self._spans = even_batches(task.images, task.batch_size)

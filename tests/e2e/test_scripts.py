@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 
-from scripts import detection_ap, own_loop, selfcheck
+from scripts import compare_release, detection_ap, own_loop, selfcheck
 from tests.jobs import ROOT, SMALL, launch, summary, train, wandb_records
 from tests.reference import close
 
@@ -51,6 +51,12 @@ def check_selfcheck():
 
 def test_selfcheck_passes_and_notices_unsynchronized_layers(ranks):
     ranks.run(check_selfcheck)
+
+
+def test_a_job_s_lines_name_its_phases():
+    lines = ["plan: train", "ranking channels: 0/9", "step 1/4  loss 2", "step 4/4  loss 1"]
+    phases = [None, "ranking channels", "steps", "after the last step"]
+    assert list(map(compare_release.phase_after, lines)) == phases
 
 
 def test_the_comparison_of_recipes_judges_the_saved_files(tmp_path):

@@ -30,22 +30,30 @@ def with_recipe(options: JobOptions, teacher: ImageModel) -> JobOptions:
     return options.model_copy(update={"synthesis": recipe})
 
 
-def planned(request: DistillRequest, teacher: ImageModel, *, is_pruned: bool) -> DistillOptions:
-    """``request`` with a number for each ``auto``.
+def _from_scratch(detail: float, variety: float, side: float) -> tuple[float, float, float]:
+    """Steps, batch size and images. There is more to learn of larger images and more classes."""
+    steps = 4000 * min(detail, detail**2) * variety
+    return steps, min(64, 7200 / side), 2048 * min(detail, 1) * variety
 
-    A student from scratch has more to learn of larger images and more classes. A pruned one only
-    mends its layers, and a large image gives each of them many rows, so it needs fewer images.
-    """
+
+def _recovery(ratio: float, variety: float, side: float) -> tuple[float, float, float]:
+    """The same after pruning. A large image gives each layer many rows, so fewer are needed."""
+    cut, shrink = max(ratio / 0.3, 1.0), min(1.0, _CIFAR_SIDE / side)
+    return 500 * cut**2 * variety, min(32, 3600 / side), 512 * cut**2 * variety * shrink**0.5
+
+
+def planned(request: DistillRequest, teacher: ImageModel, ratio: float | None) -> DistillOptions:
+    """``request`` with a number for each ``auto``. A student with a ``ratio`` is pruned by it."""
     side = _side(teacher)
-    shrink = min(1.0, _CIFAR_SIDE / side)
     variety = (max(len(teacher.classes), _CIFAR_CLASSES) / _CIFAR_CLASSES) ** 0.25
     detail = math.sqrt(math.prod(teacher.input_size) / _CIFAR_VALUES)
+    steps, batch_size, images = (
+        _from_scratch(detail, variety, side) if ratio is None else _recovery(ratio, variety, side)
+    )
     automatic = {
-        "steps": 600 if is_pruned else _rounded(4000 * min(detail, detail**2) * variety, 100),
-        "batch_size": 64
-        if side <= 64
-        else min(64, _rounded((3600 if is_pruned else 7200) / side, 8)),
-        "images": _rounded(2048 * min(detail, 1) * shrink * variety**0.5, 64),
+        "steps": _rounded(request.effort * steps, 50),
+        "batch_size": _rounded(batch_size, 8),
+        "images": _rounded(request.effort * images, 64),
         # Models of CIFAR's size and up are trained on crops. Smaller images are centred glyphs.
         "shift": 0.125 if side >= _CIFAR_SIDE else 0.04,
     }

@@ -42,12 +42,14 @@ class DistillationLoss:
             if tangent is None:
                 outputs = student(images)
             else:
-                guide, ranks = (
-                    self.teacher if self.jvp_kind == "match" else None,
-                    self.group.options,
-                )
+                guide = self.teacher if self.jvp_kind == "match" else None
                 outputs, penalty = jvp_penalty(
-                    student, images, tangent, teacher=guide, return_output=True, **ranks
+                    student,
+                    images,
+                    tangent,
+                    teacher=guide,
+                    return_output=True,
+                    **self.group.options,
                 )
                 terms["jvp"] = self.jvp_weight * penalty
             with torch.no_grad():

@@ -71,7 +71,8 @@ def test_a_student_inherits_the_layers_that_fit_unless_they_are_frozen():
 def test_the_length_follows_the_size_and_the_classes_unless_it_is_given():
     def steps(side, classes, *overrides):
         teacher = network(2, size=(3, side, side), classes=["class"] * classes)
-        return planned(composed(*overrides).task, teacher, is_pruned=False).steps
+        return planned(composed(*overrides).task, teacher, None).steps
 
     assert steps(28, 10) < steps(32, 10) < steps(32, 100) < steps(224, 100)
-    assert steps(224, 100, "task.steps=7") == 7
+    assert steps(224, 100, "task.steps=7") == steps(32, 10, "experiment=quick", "task.steps=7") == 7
+    assert 4 * steps(32, 10, "experiment=quick") == steps(32, 10)

@@ -1,0 +1,2 @@
+# @package _global_
+task: { images: 64, steps: 20 }

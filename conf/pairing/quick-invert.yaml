@@ -1,0 +1,2 @@
+# @package _global_
+task: { effort: 0.25 }
