@@ -10,12 +10,15 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import deepinv
+from deepinv.compression.pruning import pruner
+from deepinv.compression.pruning.refit import refit
 from deepinv.evaluation.cost import count_macs
 from deepinv.models import fashion
 from deepinv.synthesis import loss_terms
 from tests import tiny
 from tests.jobs import SMALL, metrics, shared_figures, summary, train
 from tests.reference import close
+from tests.resuming import Killed, cut_off
 
 PRUNED = [*SMALL, "student=pruned", "task.images=10"]
 
@@ -57,6 +60,23 @@ def test_the_pruned_student_is_smaller_and_loads(pruned):
     assert sum(weight.numel() for weight in student.parameters()) == figures["parameters"]
     images, program = torch.rand(5, 1, 28, 28), torch.export.load(pruned / "student.pt2").module()
     close(student((images - original.mean) / original.std), program(images), 1e-4)
+
+
+def test_a_job_that_is_killed_in_its_refit_goes_on_from_there(pruned, tmp_path):
+    job, fitted = [*PRUNED, "precision=fp64", "jvp.kind=match"], []
+
+    def dying(*args):
+        fitted.append(next(iter(args[2])))
+        if len(fitted) == 3:
+            raise Killed
+        refit(*args)
+
+    with mock.patch.object(pruner, "refit", dying):
+        assert not cut_off(tmp_path, job, 1000)
+        with mock.patch.object(pruner.Pruner, "choose", side_effect=AssertionError):
+            train(tmp_path, *job)
+    assert fitted[2] == fitted[3] and len(set(fitted)) == len(fitted) - 1
+    close(*(load_file(run / "student.safetensors") for run in (tmp_path, pruned)), 0)
 
 
 def test_a_pruned_model_can_be_pruned_again(pruned, tmp_path):

@@ -1,7 +1,7 @@
 """The student's training loop, on the images of any provider."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,57 +10,22 @@ from deepinv.callbacks.base import Job, StepMetrics
 from deepinv.compression.distillation.feature_loss import FeatureLoss
 from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.loss import DistillationLoss
+from deepinv.compression.distillation.student_state import StudentState
 from deepinv.compression.image_providers import ImageProvider, views_of
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.core.batchnorm_folding import with_folded_batchnorm
 from deepinv.core.context import Context
 from deepinv.core.outputs import Output, all_values
 from deepinv.core.rng import RngKey
-from deepinv.core.state import PerRank, State, rank_metrics
 from deepinv.data.crops import random_crops, tinted
 from deepinv.data.noise import example_images
 from deepinv.distributed.collectives import all_gather_objects
-from deepinv.errors import error_context, oom_hint, setting
-from deepinv.models.channel_plan import Plan, apply_plan
+from deepinv.errors import oom_hint, setting
+from deepinv.models.channel_plan import Plan
 from deepinv.models.image_model import ImageModel
 from deepinv.options import DistillOptions, JvpOptions
 from deepinv.synthesis.augment import jitter
 from deepinv.synthesis.teacher import fastest_copy
-from deepinv.training.trainer import Trainer
-
-
-@dataclass
-class _StudentState:
-    """A student's channel plan, its trainer, and this rank's latest value of each term."""
-
-    student: ImageModel
-    context: Context
-    task: DistillOptions
-    is_pruned: bool
-    plan: Plan = field(default_factory=dict)
-    trainer: Trainer | None = None
-    terms: dict[str, Tensor | float] = field(default_factory=dict)
-
-    def start(self) -> Trainer:
-        """Make the trainer, once the student has its final shape."""
-        # A pruned student's BatchNorm statistics are of real images, and worth keeping.
-        self.student.train(not self.is_pruned)
-        example = example_images(self.student, self.context)
-        self.trainer = Trainer(self.student, example, self.context, self.task, self.task.optimizer)
-        return self.trainer
-
-    def state_dict(self) -> State:
-        assert self.trainer is not None
-        terms = PerRank({name: float(term) for name, term in self.terms.items()})
-        return {"trainer": self.trainer.state_dict(), "plan": self.plan, "terms": terms}
-
-    def load_state_dict(self, state: State) -> None:
-        if self.is_pruned:
-            self.plan = state["plan"]
-            with error_context("its channel plan does not fit the model"):
-                apply_plan(self.student.network, self.plan)
-        self.start().load_state_dict(state["trainer"])
-        self.terms = rank_metrics(state["terms"], self.context.group)
 
 
 @dataclass(frozen=True)
@@ -88,15 +53,11 @@ class Distiller:
         whether to evaluate. A ``control`` has none: its steps are not the job's.
         """
         task, context, callbacks = self.task, self.context, job.callbacks
-        state = _StudentState(student, context, task, self.pruner is not None)
+        state = StudentState(student, context, task, self.pruner is not None)
         callbacks.on_state(f"{control} student".strip(), state)
         is_cut_now = self.pruner is not None and state.trainer is None
         if self.pruner is not None and is_cut_now:
-            fitted, held_back = (
-                views_of(provider, view, self.teacher, context, name)
-                for view, name in ((self._view, "calibration"), (self._crop, "damage"))
-            )
-            state.plan = self.pruner.prune(student, fitted, held_back, job.progress)
+            self._prune(self.pruner, state, provider, job, first_step)
         trainer = state.trainer or state.start()
         loss_fn, share = self._loss(student, state.plan), context.group.share(task.batch_size)
         if isinstance(loss_fn.features, HintLoss):
@@ -123,6 +84,23 @@ class Distiller:
                 if metrics is not None:
                     callbacks.on_step(number, logged)
                 callbacks.on_safe_point(number, force=step + 1 == task.steps)
+
+    def _prune(
+        self, pruner: Pruner, state: StudentState, provider: ImageProvider, job: Job, step: int
+    ) -> None:
+        """Cut and refit the student, or go on with that, after ``step`` of the job."""
+        fitted, held_back = (
+            views_of(provider, view, self.teacher, self.context, name)
+            for view, name in ((self._view, "calibration"), (self._crop, "damage"))
+        )
+        if not state.plan:
+            state.cut(pruner.choose(fitted, held_back, job.progress))
+        refits = pruner.refits(state.student, state.plan, fitted)[state.refitted :]
+        with job.callbacks.around_loop():
+            for refit in job.progress("refitting layers", refits):
+                job.callbacks.on_safe_point(step, ends_step=False, force=not state.refitted)
+                refit()
+                state.refitted += 1
 
     @torch.no_grad()
     def _fidelity(self, outputs: Output, targets: Output) -> float:

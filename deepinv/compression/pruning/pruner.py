@@ -1,6 +1,8 @@
 """Prune a copy of a model: rank channels, measure the damage of cuts, cut, and refit."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from deepinv.compression.least_squares.views import Views
 from deepinv.compression.pruning.allocation import allocate, macs_after
 from deepinv.compression.pruning.channel_groups import ChannelGroup, find_channel_groups, plan_for
 from deepinv.compression.pruning.layers import LayerFit, trace, watching
-from deepinv.compression.pruning.refit import DAMPING, SCARCE_DAMPING, refit
+from deepinv.compression.pruning.refit import DAMPING, SCARCE_DAMPING, refit, stretches
 from deepinv.compression.pruning.saliency import Ranking, Saliency, rank_channels
 from deepinv.compression.pruning.sensitivity import output_importance, output_shifts, pullbacks
 from deepinv.core.modules import faithful_copy
@@ -124,17 +126,19 @@ class Pruner:
             damage[group] = dict(zip(group.cuts, harms.tolist(), strict=True))
         return damage
 
-    def prune(
-        self, student: Any, views: Views, held_back: Views, progress: Progress = silently
-    ) -> Plan:
-        """Cut ``student``, a copy of the teacher, in place. No fit sees the ``held_back`` views."""
+    def choose(self, views: Views, held_back: Views, progress: Progress = silently) -> Plan:
+        """The channels to keep. Damage is measured on ``held_back`` views, which no fit sees."""
         rankings = self._rank(views, progress)
         cuts = allocate(self._damage(rankings, held_back, progress), self._layers, self._saving)
         plan = plan_for((group, rankings.pop(group).order[:cut]) for group, cut in cuts.items())
-        plan = broadcast_object(self._plain | plan, views.group)
-        apply_plan(student.eval().network, plan)
-        refit(self._teacher, student, self._layers, plan, views, progress)
-        return plan
+        return broadcast_object(self._plain | plan, views.group)
+
+    def refits(self, student: Any, plan: Plan, views: Views) -> list[Callable[[], None]]:
+        """The passes that mend ``student``, a copy of the teacher cut by ``plan``, in order."""
+        return [
+            partial(refit, self._teacher, student, stretch, plan, views)
+            for stretch in stretches(self._layers, plan)
+        ]
 
     def features(self, plan: Plan) -> dict[str, list[int]]:
         """The layers whose inputs a student should match, with the channels that it has of each.

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Progress
 from deepinv.compression.least_squares.regression import gram_hint
 from deepinv.compression.least_squares.views import Views
 from deepinv.compression.pruning.layers import LayerFit, TracedLayer, kept_outputs, watching
@@ -45,10 +44,14 @@ def _store(network: Any, name: str, layer: TracedLayer, matrix: Tensor) -> None:
         network.get_submodule(layer.norm).running_mean -= matrix[:, -1]
 
 
-def _refit_together(
+@torch.no_grad()
+def refit(
     teacher: Any, student: Any, layers: Mapping[str, TracedLayer], plan: Plan, views: Views
 ) -> None:
-    """Each layer passes on the teacher's output, so that no two make up for the same error."""
+    """Each layer passes on the teacher's output, so that no two make up for the same error.
+
+    Every rank must call this.
+    """
     pixels = teacher.input_size[1] * teacher.input_size[2]
     count = max(one.views_needed(pixels) for one in layers.values())
     fits = {k: LayerFit(one, student.network.get_submodule(k), count) for k, one in layers.items()}
@@ -72,19 +75,9 @@ def _refit_together(
             _store(student.network, name, layers[name], fit.solution().flatten(0, 1))
 
 
-@torch.no_grad()
-def refit(
-    teacher: Any,
-    student: Any,
-    layers: Mapping[str, TracedLayer],
-    plan: Plan,
-    views: Views,
-    progress: Progress,
-) -> None:
-    """From the first cut to the output, a stretch at a time. Every rank must call this."""
+def stretches(layers: Mapping[str, TracedLayer], plan: Plan) -> list[dict[str, TracedLayer]]:
+    """The layers from the first cut to the output, in the groups that are refitted together."""
     later = dropwhile(lambda name: "in" not in plan.get(name, ()), layers)
     names = [name for name in later if layers[name].is_plain]
     size = max(1, -(-len(names) // _PASSES))
-    for start in progress("refitting layers", range(0, len(names), size)):
-        stretch = {name: layers[name] for name in names[start : start + size]}
-        _refit_together(teacher, student, stretch, plan, views)
+    return [{k: layers[k] for k in names[i : i + size]} for i in range(0, len(names), size)]

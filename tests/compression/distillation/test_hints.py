@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from deepinv.compression.distillation.budget import planned
 from deepinv.compression.distillation.hints import HintLoss, as_map
 from deepinv.compression.distillation.inheritance import inherit_weights
+from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.distributed.group import Group
 from deepinv.models.image_model import ImageModel
 from tests.jobs import composed
@@ -56,6 +57,19 @@ def test_the_error_and_its_gradient_are_those_of_the_best_adapter():
     close(errors[0], expected, 1e-8)
     weight = student.network[0][0].weight
     close(*(torch.autograd.grad(one.sum(), weight) for one in (errors[0], expected)), 1e-8)
+
+
+@pytest.mark.parametrize("kind", ["norm", "match"])
+def test_a_step_with_the_jvp_penalty_has_the_hints_of_a_plain_one(kind):
+    teacher, student = network(4, 5, 6), network(3, 2, seed=1).train()
+    images, found = randn(9, 2, 16, 16), []
+    for tangent in (None, randn(9, 2, 16, 16, seed=1)):
+        hints = HintLoss(teacher, student, images[:2], Group())
+        loss_fn = DistillationLoss(teacher, teacher.kind, Group(), 2.0, kind, 0.0, 1, hints, 5.0)
+        loss, terms, _ = loss_fn(student, images, tangent, 1 / 9)
+        found.append((terms["features"], torch.autograd.grad(loss, list(student.parameters()))))
+    assert found[0][0] > 0
+    close(*found, 1e-9)
 
 
 def test_a_student_inherits_the_layers_that_fit_unless_they_are_frozen():

@@ -57,7 +57,11 @@ def classifier(kind):
 def pruned(teacher, ratio, images):
     student = faithful_copy(teacher)
     pruner = Pruner(teacher, ratio, images[:2], cpu_context().world)
-    return student, pruner.prune(student, views(images), views(images.flip(3)))
+    plan = pruner.choose(views(images), views(images.flip(3)))
+    apply_plan(student.eval().network, plan)
+    for refit in pruner.refits(student, plan, views(images)):
+        refit()
+    return student, plan
 
 
 def wrapped(network, size=(2, 6, 6)):

@@ -1,0 +1,25 @@
+"""What an inversion takes from its model."""
+
+import pytest
+
+from deepinv.synthesis.automatic import for_size, with_steps
+from tests.jobs import composed
+
+
+def test_statistics_shorten_an_inversion_unless_its_steps_are_given():
+    def steps(basis, *overrides):
+        return with_steps(composed("task=invert", *overrides).task, basis).steps
+
+    assert steps("statistics") < steps("classes") == steps("prior")
+    assert 4 * steps("classes", "experiment=quick") == steps("classes")
+    assert steps("statistics", "experiment=quick", "task.steps=9") == 9
+
+
+def test_only_small_images_are_varied():
+    recipe = composed("task=invert").synthesis
+    assert for_size(recipe, (224, 224)) == for_size(recipe, (800, 600)) == recipe
+    tiny, middling = for_size(recipe, (32, 32)), for_size(recipe, (96, 96))
+    assert (tiny.start, tiny.window) == (pytest.approx(1), pytest.approx(0))
+    assert tiny.terms.class_.margin < middling.terms.class_.margin < recipe.terms.class_.margin
+    fixed = composed("task=invert", "synthesis.vary_small=false").synthesis
+    assert for_size(fixed, (32, 32)) == fixed
