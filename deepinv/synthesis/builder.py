@@ -130,9 +130,9 @@ def build_optimizer(
     guidance: Guidance,
 ) -> ImageOptimizer:
     """The optimiser for ``options.synthesis``, on a copy of ``model``. All ranks call this."""
-    recipe, statistics, compile = options.synthesis, options.statistics, options.compile
-    assert isinstance(recipe, Recipe)
-    recipe = for_size(recipe, model.input_size[1:])
+    statistics, compile = options.statistics, options.compile
+    assert isinstance(options.synthesis, Recipe)
+    recipe = for_size(options.synthesis, model.input_size[1:])
     targets, student, group = guidance.targets, guidance.student, context.group
     model = fastest_copy(guidance.guided(model), model.input_size, context.precision)
     free_position_embeddings(model)
