@@ -10,11 +10,13 @@ import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+import psutil
 import torch
 
 from deepinv.core.global_modes import SharedMode
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_resident = 0  # bytes, after the last release
 
 
 @contextmanager
@@ -41,10 +43,17 @@ def _keeping() -> Iterator[None]:
 _retaining = SharedMode(_keeping)
 
 
-def release_freed_memory() -> None:
-    """Hand back what is free, between two pieces of work whose blocks have other sizes."""
+def release_freed_memory(growth: int = 0) -> None:
+    """Hand back what is free, between two pieces of work whose blocks have other sizes.
+
+    With ``growth``, only if the process has grown by so many bytes since the last time.
+    """
+    global _resident
+    if growth and psutil.Process().memory_info().rss < _resident + growth:
+        return
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+    _resident = psutil.Process().memory_info().rss
 
 
 def retain_freed_memory(device: torch.device) -> AbstractContextManager[None]:

@@ -11,10 +11,13 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
+from deepinv.core.allocator import release_freed_memory
 from deepinv.models.onnx_export import open_session
 
 Array = NDArray[Any]
 Values = dict[str, Array]
+
+_GROWTH = 2**28  # bytes. The results that are kept leave holes that later ones do not fit into
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
@@ -136,6 +139,7 @@ class Probe:
         self._sessions: dict[object, Any] = {}
 
     def __call__(self, given: Values) -> Values:
+        release_freed_memory(_GROWTH)
         missing = [name for name in self._wanted if name not in given]
         key = tuple((name, _known_shape(value)) for name, value in given.items())
         if missing and key not in self._sessions:
