@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from deepinv.callbacks.base import Job
-from deepinv.compression.image_providers import ImageProvider
+from deepinv.compression.image_providers import ImageProvider, PinkNoiseProvider
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.core.allocator import release_freed_memory
 from deepinv.core.context import Context
 from deepinv.core.outputs import all_values
-from deepinv.data.crops import random_crops
+from deepinv.data.crops import occluded, random_crops
 from deepinv.data.noise import example_images
 from deepinv.evaluation.cost import latencies
 from deepinv.models.image_model import ImageModel
@@ -67,6 +67,8 @@ class PostTrainingQuantization:
             images = provider.sample(rng, indices)
             if name != "plain":
                 images = random_crops(images, rng, indices, flip=self._task.flip, tint=_TINT)
+            if name == "ranges" and isinstance(provider, PinkNoiseProvider):
+                images = occluded(images, rng, indices)
             return self._source.feed(images)
 
         result = quantizer.fit(sample, self._measure, job, control)

@@ -6,8 +6,10 @@ from torch.nn import functional as F
 
 from deepinv.core.precision import to_device
 from deepinv.core.rng import RngKey
+from deepinv.data.noise import GREY
 
 _SMALLEST_AREA = 0.3
+_LEAVES = 40
 
 
 def random_crops(
@@ -48,3 +50,26 @@ def tinted(images: Tensor, rng: RngKey, shard: slice, amount: float) -> Tensor:
     centre = images.mean((1, 2, 3), keepdim=True)
     shift = 0.3 * amount * (colour[:, :1] + colour[:, 1:] / 2)
     return ((images - centre) * contrast.view(-1, 1, 1, 1) + centre + shift).clamp(0, 1)
+
+
+def occluded(images: Tensor, rng: RngKey, shard: slice) -> Tensor:
+    """``images`` under ever smaller ellipses and rectangles, through which their texture shows.
+
+    This "dead leaves" pattern has the sharp edges and flat colours that noise lacks, and in which
+    photographs drive a channel furthest.
+    """
+    channels, height, width = images.shape[1:]
+    draws = rng.at("leaves").normal(shard, (_LEAVES, 5 + channels, 1, 1))
+    rows, columns = (
+        torch.linspace(0, 1, side, device=images.device, dtype=images.dtype)
+        for side in (height, width)
+    )
+    texture = GREY + (images - GREY) / 2
+    for index, leaf in enumerate(to_device(draws, images.device, images.dtype).unbind(1)):
+        top, left, tall, wide = torch.special.ndtr(leaf[:, :4]).split(1, 1)
+        size, power = 0.4 / (index + 1) ** 0.7, 2 if index % 2 else 16
+        down = (rows[:, None] - top) / (size * (0.3 + tall))
+        across = (columns - left) / (size * (0.3 + wide))
+        colour = 0.3 * leaf[:, 4:5] + 0.12 * leaf[:, 5:]
+        images = torch.where(down**power + across**power < 1, texture + colour, images)
+    return images.clamp(0, 1)

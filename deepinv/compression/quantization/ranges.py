@@ -12,7 +12,7 @@ from deepinv.compression.quantization.placement import Site
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 
-HEADROOM = 1.5  # photographs reach further in a channel than a few calibration images do
+HEADROOM = 1.75  # photographs reach further in a channel than a few calibration images do
 SPREAD = 64  # the largest ratio between two channels' steps
 TAIL = 64  # the values that an image's extreme in a channel stands for
 
