@@ -329,6 +329,7 @@ class _PruneOptions(Options):
 
 
 Schema = TypeVar("Schema", bound=Options)
+_NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 
 
 def validated(
@@ -348,6 +349,8 @@ def validated(
             if len(path) > 1 and re.match(r"constrained-|bool$", path[-1]):
                 del path[-1]
             reason = "no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
+            if isinstance(fault["input"], str) and _NUMBER.fullmatch(fault["input"]):
+                reason += ", without quotes" * (fault["type"] in ("int_type", "float_type"))
             given = "" if fault["type"] == "missing" else f"={fault['input']}"
             faults.append(f"{name(path)}{given}: {reason[0].lower()}{reason[1:]}")
         raise UserError("; ".join(faults)) from error

@@ -1,5 +1,6 @@
 """Read config files as editors save them, and name the line of one that is not YAML."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -15,6 +16,7 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 
 from deepinv.app.config_diff import flat_keys
+from deepinv.defaults import Settings, job_defaults
 from deepinv.errors import UserError, error_context
 
 _experiments: dict[str, dict[str, str]] = {}
@@ -34,6 +36,16 @@ def _as_overrides(config: DictConfig) -> dict[str, str]:
     return {key: "null" if one is None else str(one) for key, one in flat_keys(settings)}
 
 
+def _drop_empty_sections(config: DictConfig, defaults: Settings) -> None:
+    """A section whose keys are all commented out changes nothing, though YAML reads it as null."""
+    for key, value in config.items_ex(resolve=False):
+        if isinstance(usual := defaults.get(str(key)), dict):
+            if value is None:
+                del config[key]
+            elif isinstance(value, DictConfig):
+                _drop_empty_sections(value, usual)
+
+
 class _Files(file_config_source.FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
@@ -44,6 +56,7 @@ class _Files(file_config_source.FileConfigSource):
             header = self._get_header_dict(text)
         if path.parent.name == "experiment":  # its keys are top-level ones, with or without header
             header["package"] = header["package"] or "_global_"
+            _drop_empty_sections(config, job_defaults("distill"))
             _experiments[path.stem] = _as_overrides(config)
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
@@ -57,6 +70,9 @@ def _parsed(content: bytes) -> tuple[str, DictConfig]:
     except yaml.reader.ReaderError as error:
         raise UserError(f"byte {error.position} is not text. Save the file as UTF-8") from error
     except yaml.MarkedYAMLError as error:
+        if odd := re.search(r"(?m)^[^#\n]*:\xa0|^ *\xa0", text):  # as pasted from a web page
+            number = text.count("\n", 0, odd.end())
+            raise UserError(f"line {number + 1}: it has a non-breaking space") from error
         number = error.problem_mark.line if error.problem_mark else 0
         has_tab = "\t" in "".join(text.splitlines()[number : number + 1])
         problem = "it has a tab, and YAML takes only spaces" if has_tab else error.problem

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from deepinv.app.config import parse
 from tests.jobs import train
 
 TEXT = "# @package _global_\n# é\ndefaults:\n  - override /task: invert\ntask:\n  steps: 17\n"
@@ -21,13 +22,14 @@ def settings_of(content, tmp_path):
         TEXT.replace("\n", "\r\n").encode("utf-16"),
         f"# my run\n{TEXT}".encode(),
         TEXT.partition("\n")[2].encode(),
+        f"{TEXT}wandb:\n  # name: mine\nsynthesis:\n  terms:\n".encode(),
     ],
-    ids=["byte-order mark", "utf-16", "comment first", "no header"],
+    ids=["byte-order mark", "utf-16", "comment first", "no header", "empty sections"],
 )
 def test_it_reads_as_the_plain_one(content, tmp_path, capsys):
     train(tmp_path, *settings_of(content, tmp_path), "--cfg=job")
-    task = yaml.safe_load(capsys.readouterr().out)["task"]
-    assert (task["name"], task["steps"]) == ("invert", 17)
+    task = parse(yaml.safe_load(capsys.readouterr().out)).task
+    assert (task.name, task.steps) == ("invert", 17)
 
 
 @pytest.mark.parametrize(
@@ -39,8 +41,10 @@ def test_it_reads_as_the_plain_one(content, tmp_path, capsys):
         (TEXT.encode("latin-1"), "mine.yaml: .*as UTF-8"),
         (b"- 1\n", "mine.yaml: it holds a list"),
         (b"defaults: invert\n", "defaults"),
+        (f"{TEXT}seed:\xa01\nlog_every: 2\n".encode(), "line 7: it has a non-breaking space"),
+        (TEXT.replace("17", '"17"').encode(), "task.steps=17: .*integer, without quotes"),
     ],
-    ids=["tab", "twice", "open list", "latin-1", "list", "defaults"],
+    ids=["tab", "twice", "open list", "latin-1", "list", "defaults", "nbsp", "quoted"],
 )
 def test_a_broken_one_gets_one_line(content, message, tmp_path, refused):
     refused(message, *settings_of(content, tmp_path))

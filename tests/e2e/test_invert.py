@@ -111,10 +111,11 @@ def test_the_default_recipe_works(tmp_path):
 
 
 def test_carried_statistics_bring_small_batches_closer(tmp_path):
-    small = ["task=invert", "task.images=12", "task.batch_size=1", "task.steps=25"]
+    small = ["task=invert", "task.images=10", "task.batch_size=1", "task.steps=25"]
+    small += ["synthesis.terms.statistics.weight=200"]  # so that no other term decides the gap
     for carry in (0, 1):
         train(tmp_path / str(carry), *small, "precision=fp32", f"statistics.carry={carry}")
-    assert summary(tmp_path / "1")["gap"] < summary(tmp_path / "0")["gap"]
+    assert summary(tmp_path / "1")["gap"] < 0.9 * summary(tmp_path / "0")["gap"]
 
 
 @pytest.mark.parametrize(
