@@ -16,7 +16,7 @@ from deepinv.torch_internals import has_hooks, parameter_table
 _PAIRS = {(nn.Conv2d, nn.BatchNorm2d, 4), (nn.Linear, nn.BatchNorm1d, 2)}
 
 
-def _readers(output: Tensor) -> Counter[Any]:
+def reader_counts(output: Tensor) -> Counter[Any]:
     """How often each autograd node behind ``output`` is read."""
     counts: Counter[Any] = Counter()
     waiting: list[Any] = [output.grad_fn]
@@ -38,7 +38,7 @@ def _pairs(model: nn.Module, example: Tensor) -> list[tuple[Any, Any]]:
         for layer in model.modules():
             if any(type(layer) in pair for pair in _PAIRS) and not has_hooks(layer, before=False):
                 stack.enter_context(layer.register_forward_hook(see))
-        readers = _readers(all_values(model(example.detach().requires_grad_())))
+        readers = reader_counts(all_values(model(example.detach().requires_grad_())))
     once = {layer: own[0] for layer, own in calls.items() if len(own) == 1}
     makers = {made: layer for layer, (_, made, _) in once.items() if readers[made] == 1}
     return [

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from deepinv.core.outputs import Output, tensors_of
@@ -14,7 +16,9 @@ from deepinv.core.outputs import Output, tensors_of
 @torch.no_grad()
 def count_macs(model: nn.Module, images: Tensor) -> int:
     """The multiply-accumulates of convolutions and matrix products, for each image."""
-    with FlopCounterMode(display=False) as counter:
+    # The counter cannot see into fused attention. Any function mode turns its fast path off.
+    unfused = sdpa_kernel(SDPBackend.MATH)
+    with BaseTorchFunctionMode(), unfused, FlopCounterMode(display=False) as counter:
         model(images)
     return counter.get_total_flops() // (2 * len(images))
 

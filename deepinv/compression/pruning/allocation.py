@@ -3,9 +3,15 @@
 from collections.abc import Mapping
 
 from deepinv.compression.pruning.channel_groups import ChannelGroup
-from deepinv.compression.pruning.layers import TracedLayer
+from deepinv.compression.pruning.layers import TracedLayer, Weighted
 
 Cuts = dict[ChannelGroup, int]
+
+
+def _axis(layer: Weighted, side: str) -> bool:
+    """Of the weight. A transposed convolution has its inputs first."""
+    is_swapped = getattr(layer, "transposed", False) and getattr(layer, "groups", 1) == 1
+    return (side == "in") != is_swapped
 
 
 def macs_after(layers: Mapping[str, TracedLayer], cuts: Mapping[ChannelGroup, int]) -> float:
@@ -14,7 +20,7 @@ def macs_after(layers: Mapping[str, TracedLayer], cuts: Mapping[ChannelGroup, in
     for group, count in cuts.items():
         for (name, side), indices in group.indices.items() if count else ():
             if name in left:
-                left[name][side == "in"] -= count * indices.shape[1]
+                left[name][_axis(layers[name].module, side)] -= count * indices.shape[1]
     return sum(
         layer.macs * left[name][0] * left[name][1] / layer.module.weight.shape[:2].numel()
         for name, layer in layers.items()

@@ -1,15 +1,17 @@
 """Channels that must go together, as Torch-Pruning traces them and a trial cut confirms."""
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from deepinv.compression.least_squares.regression import WIDEST
 from deepinv.compression.pruning.layers import TracedLayer, is_hardware_error, kept_outputs
 from deepinv.core.exact import exact_fp32
 from deepinv.core.modules import faithful_copy, recording_outputs
@@ -17,6 +19,7 @@ from deepinv.core.outputs import all_values, tensors_of
 from deepinv.models.channel_plan import Plan, apply_plan, kept
 
 _MULTIPLES = ((128, 16), (32, 8), (16, 4), (0, 1))  # from this width on, multiples of that
+_MOST_VISITS = 64  # of one edge of the graph, while one group is traced
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,27 @@ def plan_for(dropped: Iterable[tuple[ChannelGroup, list[int]]]) -> Plan:
             lost = plan.setdefault(name, {}).setdefault(side, [])
             lost[:] = sorted(lost + indices[channels].flatten().tolist())
     return plan
+
+
+@contextmanager
+def _bounded(graph: Any) -> Iterator[None]:
+    """End a trace that goes round for ever, as it does where it takes Swin's rows for channels."""
+    edges = [edge for node in graph.module2node.values() for edge in node.dependencies]
+    visits: Counter[int] = Counter()
+
+    def watch(edge: int, indices: list[Any]) -> list[Any]:
+        visits[edge] += 1
+        if visits[edge] > _MOST_VISITS or len(indices) > WIDEST:
+            raise RecursionError("the channels cannot be followed")
+        return indices
+
+    for number, edge in enumerate(edges):
+        edge.index_mapping.append(partial(watch, number))
+    try:
+        yield
+    finally:
+        for edge in edges:
+            edge.index_mapping.pop()
 
 
 def _trace_group(graph: Any, root: nn.Module, names: Mapping[nn.Module, str]) -> ChannelGroup:
@@ -155,7 +179,7 @@ def find_channel_groups(
     for name, layer in layers.items():
         if (name, "out", 0) in taken:
             continue
-        with _ruling_out():
+        with _ruling_out(), _bounded(graph):
             group = _trace_group(graph, layer.module, names)
             own = {(*key, i) for key, at in group.indices.items() for i in at.flatten().tolist()}
             readers = [layers[reader] for reader in group.readers]

@@ -1,6 +1,6 @@
 """The convolutions and linear layers of a network: what they cost, and which can be refitted."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,8 +12,10 @@ from torch.nn import functional as F
 
 from deepinv.compression.least_squares.regression import WIDEST, Regression
 from deepinv.compression.least_squares.rows import rows_needed, sample_rows
+from deepinv.core.batchnorm_folding import reader_counts
 from deepinv.core.conv_patches import ConvGeometry
 from deepinv.core.exact import exact_fp32
+from deepinv.core.outputs import all_values
 from deepinv.core.precision import to_device
 from deepinv.errors import is_out_of_memory
 from deepinv.statistics.layers import has_running_statistics
@@ -73,7 +75,7 @@ class TracedLayer(NamedTuple):
 
     ``is_plain``: it runs once, and is the matrix product that its settings describe.
 
-    ``norm`` names a BatchNorm that comes straight after it, and runs once.
+    ``norm`` names a BatchNorm that alone reads its output, and runs once.
     """
 
     module: Weighted
@@ -114,6 +116,7 @@ class LayerFit(Regression):
         self.add(patches, rows if solve else None)
 
 
+@torch.no_grad()
 def _is_plain(layer: Weighted, x: Tensor, output: Tensor) -> bool:
     if "weight" not in parameter_table(layer) or layer.weight[0].numel() > WIDEST:
         return False
@@ -129,15 +132,15 @@ def _is_plain(layer: Weighted, x: Tensor, output: Tensor) -> bool:
         return False
 
 
-@torch.no_grad()
+@torch.enable_grad()
 @exact_fp32()
 def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, TracedLayer]:
     """The layers of ``network``, in the order in which ``model`` runs them."""
     layers = {name: one for name, one in network.named_modules() if isinstance(one, Weighted)}
     norms = {name: one for name, one in network.named_modules() if has_running_statistics(one)}
     traced: dict[str, TracedLayer] = {}
-    latest: list[Any] = []
-    calls: Counter[str | None] = Counter()
+    makers: dict[Any, str] = {}  # by autograd node, which an in-place operator replaces
+    normalised: dict[str, list[Tensor]] = defaultdict(list)
 
     def see(name: str, x: Tensor, output: Tensor) -> None:
         layer, before = layers[name], traced.get(name)
@@ -145,16 +148,14 @@ def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, Tra
         macs = values.numel() * layer.weight[0].numel() // len(images)
         is_plain = before is None and _is_plain(layer, x, output)
         traced[name] = TracedLayer(layer, macs + (before.macs if before else 0), is_plain)
-        latest[:] = name, output
+        makers[output.grad_fn] = name
 
-    def see_norm(name: str, x: Tensor, output: Tensor) -> None:
-        norm: Any = norms[name]
-        calls[name] += 1
-        if not (latest and x is latest[1] and isinstance(norm, _STOCK_NORMS)):
-            return
-        if x.ndim == 2 or not isinstance(layers[latest[0]], nn.Linear):  # the same channel axis
-            traced[latest[0]] = traced[latest[0]]._replace(norm=name)
-
-    with watching(layers, see), watching(norms, see_norm):
-        model(images)
-    return {k: v if calls[v.norm] == 1 else v._replace(norm=None) for k, v in traced.items()}
+    with watching(layers, see), watching(norms, lambda name, x, _: normalised[name].append(x)):
+        readers = reader_counts(all_values(model(images.detach().requires_grad_())))
+    for norm, (x, *others) in normalised.items():
+        name = makers.get(x.grad_fn) if readers[x.grad_fn] == 1 and not others else None
+        if name is None or not isinstance(norms[norm], _STOCK_NORMS):
+            continue
+        if x.ndim == 2 or not isinstance(layers[name], nn.Linear):  # the same channel axis
+            traced[name] = traced[name]._replace(norm=norm)
+    return traced

@@ -33,7 +33,8 @@ def _pull_back(
     inputs, outputs = {}, {}
 
     def see(name: str, x: Tensor, output: Tensor) -> Tensor:
-        inputs[name], outputs[name] = x.detach().clone(), output
+        # A layer that makes position biases does not depend on the images.
+        inputs[name], outputs[name] = x.detach().clone(), output.requires_grad_()
         return output.clone()  # an operator may change it in place
 
     with torch.enable_grad(), watching({k: one.module for k, one in layers.items()}, see):

@@ -240,3 +240,47 @@ def test_mobile_networks_keep_widths_that_hardware_likes(name):
     for cut in (layer for layer, sides in plan.items() if "out" in sides):
         before, after = (len(one.network.get_submodule(cut).weight) for one in (teacher, student))
         assert after % (8 if before >= 32 else 4 if before >= 16 else 1) == 0, cut
+
+
+@pytest.mark.parametrize(
+    ("between", "norm"),
+    [(nn.Identity(), "2"), (nn.ReLU(inplace=True), None), ("shortcut", None)],
+)
+def test_an_offset_goes_only_into_a_batchnorm_that_alone_reads_the_layer(between, norm):
+    class Network(nn.Sequential):
+        def forward(self, x):
+            x = self[1](self[0](x))
+            return (self[2](x) + (x if between == "shortcut" else 0)).flatten(1)
+
+    middle = nn.Identity() if between == "shortcut" else between
+    model = wrapped(Network(nn.Conv2d(2, 4, 1, bias=False), middle, nn.BatchNorm2d(4)))
+    assert layers.trace(model, model.network, randn(2, 2, 6, 6))["0"].norm == norm
+
+
+def cut_by(network, ratio, size=(2, 6, 6)):
+    """The plan, once it is known to save what was asked."""
+    teacher, images = wrapped(network, size).requires_grad_(False), randn(8, *size)
+    student, plan = pruned(teacher, ratio, images)
+    assert count_macs(student, images) <= (1 - ratio) * count_macs(teacher, images)
+    return plan
+
+
+def test_a_transposed_convolution_saves_what_was_asked():
+    up = nn.ConvTranspose2d(2, 12, 2, 2), nn.ReLU(), nn.Conv2d(12, 1, 1), nn.Flatten()
+    assert list(cut_by(nn.Sequential(*up), 0.3)) == ["0", "2"]
+
+
+def test_the_work_inside_fused_attention_is_counted():
+    layer = nn.TransformerEncoderLayer(4, 2, 12, batch_first=True)
+    network, tokens = nn.Sequential(nn.Flatten(1, 2), layer, nn.Flatten()), 6
+    expected = tokens * 4 * (4 * 4 + 2 * tokens + 2 * 12)
+    assert count_macs(wrapped(network, (2, 3, 4)), randn(2, 2, 3, 4)) == expected
+    assert "1.linear1" in cut_by(network, 0.1, (2, 3, 4))
+
+
+@pytest.mark.slow
+def test_a_swin_transformer_loses_the_hidden_channels_of_its_mlps():
+    swin = pytest.importorskip("torchvision.models.swin_transformer")
+    parts = {"block": swin.SwinTransformerBlockV2, "downsample_layer": swin.PatchMergingV2}
+    network = swin.SwinTransformer([2, 2], 4, [1, 1], [1, 2], [2, 2], num_classes=3, **parts)
+    assert any("mlp" in name for name in cut_by(network, 0.1, (3, 8, 8)))
