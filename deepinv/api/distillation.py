@@ -27,7 +27,7 @@ from deepinv.data.noise import example_images
 from deepinv.defaults import defaults_of
 from deepinv.distributed.collectives import broadcast_tensors
 from deepinv.distributed.group import ProcessGroup
-from deepinv.errors import UserError
+from deepinv.errors import UserError, setting, warn
 from deepinv.models.image_model import ImageModel
 from deepinv.models.metadata import network_info
 from deepinv.models.wrapping import has_initial_statistics, wrap_student
@@ -53,20 +53,34 @@ def _planned(
 
 
 def _working_student(
-    twin: nn.Module, teacher: ImageModel, inherit: bool | str, context: Context
+    twin: nn.Module,
+    is_trained: bool | None,
+    teacher: ImageModel,
+    task: DistillRequest,
+    context: Context,
 ) -> ImageModel:
-    """``twin`` as it is trained, starting from rank 0's weights."""
+    """``twin`` as it is trained, starting from rank 0's weights.
+
+    Unless the caller knows whether it ``is_trained``, only its running statistics can tell.
+    """
+    if is_trained is None and has_statistics(twin):
+        is_trained = not has_initial_statistics(twin)
     if not isinstance(twin, ImageModel):
-        trained = has_statistics(twin) and not has_initial_statistics(twin)
-        options = unspecified_model()
+        options, trained = unspecified_model(), bool(is_trained)
         with context.world.sync_errors():
             twin = wrap_student(network_info(twin), options, teacher, context, trained=trained)
     context.place(twin)
-    if inherit is True or (inherit == "auto" and has_initial_statistics(twin.network)):
+    if task.inherit is True or (task.inherit == "auto" and is_trained is False):
         inherit_weights(twin.network, teacher.network)
     broadcast_tensors(twin.tensors(), context.group)
     if not any(weight.requires_grad for weight in twin.parameters()):
         raise UserError("student has no parameter that requires grad")
+    if is_trained and task.lr == defaults_of("task/distill")["lr"]:
+        gentle = defaults_of("pairing/distill-pruned")["task"]["lr"]
+        warn(
+            f"the student is already trained, and {setting('lr')}={task.lr} is for one that "
+            f"starts afresh. To build on what it knows, set {setting('lr')}={gentle}"
+        )
     return twin
 
 
@@ -103,7 +117,7 @@ def distill(
     Returns:
         A result with ``model``, ``summary`` and ``save(folder)``.
     """
-    more = settings.pop("callbacks", ())
+    more, is_trained = settings.pop("callbacks", ()), settings.pop("student_is_trained", None)
     keywords = {"input_size": input_size, "mean": mean, "std": std, "steps": steps}
     arguments, given = _arguments(images, keywords | settings)
     with torch.inference_mode(False):
@@ -116,7 +130,7 @@ def distill(
         callbacks = standard_callbacks(arguments.options, progress, more)
         return train_student(
             reference,
-            _working_student(student, reference, arguments.task.inherit, context),
+            _working_student(student, is_trained, reference, arguments.task, context),
             None,
             given,
             guidance,

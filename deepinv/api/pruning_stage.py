@@ -48,6 +48,7 @@ class PruningStage:
         own = {key: usual[key] for key in DistillRequest.model_fields}
         own |= {"flip": task.flip, **task.recovery.model_dump()}
         recovery = planned(DistillRequest(**own), model, checked_ratio(ratio))
+        recovery = recovery.model_copy(update={"shift": min(recovery.shift, task.shift)})
         self._model, self._example = model, example_images(model, context)
         self.steps = recovery.steps
         pruner = Pruner(model, checked_ratio(ratio), self._example, context.world)

@@ -56,7 +56,9 @@ class ReplayProvider(ImageProvider):
         self._pool = ReplayPool(pool_capacity(task, recipe), context.world.device)
         self._recipe, self._classes, self._total = recipe, teacher.classes, task.images
         self._group, self._rounds = context.group, math.ceil(task.steps / recipe.every)
-        self._head_start = int(task.head_start * self._rounds)
+        # More than the pool holds would be overwritten before the student's first step.
+        room = max(0, task.pool_size // recipe.batch_size - 1)
+        self._head_start = min(room, int(task.head_start * self._rounds))
         self.made = self._due(task.steps) * recipe.batch_size
         self._metrics: dict[str, Tensor | float] = {}
         self._latest: list[Tensor] = []  # the bytes and labels of the last round

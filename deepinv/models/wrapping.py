@@ -122,9 +122,12 @@ def _says_nothing(info: NetworkInfo) -> bool:
     return info.mean is None and info.doubt is None
 
 
-def _fed_like(info: NetworkInfo, model: ImageModel) -> NetworkInfo:
-    mean, std = (one.flatten().tolist() for one in (model.mean, model.std))
-    return info._replace(mean=mean, std=std, scale=1, channel_order="rgb")
+def _fed_like(info: NetworkInfo, model: ImageModel, options: ModelOptions) -> NetworkInfo:
+    """With ``model``'s normalisation and order of channels, unless ``options`` give their own."""
+    order = options.channel_order or ("bgr" if model.is_bgr and not options.mean else "rgb")
+    step, scale = -1 if order == "bgr" else 1, options.scale or 1
+    mean, std = ((scale * one).flatten().tolist()[::step] for one in (model.mean, model.std))
+    return info._replace(mean=mean, std=std, scale=1, channel_order=order)
 
 
 def _check_classes(role: str, model: ImageModel, teacher: ImageModel) -> None:
@@ -163,7 +166,7 @@ def wrap_student(
         likely_output=None,
     )
     if _says_nothing(info) or not trained:
-        info = _fed_like(info, teacher)
+        info = _fed_like(info, teacher, options)
     student = wrap("student", info, options, context)
     student.framing = teacher.framing
     _check_classes("student", student, teacher)
@@ -179,7 +182,8 @@ def _wrap_second(
 ) -> ImageModel:
     """A network that looks at ``model``'s images: fed as its metadata says, or else like that."""
     info = info._replace(input_size=info.input_size or model.input_size)
-    second = wrap(role, _fed_like(info, model) if _says_nothing(info) else info, options, context)
+    info = _fed_like(info, model, options) if _says_nothing(info) else info
+    second = wrap(role, info, options, context)
     if second.input_size[0] != model.input_size[0]:
         raise UserError(
             f"{role} takes {second.input_size[0]} channel(s), and model {model.input_size[0]}"

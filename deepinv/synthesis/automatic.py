@@ -3,6 +3,8 @@
 A run folder saves the settings before these rules apply, so a change to them needs a migration.
 """
 
+from deepinv.defaults import defaults_of
+from deepinv.errors import setting, warn
 from deepinv.options import InversionOptions, InversionRequest, PyramidRecipe, Recipe
 from deepinv.synthesis.image_source import freedom
 from deepinv.synthesis.schedule import Size
@@ -26,6 +28,16 @@ def for_size(recipe: Recipe, size: Size) -> Recipe:
     if not isinstance(recipe, PyramidRecipe) or not recipe.vary_small:
         return recipe
     amount = min(1.0, (1 - freedom(size)) / (1 - freedom((32, 32))))
+    usual = defaults_of("synthesis/pixels")
+    for key, is_lost in (
+        ("start", recipe.start < amount),
+        ("window", recipe.window and amount == 1),
+    ):
+        if is_lost and getattr(recipe, key) != usual[key]:
+            warn(
+                f"{setting(f'synthesis_{key}')}={getattr(recipe, key)} has no effect at this "
+                f"size, unless {setting('synthesis_vary_small')}=false"
+            )
     term, kept = recipe.terms.class_, 1 - 0.7 * amount
     term = term.model_copy(update={"weight": kept * term.weight, "margin": kept * term.margin})
     return recipe.model_copy(

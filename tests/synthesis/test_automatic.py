@@ -23,3 +23,10 @@ def test_only_small_images_are_varied():
     assert tiny.terms.class_.margin < middling.terms.class_.margin < recipe.terms.class_.margin
     fixed = composed("task=invert", "synthesis.vary_small=false").synthesis
     assert for_size(fixed, (32, 32)) == fixed
+
+
+def test_a_setting_that_variety_overrules_gets_a_warning(capsys):
+    recipe = composed("task=invert", "synthesis.start=0.3").synthesis
+    for_size(recipe, (224, 224)), for_size(recipe, (32, 32))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "start=0.3 has no effect" in line

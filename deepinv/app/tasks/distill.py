@@ -36,6 +36,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     keywords["images"] = keywords["images"] or "online"
     if student is None:
         return prune(teacher, ratio=own.ratio, prior=prior, **keywords).output
-    if keywords["inherit"] == "auto":
-        keywords["inherit"] = not (own.pretrained or own.weights)
+    is_trained = bool(own.pretrained or own.weights)
+    if is_trained or own.source != "custom":  # a factory may load weights by itself
+        keywords["student_is_trained"] = is_trained
     return distill(teacher, student, prior=prior, **keywords).output

@@ -19,8 +19,16 @@ from deepinv.distributed.group import Group
 from deepinv.models.image_model import ImageModel
 
 _HINTS, _MOST_EXTRA_TOKENS = 2, 8
+_WIDEST = 4096  # channels. An adapter's cost grows with their cube
+_PATCHES = (2, 4, 8, 14, 16, 32, 64)
 _MEMORY, _DAMPING = 0.9, 0.01
 _FINER = 0.5  # the weight of a hint beside the next coarser one
+
+
+def _is_patch_grid(rows: int, side: int) -> bool:
+    """Whether patches give so many rows. A detector's (images, scores, boxes) does not pass."""
+    is_even = side % rows == 0 and side // rows <= _PATCHES[-1]
+    return is_even or any(abs(rows - side / patch) < 1 for patch in _PATCHES)
 
 
 def as_map(output: Any, size: tuple[int, ...]) -> Tensor | None:
@@ -31,7 +39,9 @@ def as_map(output: Any, size: tuple[int, ...]) -> Tensor | None:
     if x.ndim == 3:  # tokens: any of class come first, and then the patches in rows
         rows = math.isqrt(x.shape[1] * size[0] // size[1])
         count = rows * (columns := round(rows * size[1] / size[0]))
-        if rows < 2 or not 0 <= x.shape[1] - count <= _MOST_EXTRA_TOKENS:
+        if min(rows, x.shape[2]) < 2 or not 0 <= x.shape[1] - count <= _MOST_EXTRA_TOKENS:
+            return None
+        if not _is_patch_grid(rows, size[0]):
             return None
         return x[:, -count:].unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
     for one in (x, x.permute(0, 3, 1, 2)) if x.ndim == 4 else ():
@@ -47,10 +57,14 @@ def as_map(output: Any, size: tuple[int, ...]) -> Tensor | None:
 def last_maps(model: ImageModel, example: Tensor) -> dict[int, str]:
     """By its number of rows, the layer that gives the last feature map of each size."""
     seen: list[tuple[str, int | None]] = []
+    tokens = set()  # attention's (images, heads, tokens, tokens) can look like a map
 
     def see(name: str, _: nn.Module, __: Any, output: Any) -> None:
         x = as_map(output, model.input_size[1:])
-        seen.append((name, x.shape[2] if x is not None and len(x) == len(example) else None))
+        fits = x is not None and len(x) == len(example) and x.shape[1] <= _WIDEST
+        seen.append((name, x.shape[2] if x is not None and fits else None))
+        if fits and isinstance(output, Tensor) and output.ndim == 3:
+            tokens.add(output.shape[1])
 
     with ExitStack() as stack, frozen(model):
         for name, layer in list(model.network.named_modules())[1:]:
@@ -58,7 +72,7 @@ def last_maps(model: ImageModel, example: Tensor) -> dict[int, str]:
                 stack.enter_context(layer.register_forward_hook(partial(see, name)))
         model(example)
     calls = Counter(name for name, _ in seen)
-    return {rows: name for name, rows in seen if rows and calls[name] == 1}
+    return {rows: name for name, rows in seen if rows and rows not in tokens and calls[name] == 1}
 
 
 def pair_layers(teacher: dict[int, str], student: dict[int, str]) -> list[tuple[str, str]]:

@@ -1,8 +1,9 @@
 """What a checkpoint holds of a student: its cut, how far that is mended, and its training."""
 
+import re
 from dataclasses import dataclass, field
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepinv.core.context import Context
 from deepinv.core.state import PerRank, State, fill, rank_metrics
@@ -12,6 +13,20 @@ from deepinv.models.channel_plan import Plan, apply_plan
 from deepinv.models.image_model import ImageModel
 from deepinv.options import DistillOptions
 from deepinv.training.trainer import Trainer
+
+
+def set_training_mode(student: ImageModel) -> None:
+    """Train mode, with the output that evaluation mode gives.
+
+    Many networks decode boxes, or apply their last activation, only ``if not self.training``.
+    So unless it gives plain logits, only the layers that regularise or keep statistics are told.
+    """
+    student.train()
+    if student.kind.name != "classification" or student.ends_in:
+        for layer in student.modules():
+            drops = re.search("Drop|StochasticDepth", type(layer).__name__) is not None
+            keeps = hasattr(layer, "running_mean") or isinstance(layer, nn.RNNBase)  # for cuDNN
+            layer.training = layer.training and (drops or keeps)
 
 
 @dataclass
@@ -33,8 +48,10 @@ class StudentState:
 
     def start(self) -> Trainer:
         """Make the trainer, once the student has its final shape."""
-        # A pruned student's BatchNorm statistics are of real images, and worth keeping.
-        self.student.train(not self.is_pruned)
+        if self.is_pruned:  # its BatchNorm statistics are of real images, and worth keeping
+            self.student.eval()
+        else:
+            set_training_mode(self.student)
         example = example_images(self.student, self.context)
         self.trainer = Trainer(self.student, example, self.context, self.task, self.task.optimizer)
         return self.trainer

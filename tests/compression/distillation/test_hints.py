@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from deepinv.compression.distillation.budget import planned
-from deepinv.compression.distillation.hints import HintLoss, as_map
+from deepinv.compression.distillation.hints import HintLoss, as_map, last_maps
 from deepinv.compression.distillation.inheritance import inherit_weights
 from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.distributed.group import Group
@@ -34,6 +34,10 @@ def network(*widths, size=(2, 16, 16), classes="abc", seed=0):
         ((2, 33, 8), (64, 128), (8, 4, 8)),
         ((2, 768, 17, 17), (299, 299), (768, 17, 17)),
         ((2, 6, 197, 197), (224, 224), None),
+        ((2, 729, 8), (384, 384), (8, 27, 27)),
+        ((2, 84, 8400), (640, 640), None),
+        ((2, 4, 1029), (224, 224), None),
+        ((2, 1024, 1), (224, 224), None),
         ((2, 512, 1, 1), (32, 32), None),
         ((2, 10), (32, 32), None),
     ],
@@ -41,6 +45,17 @@ def network(*widths, size=(2, 16, 16), classes="abc", seed=0):
 def test_feature_maps_are_known_by_their_shape(shape, size, expected):
     found = as_map(torch.zeros(shape), size)
     assert (found if found is None else found.shape[1:]) == expected
+
+
+def test_attention_and_very_wide_maps_give_no_hints():
+    class Attention(nn.Module):
+        def forward(self, x):
+            return (x @ x.mT)[:, None]
+
+    stem = nn.Conv2d(2, 4, 2, 2), nn.Conv2d(4, 5000, 2, 2), nn.Conv2d(5000, 16, 1, 2)
+    layers = nn.Sequential(*stem, nn.Flatten(2), Attention(), nn.Flatten())  # of 16 tokens
+    model = ImageModel(layers, (2, 16, 16), [0.0], [1.0], "abc")
+    assert last_maps(model, torch.zeros(2, 2, 16, 16)) == {8: "0", 2: "2", 4: "3"}
 
 
 def test_the_error_and_its_gradient_are_those_of_the_best_adapter():

@@ -1,0 +1,72 @@
+"""Students as users bring them: trained, fed in BGR, or with another output in train mode."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import deepinv
+from deepinv.compression.synthetic_providers import ReplayProvider
+from tests import tiny
+from tests.jobs import metrics, no_exports, train
+from tests.reference import close, randn, trained
+
+IMAGES = torch.rand(8, 3, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+SHORT = {"input_size": (3, 4, 4), "mean": [0.2, 0.4, 0.6], "std": 0.25, "images": IMAGES}
+SHORT |= {"steps": 3, "batch_size": 4, "eval_holdout": 0, "progress": False}
+TOKEN = ["task.steps=2", "task.batch_size=4", "synthesis.steps=1", "synthesis.batch_size=2"]
+
+
+def network(seed, last=None, always=True):
+    class Network(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(x)
+            return last(y) if last and (always or not self.training) else y
+
+    layers = nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(36, 3)
+    return trained(Network(*layers), seed=seed).eval()
+
+
+@no_exports()
+@pytest.mark.parametrize(
+    ("output", "last"),
+    [("classification", lambda y: y.softmax(1)), ("raw", lambda y: (y.exp(), y))],
+)
+def test_a_student_learns_the_output_of_its_evaluation_mode(output, last):
+    found = [
+        deepinv.distill(network(0, last), network(1, last, always), **SHORT, output=output).model
+        for always in (True, False)
+    ]
+    close(found[0].state_dict(), found[1].state_dict(), 0)
+    assert not torch.equal(found[1].network[1].running_mean, network(1)[1].running_mean)
+
+
+@no_exports()
+def test_a_student_takes_its_teachers_order_of_channels():
+    result = deepinv.distill(network(0), network(1), **SHORT, channel_order="bgr")
+    fed = (IMAGES.flip(1) - torch.tensor(SHORT["mean"]).view(3, 1, 1)) / 0.25
+    close(result.model(IMAGES), result.model.network(fed))
+
+
+def shifted_teacher():
+    model = tiny.teacher()
+    model[-1].bias.data += 9 * randn(10).float()
+    return model
+
+
+def test_weights_that_a_factory_loads_are_kept_and_a_gentler_rate_is_advised(tmp_path, capsys):
+    own = "student=custom", f"student.factory={__name__}:shifted_teacher", "task.effort=2"
+    train(tmp_path / "a", *tiny.TEACHER, *TOKEN, *own)
+    warnings = capsys.readouterr().err
+    assert "set task.lr=0.001" in warnings and "task.effort=2: not used with task.steps" in warnings
+    train(tmp_path / "b", *tiny.TEACHER, *TOKEN, *own, "task.inherit=false")
+    assert metrics(tmp_path / "a")[0]["loss"] == metrics(tmp_path / "b")[0]["loss"]
+
+
+def test_the_head_start_is_no_more_than_the_pool_holds(tmp_path):
+    pool = "task.steps=6", "synthesis.every=1", "task.head_start=1", "task.pool_size=4"
+    plain = ReplayProvider._round
+    with mock.patch.object(ReplayProvider, "_round", autospec=True, side_effect=plain) as rounds:
+        train(tmp_path, *tiny.TEACHER, *TOKEN, *pool, "synthesis.warmup_rounds=0")
+    assert [call.args[1] for call in rounds.call_args_list] == [0, 0, 1, 2, 3, 4]
