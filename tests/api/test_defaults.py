@@ -7,7 +7,7 @@ import torch
 
 import deepinv
 from deepinv.api.arguments import resolve_arguments
-from deepinv.options import DistillRequest, InversionOptions, JobOptions, QuantizeOptions
+from deepinv.options import DistillRequest, InversionRequest, JobOptions, QuantizeOptions
 from tests import reference
 from tests.jobs import ROOT, composed
 
@@ -17,7 +17,7 @@ FED = {"input_size": (2, 6, 6), "mean": 0.5, "std": 0.25}
 @pytest.mark.parametrize(
     ("schema", "task", "student", "keywords", "overrides"),
     [
-        (InversionOptions, "invert", None, {}, ""),
+        (InversionRequest, "invert", None, {}, ""),
         (QuantizeOptions, "quantize", None, {}, ""),
         (QuantizeOptions, "quantize", "pruned", {}, "student=pruned"),
         (

@@ -3,6 +3,7 @@
 import pytest
 import yaml
 
+from deepinv.app.config_diff import flat_keys
 from deepinv.defaults import conf_folder
 from tests.jobs import (
     composed,
@@ -15,12 +16,17 @@ from tests.jobs import (
 def test_every_config_file_meets_the_schema(path):
     choices = [f"{path.parent.name}={path.stem}"]
     if path.parent.name == "pairing":
-        choices = map("{}={}".format, ("task", "student"), path.stem.split("-"))
+        names = path.stem.split("-")
+        is_of_task = (conf_folder() / "task" / f"{names[0]}.yaml").exists()
+        groups = ("task", "student") if is_of_task else ("experiment", "task")
+        choices = list(map("{}={}".format, groups, names))
     settings = composed(*choices)
     is_global = "@package _global_" in path.read_text()
     section = settings if is_global else getattr(settings, path.parent.name)
-    keys = yaml.safe_load(path.read_text()).keys() - {"defaults"}
-    assert section.model_dump().keys() >= keys
+    own = yaml.safe_load(path.read_text())
+    assert section.model_dump().keys() >= own.keys() - {"defaults"}
+    if path.parent.name == "pairing":  # it is optional, so a wrong name would be passed over
+        assert dict(flat_keys(settings.model_dump())).items() >= dict(flat_keys(own)).items()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
