@@ -31,6 +31,7 @@ from deepinv.distributed.launch import World
 from deepinv.models import fashion
 from deepinv.reporting.report import Report
 from deepinv.synthesis import builder
+from deepinv.synthesis.automatic import with_steps
 from deepinv.synthesis.guidance import Guidance
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -204,7 +205,8 @@ def check_autocast(folder, name, overrides):
 def synthesis_of(context, *overrides):
     config = composed(*overrides)
     model = context.place(fashion.build("teacher").eval())
-    return builder.build_optimizer(model, config.task, config, context, Guidance())
+    task = with_steps(config.task, "statistics")
+    return builder.build_optimizer(model, task, config, context, Guidance())
 
 
 def save(path, image=None, **options):

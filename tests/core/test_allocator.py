@@ -3,11 +3,14 @@
 import ctypes
 import os
 import platform
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from deepinv.core.allocator import retain_freed_memory
+from tests.jobs import ROOT
 
 pytestmark = pytest.mark.skipif(
     platform.libc_ver()[0] != "glibc" or any(name.startswith("MALLOC_") for name in os.environ),
@@ -26,12 +29,18 @@ def is_returned_when_freed():
     return is_mapped
 
 
-def test_large_blocks_go_back_to_the_kernel_again_after_a_job():
+def check_large_blocks():
     with retain_freed_memory(CPU):
         with retain_freed_memory(CPU):
             assert not is_returned_when_freed()
         assert not is_returned_when_freed()
     assert is_returned_when_freed()
+
+
+def test_large_blocks_go_back_to_the_kernel_again_after_a_job():
+    """In a new process: after a failed allocation, glibc uses an arena that maps large blocks."""
+    code = f"import {__name__} as checks; checks.check_large_blocks()"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
 def test_a_job_on_a_gpu_and_a_tuned_allocator_are_left_alone(monkeypatch):

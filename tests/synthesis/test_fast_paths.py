@@ -101,7 +101,7 @@ def test_a_teacher_that_cannot_be_compiled(capsys):
 
 @pytest.mark.parametrize(
     ("override", "compiles"),
-    [("seed=0", False), ("task.images=6400", True), ("compile=true", True)],
+    [("seed=0", False), ("task.images=64000", True), ("compile=true", True)],
 )
 def test_only_long_jobs_compile_by_themselves(override, compiles):
     teacher = synthesis_of(cpu_context(), "task=invert", override).loss_fn.teacher
