@@ -73,7 +73,9 @@ def _bounded(graph: Any) -> Iterator[None]:
     for number, edge in enumerate(edges):
         edge.index_mapping.append(partial(watch, number))
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Maximum recursive depth")
+            yield
     finally:
         for edge in edges:
             edge.index_mapping.pop()
