@@ -112,6 +112,7 @@ class DistillOptions(CompressionOptions, TrainingOptions):
     optimizer: Annotated[Literal["muon", "adamw"], AnyCase]
     inherit: StrictBool | Auto
     colour: Share
+    backdrop: Share
     head_start: Share
     autocast: StrictBool
 
@@ -122,6 +123,7 @@ class DistillRequest(DistillOptions):
     steps: Count | Auto  # type: ignore[assignment]
     batch_size: Annotated[BatchSize, Field(ge=2)] | Auto  # type: ignore[assignment]
     shift: Shift | Auto  # type: ignore[assignment]
+    backdrop: Share | Auto  # type: ignore[assignment]
     images: ImageCount | Auto | None  # type: ignore[assignment]
     effort: Positive
 

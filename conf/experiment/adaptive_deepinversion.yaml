@@ -17,6 +17,7 @@ task:
   inherit: false
   feature_weight: 0.0
   colour: 0.0
+  backdrop: 0.0
   head_start: 0.0
   mix: 0.0
   images: null

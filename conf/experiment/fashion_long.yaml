@@ -13,7 +13,6 @@ task:
   inherit: false
   feature_weight: 0.0
   colour: 0.0
-  mix: 0.5
   head_start: 0.0
   autocast: false
 synthesis:

@@ -4,6 +4,5 @@ task:
   images: auto
   lr: 0.001
   weight_decay: 0.0
-  mix: 0.5
 jvp:
   kind: none

@@ -20,5 +20,5 @@ terms:
   total_variation: { weight: 20.0 }
   image_norm: { weight: 10.0 }
 
-every: 48
+every: 60
 steps: 32

@@ -11,7 +11,7 @@ rotation: 0.2 # in radians
 colour: 0.3 # contrast changes by up to this share, and the tint with it
 noise: 0.08 # its standard deviation
 terms: # described in docs/inversion.md
-  statistics: { weight: 20.0, layers: mean }
+  statistics: { weight: 32.0, layers: mean }
   class: { weight: 1.0, margin: 12.0 }
   disagreement: { weight: 0.0, form: kl, temperature: 1.0 }
   total_variation: { weight: 6.0, form: scale_free }

@@ -14,7 +14,8 @@ features: maps # the last two, through adapters. layers: for student=pruned, tho
 shift: auto # images move by up to this share of their size, in synthesis too
 flip: true # mirror half of the images, in synthesis too
 colour: 0.3 # the student sees contrast change by up to this share, and the tint with it
-mix: 0.3 # each image is blended with up to this much of another
+mix: 0.5 # each image is blended with up to this much of another
+backdrop: auto # the share of images that are then cut out, and set on a plain background
 images: null # make this many before the first step, and no more. null: a batch every synthesis.every
 head_start: 0.25 # with images=null, the share of the batches that is made before the first step
 pool_size: 16384 # the latest images to keep

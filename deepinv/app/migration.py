@@ -37,6 +37,7 @@ _ADDED_TO_TASKS: dict[str, Settings] = {
         "optimizer": "adamw",
         "inherit": False,
         "colour": 0.0,
+        "backdrop": 0.0,
         "head_start": 0.0,
         "autocast": False,
         "effort": 1.0,

@@ -43,6 +43,7 @@ from deepinv.synthesis.teacher import AnySize, accept_sizes, fastest_copy, free_
 from deepinv.torch_internals import BatchNormBase
 
 _CPU_ACTIVATIONS = 6 * 10**9  # bytes
+_BORROWED = 0.625  # the weight of a prior's statistics, which only roughly fit the model's images
 _REPAID = 20_000  # steps for each image size
 
 
@@ -134,6 +135,7 @@ def build_optimizer(
     assert isinstance(options.synthesis, Recipe)
     recipe = for_size(options.synthesis, model.input_size[1:])
     targets, student, group = guidance.targets, guidance.student, context.group
+    has_own_statistics = guidance.basis(model) == "statistics"
     model = fastest_copy(guidance.guided(model), model.input_size, context.precision)
     free_position_embeddings(model)
     prepare_convolutions(model, context.precision)
@@ -162,7 +164,7 @@ def build_optimizer(
         )
 
     layers = find_layers(model.measured(), targets)
-    weight = recipe.terms.statistics.weight
+    weight = recipe.terms.statistics.weight * (1 if has_own_statistics else _BORROWED)
     weight /= len(layers) if recipe.terms.statistics.layers == "mean" else 1
     recorder = BatchStatistics(
         model.measured(),

@@ -32,7 +32,7 @@ def with_recipe(options: JobOptions, teacher: ImageModel) -> JobOptions:
 
 def _from_scratch(detail: float, variety: float, side: float) -> tuple[float, float, float]:
     """Steps, batch size and images. There is more to learn of larger images and more classes."""
-    steps = 4000 * min(detail, detail**2) * variety
+    steps = 5000 * min(detail, detail**2.4) * variety
     return steps, min(64, 7200 / side), 2048 * min(detail, 1) * variety
 
 
@@ -56,6 +56,7 @@ def planned(request: DistillRequest, teacher: ImageModel, ratio: float | None) -
         "images": _rounded(request.effort * images, 64),
         # Models of CIFAR's size and up are trained on crops. Smaller images are centred glyphs.
         "shift": 0.125 if side >= _CIFAR_SIDE else 0.04,
+        "backdrop": 0.4 if side >= _CIFAR_SIDE else 0.0,
     }
     values = {key: getattr(request, key) for key in DistillOptions.model_fields}
     return DistillOptions.model_validate(

@@ -17,6 +17,7 @@ from deepinv.core.batchnorm_folding import with_folded_batchnorm
 from deepinv.core.context import Context
 from deepinv.core.outputs import Output, all_values
 from deepinv.core.rng import RngKey
+from deepinv.data.backdrops import on_backdrops
 from deepinv.data.crops import random_crops, tinted
 from deepinv.data.noise import example_images
 from deepinv.distributed.collectives import all_gather_objects
@@ -162,6 +163,7 @@ class Distiller:
         if task.mix:
             amounts = task.mix * context.precision.place(rng.at("mix").uniform(shard))
             images = images.lerp(view("second"), amounts.view(-1, 1, 1, 1))
+        images = on_backdrops(images, rng.at("backdrop"), shard, task.backdrop)
         if not with_tangent:
             return images, None
         # Unit variance after normalisation, so that one weight suits any input scale.
