@@ -63,7 +63,7 @@ def test_the_pruned_student_is_smaller_and_loads(pruned):
 
 
 def test_a_job_that_is_killed_in_its_refit_goes_on_from_there(pruned, tmp_path):
-    job, fitted = [*PRUNED, "precision=fp64", "jvp.kind=match"], []
+    job, fitted = PRUNED, []
 
     def dying(*args):
         fitted.append(next(iter(args[2])))
