@@ -1,4 +1,4 @@
-# Pixels for compression. Matching the statistics matters more here than a clear class.
+# Pixels for calibration, and for the held-back images of every verdict.
 defaults:
   - pixels
   - _self_
