@@ -109,7 +109,7 @@ CONTENDERS: dict[str, tuple[Callable[..., Step], bool]] = {
 
 def prepare(name: str, precision: str, overrides: list[str], batch: int, stack: ExitStack) -> Step:
     build, keeps = CONTENDERS[name]
-    sizes = [f"task.batch_size={batch}", f"task.images={batch}"]
+    sizes = [f"task.batch_size={batch}", f"task.images={batch}", "task.steps=500"]
     settings, context = stack.enter_context(composed("task=invert", *sizes, *overrides))
     context = Context(context.world, Precision(precision, context.world.device), context.rng)
     model = build_model(settings.model, context)
