@@ -222,7 +222,9 @@ def test_every_setting_in_the_help_exists(tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         train(tmp_path, "--help")
     page = capsys.readouterr().out
-    keys = set(re.findall(r"(?<![-\w])([a-z_.]+)=", page)) - {"key"}
+    keys = set(re.findall(r"(?<![-\w])([a-z_.]+)=", page)) - {"key", "experiment"}
+    for name in re.findall(r"experiment=(\w+)", page):
+        assert composed(f"experiment={name}").task
     assert len(keys) > 15
     for key in keys:
         assert has_key(composed().model_dump(), key) or has_key(

@@ -103,7 +103,7 @@ def test_the_verifier_and_real_images_take_no_part(one_rank, tmp_path, idx_folde
 
 
 def test_the_default_recipe_works(tmp_path):
-    train(tmp_path, "task=invert", "task.images=20", "task.steps=60", "precision=fp32")
+    train(tmp_path, "task=invert", "task.images=20", "precision=fp32")
     figures = summary(tmp_path)
     assert figures["model_accuracy"] >= 85
     assert figures["gap"] < 0.6 * figures["controls"]["noise"]["gap"]
