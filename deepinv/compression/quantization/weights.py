@@ -24,6 +24,7 @@ from deepinv.distributed.launch import World
 
 DAMPING, SCARCE_DAMPING = 0.01, 0.1
 _ROWS_AT_ONCE = 2048
+_GROWTH = 2**26  # bytes. glibc does not reuse the place of one Gram matrix for the next
 
 
 def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: World) -> Regression:
@@ -61,6 +62,7 @@ def _refit_damping(layer: Layer, bits: int | None) -> float:
 def _rounded(
     layer: Layer, fit: Regression | None, bits: int | None, input_step: float | None
 ) -> tuple[Tensor, QParams | None]:
+    release_freed_memory(_GROWTH)
     matrix = layer.matrix().double() if fit is None else fit.solution(_refit_damping(layer, bits))
     if bits is None:
         return matrix.cpu(), None
@@ -73,6 +75,7 @@ def _rounded(
     if fit is None:
         matrix[..., :count] = grid.nearest(matrix[..., :count])
     else:
+        release_freed_memory(_GROWTH)
         matrix = round_weights(matrix, fit.gram, grid, count)
     return matrix.cpu(), QParams(grid.scale.cpu(), grid.zero.cpu(), bits)
 
