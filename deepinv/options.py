@@ -240,6 +240,7 @@ class PyramidRecipe(StagedRecipe):
     start: Weight
     window: Weight
     vary_small: StrictBool
+    large: Literal["calibration"] | None
 
 
 class PixelRecipe(StagedRecipe):

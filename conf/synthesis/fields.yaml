@@ -8,6 +8,7 @@ weight_decay: 0.0
 start: 0.7
 window: 0.0
 vary_small: false
+large: calibration # large images that are not distorted end up black and white
 stages: [[0.5, 0.7], [1.0, 0.3]]
 zoom: 0.0
 rotation: 0.0

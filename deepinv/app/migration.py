@@ -55,7 +55,13 @@ _ADDED_TERMS: Settings = {
 }
 _ADDED_TO_RECIPES: dict[str, Settings] = {
     "generator": {"terms": _ADDED_TERMS, "meta_lr": 0.0},
-    "pixels": {"terms": _ADDED_TERMS, "start": 0.0, "window": 2.5, "vary_small": False},
+    "pixels": {
+        "terms": _ADDED_TERMS,
+        "start": 0.0,
+        "window": 2.5,
+        "vary_small": False,
+        "large": None,
+    },
     "plain_pixels": {"terms": _ADDED_TERMS},
 }
 

@@ -1,7 +1,10 @@
-"""What an inversion takes from its model: the number of steps, and more variety in small images.
+"""What synthesis takes from its model: the number of steps, and a recipe for the images' size.
 
 A run folder saves the settings before these rules apply, so a change to them needs a migration.
 """
+
+import math
+from typing import Any
 
 from deepinv.defaults import defaults_of
 from deepinv.errors import setting, warn
@@ -10,6 +13,8 @@ from deepinv.synthesis.image_source import freedom
 from deepinv.synthesis.schedule import Size
 
 _STEPS, _STEPS_WITHOUT_STATISTICS = 220, 500
+_SMALL_PIXELS = 64 * 64
+_ROUNDS = ("every", "steps", "warmup_rounds", "batch_size")
 
 
 def with_steps(task: InversionOptions, basis: str | None) -> InversionOptions:
@@ -20,7 +25,30 @@ def with_steps(task: InversionOptions, basis: str | None) -> InversionOptions:
     return task.model_copy(update={"steps": max(1, round(task.effort * steps))})
 
 
+def _replaced(own: Any, usual: Any, other: Any) -> Any:
+    """``own``, with the values of ``other`` wherever it has the ``usual`` ones."""
+    if not isinstance(usual, dict):
+        return other if own == usual else own
+    return own | {key: _replaced(own[key], one, other[key]) for key, one in usual.items()}
+
+
+def _for_large_images(recipe: PyramidRecipe) -> PyramidRecipe:
+    """The rounds of a distillation, and its disagreement term, stay as they are."""
+    usual, other = defaults_of("synthesis/fields"), defaults_of(f"synthesis/{recipe.large}")
+    usual = {key: one for key, one in usual.items() if key not in _ROUNDS}
+    del usual["terms"]["disagreement"]
+    own = recipe.model_dump(mode="json", by_alias=True)
+    return PyramidRecipe.model_validate(_replaced(own, usual, other))
+
+
 def for_size(recipe: Recipe, size: Size) -> Recipe:
+    """``recipe`` after its keys ``large`` and ``vary_small``."""
+    if isinstance(recipe, PyramidRecipe) and recipe.large and math.prod(size) > _SMALL_PIXELS:
+        recipe = _for_large_images(recipe)
+    return _varied(recipe, size)
+
+
+def _varied(recipe: Recipe, size: Size) -> Recipe:
     """``recipe`` after its ``vary_small``, which acts fully at 32 pixels and not at all at 224.
 
     Small images that start alike and are pulled hard towards a class all end as its prototype.

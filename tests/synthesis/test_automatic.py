@@ -30,3 +30,17 @@ def test_a_setting_that_variety_overrules_gets_a_warning(capsys):
     for_size(recipe, (224, 224)), for_size(recipe, (32, 32))
     (line,) = capsys.readouterr().err.splitlines()
     assert "start=0.3 has no effect" in line
+
+
+def test_large_images_are_made_as_for_calibration_unless_a_key_is_set():
+    own = "+synthesis.terms.dark={_target_: torch:mean, weight: 5}"
+    recipe = composed("student=pruned", "synthesis.noise=0.5", own).synthesis
+    large, model = for_size(recipe, (224, 224)), composed("task=calibrate").synthesis
+    assert for_size(recipe, (64, 64)) == recipe
+    assert (large.zoom, large.stages, large.terms.class_) == (
+        model.zoom,
+        model.stages,
+        model.terms.class_,
+    )
+    assert (large.noise, large.steps, large.terms.dark) == (0.5, recipe.steps, recipe.terms.dark)
+    assert large.terms.disagreement.weight == 0

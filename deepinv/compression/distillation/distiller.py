@@ -10,6 +10,7 @@ from deepinv.callbacks.base import Job, StepMetrics
 from deepinv.compression.distillation.feature_loss import FeatureLoss
 from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.loss import DistillationLoss
+from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.compression.distillation.student_state import StudentState
 from deepinv.compression.image_providers import ImageProvider, views_of
 from deepinv.compression.pruning.pruner import Pruner
@@ -122,10 +123,12 @@ class Distiller:
         task, jvp, example = self.task, self.jvp, example_images(student, self.context)
         teacher = fastest_copy(self.teacher, student.input_size, self.context.precision)
         teacher = with_folded_batchnorm(teacher, example)
-        features: FeatureLoss | HintLoss | None = None
+        features: FeatureLoss | HintLoss | MapLoss | None = None
         if task.feature_weight and self.pruner and task.features == "layers":
             channels = self.pruner.features(plan)
             features = FeatureLoss(teacher.network, student.network, channels) if channels else None
+        elif task.feature_weight and self.pruner:
+            features = MapLoss(teacher, student, plan, example)
         elif task.feature_weight:
             hints = HintLoss(teacher, student, example, self.context.group)
             features = hints if hints.pairs else None

@@ -22,7 +22,7 @@ _HINTS, _MOST_EXTRA_TOKENS = 2, 8
 _WIDEST = 4096  # channels. An adapter's cost grows with their cube
 _PATCHES = (2, 4, 8, 14, 16, 32, 64)
 _MEMORY, _DAMPING = 0.9, 0.01
-_FINER = 0.5  # the weight of a hint beside the next coarser one
+FINER = 0.5  # the weight of a hint beside the next coarser one
 
 
 def _is_patch_grid(rows: int, side: int) -> bool:
@@ -152,4 +152,4 @@ class HintLoss:
             for (x, y), adapter in zip(rows, self._adapters(rows), strict=True):
                 energy = y.square().sum((1, 2)) + 1e-12
                 error = (x @ adapter - y).square().sum((1, 2)) / energy
-                errors.append(error * _FINER ** len(errors))
+                errors.append(error * FINER ** len(errors))

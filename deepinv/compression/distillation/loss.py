@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from deepinv.compression.distillation.feature_loss import FeatureLoss
 from deepinv.compression.distillation.hints import HintLoss
+from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.core.outputs import Output
 from deepinv.derivatives.penalty import jvp_penalty
 from deepinv.distributed.group import Group
@@ -26,7 +27,7 @@ class DistillationLoss:
     jvp_kind: Literal["norm", "match", "none"]
     jvp_weight: float
     jvp_every: int
-    features: FeatureLoss | HintLoss | None = None
+    features: FeatureLoss | HintLoss | MapLoss | None = None
     feature_weight: float = 0.0
 
     def uses_jvp(self, step: int) -> bool:

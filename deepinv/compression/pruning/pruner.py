@@ -26,6 +26,7 @@ from deepinv.evaluation.cost import count_macs
 from deepinv.models.channel_plan import Plan, apply_plan, computed_weights, kept
 
 _MEASURED_SHARES = (0.125, 0.25, 0.5, 0.75)  # of a group's channels
+_CLASSES_SEEN, _FEWEST_POSITIONS = 3, 16  # the first is for each position
 _IMPORTANCE_VIEWS, _DAMAGE_VIEWS = 32, 128
 
 
@@ -122,9 +123,18 @@ class Pruner:
             all_reduce_sum(sums[group], views.group)
             cuts = _measured_cuts(group)
             factors = np.interp(group.cuts, cuts, (sums[group].cpu() / costs[cuts]).numpy())
-            harms = np.maximum.accumulate(costs[group.cuts].numpy() * factors)
+            harms = np.maximum.accumulate(costs[group.cuts].numpy() * factors) * self._unseen(group)
             damage[group] = dict(zip(group.cuts, harms.tolist(), strict=True))
         return damage
+
+    def _unseen(self, group: ChannelGroup) -> float:
+        """How much the damage on synthetic images flatters a cut.
+
+        They show few of many classes, and layers with few positions have channels for each.
+        """
+        readers = (self._layers[name] for name in group.readers)
+        positions = min(one.macs / one.module.weight.numel() for one in readers)
+        return 1 + len(self._teacher.classes) / (_CLASSES_SEEN * max(positions, _FEWEST_POSITIONS))
 
     def choose(self, views: Views, held_back: Views, progress: Progress = silently) -> Plan:
         """The channels to keep. Damage is measured on ``held_back`` views, which no fit sees."""

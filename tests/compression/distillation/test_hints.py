@@ -9,7 +9,9 @@ from deepinv.compression.distillation.budget import planned
 from deepinv.compression.distillation.hints import HintLoss, as_map, last_maps
 from deepinv.compression.distillation.inheritance import inherit_weights
 from deepinv.compression.distillation.loss import DistillationLoss
+from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.distributed.group import Group
+from deepinv.models.channel_plan import apply_plan
 from deepinv.models.image_model import ImageModel
 from tests.jobs import composed
 from tests.reference import close, randn, trained
@@ -85,6 +87,20 @@ def test_a_step_with_the_jvp_penalty_has_the_hints_of_a_plain_one(kind):
         found.append((terms["features"], torch.autograd.grad(loss, list(student.parameters()))))
     assert found[0][0] > 0
     close(*found, 1e-9)
+
+
+def test_a_pruned_student_is_held_to_the_channels_that_it_kept():
+    teacher, student, images = network(4, 4, 4), network(4, 4, 4), randn(3, 2, 16, 16)
+    plan = {"1.0": {"out": [0]}, "1.1": {"out": [0]}, "2.0": {"in": [0], "out": [2]}}
+    plan |= {"2.1": {"out": [2]}, "5": {"in": [2]}}
+    apply_plan(student.network, plan)
+    maps, errors = MapLoss(teacher, student, plan, images), []
+    assert {k: v.tolist() for k, v in maps.channels.items()} == {"1": [1, 2, 3], "2": [0, 1, 3]}
+    with maps.record(errors):
+        teacher(images), student(images)
+    x, y = student.network[:3](images), teacher.network[:3](images)[:, [0, 1, 3]]
+    expected = (x - y).square().sum((1, 2, 3)) / y.square().sum((1, 2, 3))
+    close(errors, [expected, torch.zeros_like(expected)], 1e-9)
 
 
 def test_a_student_inherits_the_layers_that_fit_unless_they_are_frozen():
