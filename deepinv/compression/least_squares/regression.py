@@ -65,4 +65,6 @@ class Regression:
         if damping:
             weights = gram.diagonal(dim1=1, dim2=2)[:, : gram.shape[-1] - self.with_bias]
             weights += damping * weights.mean()
-        return self.matrix + torch.cholesky_solve(self._cross, torch.linalg.cholesky(gram)).mT
+        factor = torch.linalg.cholesky(gram)  # cholesky_solve would copy it
+        half = torch.linalg.solve_triangular(factor, self._cross, upper=False)
+        return self.matrix + torch.linalg.solve_triangular(factor.mT, half, upper=True).mT

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deepinv.core.allocator import release_freed_memory
+
 _BLOCK = 64
 
 
@@ -54,6 +56,7 @@ def round_weights(matrix: Tensor, gram: Tensor, grid: QParams, count: int) -> Te
     order[:count] = energy[:count].argsort(descending=True, stable=True)
     # gram = factor @ diagonal @ factor.mT for a unit upper factor, by Cholesky in reverse order.
     factor = torch.linalg.cholesky(gram[:, order.flip(0)[:, None], order.flip(0)])
+    release_freed_memory(factor.nbytes // 2 + 2**26)  # the reordered copy of a wide matrix
     factor = factor.div_(factor.diagonal(dim1=1, dim2=2)[:, None].clone()).flip(1, 2)
     columns = matrix[..., order].mT.contiguous()
     errors, grid = columns.clone(), QParams(grid.scale.mT, grid.zero.mT, grid.bits)
