@@ -55,7 +55,7 @@ class Distiller:
         whether to evaluate. A ``control`` has none: its steps are not the job's.
         """
         task, context, callbacks = self.task, self.context, job.callbacks
-        state = StudentState(student, context, task, self.pruner is not None)
+        state = StudentState(student, context, task, self.pruner)
         callbacks.on_state(f"{control} student".strip(), state)
         is_cut_now = self.pruner is not None and state.trainer is None
         if self.pruner is not None and is_cut_now:

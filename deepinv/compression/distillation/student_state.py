@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from deepinv.compression.pruning.pruner import Pruner
 from deepinv.core.context import Context
 from deepinv.core.state import PerRank, State, fill, rank_metrics
 from deepinv.data.noise import example_images
@@ -36,7 +37,7 @@ class StudentState:
     student: ImageModel
     context: Context
     task: DistillOptions
-    is_pruned: bool
+    pruner: Pruner | None
     plan: Plan = field(default_factory=dict)
     refitted: int = 0
     trainer: Trainer | None = None
@@ -48,10 +49,15 @@ class StudentState:
 
     def start(self) -> Trainer:
         """Make the trainer, once the student has its final shape."""
-        if self.is_pruned:  # its BatchNorm statistics are of real images, and worth keeping
+        if (
+            self.pruner is not None
+        ):  # its BatchNorm statistics are of real images, and worth keeping
             self.student.eval()
         else:
             set_training_mode(self.student)
+        if self.pruner is not None and self.task.features == "maps":
+            for name in self.pruner.after_last_cut(self.plan):
+                self.student.network.get_submodule(name).requires_grad_(False)
         example = example_images(self.student, self.context)
         self.trainer = Trainer(self.student, example, self.context, self.task, self.task.optimizer)
         return self.trainer
@@ -64,7 +70,7 @@ class StudentState:
         return {"trainer": self.trainer.state_dict(), "plan": self.plan, "terms": terms}
 
     def load_state_dict(self, state: State) -> None:
-        if self.is_pruned:
+        if self.pruner is not None:
             with error_context("its channel plan does not fit the model"):
                 self.cut(state["plan"])
         if "trainer" in state:

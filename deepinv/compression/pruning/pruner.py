@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -130,11 +131,13 @@ class Pruner:
     def _unseen(self, group: ChannelGroup) -> float:
         """How much the damage on synthetic images flatters a cut.
 
-        They show few of many classes, and layers with few positions have channels for each.
+        They show few of many classes, so they leave silent the channels that layers with few
+        positions have for the others. The constants were fitted on an ImageNet ResNet-18.
         """
         readers = (self._layers[name] for name in group.readers)
         positions = min(one.macs / one.module.weight.numel() for one in readers)
-        return 1 + len(self._teacher.classes) / (_CLASSES_SEEN * max(positions, _FEWEST_POSITIONS))
+        seen = _CLASSES_SEEN * max(positions, _FEWEST_POSITIONS)
+        return (1 + len(self._teacher.classes) / seen) ** 2
 
     def choose(self, views: Views, held_back: Views, progress: Progress = silently) -> Plan:
         """The channels to keep. Damage is measured on ``held_back`` views, which no fit sees."""
@@ -145,10 +148,16 @@ class Pruner:
 
     def refits(self, student: Any, plan: Plan, views: Views) -> list[Callable[[], None]]:
         """The passes that mend ``student``, a copy of the teacher cut by ``plan``, in order."""
+        spared = self.after_last_cut(plan)
+        layers = {name: one for name, one in self._layers.items() if name not in spared}
         return [
             partial(refit, self._teacher, student, stretch, plan, views)
-            for stretch in stretches(self._layers, plan)
+            for stretch in stretches(layers, plan)
         ]
+
+    def after_last_cut(self, plan: Plan) -> list[str]:
+        """Layers that are best left as they are: they know of classes that no image here shows."""
+        return list(takewhile(lambda name: "in" not in plan.get(name, ()), reversed(self._layers)))
 
     def features(self, plan: Plan) -> dict[str, list[int]]:
         """The layers whose inputs a student should match, with the channels that it has of each.

@@ -76,7 +76,7 @@ def refit(
 
 
 def stretches(layers: Mapping[str, TracedLayer], plan: Plan) -> list[dict[str, TracedLayer]]:
-    """The layers from the first cut to the output, in the groups that are refitted together."""
+    """The ``layers`` from the first cut on, in the groups that are refitted together."""
     later = dropwhile(lambda name: "in" not in plan.get(name, ()), layers)
     names = [name for name in later if layers[name].is_plain]
     size = max(1, -(-len(names) // _PASSES))
