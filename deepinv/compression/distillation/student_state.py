@@ -49,9 +49,7 @@ class StudentState:
 
     def start(self) -> Trainer:
         """Make the trainer, once the student has its final shape."""
-        if (
-            self.pruner is not None
-        ):  # its BatchNorm statistics are of real images, and worth keeping
+        if self.pruner is not None:  # its BatchNorm statistics are of real images, so they stay
             self.student.eval()
         else:
             set_training_mode(self.student)
