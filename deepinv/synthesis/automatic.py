@@ -66,8 +66,9 @@ def _varied(recipe: Recipe, size: Size) -> Recipe:
                 f"{setting(f'synthesis_{key}')}={getattr(recipe, key)} has no effect at this "
                 f"size, unless {setting('synthesis_vary_small')}=false"
             )
-    term, kept = recipe.terms.class_, 1 - 0.7 * amount
-    term = term.model_copy(update={"weight": kept * term.weight, "margin": kept * term.margin})
+    term = recipe.terms.class_
+    weight, margin = term.weight * (1 - 0.45 * amount), term.margin * (1 - 0.63 * amount)
+    term = term.model_copy(update={"weight": weight, "margin": margin})
     return recipe.model_copy(
         update={
             "start": max(recipe.start, amount),

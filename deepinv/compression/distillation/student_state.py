@@ -54,7 +54,7 @@ class StudentState:
         else:
             set_training_mode(self.student)
         if self.pruner is not None and self.task.features == "maps":
-            for name in self.pruner.after_last_cut(self.plan):
+            for name in self.pruner.fixed_layers(self.plan):
                 self.student.network.get_submodule(name).requires_grad_(False)
         example = example_images(self.student, self.context)
         self.trainer = Trainer(self.student, example, self.context, self.task, self.task.optimizer)

@@ -1,7 +1,7 @@
 """Prune a copy of a model: rank channels, measure the damage of cuts, cut, and refit."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import takewhile
 from typing import Any
@@ -28,6 +28,7 @@ from deepinv.models.channel_plan import Plan, apply_plan, computed_weights, kept
 
 _MEASURED_SHARES = (0.125, 0.25, 0.5, 0.75)  # of a group's channels
 _CLASSES_SEEN, _FEWEST_POSITIONS = 3, 16  # the first is for each position
+_MOST_UNSEEN = 10
 _IMPORTANCE_VIEWS, _DAMAGE_VIEWS = 32, 128
 
 
@@ -124,18 +125,20 @@ class Pruner:
             all_reduce_sum(sums[group], views.group)
             cuts = _measured_cuts(group)
             factors = np.interp(group.cuts, cuts, (sums[group].cpu() / costs[cuts]).numpy())
-            harms = np.maximum.accumulate(costs[group.cuts].numpy() * factors) * self._unseen(group)
+            harms = np.maximum.accumulate(costs[group.cuts].numpy() * factors) * self._unseen(
+                group.readers
+            )
             damage[group] = dict(zip(group.cuts, harms.tolist(), strict=True))
         return damage
 
-    def _unseen(self, group: ChannelGroup) -> float:
-        """How much the damage on synthetic images flatters a cut.
+    def _unseen(self, names: Iterable[str]) -> float:
+        """How much the errors of these layers on synthetic images flatter them.
 
-        They show few of many classes, so they leave silent the channels that layers with few
+        The images show few of many classes, so they leave silent the channels that layers with few
         positions have for the others. The constants were fitted on an ImageNet ResNet-18.
         """
-        readers = (self._layers[name] for name in group.readers)
-        positions = min(one.macs / one.module.weight.numel() for one in readers)
+        layers = (self._layers[name] for name in names)
+        positions = min(one.macs / one.module.weight.numel() for one in layers)
         seen = _CLASSES_SEEN * max(positions, _FEWEST_POSITIONS)
         return (1 + len(self._teacher.classes) / seen) ** 2
 
@@ -148,16 +151,22 @@ class Pruner:
 
     def refits(self, student: Any, plan: Plan, views: Views) -> list[Callable[[], None]]:
         """The passes that mend ``student``, a copy of the teacher cut by ``plan``, in order."""
-        spared = self.after_last_cut(plan)
+        spared = self._after_last_cut(plan)
         layers = {name: one for name, one in self._layers.items() if name not in spared}
         return [
             partial(refit, self._teacher, student, stretch, plan, views)
             for stretch in stretches(layers, plan)
         ]
 
-    def after_last_cut(self, plan: Plan) -> list[str]:
+    def _after_last_cut(self, plan: Plan) -> list[str]:
         """Layers that are best left as they are: they know of classes that no image here shows."""
         return list(takewhile(lambda name: "in" not in plan.get(name, ()), reversed(self._layers)))
+
+    def fixed_layers(self, plan: Plan) -> list[str]:
+        """Those that a recovery must not train, as they would forget the classes that it lacks."""
+        coarse = [name for name in self._layers if self._unseen([name]) > _MOST_UNSEEN]
+        fixed = list(dict.fromkeys([*coarse, *self._after_last_cut(plan)]))
+        return fixed if len(fixed) < len(self._layers) else []
 
     def features(self, plan: Plan) -> dict[str, list[int]]:
         """The layers whose inputs a student should match, with the channels that it has of each.
