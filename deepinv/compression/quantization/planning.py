@@ -89,13 +89,13 @@ class Planner:
                 (free if equalizer.is_free(name, site.axis) else paid)[name] = grid
         return free, sorted(paid.items(), key=lambda item: -gains[item[0]])
 
-    def _equalized(self) -> tuple[dict[str, Grid], Damage]:
+    def _equalized(self, in_float: Collection[str] = ()) -> tuple[dict[str, Grid], Damage]:
         """The grids with the fewest multiplications that do about as well as any."""
         free, paid = self._candidates()
         trials = []
         for count in sorted({0, *(len(paid) >> halvings for halvings in range(4))}):
             grids = free | dict(paid[:count])
-            trials.append((grids, self._damage(grids)))
+            trials.append((grids, self._damage(grids, in_float)))
             if trials[-1][1].error <= SLIGHT_ERROR:
                 break
         least = min(damage.loss for _, damage in trials)
@@ -110,7 +110,7 @@ class Planner:
         return worst_tensors(names, loss, _price(damage) * damage.loss)
 
     def plan(self) -> Plan:
-        """The worst tensors hide the others, so the search is repeated once they are in float."""
+        """The worst tensors hide all other gains, so each choice is repeated without them."""
         (grids, damage), in_float = self._equalized(), list[str]()
         fewest = (1 - FLOAT_SHARE) * len(self._placer.layers)
         before = math.inf
@@ -123,4 +123,8 @@ class Planner:
                     trial = self._damage(grids, [*in_float, name])
                     if trial.loss < (1 - _price(damage)) * damage.loss:
                         damage, in_float = trial, [*in_float, name]
+        if in_float and damage.error > SLIGHT_ERROR:
+            revised, trial = self._equalized(in_float)
+            if trial.loss < (1 - _price(damage)) * damage.loss:
+                grids = revised
         return Plan(self._streams, grids, in_float)

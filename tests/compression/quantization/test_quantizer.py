@@ -45,15 +45,33 @@ def test_equalization_rescues_channels_of_uneven_ranges(monkeypatch):
     assert error(fit(mobile()).file, mobile()) > 3 * equalized
 
 
-def test_a_tensor_that_no_grid_can_hold_stays_in_float():
+def far_from_zero(start="t1 = Conv(x, w)", **constants):
+    """A chain of convolutions, in which no grid can hold the input of t3."""
     chain = " ".join(f"t{i + 1} = Conv(t{i}, w{i})" for i in range(3, 10))
-    model = build(
-        f"t1 = Conv(x, w) t2 = Sub(t1, far) t3 = Conv(t2, w, back) {chain} y = Flatten(t10)",
+    return build(
+        f"{start} t2 = Sub(t1, far) t3 = Conv(t2, w, back) {chain} y = Flatten(t10)",
         w=np.eye(3).reshape(3, 3, 1, 1),
         far=np.full((3, 1, 1), 500.0),
         back=np.full(3, 500.0),
         **{f"w{i}": np.linalg.qr(weights(f"{i}", 3, 3))[0][..., None, None] for i in range(3, 10)},
+        **constants,
     )
+
+
+def test_a_ruinous_tensor_does_not_hide_what_equalization_gains():
+    sizes = np.array([1, 1 / 60, 1 / 60])
+    model = far_from_zero(
+        "a = Conv(x, shrink) b = Neg(a) t1 = Conv<group=3>(b, grow)",
+        shrink=np.diag(sizes)[..., None, None],
+        grow=(-1 / sizes).reshape(3, 1, 1, 1),
+    )
+    result = fit(model)
+    assert result.float_tensors == ["input of t3"]
+    assert error(result.file, model) < 0.06
+
+
+def test_a_tensor_that_no_grid_can_hold_stays_in_float():
+    model = far_from_zero()
     result = fit(model)
     assert result.float_tensors == ["input of t3"]
     assert result.convolutions == (8, 9)
