@@ -30,6 +30,11 @@ def _price(damage: Damage) -> float:
     return 0.08 if damage.error > GRAVE_ERROR else 0.7
 
 
+def _is_worth_it(trial: Damage, damage: Damage) -> bool:
+    """Whether ``trial`` removes enough of ``damage`` to justify a slower file."""
+    return trial.loss < (1 - _price(damage)) * damage.loss
+
+
 class Plan(NamedTuple):
     """The factors of residual streams, the quantizers' grids, and the sites that were given up."""
 
@@ -64,6 +69,7 @@ class Planner:
         self._streams, self._observed = stream_factors(graph, observed)
         self._graph = equalize_streams(graph, self._streams)
         self._meter = DamageMeter(graph, calibration, measure)
+        self._free, self._paid = self._candidates()
 
     def _damage(self, grids: Mapping[str, Grid], in_float: Collection[str] = ()) -> Damage:
         placement = self._placer.place(in_float) if in_float else self._placement
@@ -91,10 +97,9 @@ class Planner:
 
     def _equalized(self, in_float: Collection[str] = ()) -> tuple[dict[str, Grid], Damage]:
         """The grids with the fewest multiplications that do about as well as any."""
-        free, paid = self._candidates()
         trials = []
-        for count in sorted({0, *(len(paid) >> halvings for halvings in range(4))}):
-            grids = free | dict(paid[:count])
+        for count in sorted({0, *(len(self._paid) >> halvings for halvings in range(4))}):
+            grids = self._free | dict(self._paid[:count])
             trials.append((grids, self._damage(grids, in_float)))
             if trials[-1][1].error <= SLIGHT_ERROR:
                 break
@@ -121,10 +126,10 @@ class Planner:
             for name in self._suspects(grids, in_float, damage):
                 if len(self._placer.place([*in_float, name]).layers) >= fewest:
                     trial = self._damage(grids, [*in_float, name])
-                    if trial.loss < (1 - _price(damage)) * damage.loss:
+                    if _is_worth_it(trial, damage):
                         damage, in_float = trial, [*in_float, name]
         if in_float and damage.error > SLIGHT_ERROR:
             revised, trial = self._equalized(in_float)
-            if trial.loss < (1 - _price(damage)) * damage.loss:
+            if _is_worth_it(trial, damage):
                 grids = revised
         return Plan(self._streams, grids, in_float)
