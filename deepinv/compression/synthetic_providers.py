@@ -30,6 +30,16 @@ def pool_capacity(task: DistillOptions, recipe: Recipe) -> int:
     return task.images or min(task.pool_size, made)
 
 
+def _check_memory(key: str, images: int, size: int, share: float, remedy: str) -> None:
+    """Refuse to keep ``images`` of ``size`` bytes on each rank, beyond a ``share`` of the RAM."""
+    needed = images * size * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if needed > share * (memory := psutil.virtual_memory().total):
+        raise UserError(
+            f"{setting(key)}={images} needs {needed / 1e9:,.0f} GB of this machine's "
+            f"{memory / 1e9:,.0f}. {remedy}"
+        )
+
+
 class ReplayProvider(ImageProvider):
     """A replay pool that gains a batch every few steps, or all its images before the first."""
 
@@ -44,6 +54,12 @@ class ReplayProvider(ImageProvider):
     ) -> None:
         recipe = options.synthesis
         assert isinstance(recipe, Recipe)
+        capacity = pool_capacity(task, recipe)
+        # A GPU refuses at once, but the system would kill the job only as the pool fills.
+        if context.world.device.type == "cpu":
+            size = math.prod(teacher.input_size) * context.precision.dtype.itemsize
+            key = "images" if task.images else "pool_size"
+            _check_memory(key, capacity, size, 1.0, "Lower it: each rank keeps them all")
         optimizer = build_optimizer(
             teacher, task, options, context, replace(guidance, student=student)
         )
@@ -53,7 +69,7 @@ class ReplayProvider(ImageProvider):
         if len(order) > recipe.batch_size:
             order = context.rng.at("classes").permutation(len(order)).tolist()
         self._runner = SynthesisRunner(optimizer, order, recipe.steps)
-        self._pool = ReplayPool(pool_capacity(task, recipe), context.world.device)
+        self._pool = ReplayPool(capacity, context.world.device)
         self._recipe, self._classes, self._total = recipe, teacher.classes, task.images
         self._group, self._rounds = context.group, math.ceil(task.steps / recipe.every)
         # More than the pool holds would be overwritten before the student's first step.
@@ -135,18 +151,8 @@ class CalibrationProvider(ImageProvider):
         context: Context,
         guidance: Guidance,
     ) -> None:
-        # Each rank on the machine holds the batches, and all of them joined.
-        needed = (
-            2
-            * task.images
-            * math.prod(model.input_size)
-            * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        )
-        if needed > (memory := psutil.virtual_memory().total) / 2:
-            raise UserError(
-                f"{setting('images')}={task.images} needs {needed / 1e9:,.0f} GB of this machine's "
-                f"{memory / 1e9:,.0f}. A few hundred images are enough to calibrate on"
-            )
+        size = 2 * math.prod(model.input_size)  # the batches, and all of them joined
+        _check_memory("images", task.images, size, 0.5, "A few hundred are enough to calibrate on")
         self._inversion = Inversion(model, task, options, context, guidance)
         self._precision, self.steps = context.precision, self._inversion.steps
         self.source = guidance.source(model)
