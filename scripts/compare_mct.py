@@ -1,4 +1,4 @@
-"""Our calibration images against those of Sony's model-compression-toolkit, at equal time.
+"""Our calibration images against those of Sony's model-compression-toolkit, both at defaults.
 
     python scripts/compare_mct.py FOLDER MCT_PYTHON TIMM_NAME PHOTOS [overrides]
 
@@ -35,7 +35,7 @@ def main() -> None:
     )
     with opened(folder) as (config, model, context):
         assert isinstance(config.task, QuantizeConfig)
-        arguments = [options.name, config.task.images, seconds, file]
+        arguments = [options.name, config.task.images, file]
         script = Path(__file__).with_name("mct_images.py")
         subprocess.run([options.python, script, *map(str, arguments)], check=True)
         with safe_open(file, "pt") as saved:
