@@ -158,6 +158,16 @@ class QuantizeOptions(CompressionOptions, InversionOptions):
     target: Annotated[Literal["generic", "tensorrt"], AnyCase]
     recovery: RecoveryOptions | None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_budget(cls, values: Any) -> Any:
+        """8-bit weights need little more than ranges. 4-bit ones are fitted to the images."""
+        if not isinstance(values, dict):
+            return values
+        images, steps = (128, 96) if values.get("weight_bits") == 4 else (64, 32)
+        budget = {"images": images, "steps": steps}
+        return values | {key: one for key, one in budget.items() if values.get(key) == "auto"}
+
 
 class TermOptions(Options):
     weight: Weight

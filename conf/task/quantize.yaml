@@ -11,9 +11,9 @@ control: none # noise, pink or real: a labelled control, which calibrates on tho
 data: null # real images for the real control
 
 # The calibration images, as in task=invert.
-images: 64
+images: auto # 64, or 128 for 4-bit weights
 classes: null
-steps: 32
+steps: auto # 32, or 96 for 4-bit weights
 batch_size: 16
 micro_batch: null
 shift: 0.1

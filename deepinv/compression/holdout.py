@@ -70,7 +70,7 @@ def make_holdout(
         return Holdout(None, f"{setting('eval_holdout')}=0")
     if basis is None:
         return Holdout(None, "the model has neither statistics nor classes to make images from")
-    usual = job_defaults("quantize")
+    usual = job_defaults("calibrate")
     own = {key: usual["task"][key] for key in InversionOptions.model_fields}
     own |= {"images": count, "steps": _steps(task, options, own["steps"])}
     own |= {"micro_batch": task.micro_batch, "flip": task.flip}

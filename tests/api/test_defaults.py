@@ -46,6 +46,24 @@ def test_keywords_resolve_as_overrides_do(schema, task, student, keywords, overr
 
 
 @pytest.mark.parametrize(
+    ("keywords", "expected"),
+    [
+        ({}, (64, 32)),
+        ({"weight_bits": 4}, (128, 96)),
+        ({"weight_bits": 4, "steps": 5}, (128, 5)),
+        ({"weight_bits": 4, "images": 7}, (7, 96)),
+    ],
+)
+def test_four_bit_weights_get_more_synthesis_unless_it_is_given(keywords, expected):
+    overrides = [f"task.{key}={value}" for key, value in keywords.items()]
+    for task in (
+        resolve_arguments(QuantizeOptions, "quantize", keywords).task,
+        composed("task=quantize", *overrides).task,
+    ):
+        assert (task.images, task.steps) == expected
+
+
+@pytest.mark.parametrize(
     ("job", "changes", "message"),
     [
         (deepinv.quantize, {"weight_bits": 3}, "^weight_bits=3: .*4 or 8"),
