@@ -13,7 +13,7 @@ from deepinv.core.modules import frozen
 from deepinv.data.images import Images, batches
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting
-from deepinv.evaluation.fidelity import held_back_crops, measure_agreement
+from deepinv.evaluation.fidelity import estimate_fidelity, measure_agreement
 from deepinv.evaluation.verdict import Evidence, Verdict, decide
 from deepinv.models.image_model import ImageModel
 from deepinv.options import DistillOptions, EvalOptions, QuantizeOptions
@@ -67,10 +67,9 @@ class Comparison:
             size = max(1, min(size, _CPU_PIXELS // math.prod(reference.input_size[1:])))
         fidelity = real = None
         if holdout.pixels is not None:
-            crops = held_back_crops(
-                holdout.pixels, reference, context, flip=self._task.flip, batch_size=size
+            fidelity = estimate_fidelity(
+                model, reference, holdout.pixels, context, flip=self._task.flip, batch_size=size
             )
-            fidelity = measure_agreement(model, reference, crops, context).fidelity
         if self._real is not None:
             real = measure_agreement(model, reference, batches(self._real, size, context), context)
         score, before = self.metric(model), self._reference_metric

@@ -47,14 +47,16 @@ def doubt_of(inversion: Inversion, basis: str | None) -> str | None:
     return None
 
 
-def _steps(task: DistillOptions | QuantizeOptions, options: JobOptions, usual: int) -> int:
-    """Those of a calibration's own few images. Else fewer than ``usual`` only in a tiny job."""
+def _lengths(task: DistillOptions | QuantizeOptions, options: JobOptions, usual: int) -> list[int]:
+    """The steps to try in turn: ``usual``, or fewer in a tiny job, and then a calibration's own.
+
+    More than ``usual`` make a model too sure of the images, so they are a last resort.
+    """
     if isinstance(task, QuantizeOptions):
-        return max(usual, task.steps) if task.images >= _MANY_IMAGES else task.steps
-    return min(
-        usual,
-        task.steps * (options.synthesis.steps if isinstance(options.synthesis, Recipe) else 10),
-    )
+        first = usual if task.images >= _MANY_IMAGES else min(usual, task.steps)
+        return sorted({first, max(first, task.steps)})
+    rounds = options.synthesis.steps if isinstance(options.synthesis, Recipe) else 10
+    return [min(usual, task.steps * rounds)]
 
 
 def make_holdout(
@@ -72,20 +74,22 @@ def make_holdout(
         return Holdout(None, "the model has neither statistics nor classes to make images from")
     usual = job_defaults("calibrate")
     own = {key: usual["task"][key] for key in InversionOptions.model_fields}
-    own |= {"images": count, "steps": _steps(task, options, own["steps"])}
-    own |= {"micro_batch": task.micro_batch, "flip": task.flip}
+    own |= {"images": count, "micro_batch": task.micro_batch, "flip": task.flip}
     recipe: dict[str, object] = {
         "synthesis": PyramidRecipe(**usual["synthesis"]),
         "statistics": StatisticsOptions(**usual["statistics"]),
     }
     context = replace(job.context, rng=job.context.rng.at("holdout"))
-    job.callbacks.on_message(f"synthesising {count} held-back images in {own['steps']} steps")
-    inversion = Inversion(
-        model,
-        InversionOptions(**own),
-        options.model_copy(update=recipe | {"compile": False}),
-        context,
-        replace(guidance, student=None),
-    )
-    pixels = inversion.run_aside(job, f"holdout-{count}")
-    return Holdout(pixels, doubt_of(inversion, basis))
+    for attempt, steps in enumerate(_lengths(task, options, own["steps"])):
+        job.callbacks.on_message(f"synthesising {count} held-back images in {steps} steps")
+        inversion = Inversion(
+            model,
+            InversionOptions(**own | {"steps": steps}),
+            options.model_copy(update=recipe | {"compile": False}),
+            context,
+            replace(guidance, student=None),
+        )
+        pixels = inversion.run_aside(job, f"{'longer-' * attempt}holdout-{count}")
+        if (doubt := doubt_of(inversion, basis)) is None:
+            break
+    return Holdout(pixels, doubt)

@@ -1,5 +1,6 @@
 """The verdict of a whole job, with and without real images."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +67,16 @@ def test_the_held_back_images_are_new_and_change_nothing(monkeypatch):
     assert files[0] == files[1]
     used = deepinv.invert(tiny.teacher(), 4, **fed, steps=3, synthesis="calibration")[0]
     assert torch.cdist(made[0].flatten(1) / 255, used.flatten(1)).min() > 0.2
+
+
+@no_exports()
+@pytest.mark.parametrize(("doubt", "expected"), [(None, ["32"]), ("too rough", ["32", "34"])])
+def test_held_back_images_take_more_steps_only_if_they_must(
+    tmp_path, capsys, monkeypatch, doubt, expected
+):
+    monkeypatch.setattr(holdout, "doubt_of", lambda *_: doubt)
+    train(tmp_path, *TINY, "task.steps=34")
+    assert re.findall(r"held-back images in (\d+) steps", capsys.readouterr().out) == expected
 
 
 def test_a_job_resumes_among_its_held_back_images(tmp_path):

@@ -1,11 +1,18 @@
 """The rules of the verdict, and the fidelity that it rests on."""
 
+import math
+
 import pytest
 import torch
 
 from deepinv.data.crops import random_crops
 from deepinv.distributed.group import Group
-from deepinv.evaluation.fidelity import Agreement, held_back_crops, measure_agreement
+from deepinv.evaluation.fidelity import (
+    Agreement,
+    estimate_fidelity,
+    held_back_crops,
+    measure_agreement,
+)
 from deepinv.evaluation.verdict import Evidence, decide
 from deepinv.models.image_model import ImageModel
 from tests import reference
@@ -59,3 +66,36 @@ def check_fidelity(count, batch_size):
 def test_fidelity_is_that_of_one_pass_on_any_ranks(ranks, count, batch_size):
     check_fidelity(count, batch_size)
     ranks.run(check_fidelity, count, batch_size)
+
+
+def brightest_channel(gain, favour=0.0):
+    """A classifier of the mean colour, which favours the first class by so much brightness."""
+    head = torch.nn.Linear(3, 3).double()
+    head.weight.data, head.bias.data = gain * torch.eye(3).double(), torch.zeros(3).double()
+    head.bias.data[0] = gain * favour
+    network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), head)
+    return ImageModel(network, (3, 4, 4), [0], [1], "rgb").double().eval()
+
+
+def check_estimate(batch_size):
+    context = cpu_context("fp64", Group.of())
+    pixels = 255 * torch.eye(3).byte().repeat(4, 1)[..., None, None].expand(-1, -1, 4, 4)
+
+    def estimate(gain):
+        models = brightest_channel(gain, favour=0.5), brightest_channel(gain)
+        return estimate_fidelity(*models, pixels, context, flip=True, batch_size=batch_size)
+
+    # A crop of one colour leads by 1, and by 1 - 2 * share once it is blended with the next.
+    lead = 1 - context.rng.at("held-back blend").uniform(slice(0, 192)).double()
+    flipped = 100 * (lead[2::3] < 0.5).sum()  # blue, blended with the favoured red
+    close_calls, wanted = (10 * lead < 1).double().mean(), 0.05 * math.log10(3)
+    assert close_calls > wanted and flipped > 0
+    reference.close(estimate(gain=10), float(100 - wanted / close_calls * flipped / 192))
+    reference.close(estimate(gain=1e9), float(100 - flipped.double() / 192))
+    assert estimate(gain=0.5) == 100  # every crop is a close call, and none is blended
+
+
+@pytest.mark.parametrize("batch_size", [5, 64])
+def test_blended_crops_show_what_a_sure_model_hides(ranks, batch_size):
+    check_estimate(batch_size)
+    ranks.run(check_estimate, batch_size)
