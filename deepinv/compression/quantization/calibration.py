@@ -12,7 +12,7 @@ from deepinv.distributed.launch import World
 
 Sample = Callable[[str, slice], Tensor]
 
-_FEWEST_VIEWS, _MOST_VIEWS = 64, 128
+_FEWEST_VIEWS, _MOST_VIEWS, _MOST_CHEAP_VIEWS = 64, 128, 512
 _WORK = 5e11  # multiplications in one pass over all views
 _CACHE_BYTES, _BATCH_BYTES = 3 * 2**27, 2**27
 _NODES_AT_ONCE = 64
@@ -47,9 +47,13 @@ class Calibration:
         work = sum(sizes[layer.output] / 4 * layer.width for layer in layers)
         observed = sum(sizes[layer.node.input[0]] + sizes[layer.output] for layer in layers)
         self.batch_size = fixed or 2 ** int(np.log2(np.clip(_BATCH_BYTES / observed, 1, 8)))
+        cheap = _WORK / 16 / work
+        self.probe_views = int(np.clip(cheap, 8, 32))
+        # A view gives a layer after pooling one row. A light graph affords one for each weight.
+        wanted = min(cheap, max(layer.width for layer in layers), _MOST_CHEAP_VIEWS)
+        views = max(effort * np.clip(_WORK / work, _FEWEST_VIEWS, _MOST_VIEWS), wanted)
         # Views only join as tensors shrink, so that none runs twice and the caches stay bounded.
-        views, self._views = effort * np.clip(_WORK / work, _FEWEST_VIEWS, _MOST_VIEWS), {}
-        self.probe_views = int(np.clip(_WORK / 16 / work, 8, 32))
+        self._views: dict[str, int] = {}
         outputs = {layer.name: sizes[layer.output] for layer in layers}
         for node, live in zip(graph.nodes[::-1], live_tensors(graph)[-2::-1], strict=True):
             if node.name in outputs:

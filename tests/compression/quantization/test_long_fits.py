@@ -12,6 +12,8 @@ from deepinv.app.checkpoint_files import CheckpointFiles, decode, encode
 from deepinv.callbacks.base import Callback
 from deepinv.compression.quantization import calibration, graph, planning, weights
 from deepinv.compression.quantization.activation_cache import ActivationCache
+from deepinv.distributed.group import Group
+from deepinv.distributed.launch import World
 from deepinv.errors import memory_hint
 from tests.compression.quantization import graphs
 from tests.compression.quantization.graphs import GRAPHS, build, fit, fitted
@@ -100,6 +102,17 @@ def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
         fit(chain(depth))
         most.append(max(runs.values()))
     assert most[0] == most[1]
+
+
+@pytest.mark.parametrize(
+    ("width", "work", "views"), [(16, 5e11, 128), (320, 5e11, 320), (900, 5e11, 512), (900, 1, 64)]
+)
+def test_a_light_graph_gets_a_view_for_each_weight_of_a_layer(width, work, views, monkeypatch):
+    monkeypatch.setattr(calibration, "_WORK", work)
+    body = "a = Conv(x, w)  m = GlobalAveragePool(a)  f = Flatten(m)  y = Gemm<transB=1>(f, v)"
+    model = graph.Graph.of(build(body, w=(width, 3, 1, 1), v=(5, width)))
+    world = World(Group(), torch.device("cpu"))
+    assert calibration.Calibration(model, graphs.sample, world).views_for("y") == views
 
 
 def test_the_kept_activations_stay_within_their_budget(monkeypatch):
