@@ -84,7 +84,7 @@ def make_holdout(
         job.callbacks.on_message(f"synthesising {count} held-back images in {steps} steps")
         inversion = Inversion(
             model,
-            InversionOptions(**own | {"steps": steps}),
+            InversionOptions.model_validate(own | {"steps": steps}),
             options.model_copy(update=recipe | {"compile": False}),
             context,
             replace(guidance, student=None),
