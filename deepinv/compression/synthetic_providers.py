@@ -1,7 +1,6 @@
 """Images for a compression that are synthesised: a replay pool, or a calibration set."""
 
 import math
-import os
 from dataclasses import replace
 
 import psutil
@@ -16,6 +15,7 @@ from deepinv.core.rng import RngKey
 from deepinv.core.state import PerRank, State, rank_metrics
 from deepinv.data.folders import to_uint8
 from deepinv.data.gallery import Gallery
+from deepinv.distributed.machine import local_ranks
 from deepinv.errors import UserError, setting
 from deepinv.models.image_model import ImageModel
 from deepinv.options import DistillOptions, InversionOptions, JobOptions, Recipe
@@ -32,7 +32,7 @@ def pool_capacity(task: DistillOptions, recipe: Recipe) -> int:
 
 def _check_memory(key: str, images: int, size: int, share: float, remedy: str) -> None:
     """Refuse to keep ``images`` of ``size`` bytes on each rank, beyond a ``share`` of the RAM."""
-    needed = images * size * int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    needed = images * size * local_ranks()
     if needed > share * (memory := psutil.virtual_memory().total):
         raise UserError(
             f"{setting(key)}={images} needs {needed / 1e9:,.0f} GB of this machine's "

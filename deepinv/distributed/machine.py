@@ -14,7 +14,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _ON_THE_CPU = "or set CUDA_VISIBLE_DEVICES= to run on the CPU"
 
 
-def _local_ranks() -> int:
+def local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
@@ -37,7 +37,7 @@ def claim_device() -> torch.device:
     if not (gpus := torch.cuda.device_count()):
         return torch.device("cpu")
     _check_driver(gpus)
-    if (ranks := _local_ranks()) > gpus:
+    if (ranks := local_ranks()) > gpus:
         raise UserError(
             f"{ranks} ranks were started on a machine with {gpus} GPU(s). Pass "
             f"--nproc_per_node={gpus}, {_ON_THE_CPU}"
@@ -63,8 +63,8 @@ def claim_cores() -> None:
 
     ONNX Runtime and the decoding of images follow PyTorch's number of threads.
     """
-    if _local_ranks() == 1 or os.environ.get("OMP_NUM_THREADS") != "1":
+    if local_ranks() == 1 or os.environ.get("OMP_NUM_THREADS") != "1":
         return
     with suppress(psutil.Error):
         if "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
-            torch.set_num_threads(max(1, _usable_cores() // _local_ranks()))
+            torch.set_num_threads(max(1, _usable_cores() // local_ranks()))

@@ -16,7 +16,7 @@ from deepinv.errors import oom_hint, setting
 from deepinv.models.image_model import ImageModel
 
 _PIXELS_AT_ONCE = 2**21
-# A classifier's two best logits were within 1 on 4% of CIFAR-10's images, and 30% of ImageNet's.
+# On real images, ResNet-20's two best logits were within 1 on 4%, and MobileNetV3's on 30%.
 _CLOSE_MARGIN, _CLOSE_CALLS_PER_DECADE = 1.0, 0.05
 
 
