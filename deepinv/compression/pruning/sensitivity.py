@@ -18,6 +18,8 @@ from deepinv.core.precision import to_device
 from deepinv.core.rng import RngKey
 from deepinv.distributed.collectives import all_reduce_sum
 
+_LEAST_SIZE = 0.01  # of a channel, as a share of its tensor's
+
 
 class Pullback(NamedTuple):
     """A layer's input, and the gradient at its output, for so many images."""
@@ -25,6 +27,19 @@ class Pullback(NamedTuple):
     x: Tensor
     gradient: Tensor
     images: int
+
+
+def typical_sizes(y: Tensor) -> Tensor:
+    """The root mean square of an output, which for a map varies along each axis but the batch.
+
+    A detector's boxes are far larger than its scores, and would otherwise hide all harm to them.
+    """
+    squares = y.square()
+    sizes = overall = squares.mean().sqrt().clamp(min=1e-30)
+    for axis in range(1, y.ndim) if y.ndim > 2 else ():
+        own = squares.mean([k for k in range(y.ndim) if k != axis], keepdim=True).sqrt()
+        sizes = sizes * (own / overall).clamp(min=_LEAST_SIZE)
+    return sizes
 
 
 def _pull_back(
@@ -42,8 +57,8 @@ def _pull_back(
         for index, y in enumerate(tensors_of(model(images.detach().requires_grad_()))):
             if y.requires_grad:
                 noise = RngKey(start).at(index).normal(slice(0, 1), y.shape)[0]
-                size = y.detach().square().mean().sqrt().clamp(min=1e-30) * y[:1].numel() ** 0.5
-                terms.append((y * to_device(noise, y.device, y.dtype)).sum() / size)
+                noise = to_device(noise, y.device, y.dtype) / y[:1].numel() ** 0.5
+                terms.append((y * noise / typical_sizes(y.detach())).sum())
         gradients = torch.autograd.grad(terms, list(outputs.values()), materialize_grads=True)
     return {
         k: Pullback(inputs[k], one, len(images)) for k, one in zip(outputs, gradients, strict=True)

@@ -167,6 +167,13 @@ def test_a_shift_is_the_first_order_change_of_the_output():
     assert relative_error(shifts, ((teacher(images) - before) * direction).sum(1) / size) < 1e-4
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((4, 3, 9, 9), 1), ((4, 3, 80), 1), ((4, 80, 3), 2)])
+def test_small_channels_of_a_map_count_as_much_as_large_ones(shape, axis):
+    output = (randn(*shape).movedim(axis, -1).sign() * torch.tensor([30, 1, 0])).movedim(-1, axis)
+    relative = (output / sensitivity.typical_sizes(output)).abs().movedim(axis, -1)
+    close(relative, torch.tensor([1.0, 1, 0]).to(relative).expand_as(relative))
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_an_allocation_reaches_its_goal_at_near_the_least_damage(seed):
     teacher, images = wrapped(deep(2)), randn(2, 2, 6, 6)
