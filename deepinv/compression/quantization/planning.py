@@ -20,6 +20,7 @@ from deepinv.errors import UserError
 
 RANGE_VIEWS = {"plain": 64, "ranges": 64}
 DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
+COARSE_LINEAR_STRENGTH = 0.25  # 4-bit weights have less room for it than 8-bit tokens
 FLOAT_SHARE = 0.15  # of the layers, at most
 SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.06  # relative to the outputs' spread
 ROUNDS = 3
@@ -50,11 +51,12 @@ class Planner:
         self,
         graph: Graph,
         target: Target,
+        weight_bits: int,
         calibration: Calibration,
         measure: Measure,
         progress: Progress,
     ) -> None:
-        self._target, self._progress = target, progress
+        self._target, self._weight_bits, self._progress = target, weight_bits, progress
         self._placer = Placer(graph, target.fuses_outputs)
         self._placement = self._placer.place()
         sites = self._placement.sites
@@ -88,7 +90,9 @@ class Planner:
             if node is not None and node.op_type == "MaxPool" and node.input[0] in free:
                 source = free[node.input[0]]  # only on one grid does the pool stay in integers
                 free[name] = source if source.factors is None else plain
-            strength = DENSE_STRENGTH if equalizer.has_dense_reader(name, site.axis) else 1
+            is_coarse = self._weight_bits == 4 and site.axis == -1
+            dense = COARSE_LINEAR_STRENGTH if is_coarse else DENSE_STRENGTH
+            strength = dense if equalizer.has_dense_reader(name, site.axis) else 1
             grid = equalized_grid(seen, site, is_symmetric, strength)
             gains[name] = noise(seen, plain) - noise(seen, grid)
             if gains[name] > noise(seen, plain) / 4 and equalizer.is_possible(name, site.axis):

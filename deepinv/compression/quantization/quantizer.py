@@ -108,7 +108,8 @@ class Quantizer:
         release_freed_memory()
         calibration = Calibration(graph, sample, world, effort=4 if self._weight_bits == 4 else 1)
         if state.plan is None:
-            state.plan = Planner(graph, target, calibration, measure, job.progress).plan()
+            planner = Planner(graph, target, self._weight_bits, calibration, measure, job.progress)
+            state.plan = planner.plan()
             job.callbacks.on_safe_point(job.done, ends_step=False, force=True)
         plan, placer = state.plan, Placer(graph, target.fuses_outputs)
         sites, placement = placer.place().sites, placer.place(plan.in_float)

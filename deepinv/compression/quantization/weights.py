@@ -23,11 +23,15 @@ from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
 
 DAMPING, SCARCE_DAMPING = 0.01, 0.1
+# Rounding hides errors where the calibration tokens are quiet, and real tokens may not be.
+COARSE_LINEAR_DAMPING = 0.3
 _ROWS_AT_ONCE = 2048
 _GROWTH = 2**26  # bytes. glibc does not reuse the place of one Gram matrix for the next
 
 
-def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: World) -> Regression:
+def _regression(
+    layer: Layer, bits: int | None, samples: Iterator[tuple[Tensor, Tensor]], world: World
+) -> Regression:
     """The normal equations that take the layer's outputs to those of the float graph."""
     matrix = layer.matrix().to(world.device)
     fit = Regression(matrix, layer.bias_name is not None)
@@ -45,7 +49,8 @@ def _regression(layer: Layer, samples: Iterator[tuple[Tensor, Tensor]], world: W
             add()
     if waiting:
         add()
-    fit.finish(world.group, DAMPING, SCARCE_DAMPING)
+    is_coarse = bits == 4 and not layer.is_convolution
+    fit.finish(world.group, COARSE_LINEAR_DAMPING if is_coarse else DAMPING, SCARCE_DAMPING)
     return fit
 
 
@@ -133,11 +138,9 @@ def fit_weights(
     with job.callbacks.around_loop():
         for index, layer in job.progress("fitting layers", numbered[done:]):
             with gram_hint(layer.name, layer.width):
-                samples = activations.samples(index, layer)
-                fit = _regression(layer, samples, world) if _is_fitted(layer) else None
-                own = world.is_main and _rounded(
-                    layer, fit, bits.get(layer.name), steps.get(layer.name)
-                )
+                samples, own_bits = activations.samples(index, layer), bits.get(layer.name)
+                fit = _regression(layer, own_bits, samples, world) if _is_fitted(layer) else None
+                own = world.is_main and _rounded(layer, fit, own_bits, steps.get(layer.name))
                 del fit  # before the next layer's Gram matrix is made
             matrix, grid = broadcast_object(own, world.group)
             layer.store(matrix)

@@ -1,5 +1,6 @@
 """The rows that layers are fitted on."""
 
+import onnx
 import pytest
 import torch
 from torch.nn import functional as F
@@ -10,7 +11,7 @@ from deepinv.compression.quantization.activation_cache import ActivationCache
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
 from deepinv.distributed.group import Group
-from tests.compression.quantization.graphs import GRAPHS, sample
+from tests.compression.quantization.graphs import GRAPHS, fitted, sample
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -41,3 +42,14 @@ def test_a_wide_and_heavily_damped_refit_moves_only_the_bias():
     torch.testing.assert_close(fit.gram * off_diagonal, patches.mT @ patches * off_diagonal)
     expected = F.pad(errors.mean(1)[..., None], (600, 0))
     torch.testing.assert_close(fit.solution(1e6), expected, rtol=0, atol=1e-3)
+
+
+def test_four_bit_linear_layers_take_less_of_their_inputs_range():
+    def spread(bits):
+        """Of the gains of LayerNorm, which equalisation evens out at the weights' expense."""
+        graph = Graph.of(onnx.load_from_string(fitted("transformer", bits).file))
+        norm = next(one for one in graph.nodes if one.op_type == "LayerNormalization")
+        gains = graph.constants[norm.input[1]]
+        return gains.max() / gains.min()
+
+    assert 1.3 * spread(8) < spread(4)
