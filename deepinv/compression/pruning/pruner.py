@@ -1,9 +1,9 @@
 """Prune a copy of a model: rank channels, measure the damage of cuts, cut, and refit."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from deepinv.compression.least_squares.regression import gram_hint
 from deepinv.compression.least_squares.views import Views
 from deepinv.compression.pruning.allocation import allocate, macs_after
 from deepinv.compression.pruning.channel_groups import ChannelGroup, find_channel_groups, plan_for
-from deepinv.compression.pruning.layers import LayerFit, trace, watching
+from deepinv.compression.pruning.layers import LayerFit, TracedLayer, trace, watching
 from deepinv.compression.pruning.refit import DAMPING, SCARCE_DAMPING, refit, stretches
 from deepinv.compression.pruning.saliency import Ranking, Saliency, rank_channels
 from deepinv.compression.pruning.sensitivity import output_importance, output_shifts, pullbacks
@@ -37,6 +37,15 @@ def _measured_cuts(group: ChannelGroup) -> list[int]:
     return sorted({int(cuts[abs(cuts - one * group.width).argmin()]) for one in _MEASURED_SHARES})
 
 
+def _stage_positions(layers: Mapping[str, TracedLayer]) -> dict[str, float]:
+    """For each layer, the most positions that it or a later one has.
+
+    A squeeze-and-excitation gate has one position, but is no later than the map that it scales.
+    """
+    own = (one.macs / one.module.weight.numel() for one in reversed(list(layers.values())))
+    return dict(zip(reversed(list(layers)), accumulate(own, max), strict=True))
+
+
 class Pruner:
     """Structured pruning of copies of one model. Every rank must make the same calls.
 
@@ -56,6 +65,7 @@ class Pruner:
         self._groups, plain = broadcast_object((groups, plain), world.host_group)
         self._layers = {name: one._replace(is_plain=plain[name]) for name, one in layers.items()}
         self._readers = {k: layers[k] for group in self._groups for k in group.readers}
+        self._positions = _stage_positions(layers)
         self._saving, self._pixels = ratio * total, example[0, 0].numel()
         most = macs_after(layers, {}) - macs_after(layers, {k: k.cuts[-1] for k in self._groups})
         if self._saving > most:
@@ -137,8 +147,7 @@ class Pruner:
         The images show few of many classes, so they leave silent the channels that layers with few
         positions have for the others. The constants were fitted on an ImageNet ResNet-18.
         """
-        layers = (self._layers[name] for name in names)
-        positions = min(one.macs / one.module.weight.numel() for one in layers)
+        positions = min(self._positions[name] for name in names)
         seen = _CLASSES_SEEN * max(positions, _FEWEST_POSITIONS)
         return (1 + len(self._teacher.classes) / seen) ** 2
 

@@ -291,3 +291,12 @@ def test_a_swin_transformer_loses_the_hidden_channels_of_its_mlps():
     parts = {"block": swin.SwinTransformerBlockV2, "downsample_layer": swin.PatchMergingV2}
     network = swin.SwinTransformer([2, 2], 4, [1, 1], [1, 2], [2, 2], num_classes=3, **parts)
     assert any("mlp" in name for name in cut_by(network, 0.1, (3, 8, 8)))
+
+
+def test_an_early_gate_is_not_taken_for_a_late_layer():
+    gate = pytest.importorskip("torchvision.ops").SqueezeExcitation(8, 4)
+    tail = (nn.AdaptiveAvgPool2d(1), stage(8, 8, 1), nn.Flatten(), nn.Linear(8, 1000))
+    network = nn.Sequential(stage(2, 8), gate, stage(8, 8), *tail)
+    teacher = ImageModel(network, (2, 16, 16), [0.0], [1.0], list(map(str, range(1000))))
+    pruner = Pruner(teacher.double().eval(), 0.2, randn(2, 2, 16, 16), cpu_context().world)
+    assert pruner.fixed_layers({"6": {"in": [0, 1, 2, 3]}}) == ["4.0", "6"]
