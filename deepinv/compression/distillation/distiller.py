@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepinv.callbacks.base import Job, StepMetrics
 from deepinv.compression.distillation.feature_loss import FeatureLoss
+from deepinv.compression.distillation.head_refit import batches_for, find_head, refit_head
 from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.compression.distillation.map_loss import MapLoss
@@ -83,6 +84,8 @@ class Distiller:
                     trainer.update(loss)
                 state.terms |= terms
                 callbacks.on_losses(number := first_step + step + 1, terms, control)
+                if step + 1 == task.steps and isinstance(loss_fn.features, HintLoss):
+                    self._refit_head(student, loss_fn.teacher, provider)
                 if metrics is not None:
                     callbacks.on_step(number, logged)
                 callbacks.on_safe_point(number, force=step + 1 == task.steps)
@@ -103,6 +106,20 @@ class Distiller:
                 job.callbacks.on_safe_point(step, ends_step=False, force=not state.refitted)
                 refit()
                 state.refitted += 1
+
+    def _refit_head(self, student: ImageModel, teacher: nn.Module, provider: ImageProvider) -> None:
+        """On the batches that would have followed the last step."""
+
+        def batch(step: int) -> tuple[Tensor, Tensor]:
+            images, _ = self._batch(provider, student, step, with_tangent=False)
+            with self.context.precision.autocast():
+                return images, teacher(images)
+
+        head = find_head(student, example_images(student, self.context))
+        is_classifier = self.teacher.kind.name == "classification"
+        if is_classifier and head is not None and (count := batches_for(head, self.task)):
+            steps = range(self.task.steps, self.task.steps + count)
+            refit_head(student, head, map(batch, steps), self.context.group)
 
     @torch.no_grad()
     def _fidelity(self, outputs: Output, targets: Output) -> float:
