@@ -101,7 +101,8 @@ def normalise(
     mean, var = mean.to(dtype), var.to(dtype)
     scale = (var + _beside(var, torch.full_like(var, eps))).rsqrt()
     if weight is not None:
-        scale = scale * _beside(scale, weight.to(dtype))
+        weight = weight.to(dtype)
+        scale = _beside(weight, scale) * _beside(scale, weight)
     shift = torch.zeros_like(scale) if bias is None else bias.to(dtype)
     if not in_func_transform():
         return _Normalise.apply(x, mean, scale, shift)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepinv
 from tests import reference as ref
@@ -50,3 +51,18 @@ def test_the_second_derivative_of_a_penalty():
         (slope,) = torch.autograd.grad(penalty(net, x, x.cos()), net[0].weight, create_graph=True)
         results.append(gradients(slope.square().sum(), net.parameters()))
     close(*results)
+
+
+@pytest.mark.parametrize("moving", ["input", "weight", "bias"])
+def test_batchnorm_never_multiplies_by_a_symbolic_zero(moving):
+    """PyTorch finds the shape of such a product in Python, which takes longer than the layer."""
+    layer, x, slow = ref.trained(nn.BatchNorm2d(4)).eval(), randn(3, 4, 2, 2), []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            slow.extend([func] if "_efficientzerotensor" in str(func) else [])
+            return func(*args, **(kwargs or {}))
+
+    with Watch():
+        deepinv.jvp(layer, x, x.cos() if moving == "input" else {moving: randn(4)})
+    assert not slow
