@@ -1,12 +1,12 @@
 """Time a step of inversion on one rank and on two, with one thread each, taking turns.
 
-    python scripts/compare_ranks.py model=timm model.name=resnet50.a1_in1k
+    python scripts/compare_ranks.py [--batch 16] model=timm model.name=resnet50.a1_in1k
 
 The control is two separate processes with half the batch each: what the machine itself allows.
 """
 
+import argparse
 import os
-import sys
 from contextlib import ExitStack
 from functools import partial
 
@@ -17,7 +17,7 @@ from timing import call_together, interleaved, worker
 
 from deepinv.core.precision import fastest_format
 
-BATCH, ROUNDS = 16, 41
+ROUNDS = 41
 _CPU = torch.device("cpu")
 
 
@@ -27,20 +27,25 @@ def _make(overrides: list[str], batch: int, environment: dict[str, str], stack: 
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("overrides", nargs="*")
+    options = parser.parse_intermixed_args()
     os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     launch = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     launch["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # the store is here, as it is in torchrun
     contenders: dict[str, list[tuple[int, dict[str, str]]]] = {
-        "one rank": [(BATCH, {})],
-        "two ranks": [(BATCH, launch | {"RANK": rank}) for rank in "01"],
-        "control: two separate processes": [(BATCH // 2, {})] * 2,
+        "one rank": [(options.batch, {})],
+        "two ranks": [(options.batch, launch | {"RANK": rank}) for rank in "01"],
+        "control: two separate processes": [(options.batch // 2, {})] * 2,
     }
     steps = {}
     with ExitStack() as stack:
         for name, parts in contenders.items():
             pools = [
-                stack.enter_context(worker(partial(_make, sys.argv[1:], *one))) for one in parts
+                stack.enter_context(worker(partial(_make, options.overrides, *one)))
+                for one in parts
             ]
             steps[name] = partial(call_together, pools, _CPU)
         costs = interleaved(steps, ROUNDS, _CPU)
