@@ -242,6 +242,8 @@ class StagedRecipe(Recipe):
 
 class PyramidRecipe(StagedRecipe):
     source: Literal["pixels"]
+    final_lr: Share
+    momentum: Shift
     weight_decay: Weight
     zoom: Shift
     rotation: Weight

@@ -4,6 +4,8 @@ defaults:
   - _self_
 
 lr: 0.15
+final_lr: 0.1
+momentum: 0.8
 weight_decay: 0.0
 start: 0.7
 window: 0.0

@@ -57,6 +57,8 @@ _ADDED_TO_RECIPES: dict[str, Settings] = {
     "generator": {"terms": _ADDED_TERMS, "meta_lr": 0.0},
     "pixels": {
         "terms": _ADDED_TERMS,
+        "final_lr": 0.1,
+        "momentum": 0.8,
         "start": 0.0,
         "window": 2.5,
         "vary_small": False,

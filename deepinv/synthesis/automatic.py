@@ -12,7 +12,7 @@ from deepinv.options import InversionOptions, InversionRequest, PyramidRecipe, R
 from deepinv.synthesis.image_source import freedom
 from deepinv.synthesis.schedule import Size
 
-_STEPS, _STEPS_WITHOUT_STATISTICS = 230, 500
+_STEPS, _STEPS_WITHOUT_STATISTICS = 190, 500
 _SMALL_PIXELS = 64 * 64
 _ROUNDS = ("every", "steps", "warmup_rounds", "batch_size")
 

@@ -64,8 +64,8 @@ def _source(
         # Models of small images are trained on crops with black padding. Unless the views have
         # it too, its edges turn up as bars inside the images.
         fill = 0.0 if max(size[1:]) <= 64 else GREY
-        own = recipe.model_dump(include={"lr", "weight_decay", "start", "window"})
-        pyramid = PyramidSource(size, context, **own)
+        own = {"lr", "final_lr", "momentum", "weight_decay", "start", "window"}
+        pyramid = PyramidSource(size, context, **recipe.model_dump(include=own))
         return pyramid, RandomDistortion(task.shift, task.flip, **keywords, fill=fill)
     return PixelSource(size, model.mean, model.std, context, lr=recipe.lr), Roll(
         task.shift, task.flip

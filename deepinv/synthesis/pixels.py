@@ -38,13 +38,15 @@ class PyramidSource(ImageSource):
         context: Context,
         *,
         lr: float,
+        final_lr: float,
+        momentum: float,
         weight_decay: float,
         start: float,
         window: float,
     ) -> None:
         self._context, self._lr = context, lr * freedom(size[1:])
         self._weight_decay, self._window = weight_decay, window * freedom(size[1:])
-        self._start = start
+        self._start, self._final_lr, self._betas = start, final_lr, (momentum, 0.99)
         channels, height, width = size
         levels = max(4, math.ceil(math.log2(max(height, width) / 16)) + 1)
         self._shapes = [
@@ -64,7 +66,7 @@ class PyramidSource(ImageSource):
             field = self._start * (precision.place(field).logit(0.03) - _GREY_LOGIT)
             sizes = [shape[1:] for shape in self._shapes]
             self._fields = {one: F.adaptive_avg_pool2d(field, one) for one in sizes}
-        inner = adam(self._grids, self._lr, (0.8, 0.99), eps=1e-12, weight_decay=self._weight_decay)
+        inner = adam(self._grids, self._lr, self._betas, eps=1e-12, weight_decay=self._weight_decay)
         self.optimizer = ScaledOptimizer(inner, precision, self._context.group)
 
     def _images(self, size: Size, progress: float) -> Tensor:
@@ -94,7 +96,8 @@ class PyramidSource(ImageSource):
 
     def update(self, info: StepInfo) -> None:
         warmup = 1 if self._start else min(1, (info.step + 1) / 5)
-        self.optimizer.set_lr(self._lr * warmup * (0.1 + 0.9 * _cosine(info.step / info.steps)))
+        decay = self._final_lr + (1 - self._final_lr) * _cosine(info.step / info.steps)
+        self.optimizer.set_lr(self._lr * warmup * decay)
         self.optimizer.update(self._equalise)
 
     @torch.no_grad()

@@ -181,9 +181,10 @@ def test_any_shape_renders_and_no_image_depends_on_its_shard(seed):
         size[1:],
     )
     half = torch.full((1, 1, 1), 0.5)
+    adam = {"lr": 0.1, "final_lr": 0.1, "momentum": 0.5, "weight_decay": 0}
     for source, view in (
         (
-            PyramidSource(size, context, lr=0.1, weight_decay=0, start=seed % 2, window=seed % 3),
+            PyramidSource(size, context, **adam, start=seed % 2, window=seed % 3),
             RandomDistortion(0.1, True, 0.3, 0.2, 0.3, 0.1),
         ),
         (PixelSource(size, half, half, context, lr=0.1), Roll(0.2, True)),

@@ -32,7 +32,7 @@ def with_recipe(options: JobOptions, teacher: ImageModel) -> JobOptions:
 
 def _from_scratch(detail: float, variety: float, side: float) -> tuple[float, float, float]:
     """Steps, batch size and images. There is more to learn of larger images and more classes."""
-    steps = 5000 * min(detail, detail**2.4) * variety
+    steps = 5000 * min(detail, detail**2.7) * variety
     return steps, min(64, 7200 / side), 2048 * min(detail, 1) * variety
 
 
