@@ -242,8 +242,8 @@ class StagedRecipe(Recipe):
 
 class PyramidRecipe(StagedRecipe):
     source: Literal["pixels"]
-    final_lr: Share
-    momentum: Shift
+    final_lr: Share | Auto
+    momentum: Shift | Auto
     weight_decay: Weight
     zoom: Shift
     rotation: Weight

@@ -1,7 +1,7 @@
 source: pixels
 lr: 0.15
-final_lr: 0.15 # as a share of lr. The finest detail is made in the last steps
-momentum: 0.6 # Adam's first beta
+final_lr: auto # as a share of lr. auto: 0.15, or 0.1 for a model without statistics
+momentum: auto # Adam's first beta. auto: 0.6, or 0.8 for a model without statistics
 weight_decay: 0.3
 start: 0.0 # the contrast of the random colour field that each image starts from. 1: a photograph's
 window: 2.5 # how strongly the border is hidden at first, so that objects form near the centre

@@ -1,4 +1,4 @@
-"""What synthesis takes from its model: the number of steps, and a recipe for the images' size.
+"""What synthesis takes from its model: its steps, its optimiser, and a recipe for its size.
 
 A run folder saves the settings before these rules apply, so a change to them needs a migration.
 """
@@ -13,6 +13,8 @@ from deepinv.synthesis.image_source import freedom
 from deepinv.synthesis.schedule import Size
 
 _STEPS, _STEPS_WITHOUT_STATISTICS = 190, 500
+_ADAM = {"momentum": 0.6, "final_lr": 0.15}
+_ADAM_WITHOUT_STATISTICS = {"momentum": 0.8, "final_lr": 0.1}
 _SMALL_PIXELS = 64 * 64
 _ROUNDS = ("every", "steps", "warmup_rounds", "batch_size")
 
@@ -23,6 +25,13 @@ def with_steps(task: InversionOptions, basis: str | None) -> InversionOptions:
         return task
     steps = _STEPS if basis == "statistics" else _STEPS_WITHOUT_STATISTICS
     return task.model_copy(update={"steps": max(1, round(task.effort * steps))})
+
+
+def with_optimizer(recipe: Recipe, basis: str | None) -> Recipe:
+    """``recipe`` with numbers for Adam. Only a model's own statistics keep eager steps natural."""
+    usual = _ADAM if basis == "statistics" else _ADAM_WITHOUT_STATISTICS
+    chosen = {key: one for key, one in usual.items() if getattr(recipe, key, None) == "auto"}
+    return recipe.model_copy(update=chosen)
 
 
 def _replaced(own: Any, usual: Any, other: Any) -> Any:

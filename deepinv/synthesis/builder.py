@@ -22,7 +22,7 @@ from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.layers import find_layers
 from deepinv.statistics.running_moments import RunningMoments
 from deepinv.synthesis.augment import Jitter, RandomDistortion, Roll, View
-from deepinv.synthesis.automatic import for_size
+from deepinv.synthesis.automatic import for_size, with_optimizer
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.generator import GeneratorSource
@@ -133,7 +133,8 @@ def build_optimizer(
     """The optimiser for ``options.synthesis``, on a copy of ``model``. All ranks call this."""
     statistics, compile = options.statistics, options.compile
     assert isinstance(options.synthesis, Recipe)
-    recipe = for_size(options.synthesis, model.input_size[1:])
+    recipe = with_optimizer(options.synthesis, guidance.basis(model))
+    recipe = for_size(recipe, model.input_size[1:])
     targets, student, group = guidance.targets, guidance.student, context.group
     has_own_statistics = guidance.basis(model) == "statistics"
     model = fastest_copy(guidance.guided(model), model.input_size, context.precision)

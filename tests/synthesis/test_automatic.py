@@ -2,7 +2,7 @@
 
 import pytest
 
-from deepinv.synthesis.automatic import for_size, with_steps
+from deepinv.synthesis.automatic import for_size, with_optimizer, with_steps
 from tests.jobs import composed
 
 
@@ -13,6 +13,18 @@ def test_statistics_shorten_an_inversion_unless_its_steps_are_given():
     assert steps("statistics") < steps("classes") == steps("prior")
     assert 4 * steps("classes", "experiment=quick") == steps("classes")
     assert steps("statistics", "experiment=quick", "task.steps=9") == 9
+
+
+def test_a_model_without_statistics_gets_calmer_steps_unless_they_are_given():
+    def adam(basis, *overrides):
+        recipe = with_optimizer(composed("task=invert", *overrides).synthesis, basis)
+        return recipe.momentum, -recipe.final_lr
+
+    assert all(a < b for a, b in zip(adam("statistics"), adam("classes"), strict=True))
+    assert adam("prior") == adam("classes") == adam("statistics", "synthesis=calibration")
+    assert adam("classes", "synthesis.momentum=0", "synthesis.final_lr=1") == (0, -1)
+    generator = composed("task=invert", "synthesis=generator").synthesis
+    assert with_optimizer(generator, "classes") == generator
 
 
 def test_only_small_images_are_varied():
