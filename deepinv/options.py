@@ -236,7 +236,7 @@ def _ends_at_full_size(stages: list[tuple[float, float]]) -> list[tuple[float, f
 
 
 class StagedRecipe(Recipe):
-    stages: Annotated[list[tuple[Share, Positive]], AfterValidator(_ends_at_full_size)]
+    stages: Annotated[list[tuple[Share, Positive]], AfterValidator(_ends_at_full_size)] | Auto
     min_size: Count
 
 
@@ -344,6 +344,7 @@ class _PruneOptions(Options):
 
 
 Schema = TypeVar("Schema", bound=Options)
+_CHOICE = re.compile(r"constrained-|function-|bool$")  # how pydantic names a member of a union
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 
 
@@ -361,8 +362,7 @@ def validated(
                 del path[1:2]  # the name by which pydantic chose the schema
             if path[-1:] == ["literal['auto']"]:  # the other choice of the same key says more
                 continue
-            if len(path) > 1 and re.match(r"constrained-|bool$", path[-1]):
-                del path[-1]
+            path[1:] = [part for part in path[1:] if not _CHOICE.match(part)]
             reason = "no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
             if isinstance(fault["input"], str) and _NUMBER.fullmatch(fault["input"]):
                 reason += ", without quotes" * (fault["type"] in ("int_type", "float_type"))

@@ -1,13 +1,13 @@
 source: pixels
 lr: 0.15
-final_lr: auto # as a share of lr. auto: 0.15, or 0.1 for a model without statistics
-momentum: auto # Adam's first beta. auto: 0.6, or 0.8 for a model without statistics
+final_lr: auto # as a share of lr. auto, here and below: by the model, as docs/inversion.md says
+momentum: auto # Adam's first beta
 weight_decay: 0.3
 start: 0.0 # the contrast of the random colour field that each image starts from. 1: a photograph's
 window: 2.5 # how strongly the border is hidden at first, so that objects form near the centre
 vary_small: true # below 224 pixels, raise start, and lower window and the class term, for variety
 large: null # calibration: above 64 pixels, its keys replace those that are as fields.yaml has them
-stages: [[0.5, 0.78], [0.714, 0.15], [1.0, 0.07]] # a scale, and its share of the steps
+stages: auto # pairs of a scale and its share of the steps, as in [[0.5, 0.8], [1.0, 0.2]]
 min_size: 96 # no stage has a shorter side, unless the images do
 zoom: 0.2 # a view loses up to this share of each side
 rotation: 0.2 # in radians

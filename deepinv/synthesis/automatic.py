@@ -4,34 +4,53 @@ A run folder saves the settings before these rules apply, so a change to them ne
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from deepinv.defaults import defaults_of
 from deepinv.errors import setting, warn
-from deepinv.options import InversionOptions, InversionRequest, PyramidRecipe, Recipe
+from deepinv.options import InversionOptions, InversionRequest, PyramidRecipe, Recipe, StagedRecipe
 from deepinv.synthesis.image_source import freedom
-from deepinv.synthesis.schedule import Size
+from deepinv.synthesis.schedule import Schedule, Size
 
-_STEPS, _STEPS_WITHOUT_STATISTICS = 190, 500
-_ADAM = {"momentum": 0.6, "final_lr": 0.15}
-_ADAM_WITHOUT_STATISTICS = {"momentum": 0.8, "final_lr": 0.1}
 _SMALL_PIXELS = 64 * 64
 _ROUNDS = ("every", "steps", "warmup_rounds", "batch_size")
 
 
+class _Pace(NamedTuple):
+    """The values of the keys that are ``auto``."""
+
+    steps: int
+    momentum: float
+    final_lr: float
+    stages: tuple[tuple[float, float], ...]
+
+
+def _pace(basis: str | None) -> _Pace:
+    """Without statistics of the model's own, eager steps make images that convince no other."""
+    if basis == "statistics":
+        return _Pace(190, 0.6, 0.15, ((0.5, 0.78), (0.714, 0.15), (1.0, 0.07)))
+    return _Pace(500, 0.8, 0.1, ((0.5, 0.78), (0.72, 0.16), (1.0, 0.06)))
+
+
 def with_steps(task: InversionOptions, basis: str | None) -> InversionOptions:
-    """``task`` with a number of steps. A model's own statistics lead the images there sooner."""
+    """``task`` with a number of steps."""
     if not isinstance(task, InversionRequest) or task.steps != "auto":
         return task
-    steps = _STEPS if basis == "statistics" else _STEPS_WITHOUT_STATISTICS
-    return task.model_copy(update={"steps": max(1, round(task.effort * steps))})
+    return task.model_copy(update={"steps": max(1, round(task.effort * _pace(basis).steps))})
 
 
 def with_optimizer(recipe: Recipe, basis: str | None) -> Recipe:
-    """``recipe`` with numbers for Adam. Only a model's own statistics keep eager steps natural."""
-    usual = _ADAM if basis == "statistics" else _ADAM_WITHOUT_STATISTICS
-    chosen = {key: one for key, one in usual.items() if getattr(recipe, key, None) == "auto"}
-    return recipe.model_copy(update=chosen)
+    """``recipe`` with numbers for Adam."""
+    keys = (key for key in ("momentum", "final_lr") if getattr(recipe, key, None) == "auto")
+    return recipe.model_copy(update={key: getattr(_pace(basis), key) for key in keys})
+
+
+def schedule_of(recipe: Recipe, size: Size, basis: str | None = "statistics") -> Schedule:
+    """The sizes at which the model sees images of ``size``."""
+    if not isinstance(recipe, StagedRecipe):
+        return Schedule(size)
+    stages = _pace(basis).stages if recipe.stages == "auto" else recipe.stages
+    return Schedule(size, stages, recipe.min_size)
 
 
 def _replaced(own: Any, usual: Any, other: Any) -> Any:

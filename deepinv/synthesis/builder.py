@@ -16,13 +16,12 @@ from deepinv.options import (
     JobOptions,
     PyramidRecipe,
     Recipe,
-    StagedRecipe,
 )
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.layers import find_layers
 from deepinv.statistics.running_moments import RunningMoments
 from deepinv.synthesis.augment import Jitter, RandomDistortion, Roll, View
-from deepinv.synthesis.automatic import for_size, with_optimizer
+from deepinv.synthesis.automatic import for_size, schedule_of, with_optimizer
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.generator import GeneratorSource
@@ -133,17 +132,14 @@ def build_optimizer(
     """The optimiser for ``options.synthesis``, on a copy of ``model``. All ranks call this."""
     statistics, compile = options.statistics, options.compile
     assert isinstance(options.synthesis, Recipe)
-    recipe = with_optimizer(options.synthesis, guidance.basis(model))
-    recipe = for_size(recipe, model.input_size[1:])
+    basis = guidance.basis(model)
+    recipe = for_size(with_optimizer(options.synthesis, basis), model.input_size[1:])
     targets, student, group = guidance.targets, guidance.student, context.group
-    has_own_statistics = guidance.basis(model) == "statistics"
     model = fastest_copy(guidance.guided(model), model.input_size, context.precision)
     free_position_embeddings(model)
     prepare_convolutions(model, context.precision)
     batch_size = task.batch_size if isinstance(task, InversionOptions) else recipe.batch_size
-    schedule = Schedule(model.input_size[1:])
-    if isinstance(recipe, StagedRecipe):
-        schedule = Schedule(model.input_size[1:], recipe.stages, recipe.min_size)
+    schedule = schedule_of(recipe, model.input_size[1:], basis)
     resizer = _any_size(model, schedule, context)
     teacher: nn.Module = resizer
     with context.world.sync_errors():
@@ -165,7 +161,7 @@ def build_optimizer(
         )
 
     layers = find_layers(model.measured(), targets)
-    weight = recipe.terms.statistics.weight * (1 if has_own_statistics else _BORROWED)
+    weight = recipe.terms.statistics.weight * (1 if basis == "statistics" else _BORROWED)
     weight /= len(layers) if recipe.terms.statistics.layers == "mean" else 1
     recorder = BatchStatistics(
         model.measured(),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from deepinv.synthesis.automatic import for_size, with_optimizer, with_steps
+from deepinv.synthesis.automatic import for_size, schedule_of, with_optimizer, with_steps
 from tests.jobs import composed
 
 
@@ -25,6 +25,16 @@ def test_a_model_without_statistics_gets_calmer_steps_unless_they_are_given():
     assert adam("classes", "synthesis.momentum=0", "synthesis.final_lr=1") == (0, -1)
     generator = composed("task=invert", "synthesis=generator").synthesis
     assert with_optimizer(generator, "classes") == generator
+
+
+def test_stages_follow_the_model_unless_they_are_given():
+    def sides(basis, *overrides):
+        recipe = composed("task=invert", *overrides).synthesis
+        return [side for side, _ in schedule_of(recipe, (224, 224), basis).sizes()]
+
+    assert (sides("statistics"), sides("classes")) == ([112, 160, 224], [112, 161, 224])
+    assert sides("classes", "synthesis.stages=[[0.75,1],[1,1]]") == [168, 224]
+    assert sides("statistics", "synthesis=generator") == [224]
 
 
 def test_only_small_images_are_varied():

@@ -7,8 +7,8 @@ from deepinv.core.modules import frozen
 from deepinv.data.noise import noise_images
 from deepinv.evaluation.cost import latencies
 from deepinv.models.image_model import ImageModel
-from deepinv.options import DistillOptions, JobOptions, Recipe, StagedRecipe
-from deepinv.synthesis.schedule import Schedule
+from deepinv.options import DistillOptions, JobOptions, Recipe
+from deepinv.synthesis.automatic import schedule_of
 from deepinv.synthesis.teacher import fastest_copy
 
 # In forward passes: with an input gradient and statistics, with a weight update, and with a jvp.
@@ -46,10 +46,9 @@ def plan_text(
     passes = _TRAINING + (options.jvp.kind != "none") * _PENALTY / options.jvp.every
     seconds, text = task.steps * task.batch_size * (taught + passes * own), ""
     if made and isinstance(recipe := options.synthesis, Recipe):
-        size, steps = teacher.input_size[1:], float(recipe.steps)
-        if isinstance(recipe, StagedRecipe):
-            infos = Schedule(size, recipe.stages, recipe.min_size).step_infos(recipe.steps)
-            steps = sum(math.prod(one.size) for one in infos) / math.prod(size)
+        size = teacher.input_size[1:]
+        infos = schedule_of(recipe, size).step_infos(recipe.steps)
+        steps = sum(math.prod(one.size) for one in infos) / math.prod(size)
         watched = own if recipe.terms.disagreement.weight else 0
         seconds += made * steps * _SYNTHESIS * (taught + watched)
         text = f"synthesise {made:,} images in {recipe.steps} steps each, and "
