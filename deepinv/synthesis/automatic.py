@@ -26,7 +26,7 @@ class _Pace(NamedTuple):
 
 
 def _pace(basis: str | None) -> _Pace:
-    """Without statistics of the model's own, eager steps make images that convince no other."""
+    """A model's own statistics lead the images there sooner."""
     if basis == "statistics":
         return _Pace(190, 0.6, 0.15, ((0.5, 0.78), (0.714, 0.15), (1.0, 0.07)))
     return _Pace(500, 0.8, 0.1, ((0.5, 0.78), (0.72, 0.16), (1.0, 0.06)))
