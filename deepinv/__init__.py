@@ -24,17 +24,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "distill": "api.distillation",
-    "prune": "api.distillation",
-    "invert": "api.inversion",
-    "quantize": "api.quantization",
+    "distill": "jobs.distillation",
+    "prune": "jobs.distillation",
+    "invert": "jobs.inversion",
+    "quantize": "jobs.quantization",
     "jvp": "derivatives.forward",
     "jacobian": "derivatives.jacobians",
     "opaque": "derivatives.opaque",
     "jvp_penalty": "derivatives.penalty",
     "SyncBatchNorm": "derivatives.sync_batchnorm",
     "convert_sync_batchnorm": "derivatives.sync_batchnorm",
-    "load_pruned": "models.weights",
+    "load_pruned": "models.weights.loading",
     "Moments": "statistics.moments",
     "FeatureStatistics": "statistics.recorder",
     "ntk": "tangent_kernel.kernel",
@@ -42,15 +42,15 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from deepinv.api.distillation import distill, prune
-    from deepinv.api.inversion import invert
-    from deepinv.api.quantization import quantize
     from deepinv.derivatives.forward import jvp
     from deepinv.derivatives.jacobians import jacobian
     from deepinv.derivatives.opaque import opaque
     from deepinv.derivatives.penalty import jvp_penalty
     from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
-    from deepinv.models.weights import load_pruned
+    from deepinv.jobs.distillation import distill, prune
+    from deepinv.jobs.inversion import invert
+    from deepinv.jobs.quantization import quantize
+    from deepinv.models.weights.loading import load_pruned
     from deepinv.statistics.moments import Moments
     from deepinv.statistics.recorder import FeatureStatistics
     from deepinv.tangent_kernel.kernel import ntk

@@ -1,6 +1,6 @@
 """``python -m deepinv`` and ``torchrun -m deepinv``."""
 
-from deepinv.app.cli import main
+from deepinv.cli.entry import main
 
 if __name__ == "__main__":
     main()

@@ -18,14 +18,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv import FeatureStatistics, convert_sync_batchnorm, jvp_penalty
-from deepinv.app import config
-from deepinv.app.model_builders import build_model
-from deepinv.core.allocator import retain_freed_memory
-from deepinv.core.context import Context
-from deepinv.core.precision import Precision, fastest_format
 from deepinv.distributed.machine import claim_device
+from deepinv.execution.allocator import retain_freed_memory
+from deepinv.execution.context import Context
+from deepinv.execution.precision import Precision, fastest_format
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
+from deepinv.runs import config
+from deepinv.runs.model_builders import build_model
 from deepinv.synthesis.builder import build_optimizer
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.schedule import StepInfo

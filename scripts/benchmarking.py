@@ -14,14 +14,14 @@ import hydra
 import yaml
 from omegaconf import OmegaConf
 
-from deepinv.app.config import Config, parse, with_eval_data
-from deepinv.app.model_builders import build_model
-from deepinv.core.context import Context
-from deepinv.core.precision import Precision
-from deepinv.core.rng import RngKey
 from deepinv.defaults import conf_folder
 from deepinv.distributed.launch import join
+from deepinv.execution.context import Context
+from deepinv.execution.precision import Precision
+from deepinv.execution.rng import RngKey
 from deepinv.models.image_model import ImageModel
+from deepinv.runs.config import Config, parse, with_eval_data
+from deepinv.runs.model_builders import build_model
 
 _LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 

@@ -13,9 +13,9 @@ from statistics import fmean, stdev
 import torch
 from benchmarking import job, opened, seconds_per_step
 
-from deepinv.app.model_builders import build_student
-from deepinv.data.images import batches
-from deepinv.data.loading import read_eval_images
+from deepinv.images.datasets import batches
+from deepinv.images.loading import read_eval_images
+from deepinv.runs.model_builders import build_student
 
 KINDS, SEEDS, NOISES = ("none", "norm", "match"), (0, 1, 2), (0.0, 0.3, 0.6)
 

@@ -14,7 +14,7 @@ from benchmarking import job, opened
 from safetensors import safe_open
 
 import deepinv
-from deepinv.app.config import QuantizeConfig
+from deepinv.runs.config import QuantizeConfig
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, jacrev, vmap
 
 import deepinv
-from deepinv.app.model_builders import build_model
+from deepinv.runs.model_builders import build_model
 
 Contenders = dict[str, Callable[[], Tensor]]
 

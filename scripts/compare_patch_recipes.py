@@ -16,8 +16,8 @@ from benchmarking import job, opened, seconds_per_step
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.app.model_builders import build_verifier
-from deepinv.data.loading import read_images
+from deepinv.images.loading import read_images
+from deepinv.runs.model_builders import build_verifier
 from deepinv.synthesis.loss_terms import Batch
 
 TRIAL_STEPS, BINS, PAIRS_ACROSS = 16, 16, 49

@@ -19,9 +19,9 @@ import torch
 from benchmarking import opened
 from torch import Tensor
 
-from deepinv.data.loading import read_eval_images
 from deepinv.evaluation.cost import latencies
-from deepinv.models.onnx_export import OnnxModule, export_graph
+from deepinv.images.loading import read_eval_images
+from deepinv.models.onnx.export import OnnxModule, export_graph
 
 
 def by_onnx_runtime(graph: onnx.ModelProto, images: Tensor) -> bytes:

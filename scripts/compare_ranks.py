@@ -15,7 +15,7 @@ import torch.distributed as dist
 from benchmark import Step, prepare
 from timing import call_together, interleaved, worker
 
-from deepinv.core.precision import fastest_format
+from deepinv.execution.precision import fastest_format
 
 ROUNDS = 41
 _CPU = torch.device("cpu")

@@ -13,9 +13,9 @@ from benchmarking import job, opened, seconds_per_step
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.app.model_builders import build_verifier
-from deepinv.data.loading import read_images
 from deepinv.evaluation.class_metrics import ClassMetrics
+from deepinv.images.loading import read_images
+from deepinv.runs.model_builders import build_verifier
 
 TRIAL_STEPS = 30
 

@@ -18,14 +18,14 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import deepinv
-from deepinv.api.comparison import Comparison
-from deepinv.app.config import QuantizeConfig
 from deepinv.compression.holdout import Holdout
-from deepinv.data.images import batches
-from deepinv.data.loading import read_eval_images
 from deepinv.evaluation.fidelity import measure_agreement
+from deepinv.images.datasets import batches
+from deepinv.images.loading import read_eval_images
+from deepinv.jobs.comparison import Comparison
 from deepinv.models.image_model import ImageModel
-from deepinv.models.onnx_export import OnnxModule
+from deepinv.models.onnx.export import OnnxModule
+from deepinv.runs.config import QuantizeConfig
 
 
 def saved_images(folder: Path, name: str) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from deepinv.core.imports import resolve
+from deepinv.imports import resolve
 
 SIZE = int(os.environ.get("DETECTOR_SIZE", 352))
 

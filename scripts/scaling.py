@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from deepinv.app import cli
+from deepinv.cli import entry as cli
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.launch import join
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from deepinv.data.idx import read_idx
+from deepinv.images.idx import read_idx
 from deepinv.models import fashion
+from tests.commands import ROOT, save, train, write_idx
 from tests.exporter import reuse_the_table
-from tests.jobs import ROOT, save, train, write_idx
 from tests.ranks import Ranks
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for tests that import ONNX Runtime themselves

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
 from deepinv.models import fashion
-from deepinv.models.weights import load_weights
+from deepinv.models.weights.loading import load_weights
 from tests.reference import network, randn, trained
 
 

@@ -2,8 +2,8 @@
 
 from unittest import mock
 
-from deepinv.app.callbacks import checkpoint_manager as keeper
-from tests.jobs import metrics, summary, train
+from deepinv.runs import checkpoint_manager as keeper
+from tests.commands import metrics, summary, train
 
 TIMES = (
     "seconds",

@@ -10,15 +10,15 @@ from torch import nn
 
 import deepinv
 from deepinv import FeatureStatistics
-from deepinv.core.context import Context
-from deepinv.core.precision import Precision
-from deepinv.core.rng import RngKey
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
+from deepinv.execution.context import Context
+from deepinv.execution.precision import Precision
+from deepinv.execution.rng import RngKey
 from deepinv.synthesis.schedule import StepInfo
 from tests import kinds
 from tests import reference as ref
-from tests.jobs import ROOT, SMALL, launch, metrics, shared_figures, summary, synthesis_of
+from tests.commands import ROOT, SMALL, launch, metrics, shared_figures, summary, synthesis_of
 from tests.layers import LAYERS, Owner
 from tests.reference import close, gradients, network, randn
 from tests.threads import race, replicate

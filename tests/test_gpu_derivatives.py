@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import deepinv
-from deepinv.core.batchnorm_folding import with_folded_batchnorm
-from deepinv.core.exact import exact_fp32
+from deepinv.execution.exact import exact_fp32
+from deepinv.modules.batchnorm_folding import with_folded_batchnorm
 from tests import reference as ref
 from tests.autocast import UNDER_AUTOCAST, check_autocast
 from tests.reference import close, gradients, network, randn, relative_error, trained

@@ -2,7 +2,7 @@
 
 import re
 
-from tests.jobs import ROOT
+from tests.commands import ROOT
 
 
 def test_each_folder_of_tests_mirrors_a_package():

@@ -12,9 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import deepinv
-from deepinv.core.batchnorm_folding import with_folded_batchnorm
-from deepinv.core.modules import faithful_copy
-from deepinv.core.precision import Precision
+from deepinv.execution.precision import Precision
+from deepinv.modules.batchnorm_folding import with_folded_batchnorm
+from deepinv.modules.copies import faithful_copy
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.teacher import fastest_copy
 from tests import reference as ref

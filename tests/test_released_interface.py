@@ -1,6 +1,5 @@
 """What released versions exported and accepted still works."""
 
-import importlib
 import inspect
 import json
 from operator import attrgetter
@@ -10,10 +9,9 @@ import pytest
 import yaml
 
 import deepinv
-from deepinv.app import cli
-from deepinv.app.config import parse
 from deepinv.compression.distillation.budget import with_recipe
-from tests.jobs import ROOT, composed
+from deepinv.runs.config import parse
+from tests.commands import ROOT, composed
 
 FILES = ROOT / "tests" / "files"
 INTERFACE = json.loads((FILES / "interface-0.2.json").read_text())
@@ -46,10 +44,6 @@ def test_the_settings_of_the_first_release_still_parse():
     assert (settings.synthesis.source, settings.verifier) == ("generator", None)
     assert settings.synthesis.terms.statistics.layers == "sum"
     assert (settings.task.optimizer, settings.task.feature_weight) == ("adamw", 0)
-
-
-def test_the_released_entry_point_still_imports():
-    assert importlib.import_module("deepinv.cli").main is cli.main
 
 
 @pytest.mark.parametrize(

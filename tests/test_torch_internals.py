@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.overrides import BaseTorchFunctionMode
 
 from deepinv import torch_internals as private
-from tests.jobs import ROOT
+from tests.commands import ROOT
 from tests.reference import close
 from tests.threads import replicate
 

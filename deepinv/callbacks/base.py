@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from deepinv.core.context import Context
-from deepinv.core.state import State, Stateful
-from deepinv.data.gallery import Gallery
 from deepinv.errors import setting, warn
+from deepinv.execution.context import Context
+from deepinv.execution.state import State, Stateful
+from deepinv.images.gallery import Gallery
 from deepinv.models.image_model import ImageModel
 
 Row = dict[str, float]

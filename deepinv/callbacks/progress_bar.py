@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from deepinv.callbacks.base import Callback, Job, Row, StepMetrics
-from deepinv.data.gallery import Gallery
+from deepinv.images.gallery import Gallery
 
 _SHOWN = {
     "loss": "loss {:.4f}",

@@ -13,13 +13,13 @@ from deepinv.compression.image_providers import (
     PinkNoiseProvider,
     StoredProvider,
 )
-from deepinv.core.context import Context
-from deepinv.data.idx import has_idx_files
-from deepinv.data.images import Images, Subset, batches
-from deepinv.data.loading import read_eval_images, read_images
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, setting, warn
 from deepinv.evaluation.fidelity import measure_agreement
+from deepinv.execution.context import Context
+from deepinv.images.datasets import Images, Subset, batches
+from deepinv.images.idx import has_idx_files
+from deepinv.images.loading import read_eval_images, read_images
 from deepinv.models.image_model import ImageModel
 from deepinv.options import (
     CompressionOptions,

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from deepinv.callbacks.base import Job
 from deepinv.compression.least_squares.views import Views
-from deepinv.core.context import Context
-from deepinv.core.rng import RngKey
-from deepinv.data.folders import ImageFolder, to_uint8
-from deepinv.data.gallery import Gallery, gallery_as_seen
-from deepinv.data.idx import LabelledImages
-from deepinv.data.images import Images, fingerprint
-from deepinv.data.loading import read_images
-from deepinv.data.noise import noise_images, pink_noise
-from deepinv.data.provenance import MEASURED_FOLDER, had_measured_targets, runs_behind
 from deepinv.errors import UserError, setting, warn
+from deepinv.execution.context import Context
+from deepinv.execution.rng import RngKey
+from deepinv.images.datasets import Images, fingerprint
+from deepinv.images.folders import ImageFolder, to_uint8
+from deepinv.images.gallery import Gallery, gallery_as_seen
+from deepinv.images.idx import LabelledImages
+from deepinv.images.loading import read_images
+from deepinv.images.noise import noise_images, pink_noise
+from deepinv.images.provenance import MEASURED_FOLDER, had_measured_targets, runs_behind
 from deepinv.models.image_model import ImageModel
 from deepinv.options import ImagesFromFolder
 

@@ -9,14 +9,14 @@ from torch import Tensor
 from deepinv.callbacks.base import Job
 from deepinv.compression.image_providers import ImageProvider, PinkNoiseProvider
 from deepinv.compression.quantization.quantizer import Quantizer
-from deepinv.core.allocator import release_freed_memory
-from deepinv.core.context import Context
-from deepinv.core.outputs import all_values
-from deepinv.data.crops import occluded, random_crops
-from deepinv.data.noise import example_images
 from deepinv.evaluation.cost import latencies
+from deepinv.execution.allocator import release_freed_memory
+from deepinv.execution.context import Context
+from deepinv.images.crops import occluded, random_crops
+from deepinv.images.noise import example_images
 from deepinv.models.image_model import ImageModel
-from deepinv.models.onnx_graphs import RuntimeModel, graph_of
+from deepinv.models.onnx.graphs import RuntimeModel, graph_of
+from deepinv.modules.outputs import all_values
 from deepinv.options import QuantizeOptions
 
 _TINT = 0.3

@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from deepinv.core.precision import to_device
-from deepinv.core.rng import RngKey
-from deepinv.core.state import Blob, State
 from deepinv.errors import oom_hint, setting
+from deepinv.execution.precision import to_device
+from deepinv.execution.rng import RngKey
+from deepinv.execution.state import Blob, State
 
 
 class ReplayPool:

@@ -10,13 +10,13 @@ from torch import Tensor
 from deepinv.callbacks.base import Job
 from deepinv.compression.image_providers import ImageProvider
 from deepinv.compression.replay_pool import ReplayPool
-from deepinv.core.context import Context
-from deepinv.core.rng import RngKey
-from deepinv.core.state import PerRank, State, rank_metrics
-from deepinv.data.folders import to_uint8
-from deepinv.data.gallery import Gallery
 from deepinv.distributed.machine import local_ranks
 from deepinv.errors import UserError, setting
+from deepinv.execution.context import Context
+from deepinv.execution.rng import RngKey
+from deepinv.execution.state import PerRank, State, rank_metrics
+from deepinv.images.folders import to_uint8
+from deepinv.images.gallery import Gallery
 from deepinv.models.image_model import ImageModel
 from deepinv.options import DistillOptions, InversionOptions, JobOptions, Recipe
 from deepinv.synthesis.builder import build_optimizer

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from deepinv.core import channels
-from deepinv.core.global_modes import is_transformed, needs_primitives
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
+from deepinv.execution.global_modes import is_transformed, needs_primitives
+from deepinv.modules import channels
 from deepinv.statistics.moments import measure, merge
 from deepinv.statistics.normalised_input import report
 from deepinv.torch_internals import in_func_transform

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor, nn
 
-from deepinv.core.modules import named_weights
+from deepinv.modules.copies import named_weights
 
 Tangent = Tensor | Mapping[str, Tensor] | Sequence[Tensor]
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from deepinv.core.copy_checks import refusing_stray_writes
-from deepinv.core.global_modes import dual_level, eager
-from deepinv.core.modules import named_weights, shadow
 from deepinv.derivatives.mode import TrainableForwardMode, guard_stock_norms
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, synchronize
 from deepinv.distributed.group import ProcessGroup
+from deepinv.execution.global_modes import dual_level, eager
+from deepinv.modules.copies import named_weights, shadow
+from deepinv.modules.copy_checks import refusing_stray_writes
 from deepinv.torch_internals import pytree, sequence_number
 
 Transform = Callable[[Callable[..., Any], Tensor], Any]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from deepinv.core.global_modes import dual_level
-from deepinv.core.modules import shallow_copy
 from deepinv.derivatives.directions import Tangent, by_parameter_name, matched
 from deepinv.derivatives.dual import DualPass, Transform
 from deepinv.distributed.ddp import tie
 from deepinv.distributed.group import ProcessGroup
+from deepinv.execution.global_modes import dual_level
+from deepinv.modules.copies import shallow_copy
 from deepinv.torch_internals import (
     COMPILED_CHILD,
     child_table,

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from deepinv.core.saved_tensor_hooks import outside_checkpoints
 from deepinv.derivatives.batchnorm import update_buffers
 from deepinv.derivatives.primitives import FORMS
 from deepinv.derivatives.shortcuts import SHORTCUTS
+from deepinv.execution.saved_tensor_hooks import outside_checkpoints
 from deepinv.torch_internals import in_func_transform, pytree, sequence_number
 
 # Written in Python around softmax. A mode sees the outer call only, unless it steps inside.

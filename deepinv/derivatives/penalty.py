@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepinv.core.channels import upcast
 from deepinv.derivatives.directions import Tangent
 from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.forward import push_forward
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.modules.channels import upcast
 from deepinv.torch_internals import pytree
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.core.channels import per_channel, upcast
 from deepinv.derivatives import linear_algebra
 from deepinv.derivatives.batchnorm import batch_norm, functional_arguments, update_buffers
+from deepinv.modules.channels import per_channel, upcast
 from deepinv.torch_internals import weight_norm_kernel
 
 _Form = Callable[..., Tensor]

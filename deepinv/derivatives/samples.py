@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from deepinv.core.copy_checks import check_copy, refusing_stray_writes
-from deepinv.core.exact import no_tf32
-from deepinv.core.global_modes import eager
-from deepinv.core.modules import own_buffers, shadow, unwrap
 from deepinv.derivatives.directions import Tangent
 from deepinv.derivatives.dual import Transform, Transformed
 from deepinv.derivatives.forward import as_module, push_forward
 from deepinv.derivatives.mode import TrainableForwardMode, graph_of, leaves_of
 from deepinv.derivatives.sample_modes import CheckEmbeddings, SingleSample
+from deepinv.execution.exact import no_tf32
+from deepinv.execution.global_modes import eager
+from deepinv.modules.copies import own_buffers, shadow, unwrap
+from deepinv.modules.copy_checks import check_copy, refusing_stray_writes
 from deepinv.torch_internals import BatchNormBase, has_gradient_hooks, has_hooks
 
 _COUPLED = "the samples of a batch are coupled, so no sample has derivatives of its own"

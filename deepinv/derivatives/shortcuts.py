@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional as F
 
-from deepinv.core.global_modes import is_transformed
+from deepinv.execution.global_modes import is_transformed
 from deepinv.torch_internals import (
     forward_grad_mode,
     has_saved_tensor_hooks,

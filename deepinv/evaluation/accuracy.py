@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from deepinv.core.context import Context
-from deepinv.core.modules import frozen
-from deepinv.data.images import Images, batches, has_labels
 from deepinv.distributed.collectives import gather
 from deepinv.errors import oom_hint, setting
+from deepinv.execution.context import Context
+from deepinv.images.datasets import Images, batches, has_labels
+from deepinv.modules.copies import frozen
 
 
 class Score(NamedTuple):

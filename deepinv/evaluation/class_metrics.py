@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.core.state import State
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
+from deepinv.execution.state import State
 from deepinv.models.image_model import ImageModel
 
 

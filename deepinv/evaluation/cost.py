@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from deepinv.core.outputs import Output, tensors_of
+from deepinv.modules.outputs import Output, tensors_of
 
 
 @torch.no_grad()

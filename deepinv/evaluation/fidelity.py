@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.context import Context
-from deepinv.core.modules import frozen
-from deepinv.core.outputs import Output
-from deepinv.data.crops import random_crops
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import oom_hint, setting
+from deepinv.execution.context import Context
+from deepinv.images.crops import random_crops
 from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import frozen
+from deepinv.modules.outputs import Output
 
 _PIXELS_AT_ONCE = 2**21
 # On real images, ResNet-20's two best logits were within 1 on 4%, and MobileNetV3's on 30%.

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from deepinv.core.context import Context
-from deepinv.core.state import PerRank, State
 from deepinv.evaluation.class_metrics import ClassMetrics
+from deepinv.execution.context import Context
+from deepinv.execution.state import PerRank, State
 from deepinv.models.image_model import ImageModel
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.running_moments import RunningMoments

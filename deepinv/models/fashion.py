@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from deepinv.models.image_model import ImageModel
-from deepinv.models.weights import load_weights
+from deepinv.models.weights.loading import load_weights
 
 _ASSETS = Path(__file__).resolve().parents[1] / "assets"
 TEACHER_WEIGHTS = _ASSETS / "fashion-teacher.safetensors"

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.channels import upcast
-from deepinv.core.outputs import Output
-from deepinv.models.output_kinds import Classification, OutputKind
-from deepinv.models.preprocessing import Framing
+from deepinv.models.outputs.kinds import Classification, OutputKind
+from deepinv.models.sources.preprocessing import Framing
+from deepinv.modules.channels import upcast
+from deepinv.modules.outputs import Output
 
 
 class ImageModel(nn.Module):

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepinv.core.context import Context
-from deepinv.core.modules import frozen
-from deepinv.core.outputs import tensors_of
 from deepinv.errors import UserError, error_context, oom_hint, setting, warn
+from deepinv.execution.context import Context
 from deepinv.models.class_names import plain
 from deepinv.models.image_model import ImageModel
-from deepinv.models.metadata import NetworkInfo
-from deepinv.models.output_detection import KINDS, guess_kind, last_activation, measured_raw
-from deepinv.models.output_kinds import Raw
-from deepinv.models.preprocessing import Framing
-from deepinv.models.weight_checks import check_statistics, check_weights
+from deepinv.models.outputs.guess import KINDS, guess_kind, last_activation, measured_raw
+from deepinv.models.outputs.kinds import Raw
+from deepinv.models.sources.metadata import NetworkInfo
+from deepinv.models.sources.preprocessing import Framing
+from deepinv.models.weights.checks import check_statistics, check_weights
+from deepinv.modules.copies import frozen
+from deepinv.modules.outputs import tensors_of
 from deepinv.options import ModelOptions
 from deepinv.statistics.layers import Layer, are_untrained, has_running_statistics, has_statistics
 

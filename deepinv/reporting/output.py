@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from deepinv.core.files import replacing
 from deepinv.errors import error_context
+from deepinv.files import replacing
 from deepinv.reporting.report import Report
 
 Writer = Callable[[Path], object]

@@ -14,11 +14,11 @@ import torch
 from PIL.Image import Image
 
 from deepinv.callbacks.base import Job, Row
-from deepinv.core.hardware import processor_name
-from deepinv.data.gallery import Gallery
-from deepinv.data.provenance import MEASURED_FOLDER
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import collected_warnings
+from deepinv.execution.hardware import processor_name
+from deepinv.images.gallery import Gallery
+from deepinv.images.provenance import MEASURED_FOLDER
 from deepinv.models.image_model import ImageModel
 from deepinv.options import JobOptions
 from deepinv.version import __version__

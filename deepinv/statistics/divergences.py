@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.core.precision import to_device
+from deepinv.execution.precision import to_device
 from deepinv.statistics.moments import Moments
 
 Divergence = Callable[[Moments, Moments], Tensor]

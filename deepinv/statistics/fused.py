@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.core import channels
-from deepinv.core.global_modes import is_transformed, needs_primitives
+from deepinv.execution.global_modes import is_transformed, needs_primitives
+from deepinv.modules import channels
 from deepinv.statistics.moments import Moments, plain_moments, pull_back
 from deepinv.torch_internals import (
     BatchNormBase,

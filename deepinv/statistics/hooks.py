@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from deepinv.core.saved_tensor_hooks import outside_checkpoints
+from deepinv.execution.saved_tensor_hooks import outside_checkpoints
 from deepinv.statistics.fused import fits, measure_and_normalise
 from deepinv.statistics.layers import Layer
 from deepinv.statistics.moments import Moments, measure

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.modules import named_layers, shadow
+from deepinv.modules.copies import named_layers, shadow
 from deepinv.torch_internals import BatchNormBase, InstanceNormBase
 
 _PLAIN_AUTHORS = ("torch", "torchvision", "timm", "transformers", "deepinv")

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.core import channels
-from deepinv.core.global_modes import needs_primitives
-from deepinv.core.precision import to_device
+from deepinv.execution.global_modes import needs_primitives
+from deepinv.execution.precision import to_device
+from deepinv.modules import channels
 from deepinv.torch_internals import in_func_transform
 
 

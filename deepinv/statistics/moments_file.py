@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from deepinv.core.files import save_tensors
 from deepinv.errors import UserError, error_context
+from deepinv.files import save_tensors
 from deepinv.statistics.moments import Moments
 
 FILE = "moments.safetensors"

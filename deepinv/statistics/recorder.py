@@ -8,10 +8,10 @@ from types import TracebackType
 
 from torch import Tensor, nn
 
-from deepinv.core.global_modes import eager, is_transformed
-from deepinv.core.modules import unwrap
 from deepinv.distributed.ddp import tie, watch_outputs
 from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.execution.global_modes import eager, is_transformed
+from deepinv.modules.copies import unwrap
 from deepinv.statistics.divergences import NAMED, Divergence
 from deepinv.statistics.hooks import Router
 from deepinv.statistics.layers import Layer, are_untrained, find_layers

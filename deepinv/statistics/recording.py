@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.saved_tensor_hooks import outside_checkpoints
+from deepinv.execution.saved_tensor_hooks import outside_checkpoints
 from deepinv.statistics.layers import Layer, device_of, running_statistics
 from deepinv.statistics.moments import Moments, measure
 from deepinv.torch_internals import buffer_table, graph_task_id, is_forward_grad_enabled, is_replica

@@ -7,10 +7,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from deepinv.core.global_modes import without_stale_tangent
-from deepinv.core.precision import to_device
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
+from deepinv.execution.global_modes import without_stale_tangent
+from deepinv.execution.precision import to_device
 from deepinv.statistics.divergences import Divergence, Layout, Table, layer_losses
 from deepinv.statistics.moments import Moments, merge, pool
 from deepinv.statistics.recording import Recording, Replica, ReplicaKey

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from deepinv.core.state import State
 from deepinv.distributed.group import Group
+from deepinv.execution.state import State
 from deepinv.statistics.layers import device_of
 from deepinv.statistics.moments import Moments, pool
 from deepinv.statistics.recorder import FeatureStatistics

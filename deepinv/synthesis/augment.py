@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.core.precision import to_device
-from deepinv.core.rng import RngKey
-from deepinv.data.noise import GREY
+from deepinv.execution.precision import to_device
+from deepinv.execution.rng import RngKey
+from deepinv.images.noise import GREY
 from deepinv.synthesis.schedule import StepInfo
 
 View = Callable[[Tensor, RngKey, slice, StepInfo], Tensor]

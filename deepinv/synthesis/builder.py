@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.context import Context
-from deepinv.data.noise import GREY
 from deepinv.errors import UserError, setting, warn
+from deepinv.execution.context import Context
+from deepinv.images.noise import GREY
 from deepinv.models.image_model import ImageModel
 from deepinv.options import (
     DistillOptions,

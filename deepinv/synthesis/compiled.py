@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.modules import shadow
-from deepinv.core.outputs import all_values
 from deepinv.errors import warn
+from deepinv.modules.copies import shadow
+from deepinv.modules.outputs import all_values
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.hooks import Hook
 from deepinv.statistics.layers import Layer

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.core.global_modes import is_transformed
-from deepinv.core.precision import Precision
+from deepinv.execution.global_modes import is_transformed
+from deepinv.execution.precision import Precision
 from deepinv.torch_internals import conv_forward, has_hooks
 
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.context import Context
-from deepinv.core.optimizer import ScaledOptimizer, adam
-from deepinv.core.precision import Precision
-from deepinv.core.rng import RngKey
-from deepinv.core.state import State, fill
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
+from deepinv.execution.context import Context
+from deepinv.execution.optimizer import ScaledOptimizer, adam
+from deepinv.execution.precision import Precision
+from deepinv.execution.rng import RngKey
+from deepinv.execution.state import State, fill
 from deepinv.synthesis.image_source import ImageSource
 from deepinv.synthesis.schedule import StepInfo
 

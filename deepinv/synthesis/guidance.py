@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.core.outputs import Output
-from deepinv.core.rng import RngKey
-from deepinv.data.noise import pink_noise
+from deepinv.execution.rng import RngKey
+from deepinv.images.noise import pink_noise
 from deepinv.models.image_model import ImageModel
+from deepinv.modules.outputs import Output
 from deepinv.options import JobOptions
 from deepinv.statistics.layers import has_statistics
 from deepinv.statistics.targets import Targets, check_targets, read_targets, target_tensors

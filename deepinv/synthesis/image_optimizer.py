@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from deepinv.core.state import State
 from deepinv.distributed.collectives import all_gather_objects, gather_shards
 from deepinv.errors import UserError, oom_hint, setting
+from deepinv.execution.state import State
 from deepinv.statistics.running_moments import RunningMoments
 from deepinv.synthesis.augment import View
 from deepinv.synthesis.image_source import ImageSource

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.data.noise import GREY
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
+from deepinv.images.noise import GREY
 
 
 class Shard(NamedTuple):

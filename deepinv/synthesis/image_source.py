@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from deepinv.core.optimizer import ScaledOptimizer
-from deepinv.core.rng import RngKey
-from deepinv.core.state import PerRank, State
+from deepinv.execution.optimizer import ScaledOptimizer
+from deepinv.execution.rng import RngKey
+from deepinv.execution.state import PerRank, State
 from deepinv.synthesis.schedule import Size, StepInfo
 
 

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from deepinv.callbacks.base import Job, StepMetrics
-from deepinv.core.context import Context
-from deepinv.core.state import Blob, State, Stateful
-from deepinv.data.folders import to_uint8
-from deepinv.data.gallery import Gallery
-from deepinv.data.noise import noise_images
 from deepinv.distributed.group import even_batches
 from deepinv.errors import UserError, setting, warn
 from deepinv.evaluation.image_evaluator import ImageEvaluator
+from deepinv.execution.context import Context
+from deepinv.execution.state import Blob, State, Stateful
+from deepinv.images.folders import to_uint8
+from deepinv.images.gallery import Gallery
+from deepinv.images.noise import noise_images
 from deepinv.models.class_names import class_index
 from deepinv.models.image_model import ImageModel
 from deepinv.options import AutomaticRecipe, InversionOptions, JobOptions, Recipe

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.channels import upcast
-from deepinv.core.context import Context
-from deepinv.core.modules import recording_outputs
-from deepinv.core.optimizer import ScaledOptimizer
-from deepinv.core.outputs import Output
-from deepinv.core.precision import to_device
-from deepinv.core.rng import RngKey
-from deepinv.models.output_kinds import Classification, OutputKind
+from deepinv.execution.context import Context
+from deepinv.execution.optimizer import ScaledOptimizer
+from deepinv.execution.precision import to_device
+from deepinv.execution.rng import RngKey
+from deepinv.models.outputs.kinds import Classification, OutputKind
+from deepinv.modules.channels import upcast
+from deepinv.modules.copies import recording_outputs
+from deepinv.modules.outputs import Output
 from deepinv.statistics.batches import BatchStatistics, Part
 from deepinv.synthesis.image_priors import Prior, Shard
 from deepinv.synthesis.loss_terms import Batch, Term, summed

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepinv.core.context import Context
-from deepinv.core.imports import resolve
-from deepinv.core.modules import recording_outputs
 from deepinv.errors import UserError, error_context, setting
+from deepinv.execution.context import Context
+from deepinv.imports import resolve
 from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import recording_outputs
 from deepinv.options import LossOptions, PriorTermOptions
 from deepinv.synthesis import image_priors, loss_terms
 from deepinv.synthesis.image_priors import Prior

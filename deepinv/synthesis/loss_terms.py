@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.core.channels import upcast
-from deepinv.core.modules import frozen
-from deepinv.core.outputs import Output
-from deepinv.core.precision import to_device
-from deepinv.core.rng import RngKey
 from deepinv.derivatives.forward import jvp
-from deepinv.models.output_kinds import OutputKind
+from deepinv.execution.precision import to_device
+from deepinv.execution.rng import RngKey
+from deepinv.models.outputs.kinds import OutputKind
+from deepinv.modules.channels import upcast
+from deepinv.modules.copies import frozen
+from deepinv.modules.outputs import Output
 
 
 class Batch(NamedTuple):

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.core.context import Context
-from deepinv.core.optimizer import ScaledOptimizer, adam
-from deepinv.core.rng import RngKey
-from deepinv.data.noise import GREY, pink_noise
+from deepinv.execution.context import Context
+from deepinv.execution.optimizer import ScaledOptimizer, adam
+from deepinv.execution.rng import RngKey
+from deepinv.images.noise import GREY, pink_noise
 from deepinv.synthesis.image_source import ImageSource, freedom
 from deepinv.synthesis.schedule import Size, StepInfo
 

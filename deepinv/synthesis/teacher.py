@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.core.copy_checks import check_copy
-from deepinv.core.modules import Model, own_buffers, shadow
-from deepinv.core.outputs import Output, tensors_of
-from deepinv.core.precision import Precision
+from deepinv.execution.precision import Precision
 from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import Model, own_buffers, shadow
+from deepinv.modules.copy_checks import check_copy
+from deepinv.modules.outputs import Output, tensors_of
 
 
 def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = False) -> nn.Module:

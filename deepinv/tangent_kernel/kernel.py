@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.core.channels import accumulation_dtype
 from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.samples import PerSample, check_batch, checked_chunk_size, per_sample
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group, ProcessGroup, even_batches
 from deepinv.errors import oom_hint, setting
+from deepinv.modules.channels import accumulation_dtype
 from deepinv.tangent_kernel.contraction import Rows, inner
 from deepinv.tangent_kernel.rows import Jacobian
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepinv.core.channels import per_channel, upcast
 from deepinv.derivatives.mode import graph_of
 from deepinv.derivatives.samples import agree, noise_like
+from deepinv.modules.channels import per_channel, upcast
 from deepinv.tangent_kernel.contraction import (
     Factors,
     Rows,

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepinv.core.channels import accumulation_dtype, upcast
 from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.mode import graph_of
 from deepinv.derivatives.samples import (
@@ -20,6 +19,7 @@ from deepinv.derivatives.samples import (
 )
 from deepinv.distributed.collectives import all_reduce_sum, gather_shards
 from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.modules.channels import accumulation_dtype, upcast
 from deepinv.tangent_kernel.rows import counted_parameters, parameters_in_graph, sample_gradients
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.channels import upcast
 from deepinv.derivatives.mode import graph_of
 from deepinv.derivatives.samples import PerSample
+from deepinv.modules.channels import upcast
 from deepinv.tangent_kernel.contraction import Rows
 from deepinv.tangent_kernel.passes import Collector, Pulls, collect
 from deepinv.tangent_kernel.uses import Uses

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.core.channels import upcast
-from deepinv.core.conv_patches import ConvGeometry
+from deepinv.modules.channels import upcast
+from deepinv.modules.conv_patches import ConvGeometry
 from deepinv.tangent_kernel.uses import Use
 
 Rule = Callable[[Tensor], Tensor]

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
-from deepinv.core.channels import folded, scale_and_shift
-from deepinv.core.conv_patches import ConvGeometry
-from deepinv.core.global_modes import is_transformed
+from deepinv.execution.global_modes import is_transformed
+from deepinv.modules.channels import folded, scale_and_shift
+from deepinv.modules.conv_patches import ConvGeometry
 from deepinv.torch_internals import (
     has_gradient_hooks,
     has_saved_tensor_hooks,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.precision import Precision
+from deepinv.execution.precision import Precision
 from deepinv.torch_internals import BatchNormBase, ConvBase, parameter_table
 
 _MOMENTUM = 0.9

@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from deepinv.callbacks.base import Job, StepMetrics
-from deepinv.core.channels import upcast
-from deepinv.core.precision import to_device
-from deepinv.data.gallery import Gallery
-from deepinv.data.images import Images
-from deepinv.data.noise import example_images
 from deepinv.evaluation.accuracy import Score
+from deepinv.execution.precision import to_device
+from deepinv.images.datasets import Images
+from deepinv.images.gallery import Gallery
+from deepinv.images.noise import example_images
 from deepinv.models.image_model import ImageModel
+from deepinv.modules.channels import upcast
 from deepinv.options import TrainingOptions
 from deepinv.synthesis.augment import jitter
 from deepinv.training.trainer import Trainer

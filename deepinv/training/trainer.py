@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from deepinv.core.context import Context
-from deepinv.core.modules import own_buffers, shadow
-from deepinv.core.optimizer import ScaledOptimizer, adam
-from deepinv.core.outputs import all_values
-from deepinv.core.state import State, fill
 from deepinv.derivatives.sync_batchnorm import convert_sync_batchnorm
+from deepinv.execution.context import Context
+from deepinv.execution.optimizer import ScaledOptimizer, adam
+from deepinv.execution.state import State, fill
+from deepinv.modules.copies import own_buffers, shadow
+from deepinv.modules.outputs import all_values
 from deepinv.options import TrainingOptions
 from deepinv.training.muon import MuonAdamW
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from deepinv.compression.baselines import Baselines
-from deepinv.core.rng import RngKey
-from deepinv.data.idx import read_idx
+from deepinv.execution.rng import RngKey
+from deepinv.images.idx import read_idx
 from deepinv.models import fashion
 from tests import reference
-from tests.jobs import (
+from tests.commands import (
     composed,
     cpu_context,
     write_idx,

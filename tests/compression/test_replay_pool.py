@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from deepinv.app import checkpoint_files as checkpoint
 from deepinv.compression.replay_pool import ReplayPool
-from deepinv.core.rng import RngKey
+from deepinv.execution.rng import RngKey
+from deepinv.runs import checkpoint_files as checkpoint
 from tests.reference import close
 
 

@@ -7,11 +7,11 @@ import torch.distributed as dist
 from PIL import Image
 
 import deepinv
-from deepinv.core.outputs import all_values
-from deepinv.models.onnx_export import OnnxModule
+from deepinv.models.onnx.export import OnnxModule
+from deepinv.modules.outputs import all_values
 from deepinv.statistics.moments_file import load_moments
 from tests import kinds, reference
-from tests.jobs import metrics, no_exports, summary, train
+from tests.commands import metrics, no_exports, summary, train
 from tests.reference import close, relative_error
 from tests.vendor import vendor_file
 

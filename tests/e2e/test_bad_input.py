@@ -7,11 +7,11 @@ import pytest
 import torch
 import wandb
 
-from deepinv.data.idx import read_idx
 from deepinv.distributed.launch import join
 from deepinv.errors import UserError
+from deepinv.images.idx import read_idx
 from deepinv.models import fashion
-from tests.jobs import SMALL, launch, metrics, summary, train, write_idx
+from tests.commands import SMALL, launch, metrics, summary, train, write_idx
 from tests.reference import close
 
 

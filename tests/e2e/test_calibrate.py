@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from tests.jobs import train
+from tests.commands import train
 from tests.reference import close
 
 MODEL = ["model=custom", "model.factory=tests.kinds:build", "model.input_size=[3,8,12]"]

@@ -9,11 +9,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from deepinv.app.checkpoint_files import STATE
-from deepinv.data.folders import write_images
+from deepinv.images.folders import write_images
+from deepinv.runs.checkpoint_files import STATE
 from tests import tiny
+from tests.commands import INVERT, ROOT, SMALL, metrics, summary, train
 from tests.faults import STUDENT
-from tests.jobs import INVERT, ROOT, SMALL, metrics, summary, train
 from tests.resuming import cut_off, files
 from tests.tiny import TEACHER
 

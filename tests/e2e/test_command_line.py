@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import deepinv
-from tests.jobs import INVERT, ROOT, finish, start, summary, train
+from tests.commands import INVERT, ROOT, finish, start, summary, train
 from tests.tiny import TEACHER
 
 
@@ -24,7 +24,7 @@ def python(code, cwd):
 def test_help_and_bad_settings_need_no_pytorch(tmp_path):
     code = """
 import sys
-from deepinv.app.cli import main
+from deepinv.cli.entry import main
 for word in ("--help", "--cfg=job", "task.stepz=3", "+task.stepz=3", "task=distil", "seed=x"):
     sys.argv = ["deepinv", word]
     try:
@@ -56,7 +56,7 @@ import os, signal, sys
 sys.addaudithook(
     lambda event, args: event == "import" and args[0] == "{module}" and signal.raise_signal(2)
 )
-from deepinv.app.cli import main
+from deepinv.cli.entry import main
 main()
 """
     result = python(code, tmp_path)

@@ -10,13 +10,13 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
-from deepinv.app.config import parse
-from deepinv.data.idx import read_idx
 from deepinv.defaults import conf_folder
+from deepinv.images.idx import read_idx
 from deepinv.models import fashion
-from deepinv.models.onnx_export import OnnxModule
-from deepinv.models.weights import load_weights
-from tests.jobs import (
+from deepinv.models.onnx.export import OnnxModule
+from deepinv.models.weights.loading import load_weights
+from deepinv.runs.config import parse
+from tests.commands import (
     SMALL,
     check_autocast,
     composed,

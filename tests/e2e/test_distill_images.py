@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 
 from deepinv.models import fashion
 from tests import reference
-from tests.faults import STUDENT
-from tests.jobs import (
+from tests.commands import (
     INVERT,
     SMALL,
     metrics,
@@ -16,6 +15,7 @@ from tests.jobs import (
     summary,
     train,
 )
+from tests.faults import STUDENT
 from tests.reference import close
 from tests.tiny import TEACHER
 

@@ -6,7 +6,7 @@ import shlex
 import pytest
 import torch
 
-from tests.jobs import ROOT, composed
+from tests.commands import ROOT, composed
 
 PAGES = {
     page: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))

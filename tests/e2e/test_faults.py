@@ -10,8 +10,7 @@ import time
 import pytest
 from safetensors.torch import load_file
 
-from tests.faults import STUDENT, fault
-from tests.jobs import (
+from tests.commands import (
     INVERT,
     LOOPBACK,
     SMALL,
@@ -24,6 +23,7 @@ from tests.jobs import (
     train,
     wandb_records,
 )
+from tests.faults import STUDENT, fault
 from tests.reference import close
 from tests.resuming import results
 from tests.tiny import TEACHER

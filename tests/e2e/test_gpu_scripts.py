@@ -11,7 +11,7 @@ import torch
 from scripts import gpu_check
 from scripts.gpu_check import Step
 from tests import kinds
-from tests.jobs import ROOT, composed
+from tests.commands import ROOT, composed
 
 HANGING = """import subprocess, sys, time
 child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"], start_new_session=1)

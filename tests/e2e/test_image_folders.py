@@ -4,14 +4,14 @@ import pytest
 import torch
 from PIL import Image
 
-from deepinv.data.folders import to_picture
-from deepinv.data.idx import read_idx
-from deepinv.data.loading import read_images
+from deepinv.images.folders import to_picture
+from deepinv.images.idx import read_idx
+from deepinv.images.loading import read_images
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
 from deepinv.statistics.moments_file import load_moments
 from tests import reference
-from tests.jobs import FEW, INVERT, SMALL, cpu_context, save, saved_images, summary, train
+from tests.commands import FEW, INVERT, SMALL, cpu_context, save, saved_images, summary, train
 from tests.networks import teacher
 from tests.reference import close
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import deepinv
-from deepinv.data.folders import to_uint8
+from deepinv.images.folders import to_uint8
 from deepinv.models import fashion
-from deepinv.models.weights import save_weights
+from deepinv.models.weights.loading import save_weights
 from tests import reference
-from tests.jobs import (
+from tests.commands import (
     INVERT,
     SMALL,
     check_autocast,

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import deepinv
-from deepinv.core.rng import RngKey
-from deepinv.models.onnx_export import OnnxModule
+from deepinv.execution.rng import RngKey
+from deepinv.models.onnx.export import OnnxModule
 from tests import faults, tiny
-from tests.jobs import ROOT, no_exports, summary, train
+from tests.commands import ROOT, no_exports, summary, train
 from tests.ranks import subgroups
 from tests.reference import close, trained
 

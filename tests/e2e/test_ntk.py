@@ -10,11 +10,11 @@ import torch.distributed as dist
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from deepinv.app.model_builders import build_model
-from deepinv.core.precision import Precision
-from deepinv.data.idx import read_idx
+from deepinv.execution.precision import Precision
+from deepinv.images.idx import read_idx
+from deepinv.runs.model_builders import build_model
 from tests import reference
-from tests.jobs import INVERT, SMALL, composed, cpu_context, saved_images, summary, train
+from tests.commands import INVERT, SMALL, composed, cpu_context, saved_images, summary, train
 from tests.reference import close
 from tests.resuming import cut_off
 from tests.tiny import TEACHER

@@ -8,7 +8,7 @@ import torch
 
 import deepinv
 from deepinv.evaluation.cost import count_macs
-from tests.jobs import no_exports
+from tests.commands import no_exports
 from tests.odd_models import SEEDS, build, drawn
 from tests.reference import close, gradients, relative_error
 

@@ -9,7 +9,7 @@ from torch import nn
 import deepinv
 from deepinv.compression.synthetic_providers import ReplayProvider
 from tests import tiny
-from tests.jobs import metrics, no_exports, train
+from tests.commands import metrics, no_exports, train
 from tests.reference import close, randn, trained
 
 IMAGES = torch.rand(8, 3, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import nn
 
 import deepinv
-from deepinv.core.batchnorm_folding import with_folded_batchnorm
-from deepinv.core.outputs import all_values
 from deepinv.errors import UserError
+from deepinv.modules.batchnorm_folding import with_folded_batchnorm
+from deepinv.modules.outputs import all_values
 from tests import kinds
-from tests.jobs import no_exports
+from tests.commands import no_exports
 from tests.reference import close, relative_error
 
 ROUNDS = {"steps": 2, "batch_size": 3, "synthesis_steps": 2, "synthesis_batch_size": 3}

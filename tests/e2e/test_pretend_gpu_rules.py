@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional as F
 
-from deepinv.core.precision import to_device
 from deepinv.distributed.launch import join
+from deepinv.execution.precision import to_device
 from tests.reference import relative_error
 
 

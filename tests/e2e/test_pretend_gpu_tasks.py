@@ -7,7 +7,7 @@ import torch
 
 from deepinv.callbacks.non_finite_check import NonFiniteCheck
 from tests import kinds, resuming
-from tests.jobs import INVERT, SMALL, shared_figures, summary, train
+from tests.commands import INVERT, SMALL, shared_figures, summary, train
 from tests.reference import close
 from tests.vendor import vendor_file
 

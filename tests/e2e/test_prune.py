@@ -16,7 +16,7 @@ from deepinv.evaluation.cost import count_macs
 from deepinv.models import fashion
 from deepinv.synthesis import loss_terms
 from tests import tiny
-from tests.jobs import SMALL, metrics, shared_figures, summary, train
+from tests.commands import SMALL, metrics, shared_figures, summary, train
 from tests.reference import close
 from tests.resuming import Killed, cut_off
 

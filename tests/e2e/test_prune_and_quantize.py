@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import deepinv
-from deepinv.models.onnx_export import OnnxModule
+from deepinv.models.onnx.export import OnnxModule
 from deepinv.synthesis.runner import SynthesisRunner
 from tests import tiny
-from tests.jobs import composed, metrics, shared_figures, summary, train
+from tests.commands import composed, metrics, shared_figures, summary, train
 from tests.reference import close, relative_error
 
 BOTH = ["task=quantize", "student=pruned", "student.ratio=0.3", *tiny.TEACHER, "precision=fp64"]

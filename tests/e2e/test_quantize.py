@@ -7,9 +7,9 @@ import onnxruntime
 import pytest
 from torch import nn
 
-from deepinv.data.idx import read_idx
+from deepinv.images.idx import read_idx
 from deepinv.models import fashion
-from tests.jobs import summary, train
+from tests.commands import summary, train
 from tests.reference import trained
 
 QUANTIZE = ["task=quantize", "task.images=20", "task.steps=30", "precision=fp32"]

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from deepinv import defaults
-from tests.jobs import ROOT, metrics, train
+from tests.commands import ROOT, metrics, train
 from tests.reference import close
 
 FILES = ROOT / "tests" / "files"

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests.jobs import INVERT, SMALL, summary, train
+from tests.commands import INVERT, SMALL, summary, train
 
 NAMES = ["<script>document.title='run'</script>", '"><img src=x>', "Crème & $x^$", "../up"]
 NAMES += list("efghij")

@@ -10,12 +10,12 @@ from filelock import FileLock
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from deepinv.app import checkpoint_files as checkpoint
-from deepinv.app import run_folder as folder
-from deepinv.core.optimizer import ScaledOptimizer
+from deepinv.execution.optimizer import ScaledOptimizer
 from deepinv.models import fashion
+from deepinv.runs import checkpoint_files as checkpoint
+from deepinv.runs import run_folder as folder
+from tests.commands import INVERT, SMALL, metrics, shared_figures, summary, train
 from tests.faults import STUDENT
-from tests.jobs import INVERT, SMALL, metrics, shared_figures, summary, train
 from tests.reference import close
 from tests.resuming import cut_off, files, results
 from tests.tiny import TEACHER

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from PIL import Image
 
 from scripts import compare_release, detection_ap, own_loop, selfcheck
-from tests.jobs import ROOT, SMALL, launch, summary, train, wandb_records
+from tests.commands import ROOT, SMALL, launch, summary, train, wandb_records
 from tests.reference import close
 
 

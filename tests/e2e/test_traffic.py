@@ -4,7 +4,7 @@ import pytest
 import torch.distributed as dist
 
 from scripts.scaling import Traffic, per_step, projected_seconds
-from tests.jobs import train
+from tests.commands import train
 
 QUIET = ["log_every=999", "eval.every=999", "checkpoint_every=999"]
 DISTILL = ["task.batch_size=6", "synthesis.batch_size=3", "synthesis.steps=1"]

@@ -10,7 +10,7 @@ import deepinv
 from deepinv.compression import holdout
 from deepinv.models import fashion
 from tests import tiny
-from tests.jobs import no_exports, summary, train
+from tests.commands import no_exports, summary, train
 from tests.networks import teacher
 from tests.resuming import cut_off
 

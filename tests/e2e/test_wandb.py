@@ -14,10 +14,10 @@ import psutil
 import pytest
 import wandb
 
-from deepinv.app.callbacks.folder_logger import FolderLogger
 from deepinv.reporting.output import JobOutput
+from deepinv.runs.folder_logger import FolderLogger
+from tests.commands import INVERT, SMALL, metrics, summary, train
 from tests.faults import STUDENT
-from tests.jobs import INVERT, SMALL, metrics, summary, train
 from tests.tiny import TEACHER
 from tests.wandb_server import WandbServer
 

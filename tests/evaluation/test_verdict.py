@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from deepinv.data.crops import random_crops
 from deepinv.distributed.group import Group
 from deepinv.evaluation.fidelity import (
     Agreement,
@@ -14,9 +13,10 @@ from deepinv.evaluation.fidelity import (
     measure_agreement,
 )
 from deepinv.evaluation.verdict import Evidence, decide
+from deepinv.images.crops import random_crops
 from deepinv.models.image_model import ImageModel
 from tests import reference
-from tests.jobs import cpu_context
+from tests.commands import cpu_context
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from deepinv.synthesis.automatic import for_size, schedule_of, with_optimizer, with_steps
-from tests.jobs import composed
+from tests.commands import composed
 
 
 def test_statistics_shorten_an_inversion_unless_its_steps_are_given():

@@ -11,14 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepinv
 from deepinv import FeatureStatistics
-from deepinv.core.precision import Precision
+from deepinv.execution.precision import Precision
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.schedule import StepInfo
 from deepinv.synthesis.teacher import frozen_copy
 from tests import reference as ref
-from tests.jobs import cpu_context, synthesis_of
+from tests.commands import cpu_context, synthesis_of
 from tests.layers import Wired, both_losses, expected_loss, frozen
 from tests.reference import close, gradients, network, randn, relative_error
 

@@ -7,7 +7,7 @@ import torch
 
 from deepinv.distributed.group import Group
 from deepinv.synthesis.inversion import warn_of_idle_gpus
-from tests.jobs import (
+from tests.commands import (
     composed,
     cpu_context,
 )

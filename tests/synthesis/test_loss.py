@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
-from deepinv.core.optimizer import ScaledOptimizer
-from deepinv.core.rng import RngKey
 from deepinv.distributed.group import Group, even_batches
-from deepinv.models.output_kinds import Classification
+from deepinv.execution.optimizer import ScaledOptimizer
+from deepinv.execution.rng import RngKey
+from deepinv.models.outputs.kinds import Classification
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.running_moments import RunningMoments
@@ -22,7 +22,7 @@ from deepinv.synthesis.loss import SynthesisLoss
 from deepinv.synthesis.pixels import PixelSource, PyramidSource
 from deepinv.synthesis.schedule import Schedule
 from tests import reference
-from tests.jobs import cpu_context
+from tests.commands import cpu_context
 from tests.ranks import average
 from tests.reference import close, randn
 

@@ -6,7 +6,7 @@ from torch import nn
 from deepinv.synthesis import loss_terms
 from deepinv.synthesis.generator import MetaWeights
 from tests import reference
-from tests.jobs import (
+from tests.commands import (
     cpu_context,
 )
 from tests.reference import close

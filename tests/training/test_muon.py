@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from deepinv.training.muon import MuonAdamW, orthogonalized
-from tests.jobs import cpu_context
+from tests.commands import cpu_context
 from tests.reference import close, randn, trained
 
 

@@ -15,17 +15,17 @@ from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.compression.distillation.student_state import StudentState
 from deepinv.compression.image_providers import ImageProvider, views_of
 from deepinv.compression.pruning.pruner import Pruner
-from deepinv.core.batchnorm_folding import with_folded_batchnorm
-from deepinv.core.context import Context
-from deepinv.core.outputs import Output, all_values
-from deepinv.core.rng import RngKey
-from deepinv.data.backdrops import on_backdrops
-from deepinv.data.crops import random_crops, tinted
-from deepinv.data.noise import example_images
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import oom_hint, setting
-from deepinv.models.channel_plan import Plan
+from deepinv.execution.context import Context
+from deepinv.execution.rng import RngKey
+from deepinv.images.backdrops import on_backdrops
+from deepinv.images.crops import random_crops, tinted
+from deepinv.images.noise import example_images
 from deepinv.models.image_model import ImageModel
+from deepinv.models.weights.channel_plan import Plan
+from deepinv.modules.batchnorm_folding import with_folded_batchnorm
+from deepinv.modules.outputs import Output, all_values
 from deepinv.options import DistillOptions, JvpOptions
 from deepinv.synthesis.augment import jitter
 from deepinv.synthesis.teacher import fastest_copy

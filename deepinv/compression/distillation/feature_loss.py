@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.compression.pruning.layers import watching
-from deepinv.core.channels import upcast
-from deepinv.core.precision import to_device
+from deepinv.execution.precision import to_device
+from deepinv.modules.channels import upcast
 
 
 class FeatureLoss:

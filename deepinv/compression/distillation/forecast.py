@@ -2,11 +2,11 @@
 
 import math
 
-from deepinv.core.context import Context
-from deepinv.core.modules import frozen
-from deepinv.data.noise import noise_images
 from deepinv.evaluation.cost import latencies
+from deepinv.execution.context import Context
+from deepinv.images.noise import noise_images
 from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import frozen
 from deepinv.options import DistillOptions, JobOptions, Recipe
 from deepinv.synthesis.automatic import schedule_of
 from deepinv.synthesis.teacher import fastest_copy

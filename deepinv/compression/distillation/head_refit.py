@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from deepinv.compression.least_squares.regression import WIDEST, Regression
 from deepinv.compression.pruning.layers import watching
-from deepinv.core.modules import frozen
 from deepinv.distributed.group import Group
+from deepinv.modules.copies import frozen
 from deepinv.options import DistillOptions
 
 _ROWS_PER_WEIGHT, _MOST_OF_TRAINING = 40, 0.1

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.core.channels import upcast
-from deepinv.core.modules import frozen, recording_outputs
-from deepinv.core.state import State
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group
+from deepinv.execution.state import State
 from deepinv.models.image_model import ImageModel
+from deepinv.modules.channels import upcast
+from deepinv.modules.copies import frozen, recording_outputs
 
 _HINTS, _MOST_EXTRA_TOKENS = 2, 8
 _WIDEST = 4096  # channels. An adapter's cost grows with their cube

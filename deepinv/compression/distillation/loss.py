@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from deepinv.compression.distillation.feature_loss import FeatureLoss
 from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.map_loss import MapLoss
-from deepinv.core.outputs import Output
 from deepinv.derivatives.penalty import jvp_penalty
 from deepinv.distributed.group import Group
-from deepinv.models.output_kinds import OutputKind
+from deepinv.models.outputs.kinds import OutputKind
+from deepinv.modules.outputs import Output
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from deepinv.compression.distillation.hints import FINER, as_map, last_maps, pair_layers
 from deepinv.compression.pruning.layers import Weighted, watching
-from deepinv.core.channels import upcast
-from deepinv.core.modules import frozen, recording_outputs
-from deepinv.core.precision import to_device
-from deepinv.models.channel_plan import Plan, kept
+from deepinv.execution.precision import to_device
 from deepinv.models.image_model import ImageModel
+from deepinv.models.weights.channel_plan import Plan, kept
+from deepinv.modules.channels import upcast
+from deepinv.modules.copies import frozen, recording_outputs
 
 
 class MapLoss:

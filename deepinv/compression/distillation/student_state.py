@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from deepinv.compression.pruning.pruner import Pruner
-from deepinv.core.context import Context
-from deepinv.core.state import PerRank, State, fill, rank_metrics
-from deepinv.data.noise import example_images
 from deepinv.errors import error_context
-from deepinv.models.channel_plan import Plan, apply_plan
+from deepinv.execution.context import Context
+from deepinv.execution.state import PerRank, State, fill, rank_metrics
+from deepinv.images.noise import example_images
 from deepinv.models.image_model import ImageModel
+from deepinv.models.weights.channel_plan import Plan, apply_plan
 from deepinv.options import DistillOptions
 from deepinv.training.trainer import Trainer
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from deepinv.core.conv_patches import ConvGeometry
-from deepinv.core.precision import to_device
+from deepinv.execution.precision import to_device
+from deepinv.modules.conv_patches import ConvGeometry
 
 _ROWS_PER_WEIGHT, _FEWEST_ROWS = 8, 8192
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from deepinv.compression.least_squares.regression import WIDEST
 from deepinv.compression.pruning.layers import TracedLayer, is_hardware_error, kept_outputs
-from deepinv.core.exact import exact_fp32
-from deepinv.core.modules import faithful_copy, recording_outputs
-from deepinv.core.outputs import all_values, tensors_of
-from deepinv.models.channel_plan import Plan, apply_plan, kept
+from deepinv.execution.exact import exact_fp32
+from deepinv.models.weights.channel_plan import Plan, apply_plan, kept
+from deepinv.modules.copies import faithful_copy, recording_outputs
+from deepinv.modules.outputs import all_values, tensors_of
 
 _MULTIPLES = ((128, 16), (32, 8), (16, 4), (0, 1))  # from this width on, multiples of that
 _MOST_VISITS = 64  # of one edge of the graph, while one group is traced

@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from deepinv.compression.least_squares.regression import WIDEST, Regression
 from deepinv.compression.least_squares.rows import rows_needed, sample_rows
-from deepinv.core.batchnorm_folding import reader_counts
-from deepinv.core.conv_patches import ConvGeometry
-from deepinv.core.exact import exact_fp32
-from deepinv.core.outputs import all_values
-from deepinv.core.precision import to_device
 from deepinv.errors import is_out_of_memory
+from deepinv.execution.exact import exact_fp32
+from deepinv.execution.precision import to_device
+from deepinv.modules.batchnorm_folding import reader_counts
+from deepinv.modules.conv_patches import ConvGeometry
+from deepinv.modules.outputs import all_values
 from deepinv.statistics.layers import has_running_statistics
 from deepinv.torch_internals import ConvBase, conv_padding, parameter_table
 

@@ -19,12 +19,12 @@ from deepinv.compression.pruning.layers import LayerFit, TracedLayer, trace, wat
 from deepinv.compression.pruning.refit import DAMPING, SCARCE_DAMPING, refit, stretches
 from deepinv.compression.pruning.saliency import Ranking, Saliency, rank_channels
 from deepinv.compression.pruning.sensitivity import output_importance, output_shifts, pullbacks
-from deepinv.core.modules import faithful_copy
 from deepinv.distributed.collectives import all_reduce_sum, broadcast_object
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context, setting
 from deepinv.evaluation.cost import count_macs
-from deepinv.models.channel_plan import Plan, apply_plan, computed_weights, kept
+from deepinv.models.weights.channel_plan import Plan, apply_plan, computed_weights, kept
+from deepinv.modules.copies import faithful_copy
 
 _MEASURED_SHARES = (0.125, 0.25, 0.5, 0.75)  # of a group's channels
 _CLASSES_SEEN, _FEWEST_POSITIONS = 3, 16  # the first is for each position

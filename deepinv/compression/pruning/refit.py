@@ -11,7 +11,7 @@ from torch import Tensor
 from deepinv.compression.least_squares.regression import gram_hint
 from deepinv.compression.least_squares.views import Views
 from deepinv.compression.pruning.layers import LayerFit, TracedLayer, kept_outputs, watching
-from deepinv.models.channel_plan import Plan, kept
+from deepinv.models.weights.channel_plan import Plan, kept
 
 DAMPING, SCARCE_DAMPING = 0.01, 0.1
 _PASSES = 10  # however deep the network is

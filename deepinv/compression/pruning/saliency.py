@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deepinv.compression.pruning.channel_groups import ChannelGroup
-from deepinv.core.precision import to_device
+from deepinv.execution.precision import to_device
 
 _CHUNKS = 32  # channels go in about so many rounds
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from deepinv.compression.least_squares.views import Views
 from deepinv.compression.pruning.layers import TracedLayer, geometry, watching
-from deepinv.core.outputs import tensors_of
-from deepinv.core.precision import to_device
-from deepinv.core.rng import RngKey
 from deepinv.distributed.collectives import all_reduce_sum
+from deepinv.execution.precision import to_device
+from deepinv.execution.rng import RngKey
+from deepinv.modules.outputs import tensors_of
 
 _LEAST_SIZE = 0.01  # of a channel, as a share of its tensor's
 

@@ -9,7 +9,7 @@ from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import Layer
 from deepinv.compression.quantization.planning import Plan
 from deepinv.compression.quantization.ranges import Grid
-from deepinv.core.state import Blob, State
+from deepinv.execution.state import Blob, State
 
 
 class FitState:

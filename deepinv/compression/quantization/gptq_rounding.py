@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.core.allocator import release_freed_memory
+from deepinv.execution.allocator import release_freed_memory
 
 _BLOCK = 64
 

@@ -11,8 +11,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from deepinv.core.allocator import release_freed_memory
-from deepinv.models.onnx_export import open_session
+from deepinv.execution.allocator import release_freed_memory
+from deepinv.models.onnx.export import open_session
 
 Array = NDArray[Any]
 Values = dict[str, Array]

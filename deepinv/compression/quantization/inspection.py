@@ -13,7 +13,7 @@ from deepinv.compression.quantization.layers import find_layers
 from deepinv.compression.quantization.sensitivity import relative_error
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.errors import UserError
-from deepinv.models.onnx_export import Level, OnnxModule
+from deepinv.models.onnx.export import Level, OnnxModule
 
 _VIEWS = 8
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}

@@ -9,7 +9,7 @@ from onnx import NodeProto
 from torch import Tensor
 
 from deepinv.compression.quantization.graph import Array, Graph, attributes, is_float, rewire
-from deepinv.core.conv_patches import ConvGeometry
+from deepinv.modules.conv_patches import ConvGeometry
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from deepinv.compression.quantization.residual_streams import equalize_streams
 from deepinv.compression.quantization.sensitivity import Measure
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.weights import fit_weights
-from deepinv.core.allocator import release_freed_memory
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting
-from deepinv.models.onnx_export import simplify
+from deepinv.execution.allocator import release_freed_memory
+from deepinv.models.onnx.export import simplify
 
 _SMALL_LAYER = 0.01  # of all weights
 _QUANTIZED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv"}

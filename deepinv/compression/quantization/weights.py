@@ -18,9 +18,9 @@ from deepinv.compression.quantization.gptq_rounding import QParams, choose_qpara
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.qdq import input_scales
-from deepinv.core.allocator import release_freed_memory
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
+from deepinv.execution.allocator import release_freed_memory
 
 DAMPING, SCARCE_DAMPING = 0.01, 0.1
 # Rounding hides errors where the calibration tokens are quiet, and real tokens may not be.

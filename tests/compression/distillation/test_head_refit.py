@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from deepinv.compression.distillation import head_refit
 from deepinv.compression.distillation.head_refit import find_head, refit_head
 from deepinv.distributed.group import Group
-from tests.jobs import SMALL, train
+from tests.commands import SMALL, train
 from tests.reference import close, randn, trained
 from tests.resuming import cut_off, results
 

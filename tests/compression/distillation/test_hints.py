@@ -11,9 +11,9 @@ from deepinv.compression.distillation.inheritance import inherit_weights
 from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.distributed.group import Group
-from deepinv.models.channel_plan import apply_plan
 from deepinv.models.image_model import ImageModel
-from tests.jobs import composed
+from deepinv.models.weights.channel_plan import apply_plan
+from tests.commands import composed
 from tests.reference import close, randn, trained
 
 

@@ -13,11 +13,11 @@ from deepinv.compression.pruning.allocation import allocate, macs_after
 from deepinv.compression.pruning.channel_groups import find_channel_groups
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.compression.pruning.saliency import Saliency
-from deepinv.core.modules import faithful_copy
 from deepinv.evaluation.cost import count_macs
-from deepinv.models.channel_plan import apply_plan
 from deepinv.models.image_model import ImageModel
-from tests.jobs import cpu_context, views
+from deepinv.models.weights.channel_plan import apply_plan
+from deepinv.modules.copies import faithful_copy
+from tests.commands import cpu_context, views
 from tests.reference import close, randn, relative_error, trained
 
 

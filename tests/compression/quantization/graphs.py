@@ -10,12 +10,12 @@ import torch
 
 from deepinv.callbacks.base import Callback, Job
 from deepinv.compression.quantization.quantizer import Quantizer
-from deepinv.core.context import Context
-from deepinv.core.precision import Precision
-from deepinv.core.rng import RngKey
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
-from deepinv.models.onnx_export import OnnxModule, open_session
+from deepinv.execution.context import Context
+from deepinv.execution.precision import Precision
+from deepinv.execution.rng import RngKey
+from deepinv.models.onnx.export import OnnxModule, open_session
 
 
 def build(body, outputs="float[N,?] y", batch="N", opset=21, **constants):

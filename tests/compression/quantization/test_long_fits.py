@@ -8,13 +8,13 @@ import onnx
 import pytest
 import torch
 
-from deepinv.app.checkpoint_files import CheckpointFiles, decode, encode
 from deepinv.callbacks.base import Callback
 from deepinv.compression.quantization import calibration, graph, planning, weights
 from deepinv.compression.quantization.activation_cache import ActivationCache
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.errors import memory_hint
+from deepinv.runs.checkpoint_files import CheckpointFiles, decode, encode
 from tests.compression.quantization import graphs
 from tests.compression.quantization.graphs import GRAPHS, build, fit, fitted
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deepinv.compression.quantization.graph import Graph, attributes
-from deepinv.models.onnx_export import OnnxModule
+from deepinv.models.onnx.export import OnnxModule
 from tests.compression.quantization.graphs import GRAPHS, fitted, kernels, sample
 
 

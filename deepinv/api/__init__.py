@@ -1,1 +1,0 @@
-"""The public jobs on a model in memory: ``invert``, ``quantize``, ``prune`` and ``distill``."""

@@ -1,1 +1,0 @@
-"""The command line: config, run folder, checkpoints and wandb, around the functions of ``api``."""

@@ -1,0 +1,138 @@
+"""Compose and check each job's config. PyTorch loads only once there is a job to run."""
+
+import os
+import re
+import sys
+from contextlib import ExitStack, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from deepinv.cli.arguments import (
+    command,
+    folder_override,
+    has_folder_for_each_job,
+    tidied,
+    typed_folder,
+    typed_settings,
+)
+from deepinv.cli.config_files import experiment_settings, reading_config_files
+from deepinv.cli.run_names import launch_name, sweep_name
+from deepinv.cli.shutdown import end, exit_with_any_rank
+from deepinv.defaults import conf_folder
+from deepinv.errors import UserError
+from deepinv.runs.config import Config, parse
+from deepinv.runs.signals import Stopped, signals
+
+if TYPE_CHECKING:
+    from deepinv.distributed.launch import World
+
+
+def _placed(config: Config, launch: str) -> tuple[Config, str]:
+    """The config with its folder, and the command that resumes it, or the whole of its sweep."""
+    folder, group, job = config.output_dir, config.wandb.group, HydraConfig.get()
+    words, own = sys.argv[1:], Path("outputs", launch)
+    if job.mode != RunMode.MULTIRUN:
+        folder = folder or own
+        again = [folder_override(folder)]
+    elif folder is None:
+        folder, group = Path(f"{own}_{job.job.num}"), group or launch
+        again = [folder_override(own, "_${hydra:job.num}"), f"wandb.group='{group}'"]
+    else:
+        group, again = group or sweep_name(typed_folder(words) or str(folder)), []
+        folder = folder if has_folder_for_each_job(words) else folder / str(job.job.num)
+    if job.mode == RunMode.MULTIRUN:
+        os.environ.pop("WANDB_RUN_ID", None)  # each job is a run of its own
+    wandb = config.wandb.model_copy(update={"group": group})
+    return config.model_copy(update={"output_dir": folder, "wandb": wandb}), command(
+        sys.argv, again
+    )
+
+
+def _one_line(error: Exception) -> str:
+    """Hydra's message, without its search path or its advice to add a mistyped key."""
+    text = str(error).partition("Config search path")[0]
+    text = re.sub(r"\s*To append to your config use \+(.*)", r" There is no such key: \1", text)
+    if isinstance(error.__cause__, OmegaConfBaseException) and "no such key" not in text:
+        text += f": {error.__cause__}"
+    return " ".join(text.split())
+
+
+def _checked(settings: DictConfig) -> Config:
+    try:
+        return parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
+    except OmegaConfBaseException as error:
+        raise UserError(_one_line(error)) from error
+
+
+class _Launch:
+    """The jobs of one command. ``stack`` holds the ranks together, once they are joined."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._statuses, self._has_begun = stack, [0], False
+        self.world: World | None = None
+
+    def _join(self) -> "World":
+        if self.world is None:
+            with signals.exiting():
+                from deepinv.distributed.collectives import broadcast_object
+                from deepinv.distributed.launch import join
+
+                self.world = world = self._stack.enter_context(join())
+            self._stack.enter_context(exit_with_any_rank(world))
+            if not world.is_main:
+                self._stack.enter_context(redirect_stdout(StringIO()))
+            self._name = broadcast_object(launch_name(), world.host_group)
+        return self.world
+
+    def _job(self, settings: DictConfig) -> None:
+        self._has_begun = True
+        try:
+            config, world = _checked(settings), self._join()
+            with signals.exiting():
+                from deepinv.runs.job_runner import Command, run_job
+            config, resume = _placed(config, self._name)
+            typed = typed_settings(HydraConfig.get().overrides.task)
+            given = experiment_settings(HydraConfig.get().runtime.choices.get("experiment")) | typed
+            self._statuses.append(run_job(config, world, Command(resume, typed, given)))
+        except Exception as error:  # kept from Hydra, which would add lines of its own
+            if signals.has_interrupted:  # a library turned the stop into an error of its own
+                raise Stopped(signals.received) from error
+            self._statuses.append(end(error, self.world))
+
+    def run(self) -> int:
+        """The highest status of the jobs. A sweep goes on after one that fails on all ranks."""
+        if "RANK" in os.environ:
+            self._join()  # so that the ranks answer with one voice
+
+        @hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")
+        def job(settings: Any) -> None:
+            self._job(settings)
+
+        try:
+            with reading_config_files():
+                job()
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            if self._has_begun and not isinstance(error, HydraException):
+                raise  # a job's own
+            raise UserError(_one_line(error)) from error
+        return max(self._statuses)
+
+
+def launch() -> int:
+    """Run the command in ``sys.argv``, and return its exit status."""
+    sys.argv = [sys.argv[0], *tidied(sys.argv[1:])]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # or every rank prints Hydra's errors by itself
+    with ExitStack() as stack:
+        jobs = _Launch(stack)
+        try:
+            return jobs.run()
+        except (UserError, Stopped) as error:
+            return end(error, jobs.world)

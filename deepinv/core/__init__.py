@@ -1,1 +1,0 @@
-"""What every method needs: random keys, precision, callbacks, state and module utilities."""

@@ -1,1 +1,0 @@
-"""Real images, which score a result and never shape it."""

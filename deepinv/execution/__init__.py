@@ -1,0 +1,1 @@
+"""Where a computation runs, in which number format and with which random numbers."""

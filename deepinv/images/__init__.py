@@ -1,0 +1,1 @@
+"""Draw, read, view and write 2-D images."""

@@ -1,0 +1,100 @@
+"""A bounded selection of labelled images, and its grid."""
+
+import math
+from collections.abc import Sequence
+from importlib.resources import files
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from deepinv.execution.precision import Precision
+from deepinv.execution.state import State
+from deepinv.images.datasets import Images
+from deepinv.images.folders import to_picture
+from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import frozen
+
+_CAPTION, _GAP, _MIN_SIDE, _MAX_SIDE, _WIDTH = 18, 2, 96, 256, 1800
+_IMAGES, _CLASSES, _PER_CLASS = 100, 32, 6
+
+
+class Gallery:
+    """The first images of the first classes to arrive. ``caption`` precedes a class's name."""
+
+    def __init__(self, classes: Sequence[str], caption: str = "") -> None:
+        self._classes, self._caption = classes, caption
+        self._kept: dict[int, list[Image.Image]] = {}
+
+    def add(self, pixels: Tensor, labels: Tensor) -> bool:
+        """Keep what there is room for, of bytes shaped (N, C, H, W). Says whether any was."""
+        before = len(self)
+        for image, label in zip(pixels, labels.tolist(), strict=True):
+            if len(self) < _IMAGES and (label in self._kept or len(self._kept) < _CLASSES):
+                members = self._kept.setdefault(label, [])
+                if len(members) < (_PER_CLASS if any(self._classes) else _CLASSES):
+                    members.append(_shown(image))
+        return len(self) > before
+
+    def state_dict(self) -> State:
+        kept = [[k, [torch.tensor(np.array(one)) for one in v]] for k, v in self._kept.items()]
+        return {"classes": list(self._classes), "caption": self._caption, "kept": kept}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Gallery":
+        gallery = cls(state["classes"], state["caption"])
+        for label, kept in state["kept"]:
+            gallery._kept[label] = [Image.fromarray(pixels.numpy()) for pixels in kept]
+        return gallery
+
+    def __len__(self) -> int:
+        return sum(map(len, self._kept.values()))
+
+    def columns(self) -> list[tuple[str, list[Image.Image]]]:
+        """Each class's caption and pictures, in the order of the classes."""
+        ordered = sorted(self._kept.items())
+        if not any(self._classes):
+            return [("", [picture]) for _, kept in ordered for picture in kept]
+        return [(self._caption + self._classes[label], kept) for label, kept in ordered]
+
+    def grid(self) -> Image.Image:
+        """A column for each class, in as many bands as it takes."""
+        columns = self.columns()
+        width, height = (side + _GAP for side in columns[0][1][0].size)
+        width = max(width, _MIN_SIDE)
+        across = min(len(columns), 10, max(1, _WIDTH // (width - _GAP)))
+        band = _CAPTION + height * max(len(kept) for _, kept in columns)
+        grid = Image.new("RGB", (across * width, -(-len(columns) // across) * band), "white")
+        # Pillow's own font has no accented letters.
+        font = ImageFont.truetype(
+            str(files("matplotlib") / "mpl-data/fonts/ttf/DejaVuSans.ttf"), 13
+        )
+        for index, (caption, kept) in enumerate(columns):
+            left, top = index % across * width, index // across * band
+            strip = Image.new("RGB", (width - _GAP, _CAPTION), "white")
+            ImageDraw.Draw(strip).text((2, 1), caption, "black", font)
+            grid.paste(strip, (left, top))
+            for row, picture in enumerate(kept):
+                grid.paste(picture, (left, top + _CAPTION + row * height))
+        return grid
+
+
+def _shown(pixels: Tensor) -> Image.Image:
+    picture = to_picture(pixels if len(pixels) == 3 else pixels[: 3 if len(pixels) == 4 else 1])
+    zoom = max(1, _MIN_SIDE // max(picture.size))
+    picture = picture.resize(
+        (picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST
+    )
+    picture.thumbnail((_MAX_SIDE, _MAX_SIDE))
+    return picture
+
+
+def gallery_as_seen(data: Images, model: ImageModel, precision: Precision) -> Gallery:
+    """Evenly spaced images, under the class that ``model`` gives them."""
+    count, gallery = len(data.labels), Gallery(model.classes, "seen as " * model.kind.has_classes)
+    with torch.no_grad(), frozen(model):
+        for pixels in data.read(range(0, count, math.ceil(count / 24))).split(4):
+            scores = model.kind.scores(model(precision.from_uint8(pixels)))
+            gallery.add(pixels, scores.argmax(1) * model.kind.has_classes)
+    return gallery

@@ -1,0 +1,1 @@
+"""The public jobs: their settings, their plan and their pipeline."""

@@ -1,0 +1,1 @@
+"""ONNX graphs: export them, open them and run them."""

@@ -1,0 +1,39 @@
+"""Write a model as a ``torch.export`` program, which runs without deepinv."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from io import BytesIO, StringIO
+
+import torch
+
+from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import portable
+
+
+@contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """Hide the exporters' advice and partial graphs, which are meant for developers."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stderr(StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+def export_program(model: ImageModel) -> bytes:
+    """A float32 CPU program for any batch size, reloaded and checked against ``model``."""
+    model = portable(model)
+    images = torch.rand(3, *model.input_size, generator=torch.Generator().manual_seed(0))
+    shapes = ({0: torch.export.Dim.DYNAMIC},)
+    buffer = BytesIO()  # PyTorch's own writer aborts the process on a full disk
+    with quiet_exporter():
+        torch.export.save(torch.export.export(model, (images,), dynamic_shapes=shapes), buffer)
+    reloaded = torch.export.load(BytesIO(buffer.getvalue())).module()
+    for batch in (images, images[:1]):
+        torch.testing.assert_close(reloaded(batch), model(batch), rtol=1e-4, atol=1e-4)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""Open checkpoints, and fit their tensors to a network."""

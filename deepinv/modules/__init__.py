@@ -1,0 +1,1 @@
+"""Copy, inspect and fold any ``nn.Module``, without changing the user's own."""

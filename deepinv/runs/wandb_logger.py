@@ -1,0 +1,201 @@
+"""The job's one wandb run. It never prompts, and its failures never end the job."""
+
+import logging
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from deepinv.callbacks.base import Callback, Job, Row
+from deepinv.errors import warn
+from deepinv.images.gallery import Gallery
+from deepinv.reporting.report import Report
+from deepinv.runs.config import Config
+from deepinv.runs.run_folder import RunFolder
+from deepinv.runs.signals import signals
+
+_REOPENINGS = 2
+_FINISH_PATIENCE = 300  # seconds, for a server that has stopped answering
+_ARTIFACTS = {
+    "model": (
+        "student.safetensors",
+        "student.pt2",
+        "student.onnx",
+        "model.safetensors",
+        "model.onnx",
+    ),
+    "images": ("images", "calibration.txt", "calibration.npy"),
+}
+
+
+def _control_scores(summary: Mapping[str, Any]) -> dict[str, float]:
+    """The job's accuracy and those of its controls, for one chart."""
+    sets = {"synthetic": summary, **summary["controls"]} if "controls" in summary else {}
+    scores = {k: one.get("accuracy", one.get("verifier_accuracy")) for k, one in sets.items()}
+    return {f"controls/{name}": score for name, score in scores.items() if score is not None}
+
+
+class WandbLogger(Callback):
+    """Sends the logged rows and pictures to wandb, from rank 0. Call ``finish`` to close it.
+
+    wandb takes each step once, in order. Whenever the run is opened, it gets the rows of
+    ``metrics.jsonl`` that it lacks.
+    """
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config, self._folder = config, folder
+        self._run: Any = None
+        self._next = 0  # the first step that wandb lacks
+        self._mark = folder.path / "wandb" / "next-step"  # the same, for an offline start
+        self._is_used = self._is_lost = self._has_warned = False
+        self._reopenings = _REOPENINGS
+        self.location: str | None = None
+
+    def on_start(self, job: Job) -> None:
+        mode = self._config.wandb.mode
+        self._job, self._mode = job, os.environ.get("WANDB_MODE", mode) if mode == "auto" else mode
+        if job.context.world.is_main and self._mode != "disabled":
+            self._is_used, self._logging_raises = True, logging.raiseExceptions
+            logging.raiseExceptions = False  # on a full disk, wandb's debug log prints tracebacks
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            with self._guarded():
+                self._open()
+
+    def _open(self) -> None:
+        import wandb  # takes a second, which only rank 0 should pay
+
+        options, folder, run_id = self._config.wandb, self._folder.path, self._folder.wandb_id
+        has_segments = any(folder.glob(segments := f"wandb/offline-run-*-{run_id}*"))
+        settings = wandb.Settings(silent=True, console="off")
+        if not (options.artifacts or "WANDB_FINISH_TIMEOUT" in os.environ):
+            settings.finish_timeout = _FINISH_PATIENCE
+        start: dict[str, Any] = options.model_dump(exclude={"mode", "artifacts"})
+        start |= {"dir": folder, "settings": settings, "id": run_id, "resume": "allow"}
+        start["config"] = self._config.model_dump(mode="json", by_alias=True)
+        if self._mode != "offline":
+            try:
+                if wandb.login(prompt=False, verify=False):
+                    self._run = wandb.init(mode="online", **start)
+                elif self._mode == "online":
+                    _warn("you are not logged in (run `wandb login`), so the run is offline")
+            except wandb.Error as error:
+                _warn(f"cannot go online, so the run is offline: {error}")
+        if self._run is None:
+            self._run, self._mode = wandb.init(mode="offline", **start), "offline"
+        if self._run.offline:
+            paths = shlex.join(map(str, sorted(folder.glob(segments))))
+            self.location = f"offline; upload with `wandb sync {paths}`"
+            # Segments without a mark are version 0.2's, which sent every row at once.
+            self._next = max(self._next, (self._job.done + 1) * has_segments)
+            with suppress(OSError, ValueError):
+                self._next = int(self._mark.read_bytes())
+        else:
+            # A resumed run's own step is 0 until it logs.
+            self.location, self._next = self._run.url, self._run.summary.get("_step", -1) + 1
+        self._send_missing(self._job.steps)
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """After any failure the run takes no more rows. A lost service is worth starting again."""
+        try:
+            yield
+        except Exception as error:
+            self._is_lost = _is_lost_service(error) and self._reopenings > 0
+            if not (self._is_lost or self._has_warned):
+                _warn(f"{error}. This does not stop the job, and metrics.jsonl holds every figure")
+                self._has_warned = True
+            self._abandon()
+
+    def _abandon(self) -> None:
+        """Stop wandb's service, or wandb tries to at exit, with a traceback."""
+        self._run = None
+        with suppress(Exception, SystemExit):  # it exits with the status of a service that failed
+            import wandb
+
+            wandb.run = None  # while there is one, a login does nothing
+            wandb.teardown(exit_code=1)
+
+    def _reopen(self) -> None:
+        self._is_lost, self._reopenings = False, self._reopenings - 1
+        with self._guarded():
+            self._open()
+
+    def _send(self, step: int, row: Row, images: Mapping[str, Image]) -> None:
+        import wandb
+
+        values: dict[str, Any] = {name: value for name, value in row.items() if name != "step"}
+        values |= {name: wandb.Image(image) for name, image in images.items()}
+        self._run.log(values, step=step, commit=True)
+        self._next = self._run.step  # it answers once it has the row
+        self._mark.parent.mkdir(exist_ok=True)
+        self._mark.write_text(str(self._next))
+
+    def _send_missing(self, end: int) -> None:
+        """The rows before step ``end``. Of their pictures only the latest is still known."""
+        rows = [row for row in self._folder.metrics_from(self._next) if row["step"] < end]
+        for row in rows:
+            gallery = self._job.gallery if row is rows[-1] else None
+            self._send(int(row["step"]), row, _pictures(gallery))
+
+    def on_metrics(self, row: Row, gallery: Gallery | None) -> None:
+        """The last step's row waits for ``finish``, which adds the report's charts to it."""
+        if self._run is not None and self._next <= row["step"] < self._job.steps:
+            with self._guarded():
+                self._send(int(row["step"]), row, _pictures(gallery))
+        if self._is_lost and not signals.received:  # a stopped job saves first
+            self._reopen()
+
+    def finish(self, report: Report | None) -> None:
+        """Close the run; without a report, as failed."""
+        while self._run is not None or self._is_lost:
+            if self._is_lost:
+                self._reopen()
+            else:
+                with self._guarded():
+                    self._close(report)
+        if self._is_used:
+            logging.raiseExceptions = self._logging_raises
+
+    def _close(self, report: Report | None) -> None:
+        steps = self._job.steps
+        if report is None:
+            self._send_missing(steps + 1)
+        else:
+            # An earlier start that stopped after its last step has used that step up.
+            row = next(self._folder.metrics_from(steps), {}) | _control_scores(report.summary)
+            pictures = _pictures(self._job.gallery) | report.charts
+            self._send(max(steps, self._next), row, pictures)
+            self._run.summary.update(report.summary)
+            if self._config.wandb.artifacts:
+                _log_artifacts(self._run, self._folder.path)
+        self._run.finish(exit_code=int(report is None))
+        self._run = None
+
+
+def _pictures(gallery: Gallery | None) -> dict[str, Image]:
+    return {"images": gallery.grid()} if gallery else {}
+
+
+def _is_lost_service(error: Exception) -> bool:
+    """Whether wandb's own process has died, as it does when Slurm signals all of a job's."""
+    names = "MailboxClosedError", "HandleAbandonedError"
+    return isinstance(error, ConnectionError) or type(error).__name__ in names
+
+
+def _log_artifacts(run: Any, folder: Path) -> None:
+    import wandb
+
+    for kind, names in _ARTIFACTS.items():
+        if paths := [folder / name for name in names if (folder / name).exists()]:
+            artifact = wandb.Artifact(f"{kind}-{run.id}", kind)
+            for path in paths:
+                (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), path.name)
+            run.log_artifact(artifact)
+
+
+def _warn(message: str) -> None:
+    warn(f"wandb: {message}")

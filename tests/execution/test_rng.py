@@ -1,0 +1,68 @@
+"""Sharded draws, augmentation and the replay pool."""
+
+import random
+
+import pytest
+import torch
+
+from deepinv.compression.replay_pool import ReplayPool
+from deepinv.distributed.group import Group
+from deepinv.execution.rng import RngKey
+from deepinv.synthesis.augment import jitter
+from deepinv.synthesis.generator import Generator
+from tests.reference import randn
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_shards_make_up_the_draws_of_one_process(seed):
+    choose = random.Random(seed).randint
+    total, size = choose(0, 20), choose(1, 9)
+    rng, images = (
+        RngKey(seed).at("step", 3),
+        randn(total, choose(1, 3), choose(1, 9), choose(1, 9)),
+    )
+    for draw in (
+        lambda shard: rng.normal(shard, images.shape[1:]),
+        lambda shard: rng.integers(shard, 1000),
+        rng.uniform,
+        lambda shard: jitter(images[shard], rng, shard, shift=0.3, flip=True),
+    ):
+        parts = [draw(Group(rank, size).shard(total)) for rank in range(size)]
+        assert torch.cat(parts).equal(draw(slice(0, total)))
+
+
+def test_streams_and_samples_differ():
+    streams = [
+        RngKey(0),
+        RngKey(1),
+        RngKey(-1),
+        RngKey(0).at(0),
+        RngKey(0).at(0, 0),
+        RngKey(0).at("a"),
+    ]
+    values = torch.cat([rng.normal(slice(0, 3), [2]) for rng in streams])
+    assert len(values.unique()) == values.numel()
+
+
+def test_jitter_shifts_and_mirrors():
+    images = torch.arange(5.0).expand(200, 1, 1, 5)
+    moved = jitter(images, RngKey(0), slice(0, 200), shift=0.2, flip=True)
+    rows = [(0, 0, 1, 2, 3), (0, 1, 2, 3, 4), (1, 2, 3, 4, 4)]
+    assert {tuple(row) for row in moved.flatten(1).tolist()} == {*rows, *(r[::-1] for r in rows)}
+
+
+def test_the_pool_keeps_the_latest_images():
+    pool, added = ReplayPool(5, torch.device("cpu")), 0
+    for count in (2, 2, 3, 9, 1):
+        pool.add(torch.arange(added, added + count))
+        added += count
+        assert set(pool.sample(RngKey(0), slice(0, 200)).tolist()) == set(range(added)[-5:])
+
+
+@pytest.mark.parametrize("size", [(1, 28, 28), (3, 32, 32), (3, 45, 70), (2, 5, 3)])
+def test_the_generator_makes_any_size(size):
+    generator = Generator(size, batch_size=4, width=4)
+    generator.latents.data.normal_()
+    images = generator(slice(1, 4))
+    assert images.shape == (3, *size)
+    assert 0 <= images.min() < images.max() <= 1

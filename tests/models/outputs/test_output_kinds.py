@@ -1,0 +1,170 @@
+"""Each kind of output: how it is found, and its losses and fidelity against plain formulas."""
+
+import pytest
+import torch
+from torch import nn
+
+from deepinv.jobs.session import unspecified_model
+from deepinv.runs.model_builders import build_model
+from deepinv.models.sources.metadata import NetworkInfo
+from deepinv.models.outputs.kinds import Embedding, Multilabel, Raw, Segmentation
+from deepinv.models.wrapping import wrap
+from tests import kinds
+from tests.commands import composed, cpu_context
+from tests.reference import close, gradients, randn
+
+
+def wrapped(network, info=None, **changes):
+    info = info or NetworkInfo(network, (3, 8, 12), [0.5], [0.25])
+    return wrap("model", info, unspecified_model().model_copy(update=changes), cpu_context()).eval()
+
+
+@pytest.mark.parametrize(
+    ("form", "kind", "classes", "warning"),
+    [
+        ("logits", "classification", 4, ""),
+        ("chances", "classification", 4, "output=multilabel"),
+        ("single", "multilabel", 2, "output=raw"),
+        ("pixels", "segmentation", 4, ""),
+        ("mask", "segmentation", 2, ""),
+        ("pooled", "embedding", 1, ""),
+        ("boxes", "raw", 1, ""),
+    ],
+)
+def test_the_kind_is_found(form, kind, classes, warning, capsys):
+    model = wrapped(kinds.build(form))
+    assert (model.kind.name, len(model.classes)) == (kind, classes)
+    said = capsys.readouterr().err
+    assert warning in said if warning else not said
+
+
+def test_a_last_sigmoid_is_undone_and_small_logits_are_not_taken_for_one():
+    x, plain = torch.rand(5, 3, 8, 12), wrapped(kinds.build())
+    close(wrapped(kinds.build("chances"), output="multilabel")(x), plain(x), 1e-4)
+    small = nn.Sequential(kinds.build(), nn.Hardtanh(0.1, 0.9))
+    assert wrapped(small, output="multilabel").ends_in is None
+
+
+def test_outputs_of_no_fixed_shape_are_refused():
+    with pytest.raises(ValueError, match="non-maximum suppression"):
+        wrapped(kinds.build("filtered"))
+
+
+def test_bgr_from_0_to_255():
+    network, x = kinds.build(), torch.rand(2, 3, 8, 12)
+    mean, std = [103.5, 116.3, 123.7], [1.0, 2.0, 3.0]
+    model = wrapped(network, mean=mean, std=std, channel_order="bgr", scale=255)
+    fed = (255 * x.flip(1) - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
+    close(model(x), network(fed), 1e-3)
+    with pytest.raises(ValueError, match="scale=255"):
+        wrapped(network, mean=mean, std=std)
+
+
+def slow_divergence(student, teacher):
+    p, q = (teacher / 2).softmax(1), (student / 2).softmax(1)
+    return 4 * (p * (p / q).log()).sum(1)
+
+
+def binary(x):
+    return torch.stack((0 * x, x), 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "expected"),
+    [
+        (Segmentation(), (3, 4, 2, 5), lambda x, y: slow_divergence(x, y).mean((1, 2))),
+        (
+            Segmentation(),
+            (3, 1, 2, 5),
+            lambda x, y: slow_divergence(binary(x), binary(y)).mean((1, 2, 3)),
+        ),
+        (Multilabel(), (3, 4), lambda x, y: slow_divergence(binary(x), binary(y)).sum(1)),
+        (Embedding(), (3, 4), lambda x, y: 30 * ((x - y).norm(dim=1) / y.norm(dim=1)) ** 2),
+        (Raw({0: 2.0}), (3, 4, 5), lambda x, y: 15 * ((x - y) ** 2).mean((1, 2))),
+    ],
+)
+def test_the_distillation_loss_and_its_gradient(kind, shape, expected):
+    x, y = randn(*shape).requires_grad_(), randn(*shape, seed=1)
+    close(kind.distillation_loss(x, y, 2.0), expected(x, y))
+    close(
+        gradients(kind.distillation_loss(x, y, 2.0).sum(), [x]),
+        gradients(expected(x, y).sum(), [x]),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "output", "reference", "expected"),
+    [
+        (Segmentation(), [[[[1, -1, 1, 1]]]], [[[[1, 1, 1, 1]]]], 75),
+        (Multilabel(), [[1, 1, -1, -1], [-1] * 4], [[1, -1, -1, -1], [-1] * 4], 50),
+        (Multilabel(), [[1], [-1], [-1], [-1]], [[-1]] * 4, 75),
+        (Embedding(), [[3, 4], [2, 0]], [[1, 0], [1, 0]], 80),
+        (Raw({0: 1.0}), [[1000.1], [1002.1]], [[1000], [1002]], 90),  # an offset does not flatter
+    ],
+)
+def test_fidelity(kind, output, reference, expected):
+    counts = kind.agreement(
+        *(torch.tensor(one, dtype=torch.float64) for one in (output, reference))
+    )
+    close(float(kind.fidelity(counts.sum(0))), expected, 1e-5)
+
+
+@pytest.mark.parametrize("kind", [Segmentation(), Multilabel()])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_the_target_pulls_towards_its_class(kind, channels):
+    shape = (2, channels, *[6, 6] * (kind.name == "segmentation"))
+    x, labels = torch.zeros(shape, requires_grad=True), torch.tensor([1, 0])
+    (gradient,) = gradients(kind.target_loss(x, labels, 1.0).sum(), [x])
+    assert kind.scores(-gradient).argmax(1).tolist() == [1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("lraspp_mobilenet_v3_large", "segmentation"),
+        ("ssdlite320_mobilenet_v3_large", "raw"),
+        ("fasterrcnn_mobilenet_v3_large_320_fpn", "raw"),
+    ],
+)
+def test_torchvision_models_load_by_name(name, kind):
+    pytest.importorskip("torchvision")
+    config = composed("model=torchvision", f"model.name={name}", "model.pretrained=false")
+    assert build_model(config.model, cpu_context()).kind.name == kind
+
+
+@pytest.mark.slow
+def test_a_hugging_face_detector_loads_by_name(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 8,
+    }
+    config = transformers.YolosConfig(**sizes, image_size=[32, 32], num_detection_tokens=3)
+    transformers.YolosForObjectDetection(config).save_pretrained(tmp_path)
+    config = composed(
+        "model=huggingface",
+        f"model.name={tmp_path}",
+        *kinds.OVERRIDES,
+        "model.input_size=[3,32,32]",
+    )
+    model = build_model(config.model, cpu_context())
+    assert list(model(torch.rand(2, 3, 32, 32))) == ["logits", "pred_boxes"]
+
+
+@pytest.mark.slow
+def test_detr_loads_with_its_processor(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 3}
+    sizes |= {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    config = transformers.DetrConfig(backbone_config=backbone, **sizes)
+    transformers.DetrForObjectDetection(config).save_pretrained(tmp_path)
+    size = {"shortest_edge": 64, "longest_edge": 96}
+    transformers.DetrImageProcessor(size=size).save_pretrained(tmp_path)
+    config = composed("model=huggingface", f"model.name={tmp_path}")
+    model = build_model(config.model, cpu_context())
+    assert (model.input_size, model.kind.name) == ((3, 64, 64), "raw")
+    assert model(torch.rand(2, 3, 64, 64))["pred_boxes"].shape == (2, 3, 4)

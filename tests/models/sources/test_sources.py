@@ -1,0 +1,203 @@
+"""Models from each source, with no network."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+
+from deepinv.errors import UserError
+from deepinv.models.weights.loading import save_weights
+from deepinv.runs.model_builders import build_model, build_prior, build_student, build_verifier
+from tests.commands import SMALL, composed, cpu_context, metrics, shared_figures, summary, train
+from tests.reference import close, trained
+
+FACTORY = """
+from types import SimpleNamespace
+from torch import nn
+from neighbour_of_factory import WIDTH
+
+FORMS = {
+    "plain": lambda x: x,
+    "tuple": lambda x: (x, x.sum()),
+    "dict": lambda x: {"features": x.sum(), "logits": x},
+    "single": lambda x: {"out": x},
+    "object": lambda x: SimpleNamespace(logits=x),
+    "unnamed": lambda x: {"a": x, "b": x},
+    "flat": lambda x: x[:, 0],
+}
+
+class Net(nn.Sequential):
+    def __init__(self, form="plain", classes=2, norm="BatchNorm2d"):
+        layers = nn.Conv2d(1, WIDTH, 3), getattr(nn, norm)(WIDTH), nn.AdaptiveAvgPool2d(1)
+        super().__init__(*layers, nn.Flatten(), nn.Linear(WIDTH, classes))
+        self.form = form
+
+    def forward(self, x):
+        return FORMS[self.form](super().forward(x))
+"""
+
+
+def built(*overrides):
+    config = composed(*overrides)
+    return build_model(config.model, cpu_context())
+
+
+@pytest.fixture
+def custom(tmp_path, monkeypatch):
+    """Overrides for a two-class teacher on one-channel, non-square images."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "neighbour_of_factory.py").write_text("WIDTH = 4")
+    (tmp_path / "my_net.py").write_text(FACTORY)
+    overrides = ["model=custom", f"model.factory={tmp_path}/my_net.py:Net"]
+    overrides += ["model.input_size=[1,9,14]", "model.mean=[0.5]", "model.std=[0.25]"]
+    save_weights(trained(built(*overrides).network), tmp_path / "net.safetensors")
+    student = ["student=custom", f"student.factory={tmp_path}/my_net.py:Net"]
+    return [*overrides, f"model.weights={tmp_path}/net.safetensors", *student]
+
+
+@pytest.mark.parametrize("form", ["tuple", "dict", "single", "object"])
+def test_logits_in_any_form(custom, form):
+    model, plain = built(*custom, f"+model.options.form={form}").eval(), built(*custom).eval()
+    assert model.classes == ("0", "1")
+    for count in (1, 7, 43):
+        images = torch.rand(count, 1, 9, 14)
+        close(model(images), plain.network((images - 0.5) / 0.25), 0)
+
+
+def test_a_factory_in_a_module_of_the_working_folder(custom, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sys.path.remove(str(tmp_path))
+    model = built(*custom, "model.factory=my_net:Net", "model.classes=[cat,dog]")
+    assert model.classes == ("cat", "dog")
+
+
+def test_distilling_a_custom_model_on_any_world_size(custom, ranks, tmp_path):
+    overrides = [*SMALL, *custom, "+student.options.form=object", "precision=fp64"]
+    train(tmp_path / "one", *overrides, export=True)
+    ranks.run(train, tmp_path / "three", *overrides)
+    close(shared_figures(tmp_path / "three"), shared_figures(tmp_path / "one"), 1e-8)
+    assert summary(tmp_path / "one")["accuracy"] is None
+    assert "accuracy" not in metrics(tmp_path / "one")[-1]
+    program = torch.export.load(tmp_path / "one" / "student.pt2").module()
+    assert program(torch.rand(7, 1, 9, 14)).shape == (7, 2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("model.factory=nowhere.py:Net", "model.factory=nowhere.py:Net: FileNotFoundError"),
+        ("model.factory=torch.nn:Nope", "no attribute 'Nope'"),
+        ("model.factory=Net", "file.py:function or module:function"),
+        ("model.factory=builtins:dict", "returned a dict"),
+        ("model.mean=null model.std=null", "Give model.mean, model.std"),
+        ("model.weights=null", "still 0 and 1.*model.weights"),
+        ("+model.options.form=unnamed model.output=classification", "no tensor called logits"),
+        ("+model.options.form=flat model.output=classification", r"shape \(2,\)"),
+        ("+student.options.classes=3", "student has 3 outputs, but the teacher has 2"),
+        ("student.input_size=[1,8,8]", "the teacher's input size"),
+    ],
+)
+def test_a_bad_custom_model(custom, refused, changes, message):
+    refused(message, *custom, *changes.split())
+
+
+@pytest.mark.parametrize(
+    ("source", "package"),
+    [("timm", "timm"), ("torchvision", "torchvision"), ("huggingface", "transformers")],
+)
+def test_a_missing_package_is_named(refused, monkeypatch, source, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    refused(f"pip install {package}", f"model={source}", "model.name=resnet18")
+
+
+@pytest.mark.parametrize(
+    ("source", "name"), [("timm", "resnet18.a1_in1k"), ("torchvision", "resnet18.imagenet1k_v1")]
+)
+def test_metadata_of_named_architectures(source, name):
+    pytest.importorskip(source)
+    model = built(f"model={source}", f"model.name={name}", "model.pretrained=false")
+    assert (model.input_size, model.classes[1]) == ((3, 224, 224), "goldfish")
+    close(model.std.flatten().tolist(), [0.229, 0.224, 0.225], 1e-6)
+
+
+def test_a_named_student_is_sized_for_its_teacher():
+    pytest.importorskip("timm")
+    config, teacher = composed("student=timm", "student.name=test_resnet"), built()
+    student = build_student(config.student, teacher, cpu_context())
+    assert student(torch.rand(2, 1, 28, 28)).shape == (2, 10)
+    close((student.mean, student.std), (teacher.mean, teacher.std), 0)
+
+
+def test_a_huggingface_folder(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], id2label={0: "cat, feline", 1: "dog"}
+    )
+    network = trained(transformers.ResNetForImageClassification(config)).float().eval()
+    network.save_pretrained(tmp_path / "hub")
+    steps = {"size": {"shortest_edge": 20}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    (tmp_path / "hub" / "preprocessor_config.json").write_text(json.dumps(steps))
+    model = built("model=huggingface", f"model.name={tmp_path}/hub").eval()
+    assert (model.input_size, model.classes) == ((3, 20, 20), ("cat", "dog"))
+    images = torch.rand(2, 3, 20, 20)
+    close(model(images), network((images - 0.5) / 0.25).logits, 1e-6)
+    network.resnet.save_pretrained(tmp_path / "headless")
+    (tmp_path / "headless" / "preprocessor_config.json").write_text(json.dumps(steps))
+    assert built("model=huggingface", f"model.name={tmp_path}/headless").kind.name == "embedding"
+    shutil.copy(tmp_path / "hub" / "config.json", tmp_path / "headless")
+    with pytest.raises(UserError, match="not a whole ResNetForImageClassification"):
+        built("model=huggingface", f"model.name={tmp_path}/headless")
+
+
+def test_own_weights_do_not_take_the_architectures_class_names(tmp_path):
+    pytest.importorskip("timm")
+    named = ["model=timm", "model.name=test_resnet", "model.input_size=[3,32,32]"]
+    save_weights(built(*named, "model.pretrained=false").network, tmp_path / "net.safetensors")
+    assert built(*named, f"model.weights={tmp_path}/net.safetensors").classes[:2] == ("0", "1")
+
+
+@pytest.mark.parametrize("role", ["model", "student", "verifier", "prior"])
+def test_every_role_can_choose_its_weights(tmp_path, capsys, role):
+    sets = {name: trained(built().network, seed).state_dict() for seed, name in enumerate("ab")}
+    torch.save(sets, tmp_path / "net.pt")
+    chosen = [f"{role}=fashion", f"{role}.name=teacher", f"{role}.weights={tmp_path}/net.pt"]
+    build = {
+        "model": lambda config, _, context: build_model(config.model, context),
+        "student": lambda config, *more: build_student(config.student, *more),
+        "verifier": build_verifier,
+        "prior": build_prior,
+    }[role]
+    model = build(composed(*chosen, f"{role}.weights_key=b"), built(), cpu_context())
+    close(model.network.head.weight.double(), sets["b"]["head.weight"].double(), 1e-6)
+    assert "took the weights under b" in capsys.readouterr().err
+    with pytest.raises(UserError, match=f"Choose one with {role}.weights_key"):
+        build(composed(*chosen), built(), cpu_context())
+    with pytest.raises(UserError, match=f"needs a checkpoint as {role}.weights"):
+        build(composed(*chosen[:2], f"{role}.weights_key=b"), built(), cpu_context())
+
+
+def test_the_summary_says_which_weights_were_taken(tmp_path):
+    state = built().network.state_dict()
+    torch.save({"state_dict": state, "state_dict_ema": state}, tmp_path / "net.pt")
+    invert = ["task=invert", "task.images=2", "task.steps=1"]
+    train(tmp_path / "run", *invert, f"model.weights={tmp_path}/net.pt")
+    assert "under state_dict, and not" in summary(tmp_path / "run")["warnings"][0]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "fault"),
+    [
+        ("stage2.norm.running_var", -0.5, r"negative \(-0.5\)"),
+        ("stage2.norm.running_var", float("inf"), "not finite"),
+        ("norm5.running_mean", float("nan"), "not finite"),
+        ("stage3.conv.weight", float("nan"), "not finite"),
+        ("head.bias", float("inf"), "not finite"),
+    ],
+)
+def test_a_damaged_tensor_is_named_before_any_work(tmp_path, refused, key, value, fault):
+    state = built().network.state_dict()
+    state[key][1] = value
+    torch.save(state, tmp_path / "net.pt")
+    refused(f"model: {key} is {fault}", f"model.weights={tmp_path}/net.pt")
