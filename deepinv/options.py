@@ -1,6 +1,5 @@
 """The types and ranges of the jobs' arguments. Their defaults and meanings are in ``conf/``."""
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -21,26 +20,13 @@ from pydantic import (
 
 from deepinv.defaults import defaults_of, merged
 from deepinv.errors import UserError
+from deepinv.models.class_names import read_class_file
 
 
 def _path_text(value: Any) -> Any:
     if value == "":
         raise ValueError("a path cannot be empty")
     return str(value) if type(value) is int else value  # YAML reads a folder called 7 as a number
-
-
-def _lines_of_file(value: Any) -> Any:
-    """A path stands for the lines of its file that are not blank."""
-    if not isinstance(value, str | Path):
-        return value
-    try:
-        content = Path(value).expanduser().read_bytes()
-        text = content.decode(json.detect_encoding(content))  # by the byte-order mark, or UTF-8
-    except (OSError, UnicodeError) as error:
-        raise ValueError(
-            f"give a list, or a UTF-8 file with a name on each line: {error}"
-        ) from error
-    return list(filter(None, map(str.strip, text.splitlines())))
 
 
 def _callable_name(value: Any) -> str:
@@ -75,7 +61,7 @@ class ModelOptions(Options):
     mean: Annotated[list[Number], Field(min_length=1)] | None
     std: Annotated[list[Positive], Field(min_length=1)] | None
     classes: Annotated[
-        Annotated[list[str], Field(min_length=2)] | None, BeforeValidator(_lines_of_file)
+        Annotated[list[str], Field(min_length=2)] | None, BeforeValidator(read_class_file)
     ]
     crop: Annotated[Share, Field(gt=0)] | None
     resize: Annotated[Literal["crop", "stretch"] | None, AnyCase]

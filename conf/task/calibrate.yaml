@@ -2,7 +2,7 @@ defaults:
   - override /synthesis@_global_.synthesis: calibration
 
 name: calibrate
-layout: nchw # of calibration.npy: nchw or nhwc
+layout: auto # of calibration.npy: nchw or nhwc. auto: the one that the network or ONNX file takes
 
 # The images, as in task=invert.
 images: 128

@@ -21,6 +21,10 @@ def folder_name(label: int, classes: Sequence[str]) -> str:
     return f"{index}_{words}" if words and name != str(label) else index
 
 
+def names_a_class(folder: str, names: ClassNames) -> bool:
+    return bool(_WORDNET_ID.match(folder) or _readings(folder, names, {}))
+
+
 def match_folders(
     folders: Sequence[str], classes: Sequence[str], wordnet_ids: Callable[[], Sequence[str]]
 ) -> list[int]:
@@ -29,7 +33,12 @@ def match_folders(
     ids: dict[str, int] = {}
     if any(_WORDNET_ID.match(folder) and not names.find(folder) for folder in folders):
         ids = {name: index for index, name in enumerate(wordnet_ids())}
-    readings = [_readings(folder, names, ids, len(classes)) for folder in folders]
+    numbered = [match for match in map(_INDEX.fullmatch, folders) if match and match[2]]
+    if len(numbered) == len(folders) > 1 and all(
+        int(k[1]) - 1 in names.find(k[2]) for k in numbered
+    ):
+        return [int(match[1]) - 1 for match in numbered]  # their names show that they count from 1
+    readings = [_readings(folder, names, ids) for folder in folders]
     if not any(readings) and (splits := [one for one in folders if plain(one) in _SPLITS]):
         raise UserError(
             f"it holds the split(s) {', '.join(splits)}. Name the folder of one of them"
@@ -53,7 +62,7 @@ def match_folders(
     return labels
 
 
-def _readings(folder: str, names: ClassNames, ids: dict[str, int], count: int) -> list[int]:
+def _readings(folder: str, names: ClassNames, ids: dict[str, int]) -> list[int]:
     if found := names.find(folder):
         return found
     if match := _WORDNET_ID.match(folder):
@@ -61,7 +70,7 @@ def _readings(folder: str, names: ClassNames, ids: dict[str, int], count: int) -
         return names.find(match[1]) if known is None else [known]
     if (match := _INDEX.fullmatch(unicodedata.normalize("NFKC", folder).strip())) and (
         index := int(match[1])
-    ) < count:
+    ) < len(names.classes):
         named = names.find(match[2]) if match[2] else []
         return [index] if index in named else [index, *named]
     return []

@@ -12,12 +12,15 @@ from deepinv.execution.context import Context
 from deepinv.images.datasets import Images
 from deepinv.images.folders import MODES, ImageFolder, find_images
 from deepinv.images.idx import LabelledImages, has_idx_files, read_idx
-from deepinv.images.labels import match_folders
+from deepinv.images.labels import match_folders, names_a_class
 from deepinv.images.provenance import is_run
+from deepinv.models.class_names import ClassNames, plain
 from deepinv.models.image_model import ImageModel
 from deepinv.models.sources.metadata import wordnet_ids
 
 Split = Literal["train", "t10k"]
+
+_IMAGE_FOLDERS = {"images", "imgs", "jpegimages"}
 
 
 def check_channels(model: ImageModel) -> None:
@@ -40,6 +43,29 @@ def _from_idx(folder: Path, split: Split, model: ImageModel) -> LabelledImages:
     return data
 
 
+def _unwrapped(folder: Path, names: ClassNames, labelled: bool) -> dict[str, list[Path]]:
+    """``find_images`` below the folders that only wrap a data set, as in ``val/images/<class>``.
+
+    One called ``images`` does so, beside masks or the like. So does one that has no neighbour.
+    """
+    found = find_images(folder)
+    inner = [name for name in found if plain(name) in _IMAGE_FOLDERS]
+    inner = inner or [name for name in found if name and len(found) == 1]
+    if len(inner) != 1:
+        return found
+    if any(names_a_class(name, names) for name in found if name):
+        below = find_images(folder / inner[0]) if labelled and len(found) == 1 else {}
+        if len(below) > 1 and all(names_a_class(name, names) for name in below):
+            raise UserError(
+                f"both {folder / inner[0]} and the folders in it name classes. Give that folder "
+                "itself, or take its images out of their subfolders"
+            )
+        return found
+    if others := [path for name in found if name != inner[0] for path in found[name]]:
+        warn(f"skipped {len(others)} image(s) outside {folder / inner[0]}, such as {others[0]}")
+    return _unwrapped(folder / inner[0], names, labelled)
+
+
 def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> ImageFolder:
     check_channels(model)
     if is_run(folder):
@@ -48,9 +74,10 @@ def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> Image
                 f"{folder} is a run folder with no images. Only an inversion saves them"
             )
         folder /= "images"
-    found = find_images(folder)
+    may_have_labels = model.kind.name == "classification" if labelled is None else labelled
+    found = _unwrapped(folder, ClassNames(model.classes), may_have_labels)
     if labelled is None:
-        labelled = model.kind.name == "classification" and list(found) not in ([""], ["images"])
+        labelled = may_have_labels and list(found) != [""]
     if not labelled:
         return ImageFolder.of(
             found, lambda names: [-1] * len(names), model.input_size, model.framing
@@ -62,9 +89,10 @@ def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> Image
     if loose := found.pop("", None):
         warn(f"skipped {len(loose)} image(s) outside the class folders, such as {loose[0]}")
 
-    def match(names: Sequence[str]) -> list[int]:
-        return match_folders(names, model.classes, partial(wordnet_ids, len(model.classes)))
+    def ids() -> Sequence[str]:
+        return model.wordnet_ids or wordnet_ids(len(model.classes))
 
+    match = partial(match_folders, classes=model.classes, wordnet_ids=ids)
     return ImageFolder.of(found, match, model.input_size, model.framing)
 
 

@@ -41,6 +41,7 @@ class ImageModel(nn.Module):
         self.is_bgr, self.name = is_bgr, name or type(network).__name__
         self.kind: OutputKind = Classification()
         self.ends_in: str | None = None
+        self.wordnet_ids: Sequence[str] = ()  # of the classes, if the user gave them
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from deepinv.errors import UserError, error_context, oom_hint, setting, warn
 from deepinv.execution.context import Context
-from deepinv.models.class_names import plain
+from deepinv.models.checks import check_size, check_statistics, check_weights
+from deepinv.models.class_names import plain, split_wordnet_ids
 from deepinv.models.image_model import ImageModel
 from deepinv.models.outputs.guess import KINDS, guess_kind, last_activation, measured_raw
 from deepinv.models.outputs.kinds import Raw
 from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.sources.preprocessing import Framing
-from deepinv.models.weights.checks import check_statistics, check_weights
 from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import tensors_of
 from deepinv.options import ModelOptions
@@ -102,6 +102,7 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
     with oom_hint(setting("input_size")), frozen(context.place(model)):
         check_statistics(role, model.network)
         with error_context(failure):
+            check_size(model, context.world.device)
             count, is_finite = _read_output(model, asked, context)
         check_weights(role, model.network, has_finite_output=is_finite)
     if options.output == "auto" and info.likely_output not in (None, model.kind.name):
@@ -109,7 +110,7 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
             f"{role} is read as {model.kind.name}, but its metadata suggests "
             f"{setting('output')}={info.likely_output}"
         )
-    names = options.classes or info.classes or ()
+    names, model.wordnet_ids = split_wordnet_ids(options.classes or info.classes or ())
     if options.classes and count and len(names) != count:
         raise UserError(
             f"{role} has {count} outputs, but {setting('class_names')} names {len(names)} classes"

@@ -66,7 +66,7 @@ class QuantizeConfig(QuantizeOptions):
 
 class CalibrateConfig(InversionOptions):
     name: Literal["calibrate"]
-    layout: Annotated[Literal["nchw", "nhwc"], AnyCase]
+    layout: Annotated[Literal["auto", "nchw", "nhwc"], AnyCase]
 
 
 class InspectConfig(Options):

@@ -34,7 +34,8 @@ def _comes_with_names(config: ModelConfig) -> bool:
     """Whether the source's class names are those of the weights that are used."""
     if config.weights is None or config.source == "fashion":
         return True
-    return config.weights.absolute().parent.resolve() == Path(config.name or "/").resolve()
+    folder = Path(config.name or "/", str(config.options.get("subfolder") or "")).expanduser()
+    return config.weights.absolute().parent.resolve() == folder.resolve()
 
 
 def _load(

@@ -10,10 +10,12 @@ from PIL import Image
 
 from deepinv.errors import UserError
 from deepinv.images.labels import folder_name, match_folders
-from deepinv.images.loading import read_images
+from deepinv.images.loading import read_eval_images, read_images
 from deepinv.models.image_model import ImageModel
 from deepinv.models.sources.preprocessing import Framing
-from tests.commands import cpu_context, save
+from deepinv.runs.model_builders import build_model
+from tests import kinds
+from tests.commands import composed, cpu_context, save
 from tests.reference import close
 
 CLASSES = ["tench", "crane", "Crème brûlée", "T-shirt/top", "crane", "sea lion"]
@@ -38,6 +40,7 @@ def read(folder, size=(3, 4, 6), classes=CLASSES, **framing):
         (["Cre\u0300me bru\u0302le\u0301e", "sea lion, seal"], [2, 5]),
         ([" 0", "1 ", "Label_2", "\uff13"], [0, 1, 2, 3]),
         (["004_crane", "class_1", "5-sea-lion"], [4, 1, 5]),
+        (["1_tench", "5 crane", "12. thing f"], [0, 4, 11]),
     ],
 )
 def test_folder_names(folders, labels):
@@ -76,6 +79,59 @@ def test_folders_that_training_may_have_counted_otherwise(capsys):
     assert "from 0" in capsys.readouterr().err
     with pytest.raises(UserError, match="Train, val"):
         match_folders(["Train", "val"], "01", list)
+
+
+def scored(folder, *files):
+    for name in files:
+        save(folder / name)
+    model = ImageModel(torch.nn.Identity(), (3, 4, 6), [0.0], [1.0], CLASSES)
+    return read_eval_images(folder, model, cpu_context()).labels.tolist()
+
+
+@pytest.mark.parametrize("inside", ["images", "Images", "val", "data/data", "set/test/images"])
+def test_class_folders_inside_other_folders(tmp_path, inside):
+    assert scored(tmp_path, f"{inside}/sea lion/a.png", f"{inside}/tench/a.png") == [0, 5]
+
+
+@pytest.mark.parametrize(
+    ("files", "labels"),
+    [
+        ("images/tench/a.png masks/tench/a.png preview.png", [0]),
+        ("tench/images/a.png", [0]),
+        ("images/val2017/a.png images/val2017/b.png", [-1, -1]),
+        ("VOC/JPEGImages/a.png VOC/SegmentationClass/a.png", [-1]),
+    ],
+)
+def test_the_layouts_of_data_sets(tmp_path, files, labels):
+    assert scored(tmp_path, *files.split()) == labels
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ("images/train/tench/a.png images/val/tench/a.png", "train, val"),
+        ("1/tench/a.png 1/5/a.png", "both .*1 and the folders in it name classes"),
+        ("images/a.png tench/a.png", "none of the model's 12 classes: images"),
+    ],
+)
+def test_layouts_that_do_not_settle_it(tmp_path, files, message):
+    with pytest.raises(UserError, match=message):
+        scored(tmp_path, *files.split())
+
+
+@pytest.mark.parametrize("folders", [("n09", "n01"), ("tench", "cock"), ("0", "1")])
+def test_a_class_file_with_wordnet_ids(tmp_path, folders):
+    lines = "n09000000 tench, Tinca tinca", "n01000000 cock", "n02000000 hen", "n03000000 kite"
+    (tmp_path / "synsets.txt").write_text("\n".join(lines))
+    for label, name in enumerate(folders):
+        name = name.ljust(9, "0") if name[0] == "n" else name
+        save(tmp_path / name / "a.png", Image.new("L", (12, 8), label))
+    source = "model=custom", "model.factory=tests.kinds:build", *kinds.OVERRIDES
+    config = composed(*source, f"model.classes={tmp_path}/synsets.txt")
+    model = build_model(config.model, cpu_context())
+    assert model.classes == ("tench, Tinca tinca", "cock", "hen", "kite")
+    data = read_eval_images(tmp_path, model, cpu_context())
+    assert data.read([0, 1])[:, 0, 0, 0].tolist() == data.labels.tolist() == [0, 1]
 
 
 def test_imagenet_ids(tmp_path):

@@ -1,6 +1,7 @@
 """Build a network by name: from timm, torchvision, Hugging Face, or the user's own factory."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,11 @@ from deepinv.models.sources.metadata import NetworkInfo, huggingface_info, is_de
 from deepinv.models.sources.preprocessing import measure_transform
 from deepinv.models.weights.loading import load_weights
 from deepinv.modules.copies import unwrap
+
+_AUTOMATIC_HEADS = "ImageClassification", "ObjectDetection", "SemanticSegmentation"
+# These say where a Hugging Face model's config, weights and processor all are.
+_HUB_OPTIONS = ["revision", "subfolder", "cache_dir", "token", "proxies"]
+_HUB_OPTIONS += ["local_files_only", "force_download"]
 
 
 @dataclass(frozen=True)
@@ -70,38 +76,38 @@ def _torchvision(request: Request) -> NetworkInfo:
     )
 
 
-def _huggingface_class(transformers: Any, config: Any) -> Any:
-    """The automatic class for the head that ``config`` names, and by default a classifier's."""
-    saved = "".join(config.architectures or ["ForImageClassification"])
-    for head in (
-        "ImageClassification",
-        "ObjectDetection",
-        "SemanticSegmentation",
-        "DepthEstimation",
-    ):
-        if f"For{head}" in saved:
-            return getattr(transformers, f"AutoModelFor{head}")
-    return transformers.AutoModel
+def _huggingface_class(transformers: Any, config: Any, needs_head: bool) -> Any:
+    """The class with the head that ``config`` names. One for pretraining alone is left off."""
+    saved = (config.architectures or ["ForImageClassification"])[0]
+    if head := re.search(f"For({'|'.join(_AUTOMATIC_HEADS)})", saved):
+        return getattr(transformers, f"AutoModel{head[0]}")
+    if needs_head:
+        return transformers.AutoModelForImageClassification
+    has_head = re.search("For(?!PreTraining|Masked)[A-Z]", saved)
+    return getattr(transformers, saved if has_head else "AutoModel")
 
 
 def _huggingface(request: Request) -> NetworkInfo:
-    transformers = import_optional("transformers")
+    transformers, name = import_optional("transformers"), request.name
+    name = str(Path(name).expanduser()) if name.startswith("~") else name
     options = request.keywords(num_labels=request.classes, num_channels=request.channels)
-    config = transformers.AutoConfig.from_pretrained(
-        request.name, trust_remote_code=False, **options
+    place = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    place |= {key: str(one) for key, one in place.items() if type(one) is int}  # as YAML reads 7
+    config, for_weights = transformers.AutoConfig.from_pretrained(
+        name, trust_remote_code=False, return_unused_kwargs=True, **place, **options
     )
-    kind = _huggingface_class(transformers, config)
-    if request.classes and kind is transformers.AutoModel:  # a backbone that is to get a head
-        kind = transformers.AutoModelForImageClassification
+    kind = _huggingface_class(transformers, config, needs_head=bool(request.classes))
     if not request.pretrained:
-        return huggingface_info(kind.from_config(config), request.name)
-    network, report = kind.from_pretrained(request.name, config=config, output_loading_info=True)
+        return huggingface_info(getattr(kind, "from_config", kind)(config), name, **place)
+    network, report = kind.from_pretrained(
+        name, config=config, output_loading_info=True, **place, **for_weights
+    )
     if missing := [key for key in report["missing_keys"] if "num_batches_tracked" not in key]:
         raise UserError(
             f"the checkpoint is not a whole {type(network).__name__}: it "
             f"lacks {sorted(missing)[:8]}"
         )
-    return huggingface_info(network, request.name)
+    return huggingface_info(network, name, **place)
 
 
 def _onnx(request: Request) -> NetworkInfo:

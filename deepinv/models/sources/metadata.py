@@ -59,10 +59,10 @@ def timm_info(network: Any) -> NetworkInfo:
     )
 
 
-def _measure_processor(name: str, channels: int) -> dict[str, Any]:
-    transformers = import_optional("transformers")
+def _measure_processor(name: str, channels: int, place: dict[str, Any]) -> dict[str, Any]:
+    processors = import_optional("transformers").AutoImageProcessor
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        processor = processors.from_pretrained(name, trust_remote_code=False, **place)
     except Exception as error:
         if isinstance(error, OSError) and "valid JSON" not in str(error):  # there is none
             return {}
@@ -74,8 +74,8 @@ def _measure_processor(name: str, channels: int) -> dict[str, Any]:
     return measure_transform(transform, channels, processor.to_dict())
 
 
-def huggingface_info(network: Any, name: str) -> NetworkInfo:
-    """From its config, and the image processor in the repository or folder ``name``."""
+def huggingface_info(network: Any, name: str, **place: Any) -> NetworkInfo:
+    """From its config, and the image processor at ``place`` in the repository ``name``."""
     config = network.config
     names = [
         config.id2label.get(index, str(index)).split(",")[0] for index in range(config.num_labels)
@@ -88,7 +88,7 @@ def huggingface_info(network: Any, name: str) -> NetworkInfo:
         output="segmentation" if "SemanticSegmentation" in type(network).__name__ else "auto",
         likely_output=problems.get(getattr(config, "problem_type", None) or ""),
         name=name or None,
-        **(_measure_processor(name, getattr(config, "num_channels", 3)) if name else {}),
+        **(_measure_processor(name, getattr(config, "num_channels", 3), place) if name else {}),
     )
 
 

@@ -35,7 +35,9 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
 
     inputs = {"model": model.tensors(), **guidance.inputs()}
     networks = {"model": model, "prior": guidance.prior, "student": guidance.student}
-    results: dict[str, Any] = {"images": task.images, "layout": task.layout, "gap": None}
+    own_layout = "nhwc" if getattr(model.network, "is_nhwc", False) else "nchw"
+    layout = own_layout if task.layout == "auto" else task.layout
+    results: dict[str, Any] = {"images": task.images, "layout": layout, "gap": None}
     lines, gaps, source = {}, None, guidance.source(model)
     if guidance.basis(model) is None:
         warn_of_pink_noise()
@@ -59,10 +61,10 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         results["controls"] = {"noise": {"gap": control.gap, "gaps": control.gaps}}
         lines["gap"] = f"{made.gap:.3f} (control: noise {control.gap:.3f})"
     lines["images"] = f"{task.images:,} from {source}, in images/ and listed in calibration.txt"
-    lines["array"] = f"calibration.npy: float32, {task.layout}, normalised as the network takes it"
+    lines["array"] = f"calibration.npy: float32, {layout}, normalised as the network takes it"
     writers = {
         "calibration.txt": partial(write_list, task.images),
-        "calibration.npy": partial(write_array, folder, task.images, model, task.layout),
+        "calibration.npy": partial(write_array, folder, task.images, model, layout),
     }
     report = Report.of(job, config, model, results | {"image_source": source}, lines, gaps)
     return JobOutput(report, writers)

@@ -10,6 +10,7 @@ import torch
 from deepinv.errors import UserError
 from deepinv.models.weights.loading import save_weights
 from deepinv.runs.model_builders import build_model, build_prior, build_student, build_verifier
+from tests import kinds
 from tests.commands import SMALL, composed, cpu_context, metrics, shared_figures, summary, train
 from tests.reference import close, trained
 
@@ -149,6 +150,62 @@ def test_a_huggingface_folder(tmp_path):
     shutil.copy(tmp_path / "hub" / "config.json", tmp_path / "headless")
     with pytest.raises(UserError, match="not a whole ResNetForImageClassification"):
         built("model=huggingface", f"model.name={tmp_path}/headless")
+
+
+def save_version(folder, seed, **options):
+    """A Hugging Face classifier whose weights, classes and processor all follow ``seed``."""
+    transformers = pytest.importorskip("transformers")
+    names = {0: f"cat {seed}", 1: "dog"}
+    config = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8], depths=[1], id2label=names
+    )
+    network = trained(transformers.ResNetForImageClassification(config), seed).float()
+    network.save_pretrained(folder, **options)
+    steps = {"size": {"shortest_edge": 20 + seed}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(steps))
+    return network
+
+
+@pytest.mark.parametrize("way", ["subfolder", "number", "variant", "revision", "weights"])
+def test_config_weights_and_processor_come_from_one_place(tmp_path, way):
+    repository, commit = tmp_path / "models--someone--net", "2" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "v2").write_text(commit)
+    name, folder, options = {
+        "number": (tmp_path, tmp_path / "2", {"subfolder": 2}),
+        "variant": (tmp_path, tmp_path, {"variant": "v2"}),
+        "revision": (
+            "someone/net",
+            repository / "snapshots" / commit,
+            {"revision": "v2", "cache_dir": tmp_path, "local_files_only": True, "token": False},
+        ),
+    }.get(way, (tmp_path, tmp_path / "v2", {"subfolder": "v2"}))
+    save_version(tmp_path / "old", 1)
+    shutil.copytree(tmp_path / "old", tmp_path, dirs_exist_ok=True)
+    expected = save_version(folder, 2, variant=options.get("variant"))
+    typed = [f"+model.options.{key}={value}" for key, value in options.items()]
+    if way == "weights":
+        save_weights(expected, folder / "own.safetensors")
+        typed.append(f"model.weights={folder}/own.safetensors")
+    model = built("model=huggingface", f"model.name={name}", *typed)
+    assert (model.input_size, model.classes) == ((3, 22, 22), ("cat 2", "dog"))
+    close(list(model.network.parameters()), list(expected.parameters()), 0)
+
+
+def test_a_misspelt_huggingface_option_is_refused(tmp_path):
+    save_version(tmp_path, 1)
+    with pytest.raises(UserError, match="sub_folder"):
+        built("model=huggingface", f"model.name={tmp_path}", "+model.options.sub_folder=v2")
+
+
+@pytest.mark.parametrize("pretrained", [True, False])
+def test_any_huggingface_head_is_kept(tmp_path, pretrained):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.Swin2SRConfig(embed_dim=4, depths=[1], num_heads=[1], window_size=2)
+    transformers.Swin2SRForImageSuperResolution(config).save_pretrained(tmp_path)
+    source = ["model=huggingface", f"model.name={tmp_path}", f"model.pretrained={pretrained}"]
+    network = built(*source, *kinds.OVERRIDES).network
+    assert network(torch.rand(1, 3, 8, 12)).reconstruction.shape == (1, 3, 16, 24)
 
 
 def test_own_weights_do_not_take_the_architectures_class_names(tmp_path):

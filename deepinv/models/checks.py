@@ -1,0 +1,63 @@
+"""Name the size or the tensor that makes a network useless, before a job blames something else."""
+
+import math
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from deepinv.errors import UserError, setting
+from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import faithful_copy
+from deepinv.statistics.layers import Layer, has_running_statistics, running_statistics
+
+_ADVICE = "Its weights are damaged, or its training diverged"
+_CHEAP_VALUES = 2**22  # in an image that is simply tried
+_COPIES = 64  # of an image in a job: a batch of 16, its gradient and Adam's two averages
+
+
+def check_size(model: ImageModel, device: torch.device) -> None:
+    """Try a very large image on meta tensors, which have shapes and take no memory."""
+    if math.prod(model.input_size) <= _CHEAP_VALUES:
+        return
+    advice = f"Set {setting('input_size')} to the size that it was trained on"
+    image = model.mean.new_empty(1, *model.input_size, device="meta", requires_grad=True)
+    saved: list[Tensor] = []  # for the backward pass
+    try:
+        twin = faithful_copy(model).to("meta")
+        with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: image):
+            twin.network(twin.normalise(image))
+    except Exception as error:  # a network that reads values can only be tried for real
+        if not isinstance(error, NotImplementedError) and "meta" not in str(error).lower():
+            raise UserError(f"{str(error).rstrip('.')}. {advice}") from error
+    needed = _COPIES * image.nbytes + sum(one.nbytes for one in set(saved))
+    is_gpu = device.type == "cuda"
+    total = torch.cuda.mem_get_info(device)[1] if is_gpu else psutil.virtual_memory().total
+    if needed > total:
+        raise UserError(
+            f"a job needs about {needed / 1e9:,.0f} GB of memory, and the {device} device has "
+            f"{total / 1e9:.0f}. {advice}"
+        )
+
+
+def check_statistics(role: str, network: nn.Module) -> None:
+    """Refuse running statistics that no data can have."""
+    for name, module in network.named_modules():
+        if not has_running_statistics(module):
+            continue
+        mean, var = running_statistics(module)
+        for key, values in (("running_mean", mean), ("running_var", var)):
+            if not values.isfinite().all():
+                raise UserError(f"{role}: {name}.{key} is not finite. {_ADVICE}")
+        if (lowest := float(var.min())) <= -Layer(name, module).eps:
+            raise UserError(f"{role}: {name}.running_var is negative ({lowest:.3g}). {_ADVICE}")
+
+
+def check_weights(role: str, network: nn.Module, *, has_finite_output: bool) -> None:
+    """Refuse NaN weights. Masks hold infinities by design, so those count only if they do harm."""
+    for name, weight in network.named_parameters():
+        if weight.isnan().any() or not (has_finite_output or weight.isfinite().all()):
+            raise UserError(f"{role}: {name} is not finite. {_ADVICE}")
+    for name, buffer in () if has_finite_output else network.named_buffers():
+        if buffer.isnan().any():
+            raise UserError(f"{role}: {name} is not finite. {_ADVICE}")
