@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from deepinv.modules.outputs import tensors_of
 from deepinv.errors import UserError, setting, warn
 from deepinv.models.outputs.kinds import (
     Classification,
@@ -17,6 +16,7 @@ from deepinv.models.outputs.kinds import (
     main_tensor,
     plain_tree,
 )
+from deepinv.modules.outputs import tensors_of
 
 KINDS: dict[str, Callable[[], OutputKind]] = {
     kind.name: kind for kind in (Classification, Multilabel, Segmentation, Embedding, Raw)

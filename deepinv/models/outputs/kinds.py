@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from deepinv.errors import UserError
 from deepinv.modules.channels import upcast
 from deepinv.modules.outputs import Output, tensors_of
-from deepinv.errors import UserError
 
 # Brings a relative squared error to the size of a classifier's loss, so one set of weights serves.
 _REGRESSION_WEIGHT = 30.0

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from deepinv.jobs.session import unspecified_model
-from deepinv.runs.model_builders import build_model
-from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.outputs.kinds import Embedding, Multilabel, Raw, Segmentation
+from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.wrapping import wrap
+from deepinv.runs.model_builders import build_model
 from tests import kinds
 from tests.commands import composed, cpu_context
 from tests.reference import close, gradients, randn

@@ -1,0 +1,1 @@
+"""What a model's output means. Each kind of output is one class."""
