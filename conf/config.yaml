@@ -18,6 +18,7 @@ seed: 0
 precision: auto # fp64, fp32, bf16, or fp16. auto: bf16 where the hardware computes in it, else fp32
 compile: auto # torch.compile the teacher in synthesis: true, false or cuda_graphs. auto: in long CPU jobs
 controls: false # true repeats a distillation or quantization from white and 1/f noise, and from real images
+share_real_images: false # true lets report.html and wandb show a sample of your own images
 log_every: 50 # in steps; the first and the last step are logged too
 checkpoint_every: auto # in steps. auto: 100, or rarer to take under 1% of the time. Signals save too
 
@@ -66,10 +67,10 @@ eval:
 
 wandb:
   mode: auto # auto: WANDB_MODE if set, else online when logged in. Or online, offline, disabled
-  project: deepinv
-  entity: null
-  name: null
-  group: null # null: none, or with --multirun one for the sweep
+  project: null # null: WANDB_PROJECT, or deepinv
+  entity: null # null: WANDB_ENTITY, or your default one
+  name: null # null: WANDB_NAME, or one that wandb makes up
+  group: null # null: WANDB_RUN_GROUP, or with --multirun one for the sweep
   artifacts: false # true also logs the final model or the images as an artifact
 
 # The run folder is output_dir, so Hydra writes nothing of its own.
@@ -78,7 +79,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: outputs
+    dir: .
     subdir: .
   job:
     name: deepinv

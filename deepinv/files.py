@@ -1,10 +1,12 @@
 """Files that are whole after any crash, their checksums, and temporary folders."""
 
 import os
+import shutil
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -12,35 +14,54 @@ from torch import Tensor
 
 from deepinv.errors import TemporaryFolderFull, error_context
 
+DRAFT = ".deepinv.partial"  # ends the name of a folder that holds a file in the making
+_PAUSES = (0.05, 0.2, 0.5, 2)  # seconds
+
 
 def flush(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    is_folder = path.is_dir()
+    # Windows syncs only what is open for writing. It cannot sync a folder, nor can some mounts.
+    with suppress(OSError) if is_folder else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _rename(draft: Path, path: Path) -> Path:
+    """Windows refuses while a virus scanner or an indexer has either file open."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return draft.replace(path)
+        time.sleep(pause)
+    return draft.replace(path)
 
 
 @contextmanager
 def replacing(path: Path, rank: int = 0) -> Iterator[Path]:
-    """Yields the path of a draft, which takes the place of ``path`` if the block succeeds."""
-    draft = path.with_name(f"{path.name}.partial{rank or ''}")
+    """Yields the path of a draft, which takes the place of ``path`` if the block succeeds.
+
+    The draft has a folder to itself, which also takes the temporary files of its writer.
+    """
+    folder = path.with_name(f".{path.name}.{rank}{DRAFT}")
     try:
         with error_context(f"cannot write {path}"):
-            yield draft
+            folder.mkdir(exist_ok=True)
+            yield (draft := folder / path.name)
             flush(draft)
-            draft.replace(path)
+            _rename(draft, path)
             flush(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     """A folder under ``TMPDIR``. If the block fails for lack of room there, the error says so."""
     with _blaming_tmpdir():
-        made = tempfile.TemporaryDirectory()
+        made = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     with made as folder:
         try:
             yield Path(folder)

@@ -322,6 +322,7 @@ class JobOptions(Options):
     precision: Literal["auto", "fp64", "fp32", "bf16", "fp16"]
     log_every: Count
     controls: StrictBool
+    share_real_images: StrictBool
     compile: StrictBool | Literal["auto", "cuda_graphs"]
 
 

@@ -1,5 +1,6 @@
 import os
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from deepinv.models import fashion
 from tests.commands import ROOT, save, train, write_idx
 from tests.exporter import reuse_the_table
 from tests.ranks import Ranks
+from tests.wandb_server import WandbServer
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # for tests that import ONNX Runtime themselves
 
@@ -88,3 +90,24 @@ def refused(tmp_path, capsys):
         assert not (tmp_path / "run").exists()
 
     return check
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A stand-in for wandb's, at which the user is logged in."""
+    import wandb
+
+    def stop_wandb():
+        with suppress(ConnectionError, SystemExit):
+            wandb.teardown()
+
+    stop_wandb()
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    with WandbServer() as server:
+        for name, value in server.environment(tmp_path).items():
+            monkeypatch.setenv(name, value)
+        yield server
+        stop_wandb()
+        server.shutdown()
+    assert server.strays == []

@@ -1,5 +1,6 @@
 """A stand-in for wandb's server on loopback, which keeps what a client sends it."""
 
+import gzip
 import json
 import re
 import threading
@@ -11,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 class Run:
     def __init__(self):
         self.lines, self.summary, self.config, self.exit_codes = [], {}, "{}", []
+        self.fields = {}
 
     @property
     def rows(self):
@@ -24,11 +26,11 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs, self.files, self.strays = defaultdict(Run), {}, []
-        self.artifacts, self.committed = {}, []
+        self.artifacts, self.committed, self.received = {}, [], []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def environment(self, home):
-        """For a user who is logged in here, and whose wandb reports and measures nothing else."""
+        """For a user who is logged in here, and whose wandb talks to nobody else."""
         proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), self.url)
         proxies["NO_PROXY"] = "127.0.0.1"
         folders = ("CONFIG", "CACHE", "DATA")
@@ -41,8 +43,9 @@ class WandbServer(ThreadingHTTPServer):
             "WANDB_API_KEY": "0" * 40,
             "WANDB_ERROR_REPORTING": "false",
             "WANDB_X_DISABLE_STATS": "true",
-            "WANDB_X_DISABLE_META": "true",
-            "WANDB_X_DISABLE_MACHINE_INFO": "true",
+            # With these two, wandb has no reason to ask a cloud's metadata service.
+            "WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL": self.url,
+            "WANDB_DOCKER": "image",
         }
 
     def stream(self, name, body):
@@ -62,7 +65,8 @@ class WandbServer(ThreadingHTTPServer):
         return {"data": answer(given.get("input", given))}
 
     def _Viewer(self, _):
-        return {"viewer": {"id": "1", "entity": "me", "username": "me", "flags": "{}"}}
+        flags = json.dumps({"code_saving_enabled": True})
+        return {"viewer": {"id": "1", "entity": "me", "username": "me", "flags": flags}}
 
     def _ServerFeaturesQuery(self, _):
         return {"serverInfo": {"features": []}}
@@ -80,6 +84,7 @@ class WandbServer(ThreadingHTTPServer):
         name = given.get("name") or given["id"]
         run = self.runs[name]
         run.config = given.get("config") or run.config
+        run.fields = {key: value for key, value in given.items() if value} | run.fields
         project = {"id": "1", "name": "deepinv", "entity": {"id": "1", "name": "me"}}
         bucket = {"id": name, "name": name, "displayName": name, "project": project}
         return {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run.lines)}}}
@@ -132,6 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _handle(self):
         server, path = self.server, unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        server.received.append(gzip.decompress(body) if body[:2] == b"\x1f\x8b" else body)
         if not self.path.startswith("/"):
             server.strays.append(self.path)
             self._answer({}, 403)

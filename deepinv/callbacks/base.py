@@ -157,6 +157,6 @@ class Job:
     def load_state_dict(self, state: State) -> None:
         self.done, self.gaps, self.resumed = state["done"], state["gaps"], True
         self._started = time.perf_counter() - state["seconds"]
-        self.gallery = state["gallery"] and Gallery.from_state(state["gallery"])
+        self.gallery = state["gallery"] and Gallery.from_state(state["gallery"], self.name)
         if (now := self.context.precision.name) != (before := state["precision"]):
             warn(f"{setting('precision')}=auto was {before} so far, and is {now} on this hardware")

@@ -3,12 +3,16 @@
 import os
 import re
 import shlex
+import subprocess
 from collections.abc import Iterable
+from itertools import count
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+
+from deepinv.privacy import HIDDEN, is_secret, masked
 
 _FOLDER = re.compile(r"\+*output_dir=")
 _PATH_KEY = re.compile(r"\+*(output_dir|\w+\.(data|weights|targets|factory|metric))")
@@ -74,6 +78,16 @@ def folder_override(folder: Path, suffix: str = "") -> str:
     return "output_dir=" + _quoted(text.replace("${", r"\${") + suffix)
 
 
+def _secrets_from_environment(words: list[str]) -> list[str]:
+    """``words``, which read their secrets from ``DEEPINV_SECRET_1``, ``_2`` and so on."""
+    numbers, result = count(1), []
+    for key, sign, value in (word.partition("=") for word in words):
+        hidden = HIDDEN if is_secret(key, value) and value[:1] != "{" else masked(value)
+        read = re.sub(HIDDEN, lambda _: f"${{oc.env:DEEPINV_SECRET_{next(numbers)},null}}", hidden)
+        result.append(key + sign + read)
+    return result
+
+
 def command(argv: list[str], overrides: list[str]) -> str:
     """The same on one machine, with more ``overrides``. Those of ``output_dir`` replace its own."""
     program = ["-m", "deepinv"] if Path(argv[0]).name in ("__main__.py", "deepinv") else argv[:1]
@@ -81,4 +95,5 @@ def command(argv: list[str], overrides: list[str]) -> str:
     if ranks := os.environ.get("LOCAL_WORLD_SIZE"):
         launcher = ["torchrun", f"--nproc_per_node={ranks}"]
     kept = [word for word in argv[1:] if not (typed_folder(overrides) and _FOLDER.match(word))]
-    return shlex.join([*launcher, *program, *tidied([*kept, *overrides])])
+    words = [*launcher, *program, *_secrets_from_environment(tidied([*kept, *overrides]))]
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

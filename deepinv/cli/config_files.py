@@ -91,3 +91,19 @@ def reading_config_files() -> Iterator[None]:
         yield
     finally:
         readers["file"] = stock
+
+
+@contextmanager
+def without_sweep_file() -> Iterator[None]:
+    """Hydra has no switch for a sweep's ``multirun.yaml``, which would hold any secret in clear."""
+    stock = vars(OmegaConf)["save"]
+
+    def save(config: Any, f: Any, resolve: bool = False) -> None:
+        if not (isinstance(f, Path) and f.name == "multirun.yaml"):
+            stock(config, f, resolve)
+
+    OmegaConf.save = staticmethod(save)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        OmegaConf.save = stock  # type: ignore[method-assign]

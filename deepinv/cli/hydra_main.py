@@ -23,11 +23,12 @@ from deepinv.cli.arguments import (
     typed_folder,
     typed_settings,
 )
-from deepinv.cli.config_files import experiment_settings, reading_config_files
+from deepinv.cli.config_files import experiment_settings, reading_config_files, without_sweep_file
 from deepinv.cli.run_names import launch_name, sweep_name
 from deepinv.cli.shutdown import end, exit_with_any_rank
 from deepinv.defaults import conf_folder
 from deepinv.errors import UserError
+from deepinv.privacy import without_secrets
 from deepinv.runs.config import Config, parse
 from deepinv.runs.signals import Stopped, signals
 
@@ -39,6 +40,7 @@ def _placed(config: Config, launch: str) -> tuple[Config, str]:
     """The config with its folder, and the command that resumes it, or the whole of its sweep."""
     folder, group, job = config.output_dir, config.wandb.group, HydraConfig.get()
     words, own = sys.argv[1:], Path("outputs", launch)
+    group = group or os.environ.get("WANDB_RUN_GROUP") or None
     if job.mode != RunMode.MULTIRUN:
         folder = folder or own
         again = [folder_override(folder)]
@@ -67,7 +69,9 @@ def _one_line(error: Exception) -> str:
 
 def _checked(settings: DictConfig) -> Config:
     try:
-        return parse(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True))
+        resolved = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
+        without_secrets(resolved)  # from here on, the output streams know them
+        return parse(resolved)
     except OmegaConfBaseException as error:
         raise UserError(_one_line(error)) from error
 
@@ -117,7 +121,7 @@ class _Launch:
             self._job(settings)
 
         try:
-            with reading_config_files():
+            with reading_config_files(), without_sweep_file():
                 job()
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             if self._has_begun and not isinstance(error, HydraException):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from deepinv.errors import UserError, is_out_of_memory, memory_hint
+from deepinv.privacy import masked
 from deepinv.runs.signals import Stopped, is_first_on_machine
 
 if TYPE_CHECKING:
@@ -92,6 +93,8 @@ def end(error: BaseException, world: "World | None") -> int:
             time.sleep(0 if is_first_on_machine() else 1.5)
             _leave(note)
     elif ending.status == 1:
+        if (shown := masked(ending.message)) != ending.message:  # Python's own would show a secret
+            sys.excepthook = lambda *_: print(shown, file=sys.stderr)
         raise error
     if is_first_on_machine():
         print(ending.message, file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""Standard output and error that never end a job, whatever becomes of their reader."""
+"""Standard output and error that show no secret, and never end a job by failing."""
 
 import os
 import sys
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from io import StringIO
 from typing import Any, TextIO
+
+from deepinv.privacy import masked
 
 
 class _Stream:
@@ -27,7 +29,9 @@ class _Stream:
             os.close(nowhere)
 
     def write(self, text: str) -> int:
-        self._try(lambda: self._stream.write(text))
+        encoding = self._stream.encoding or "utf-8"  # on Windows, a pipe's has few characters
+        shown = masked(text).encode(encoding, "backslashreplace").decode(encoding)
+        self._try(lambda: self._stream.write(shown))
         return len(text)
 
     def flush(self) -> None:

@@ -17,7 +17,12 @@ from deepinv.images.gallery import Gallery, gallery_as_seen
 from deepinv.images.idx import LabelledImages
 from deepinv.images.loading import read_images
 from deepinv.images.noise import noise_images, pink_noise
-from deepinv.images.provenance import MEASURED_FOLDER, had_measured_targets, runs_behind
+from deepinv.images.provenance import (
+    MEASURED_FOLDER,
+    are_synthetic,
+    had_measured_targets,
+    runs_behind,
+)
 from deepinv.models.image_model import ImageModel
 from deepinv.options import ImagesFromFolder
 
@@ -100,7 +105,7 @@ class StoredProvider(ImageProvider):
     """Images that exist as bytes, and that ``argument`` named. Their labels are not used."""
 
     def __init__(self, data: Images, model: ImageModel, context: Context, argument: str) -> None:
-        count = len(data.labels)
+        count, self._is_synthetic = len(data.labels), are_synthetic(data)
         if count * math.prod(model.input_size) <= _KEPT_IN_MEMORY:
             data = LabelledImages(data.read(range(count)), data.labels)
         self._data, self._model, self._precision = data, model, context.precision
@@ -115,7 +120,7 @@ class StoredProvider(ImageProvider):
         return {self._argument: fingerprint(self._data)}
 
     def gallery(self) -> Gallery:
-        return gallery_as_seen(self._data, self._model, self._precision)
+        return gallery_as_seen(self._data, self._model, self._precision, self._is_synthetic)
 
 
 class TensorProvider(ImageProvider):

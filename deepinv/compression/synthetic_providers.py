@@ -132,7 +132,7 @@ class ReplayProvider(ImageProvider):
         return self._metrics | {"pool/images": len(self._pool)}
 
     def gallery(self) -> Gallery:
-        gallery = Gallery(self._classes)
+        gallery = Gallery(self._classes, is_synthetic=True)
         gallery.add(*self._latest)
         return gallery
 

@@ -21,10 +21,15 @@ _IMAGES, _CLASSES, _PER_CLASS = 100, 32, 6
 
 
 class Gallery:
-    """The first images of the first classes to arrive. ``caption`` precedes a class's name."""
+    """The first images of the first classes to arrive. ``caption`` precedes a class's name.
 
-    def __init__(self, classes: Sequence[str], caption: str = "") -> None:
-        self._classes, self._caption = classes, caption
+    Unless it ``is_synthetic``, the images count as the user's own, which are not passed on.
+    """
+
+    def __init__(
+        self, classes: Sequence[str], caption: str = "", *, is_synthetic: bool = False
+    ) -> None:
+        self._classes, self._caption, self.is_synthetic = classes, caption, is_synthetic
         self._kept: dict[int, list[Image.Image]] = {}
 
     def add(self, pixels: Tensor, labels: Tensor) -> bool:
@@ -39,11 +44,14 @@ class Gallery:
 
     def state_dict(self) -> State:
         kept = [[k, [torch.tensor(np.array(one)) for one in v]] for k, v in self._kept.items()]
-        return {"classes": list(self._classes), "caption": self._caption, "kept": kept}
+        state = {"classes": list(self._classes), "caption": self._caption, "kept": kept}
+        return state | {"is_synthetic": self.is_synthetic}
 
     @classmethod
-    def from_state(cls, state: State) -> "Gallery":
-        gallery = cls(state["classes"], state["caption"])
+    def from_state(cls, state: State, task: str) -> "Gallery":
+        """Up to version 0.3 only the ``task`` tells whether the images can have been real."""
+        is_synthetic = state.get("is_synthetic", task in ("invert", "calibrate"))
+        gallery = cls(state["classes"], state["caption"], is_synthetic=is_synthetic)
         for label, kept in state["kept"]:
             gallery._kept[label] = [Image.fromarray(pixels.numpy()) for pixels in kept]
         return gallery
@@ -90,9 +98,17 @@ def _shown(pixels: Tensor) -> Image.Image:
     return picture
 
 
-def gallery_as_seen(data: Images, model: ImageModel, precision: Precision) -> Gallery:
+def shared(gallery: Gallery | None, share_real_images: bool) -> Gallery | None:
+    """``gallery``, if a report or wandb may show it."""
+    return gallery if gallery and (gallery.is_synthetic or share_real_images) else None
+
+
+def gallery_as_seen(
+    data: Images, model: ImageModel, precision: Precision, is_synthetic: bool = False
+) -> Gallery:
     """Evenly spaced images, under the class that ``model`` gives them."""
-    count, gallery = len(data.labels), Gallery(model.classes, "seen as " * model.kind.has_classes)
+    count, caption = len(data.labels), "seen as " * model.kind.has_classes
+    gallery = Gallery(model.classes, caption, is_synthetic=is_synthetic)
     with torch.no_grad(), frozen(model):
         for pixels in data.read(range(0, count, math.ceil(count / 24))).split(4):
             scores = model.kind.scores(model(precision.from_uint8(pixels)))

@@ -1,11 +1,14 @@
 """Which runs made the images in a folder, and whether real images steered those runs."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
 
 from deepinv.errors import error_context
+from deepinv.images.datasets import Images
+from deepinv.images.folders import ImageFolder
 
 MEASURED_FOLDER = "a folder made with moments measured on images"
 
@@ -22,6 +25,15 @@ def runs_behind(paths: Iterable[Path]) -> set[Path | None]:
         above = (one.parent for one in (place, *place.parents) if one.name == "images")
         found.add(next(filter(is_run, above), None))
     return found
+
+
+def are_synthetic(data: Images) -> bool:
+    """Whether a job of deepinv made every image, as its place and name show."""
+    if not isinstance(data, ImageFolder):
+        return False
+    return all(re.fullmatch(r"\d{7}\.png", path.name) for path in data.paths) and all(
+        run and (run / "checkpoint" / "run.json").is_file() for run in runs_behind(data.paths)
+    )
 
 
 def had_measured_targets(run: Path) -> bool:

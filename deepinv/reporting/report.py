@@ -11,16 +11,18 @@ from io import BytesIO
 from typing import Any, NamedTuple
 
 import torch
+import yaml
 from PIL.Image import Image
 
 from deepinv.callbacks.base import Job, Row
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import collected_warnings
 from deepinv.execution.hardware import processor_name
-from deepinv.images.gallery import Gallery
+from deepinv.images.gallery import Gallery, shared
 from deepinv.images.provenance import MEASURED_FOLDER
 from deepinv.models.image_model import ImageModel
 from deepinv.options import JobOptions
+from deepinv.privacy import shareable_settings, shareable_text
 from deepinv.version import __version__
 
 FORMAT_VERSION = 1
@@ -51,7 +53,10 @@ class VerdictSection(NamedTuple):
 
 @dataclass
 class Report:
-    """A finished job's ``summary``, the same in words as ``lines``, and what its page shows."""
+    """A finished job's ``summary``, the same in words as ``lines``, and what its page shows.
+
+    People pass it on, so ``of`` leaves out secrets, absolute paths and real images.
+    """
 
     summary: dict[str, Any]
     lines: dict[str, str]
@@ -60,6 +65,7 @@ class Report:
     gaps: Gaps
     settings: str
     verdict: VerdictSection | None = None
+    hides_images: bool = False
     more_charts: Mapping[str, Image] = field(default_factory=dict)
 
     @classmethod
@@ -76,13 +82,15 @@ class Report:
         """Rank 0's figures, on every rank. ``gaps`` are by default the last ones logged."""
         context, is_inherited = job.context, results.get("image_source") == MEASURED_FOLDER
         is_measured = is_inherited or options.statistics.targets is not None
+        settings = shareable_settings(yaml.safe_load(job.settings))
+        warnings = [*filter(None, [verdict and verdict.slowdown]), *collected_warnings()]
         summary = {
             "format_version": FORMAT_VERSION,
             "task": job.name,
             "model": model.name,
             "output": model.kind.name,
             **results,
-            "warnings": [*filter(None, [verdict and verdict.slowdown]), *collected_warnings()],
+            "warnings": list(map(shareable_text, warnings)),
             "targets": "measured" if is_measured else "running",
             "steps": job.steps,
             "seconds": round(job.seconds, 1),
@@ -99,12 +107,16 @@ class Report:
         }
         if is_measured:
             lines = {**lines, "targets": "measured on images, so this run is not data-free"}
-        lines = {"output": model.kind.name, **lines}
+        lines = {"output": model.kind.name} | {k: shareable_text(v) for k, v in lines.items()}
+        summary |= {k: shareable_text(v) for k, v in summary.items() if isinstance(v, str)}
         summary, lines, verdict = broadcast_object(
             (summary, lines, verdict), context.world.host_group
         )
         gaps = gaps or ({"synthetic": job.gaps} if job.gaps else {})
-        return cls(summary, dict(lines), job.rows, job.gallery, gaps, job.settings, verdict)
+        text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+        gallery = shared(job.gallery, options.share_real_images)
+        hides_images = bool(job.gallery) and gallery is None
+        return cls(summary, dict(lines), job.rows, gallery, gaps, text, verdict, hides_images)
 
     @cached_property
     def charts(self) -> dict[str, Image]:
@@ -128,6 +140,7 @@ class Report:
             lines=self.lines,
             verdict=self.verdict,
             columns=self.gallery.columns() if self.gallery else [],
+            hides_images=self.hides_images,
             pictures=self.charts,
             gaps=self.gaps,
             settings=self.settings,

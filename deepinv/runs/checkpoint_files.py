@@ -2,23 +2,26 @@
 
 import json
 import re
+import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from deepinv.errors import UserError, error_context
+from deepinv.errors import UserError
 from deepinv.execution.state import Blob, State
-from deepinv.files import replacing, save_tensors
+from deepinv.files import DRAFT, replacing, save_tensors
 
 VERSION = 1
 STATE = "state.safetensors"
+_SAVED = "saved.deepinv"  # tells a lost state from a job that has not saved yet
+_BLOCK_SUFFIX = ".deepinv.safetensors"
 _TENSOR, _BLOCK = "$tensor", "$block"
 
 
@@ -35,12 +38,35 @@ def _checksum(tensors: dict[str, Tensor], text: str = "") -> int:
     return value
 
 
-def _verify(found: int, expected: int | None, name: str) -> None:
+def _damaged(path: Path, fault: str) -> UserError:
+    return UserError(
+        f"cannot resume from {path}: the file {fault}. Put it back from a copy, or start over in "
+        "another output_dir"
+    )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except FileNotFoundError as error:
+        raise _damaged(path, "is missing") from error
+    except OSError as error:
+        raise _damaged(path, f"cannot be read ({error})") from error
+    except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
+        raise _damaged(path, "is truncated or damaged") from error
+
+
+def _tensors(file: Any) -> dict[str, Tensor]:
+    """Copies, since Windows cannot replace or delete a file while it is mapped into memory."""
+    return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+
+
+def _verify(found: int, expected: int | None, path: Path) -> None:
     """Version 0.2 wrote no checksums."""
     if expected not in (None, found):
-        raise UserError(
-            f"{name} is damaged, as its checksum shows. Restore it, or choose another output_dir"
-        )
+        raise _damaged(path, "is damaged, as its checksum shows")
 
 
 def encode(state: State) -> tuple[str, dict[str, Tensor], dict[str, Blob]]:
@@ -77,26 +103,37 @@ class CheckpointFiles:
     def _block_path(self, name: str) -> Path:
         if not re.fullmatch(r"[\w-]+", name):
             raise UserError(f"{name!r} is not the name of a block")
-        return self._folder / f"block-{name}.safetensors"
+        path = self._folder / f"block-{name}{_BLOCK_SUFFIX}"
+        released = self._folder / f"block-{name}.safetensors"  # up to version 0.3
+        is_released = name in self._blocks and not path.exists() and released.exists()
+        return released if is_released else path
 
     def read(self) -> tuple[str, dict[str, Tensor]] | None:
-        if not (path := self._folder / STATE).exists():
+        if not ((path := self._folder / STATE).exists() or (self._folder / _SAVED).exists()):
             return None
-        with error_context(f"cannot resume from {path}"), safe_open(path, "pt") as file:
+        with _opened(path) as file:
             metadata = file.metadata()
             if (version := metadata["format_version"]) != str(VERSION):
-                raise UserError(f"its format is {version}, and this deepinv reads {VERSION}")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+                raise UserError(
+                    f"cannot resume from {path}: its format is {version}, and this deepinv reads "
+                    f"{VERSION}. Use the version that wrote it"
+                )
+            tensors = _tensors(file)
             text, sums = metadata["state"], json.loads(metadata.get("checksums", "{}"))
-            _verify(_checksum(tensors, text), sums.get(STATE), "the file")
+            _verify(_checksum(tensors, text), sums.get(STATE), path)
             self._blocks = {name: sums.get(name) for name in json.loads(metadata["blocks"])}
             json.loads(text)
             return text, tensors
 
+    def check_blocks(self) -> None:
+        """Refuse a missing or truncated block now, as the job may need it only hours later."""
+        for name in self._blocks:
+            with _opened(self._block_path(name)):
+                pass
+
     def read_block(self, name: str) -> Tensor:
-        with error_context(f"cannot resume from {self._folder}"):
-            tensors = load_file(path := self._block_path(name))
-            _verify(_checksum(tensors), self._blocks.get(name), path.name)
+        with _opened(path := self._block_path(name)) as file:
+            _verify(_checksum(tensors := _tensors(file)), self._blocks.get(name), path)
             return tensors["values"]
 
     def write(self, text: str, tensors: dict[str, Tensor], blocks: dict[str, Blob]) -> None:
@@ -109,8 +146,12 @@ class CheckpointFiles:
         metadata["checksums"] = json.dumps(sums | {STATE: _checksum(tensors, text)})
         with replacing(self._folder / STATE) as draft:
             save_tensors(tensors, draft, metadata)
+        (self._folder / _SAVED).touch()
+        # The folder may hold the user's files too. A killed job leaves unlisted blocks and drafts.
+        own = {*map(self._block_path, self._blocks), *self._folder.glob(f"block-*{_BLOCK_SUFFIX}")}
         self._blocks = sums
-        needed = set(map(self._block_path, blocks))
-        # safetensors makes temporary files of its own, which a killed job leaves behind.
-        for path in {*self._folder.glob("block-*"), *self._folder.glob(".tmp*")} - needed:
-            path.unlink()
+        for path in own - set(map(self._block_path, blocks)):
+            with suppress(OSError):  # on Windows another program may have it open
+                path.unlink()
+        for path in self._folder.glob(f".*{DRAFT}"):
+            shutil.rmtree(path, ignore_errors=True)

@@ -40,6 +40,7 @@ class CheckpointManager(Callback):
         world, self._callbacks, self._saved_at = self._world, job.callbacks, time.monotonic()
         with world.sync_errors():
             found = self._files.read() if world.is_main else None
+            self._files.check_blocks()
         text, tensors = broadcast_object(found, world.host_group) or ("{}", {})
         with error_context(f"cannot resume from {self._folder}"):
             # What no part has claimed yet. It goes into new checkpoints as it is.

@@ -87,7 +87,7 @@ class NtkConfig(Options):
 
 class WandbConfig(Options):
     mode: Literal["auto", "online", "offline", "disabled"]
-    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")]
+    project: Annotated[str, Field(pattern=r"^[^/\\#?%:]{1,128}$")] | None
     entity: str | None
     name: str | None
     group: str | None

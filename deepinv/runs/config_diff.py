@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from deepinv.defaults import conf_folder
+from deepinv.privacy import is_hidden, with_secrets, without_secrets
 from deepinv.runs.config import Config, parse
 from deepinv.version import __version__
 
 # These only run or watch a job otherwise.
-_FREE = ("output_dir", "log_every", "checkpoint_every", "eval", "wandb", "task.micro_batch")
+_FREE = ["output_dir", "log_every", "checkpoint_every", "eval", "wandb", "task.micro_batch"]
+_FREE += ["share_real_images"]
 # These say which job it is. No new default changes them, so a difference is the user's.
 _IDENTITY = ["task.name", "task.control", "task.data", "task.classes", "seed", "controls"]
 _IDENTITY += ["synthesis.data", "statistics.targets", "eval.data", "model", "verifier", "prior"]
@@ -22,7 +24,7 @@ def flat_keys(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
         for name, inner in value.items():
             yield from flat_keys(inner, f"{key}.{name}" if key else str(name))
     else:
-        yield key, value.resolve() if isinstance(value, Path) else value
+        yield key, str(value.resolve()) if isinstance(value, Path) else value
 
 
 def _is_under(key: str, sections: Collection[str]) -> bool:
@@ -40,7 +42,10 @@ def _settings(config: Config) -> dict[str, Any]:
 
 def differences(saved: Config, given: Config) -> dict[str, str]:
     """The keys that make ``given`` another job, each with the text ``key=given (was saved)``."""
-    old, new = (dict(flat_keys(_settings(one))) for one in (saved, given))
+    old, new = (
+        {key: without_secrets(value, key) for key, value in flat_keys(_settings(one))}
+        for one in (saved, given)
+    )
     keys = [key for key in old | new if not _is_under(key, _FREE)]
     if old["task.name"] != new["task.name"]:
         keys = ["task.name"]
@@ -49,7 +54,7 @@ def differences(saved: Config, given: Config) -> dict[str, str]:
     return {
         key: f"{key}={_text(new.get(key))} (was {_text(old.get(key))})"
         for key in keys
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) and not any(is_hidden(one.get(key)) for one in (old, new))
     }
 
 
@@ -77,4 +82,4 @@ def on_saved_settings(saved: Config, given: Config) -> Config:
     for section, _, key in (one.rpartition(".") for one in _FREE):
         if key in (source := new[section] if section else new):
             (old[section] if section else old)[key] = source[key]
-    return parse(old)
+    return parse(with_secrets(old, new))

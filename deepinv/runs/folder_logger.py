@@ -1,9 +1,9 @@
 """Keep a run folder up to date while its job runs: the settings, the metrics and the grid."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from deepinv.callbacks.base import Callback, Job, Row
-from deepinv.errors import warn
+from deepinv.errors import UserError, warn
 from deepinv.execution.state import DictState
 from deepinv.files import replacing
 from deepinv.images.gallery import Gallery
@@ -43,6 +43,8 @@ class FolderLogger(Callback):
             where = f"{context.group.size} rank(s), {context.world.device.type}"
             print(f"{job.name} on {where}, {context.precision.name}: {self._folder.path}")
             print(f"To resume: {self._command}", flush=True)
+            if "DEEPINV_SECRET_" in self._command:
+                print("First set each DEEPINV_SECRET_ variable in it to the secret that you typed.")
             if job.resumed:
                 print(f"Resuming after step {job.done} of {job.steps}.", flush=True)
 
@@ -51,7 +53,8 @@ class FolderLogger(Callback):
             self._folder.append_metrics(row)
             self._written["rows"] += 1
             if gallery:
-                with replacing(self._folder.path / "grid.png") as draft:
+                # On Windows, a viewer that shows the last grid can keep it from being replaced.
+                with suppress(UserError), replacing(self._folder.path / "grid.png") as draft:
                     gallery.grid().save(draft, "PNG")
 
     def on_save(self) -> None:

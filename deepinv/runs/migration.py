@@ -25,6 +25,7 @@ _ADDED: Settings = {
     "wandb": {"group": None, "artifacts": False},
     "checkpoint_every": 100,
     "controls": False,
+    "share_real_images": False,
     "compile": "auto",
 }
 _ADDED_TO_TASKS: dict[str, Settings] = {

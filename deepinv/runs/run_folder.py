@@ -14,11 +14,12 @@ from filelock import FileLock, Timeout
 
 from deepinv.errors import UserError, error_context
 from deepinv.files import flush, replacing, write_text
+from deepinv.privacy import without_secrets
 from deepinv.runs.config import Config, parse
 from deepinv.runs.config_diff import defaults_digest, differences, is_asked_for, on_saved_settings
 from deepinv.runs.unused_settings import is_used
 
-_IDENTITY = "checkpoint/run.json"
+_IDENTITY, _LOCK = "checkpoint/run.json", "checkpoint/lock"
 _LOCK_PATIENCE = 3  # seconds, for the ranks of a killed job to notice
 
 _RESULTS = (
@@ -37,14 +38,20 @@ _RESULTS = (
     "student.pt2",
     "student.onnx",
     "model.safetensors",
+    "checkpoint/state.safetensors",
+    "checkpoint/finished.json",
 )
 
 
 def _saved_config(path: Path) -> Config | None:
     """That of the job in ``path``, if there is one. It must not hold anything else's results."""
     with error_context(f"cannot read output_dir={path}"):
-        held = [name for name in ("config.yaml", *_RESULTS) if (path / name).exists()]
+        held = [name for name in ("config.yaml", *_RESULTS) if os.path.lexists(path / name)]
         is_ours = (path / _IDENTITY).exists() or {"config.yaml", "summary.json"} <= set(held)
+        if not held and (path / _IDENTITY).exists() and "wandb_id" not in _identity(path):
+            held = [_IDENTITY]
+        elif not is_ours and (path / _LOCK).exists() and (path / _LOCK).stat().st_size:
+            held.append(_LOCK)  # locking would empty it
     if not held:
         return None
     if not is_ours or "config.yaml" not in held:
@@ -123,7 +130,7 @@ class RunFolder:
     def claimed(self, config: Config) -> Iterator[str]:
         """Hold the folder against other jobs, and yield the text of its ``config.yaml``."""
         is_finished(config)  # before anything is made in somebody's folder
-        lock = FileLock(self.path / "checkpoint" / "lock")
+        lock = FileLock(self.path / _LOCK)
         try:
             (self.path / "checkpoint").mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=_LOCK_PATIENCE)
@@ -140,7 +147,7 @@ class RunFolder:
                 write_text(self.path / _IDENTITY, json.dumps(identity))
             with error_context(f"cannot read {self.path / _IDENTITY}"):
                 self.wandb_id = str(identity["wandb_id"])
-            settings = config.model_dump(mode="json", by_alias=True)
+            settings = without_secrets(config.model_dump(mode="json", by_alias=True))
             text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
             write_text(self.path / "config.yaml", text)
             yield text

@@ -76,6 +76,7 @@ RULES: dict[str, list[Rule]] = {
     **{key: rules for role in _ROLES for key, rules in _of_network(role).items()},
     **{key: [] for key in ("task", "model", "statistics", "eval", "wandb", "output_dir")},
     **{key: [] for key in ("seed", "precision", "log_every", "checkpoint_every")},
+    "share_real_images": [],
     "student": [_student],
     "verifier": [_tasks("invert"), _unless("verifier.source", lambda one: one != "none")],
     "prior": [_tasks(*_SYNTHESES), _unless("prior.source", lambda one: one != "none")],

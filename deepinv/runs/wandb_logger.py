@@ -1,5 +1,6 @@
 """The job's one wandb run. It never prompts, and its failures never end the job."""
 
+import json
 import logging
 import os
 import shlex
@@ -12,7 +13,8 @@ from PIL.Image import Image
 
 from deepinv.callbacks.base import Callback, Job, Row
 from deepinv.errors import warn
-from deepinv.images.gallery import Gallery
+from deepinv.images.gallery import Gallery, shared
+from deepinv.privacy import shareable_settings
 from deepinv.reporting.report import Report
 from deepinv.runs.config import Config
 from deepinv.runs.run_folder import RunFolder
@@ -20,6 +22,20 @@ from deepinv.runs.signals import signals
 
 _REOPENINGS = 2
 _FINISH_PATIENCE = 300  # seconds, for a server that has stopped answering
+_SETTINGS: dict[str, Any] = {
+    "silent": True,
+    "console": "off",
+    # The metadata has the command's arguments, its paths, and the names of the host and the user.
+    "x_disable_meta": True,
+    "x_save_requirements": False,
+    "disable_git": True,
+    "save_code": False,
+    "program": "deepinv",
+    "program_relpath": "deepinv",
+    # Its links, such as wandb/debug.log, would replace those of the user's own runs.
+    "symlink": False,
+    "use_dot_wandb": False,
+}
 _ARTIFACTS = {
     "model": (
         "student.safetensors",
@@ -50,7 +66,8 @@ class WandbLogger(Callback):
         self._config, self._folder = config, folder
         self._run: Any = None
         self._next = 0  # the first step that wandb lacks
-        self._mark = folder.path / "wandb" / "next-step"  # the same, for an offline start
+        self._segments: list[str] = []  # the folder of each offline start
+        self._mark = folder.path / "checkpoint" / "wandb.deepinv.json"  # both, for the next start
         self._is_used = self._is_lost = self._has_warned = False
         self._reopenings = _REOPENINGS
         self.location: str | None = None
@@ -68,14 +85,18 @@ class WandbLogger(Callback):
     def _open(self) -> None:
         import wandb  # takes a second, which only rank 0 should pay
 
-        options, folder, run_id = self._config.wandb, self._folder.path, self._folder.wandb_id
-        has_segments = any(folder.glob(segments := f"wandb/offline-run-*-{run_id}*"))
-        settings = wandb.Settings(silent=True, console="off")
+        options, usual = self._config.wandb, wandb.setup().settings
+        if self._mode == "auto" and usual.mode == "disabled":  # as after `wandb disabled`
+            return
+        settings = wandb.Settings(**_SETTINGS, host=os.environ.get("WANDB_HOST", ""))
         if not (options.artifacts or "WANDB_FINISH_TIMEOUT" in os.environ):
             settings.finish_timeout = _FINISH_PATIENCE
-        start: dict[str, Any] = options.model_dump(exclude={"mode", "artifacts"})
-        start |= {"dir": folder, "settings": settings, "id": run_id, "resume": "allow"}
-        start["config"] = self._config.model_dump(mode="json", by_alias=True)
+        # wandb fills in what is None from WANDB_ENTITY, WANDB_NAME and WANDB_RUN_GROUP.
+        start: dict[str, Any] = options.model_dump(include={"entity", "name", "group"})
+        start["project"] = options.project or usual.project or "deepinv"
+        start |= {"dir": self._folder.path, "id": self._folder.wandb_id, "resume": "allow"}
+        start["config"] = shareable_settings(self._config.model_dump(mode="json", by_alias=True))
+        start["settings"] = settings
         if self._mode != "offline":
             try:
                 if wandb.login(prompt=False, verify=False):
@@ -86,13 +107,14 @@ class WandbLogger(Callback):
                 _warn(f"cannot go online, so the run is offline: {error}")
         if self._run is None:
             self._run, self._mode = wandb.init(mode="offline", **start), "offline"
+        # Offline segments that the mark does not list, as those of version 0.3, may hold secrets
+        # and real images. They stay out of the upload, and their rows are sent again.
+        with suppress(OSError, ValueError):
+            self._next, self._segments = json.loads(self._mark.read_bytes())
         if self._run.offline:
-            paths = shlex.join(map(str, sorted(folder.glob(segments))))
-            self.location = f"offline; upload with `wandb sync {paths}`"
-            # Segments without a mark are version 0.2's, which sent every row at once.
-            self._next = max(self._next, (self._job.done + 1) * has_segments)
-            with suppress(OSError, ValueError):
-                self._next = int(self._mark.read_bytes())
+            self._segments.append(Path(self._run.dir).parent.name)
+            paths = (self._folder.path / "wandb" / name for name in dict.fromkeys(self._segments))
+            self.location = f"offline; upload with `wandb sync {shlex.join(map(str, paths))}`"
         else:
             # A resumed run's own step is 0 until it logs.
             self.location, self._next = self._run.url, self._run.summary.get("_step", -1) + 1
@@ -131,21 +153,20 @@ class WandbLogger(Callback):
         values |= {name: wandb.Image(image) for name, image in images.items()}
         self._run.log(values, step=step, commit=True)
         self._next = self._run.step  # it answers once it has the row
-        self._mark.parent.mkdir(exist_ok=True)
-        self._mark.write_text(str(self._next))
+        self._mark.write_text(json.dumps([self._next, self._segments]), encoding="utf-8")
 
     def _send_missing(self, end: int) -> None:
         """The rows before step ``end``. Of their pictures only the latest is still known."""
         rows = [row for row in self._folder.metrics_from(self._next) if row["step"] < end]
         for row in rows:
             gallery = self._job.gallery if row is rows[-1] else None
-            self._send(int(row["step"]), row, _pictures(gallery))
+            self._send(int(row["step"]), row, self._pictures(gallery))
 
     def on_metrics(self, row: Row, gallery: Gallery | None) -> None:
         """The last step's row waits for ``finish``, which adds the report's charts to it."""
         if self._run is not None and self._next <= row["step"] < self._job.steps:
             with self._guarded():
-                self._send(int(row["step"]), row, _pictures(gallery))
+                self._send(int(row["step"]), row, self._pictures(gallery))
         if self._is_lost and not signals.received:  # a stopped job saves first
             self._reopen()
 
@@ -167,7 +188,7 @@ class WandbLogger(Callback):
         else:
             # An earlier start that stopped after its last step has used that step up.
             row = next(self._folder.metrics_from(steps), {}) | _control_scores(report.summary)
-            pictures = _pictures(self._job.gallery) | report.charts
+            pictures = self._pictures(self._job.gallery) | report.charts
             self._send(max(steps, self._next), row, pictures)
             self._run.summary.update(report.summary)
             if self._config.wandb.artifacts:
@@ -175,9 +196,9 @@ class WandbLogger(Callback):
         self._run.finish(exit_code=int(report is None))
         self._run = None
 
-
-def _pictures(gallery: Gallery | None) -> dict[str, Image]:
-    return {"images": gallery.grid()} if gallery else {}
+    def _pictures(self, gallery: Gallery | None) -> dict[str, Image]:
+        gallery = shared(gallery, self._config.share_real_images)
+        return {"images": gallery.grid()} if gallery else {}
 
 
 def _is_lost_service(error: Exception) -> bool:

@@ -117,7 +117,7 @@ class Inversion:
         warn_of_idle_gpus(self._task, self._context)
         callbacks = job.callbacks
         callbacks.on_state("inversion", self)
-        gallery = job.gallery or Gallery(self._model.classes)
+        gallery = job.gallery or Gallery(self._model.classes, is_synthetic=True)
         with closing(self._runner.optimizer), callbacks.around_loop():
             for span in self._spans[self._runner.batches :]:
                 batch = self._runner.next_batch(span, callbacks)

@@ -59,6 +59,7 @@ def test_the_report_of_each_task(tmp_path, idx_folder, task):
     }[task]
     names = ",".join("'" + name.replace("'", "\\'") + "'" for name in NAMES)
     run = tmp_path / "run"
+    overrides = [*overrides, "share_real_images=true"]
     train(run, *overrides, f"model.classes=[{names}]", f"eval.data={idx_folder}", report=True)
     page = shown(run / "report.html", tmp_path)
     assert (page["title"], page["scripts"], page["overflows"]) == (f"deepinv: {task}", 0, False)

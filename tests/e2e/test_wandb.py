@@ -6,42 +6,21 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
 import psutil
 import pytest
-import wandb
 
 from deepinv.reporting.output import JobOutput
 from deepinv.runs.folder_logger import FolderLogger
 from tests.commands import INVERT, SMALL, metrics, summary, train
 from tests.faults import STUDENT
 from tests.tiny import TEACHER
-from tests.wandb_server import WandbServer
 
 JOB = [*INVERT, *TEACHER]
 FULL = Path("/dev/full")
-
-
-@pytest.fixture(autouse=True)
-def server(tmp_path, monkeypatch):
-    stop_wandb()
-    for name in [name for name in os.environ if name.startswith("WANDB_")]:
-        monkeypatch.delenv(name)
-    with WandbServer() as server:
-        for name, value in server.environment(tmp_path).items():
-            monkeypatch.setenv(name, value)
-        yield server
-        stop_wandb()
-        server.shutdown()
-    assert server.strays == []
-
-
-def stop_wandb():
-    with suppress(ConnectionError, SystemExit):
-        wandb.teardown()
+pytestmark = pytest.mark.usefixtures("server")
 
 
 def only_run(server, folder):
@@ -145,3 +124,32 @@ def test_a_debug_log_on_a_full_disk(tmp_path, capsys):
         train(tmp_path / "run", *JOB, "wandb.mode=offline")
     assert "Traceback" not in capsys.readouterr().err
     assert summary(tmp_path / "run")["images"] == 7
+
+
+@pytest.mark.parametrize("is_typed", [False, True])
+def test_the_variables_of_wandb_hold_unless_a_key_is_typed(is_typed, server, tmp_path, monkeypatch):
+    for name in ("PROJECT", "ENTITY", "NAME", "RUN_GROUP"):
+        monkeypatch.setenv(f"WANDB_{name}", f"set-{name}")
+    typed = ["wandb.project=deepinv", "wandb.entity=e", "wandb.name=n", "wandb.group=g"]
+    (home := tmp_path / "home").mkdir()
+    monkeypatch.chdir(home)
+    train(tmp_path / "sweep", *JOB, "wandb.mode=auto", *typed * is_typed, "--multirun")
+    fields = only_run(server, tmp_path / "sweep" / "0").fields
+    expected = ["set-PROJECT", "set-ENTITY", "set-NAME", "set-RUN_GROUP"]
+    assert [fields[key] for key in ("project", "entity", "displayName", "groupName")] == (
+        [word.partition("=")[2] for word in typed] if is_typed else expected
+    )
+    assert not [*home.iterdir(), *tmp_path.rglob("multirun.yaml")]
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled", "dryrun"])
+def test_a_user_who_told_wandb_to_stay_offline(mode, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if mode == "dryrun":
+        monkeypatch.setenv("WANDB_MODE", mode)
+    else:  # as `wandb offline` and `wandb disabled` leave it
+        (tmp_path / "wandb").mkdir()
+        (tmp_path / "wandb" / "settings").write_text(f"[default]\nmode = {mode}\n")
+    train(tmp_path / "run", *JOB, "wandb.mode=auto")
+    assert not server.runs
+    assert any(tmp_path.glob("run/wandb/offline-run-*")) == (mode != "disabled")

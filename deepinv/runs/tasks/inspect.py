@@ -14,6 +14,7 @@ from deepinv.images.datasets import fingerprint, read_batch
 from deepinv.images.gallery import gallery_as_seen
 from deepinv.images.loading import read_images
 from deepinv.images.noise import noise_images
+from deepinv.images.provenance import are_synthetic
 from deepinv.models.image_model import ImageModel
 from deepinv.reporting.output import JobOutput
 from deepinv.reporting.report import Report
@@ -51,7 +52,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
                 "the model has no BatchNorm, LayerNorm or GroupNorm layer to measure at"
             )
         data = read_images(argument, folder, "t10k", model, context, labelled=False, streamed=True)
-        gallery = gallery_as_seen(data, model, context.precision)
+        gallery = gallery_as_seen(data, model, context.precision, are_synthetic(data))
     count, each = len(data.labels), math.ceil(task.batch_size / group.size)
     most, divergence = min(each, task.micro_batch or each), config.statistics.divergence
     seen, noise = (

@@ -18,6 +18,7 @@ from deepinv.images.datasets import Images, Subset
 from deepinv.images.folders import ImageFolder
 from deepinv.images.gallery import gallery_as_seen
 from deepinv.images.loading import read_images
+from deepinv.images.provenance import are_synthetic
 from deepinv.models.class_names import class_index
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.loading import load_weights
@@ -118,7 +119,9 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
         for role, one in models.items():
             with error_context(f"{role} has no tangent kernel"):
                 kernel_of(one, images[:2], logits[:1], sync=False)
-        gallery = gallery_as_seen(Subset(data, indices), model, context.precision)
+        gallery = gallery_as_seen(
+            Subset(data, indices), model, context.precision, are_synthetic(data)
+        )
 
     # The trace and the diagonal are apart by logit, which gives the job its steps.
     spans = even_spans(len(logits), 1 if task.kind == "full" else _MOST_STEPS)
@@ -145,6 +148,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     report = Report.of(job, config, model, summary.results, lines)
     report.more_charts = summary.charts() if world.is_main else {}
     tensors = {"indices": torch.tensor(indices), "classes": torch.tensor(logits), **summary.tensors}
-    files = [str(data.paths[i]) for i in indices] if isinstance(data, ImageFolder) else []
+    paths = [data.paths[i] for i in indices] if isinstance(data, ImageFolder) else []
+    files = [path.relative_to(folder).as_posix() for path in paths]
     writer = partial(save_tensors, tensors, metadata={"files": json.dumps(files)})
     return JobOutput(report, {"ntk.safetensors": writer})
