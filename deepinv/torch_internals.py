@@ -4,8 +4,10 @@
 """
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -77,6 +79,11 @@ def has_hooks(module: nn.Module, before: bool = True) -> bool:
     )
 
 
+def is_call_with_hooks() -> bool:
+    """Whether the ``forward`` that asks was reached through ``module(x)``, which runs the hooks."""
+    return sys._getframe(2).f_globals is vars(nn.modules.module)
+
+
 def forget_compilation(module: nn.Module) -> None:
     """Undo ``module.compile()``."""
     vars(module).pop("_compiled_call_impl", None)
@@ -138,6 +145,20 @@ def has_saved_tensor_hooks() -> bool:
 
 def in_function_mode() -> bool:
     return torch._C._is_torch_function_mode_enabled()
+
+
+def is_autograd_functional_calling() -> bool:
+    """Whether the call that a function mode is answering is ``torch.autograd.functional``'s."""
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if not frame.f_code.co_name.endswith(("__torch_function__", "handle_torch_function")):
+            return frame.f_globals is vars(torch.autograd.functional)
+    return False
+
+
+def is_custom_operator(func: object) -> bool:
+    """Whether it is one of ``torch.ops`` that a library or a user has registered."""
+    is_operator = isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    return is_operator and not str(func).startswith("aten.")
 
 
 def in_func_transform() -> bool:
@@ -204,7 +225,13 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
     return torch._dynamo.config.patch(recompile_limit=limit)
 
 
-# DistributedDataParallel
+# Process groups and DistributedDataParallel
+
+
+def group_timeout(group: Any) -> timedelta:
+    """How long a collective of ``group`` waits. Backends that do not tell get NCCL's default."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", timedelta(minutes=10))
 
 
 def running_ddp() -> DistributedDataParallel | None:
@@ -215,6 +242,11 @@ def running_ddp() -> DistributedDataParallel | None:
 def ddp_before_forward(ddp: DistributedDataParallel, *inputs: Any) -> Any:
     """What ``ddp`` does before it calls its module. Returns the inputs, on its device."""
     return ddp._pre_forward(*inputs)[0]
+
+
+def ddp_running(ddp: DistributedDataParallel) -> AbstractContextManager[None]:
+    """In this block, ``running_ddp`` gives ``ddp``."""
+    return ddp._inside_ddp_forward()
 
 
 def ddp_after_forward(ddp: DistributedDataParallel, output: Any) -> Any:

@@ -3,13 +3,14 @@
     scripts/gpu_check [--output gpu_check.md] [--only selfcheck distill ...]
 
 It runs the self-check, a short job of each task, the benchmark and the GPU tests, on all visible
-GPUs. Each is a process of its own, so a crash or a hang costs only that step. Exits with 1 if any
-step fails.
+GPUs. Each is a process of its own, so a crash or a hang costs only that step. Even one GPU runs
+its collectives through NCCL. Exits with 1 if a package is missing, or any step fails.
 """
 
 import argparse
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -19,13 +20,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
-
-import psutil
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 _SECONDS, _LEAST_SECONDS, _KEPT_LINES = 580, 15, 120
 _OFFLINE = {"WANDB_MODE": "disabled", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+_MODULES = {"hydra-core": "hydra", "pillow": "PIL", "pyyaml": "yaml"}
 _TORCHRUN = "-m torch.distributed.run --nproc_per_node=gpu --rdzv-backend=c10d"
 _LOOPBACK = "--rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
 _MACHINE = """import torch
@@ -77,7 +77,7 @@ def all_steps(folder: Path) -> list[Step]:
         settings = [word.format(data=data) for word in JOBS[name].split()]
         return Step(name, [*torchrun, "train.py", *settings, f"output_dir={folder / name}"], 90)
 
-    has_timm = importlib.util.find_spec("timm") is not None
+    has_timm = _is_installed("timm")
     model = f"{'model=timm model.name=resnet50' if has_timm else _RESNET18} {_UNTRAINED}"
     tests = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/test_gpu*.py"))
     pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
@@ -90,8 +90,25 @@ def all_steps(folder: Path) -> list[Step]:
     ]
 
 
-def _kill_with_children(process: psutil.Popen) -> None:
+def missing_packages(steps: Sequence[Step]) -> list[str]:
+    """Of those that deepinv depends on, and of pytest if ``steps`` need it."""
+    project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    listed = project.partition("\ndependencies = [")[2].partition("\n]")[0]
+    names = re.findall(r'^\s*"([\w-]+)', listed, re.MULTILINE)
+    names += ["pytest"] * any("pytest" in step.arguments for step in steps)
+    return [name for name in names if not _is_installed(name)]
+
+
+def _is_installed(package: str) -> bool:
+    with suppress(ImportError):
+        return bool(importlib.util.find_spec(_MODULES.get(package, package.replace("-", "_"))))
+    return False
+
+
+def _kill_with_children(process: Any) -> None:
     """torchrun's ranks have sessions of their own, which a signal to its group would miss."""
+    import psutil
+
     with suppress(psutil.NoSuchProcess):
         for one in (*process.children(recursive=True), process):
             with suppress(psutil.NoSuchProcess):
@@ -100,8 +117,11 @@ def _kill_with_children(process: psutil.Popen) -> None:
 
 
 def run(step: Step, seconds: float) -> Result:
+    import psutil  # only now, since it may be among the missing packages
+
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     env = os.environ | _OFFLINE | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1"}
+    env["DEEPINV_ALWAYS_COMMUNICATE"] = "1"
     started = time.monotonic()
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
         command = [sys.executable, *step.arguments]
@@ -160,6 +180,8 @@ def main() -> int:
         parser.add_argument("--only", nargs="+", choices=[step.name for step in steps])
         options = parser.parse_args()
         chosen = [step for step in steps if not options.only or step.name in options.only]
+        if missing := " ".join(missing_packages(chosen)):
+            sys.exit(f"error: {sys.executable} lacks packages. Run: pip install {missing}")
         try:
             return check(chosen, options.output)
         except OSError as error:

@@ -2,18 +2,22 @@
 
     torchrun --nproc_per_node=8 scripts/selfcheck.py
 
-Shards are uneven, and with three ranks or more the last is empty. Exits with 1 on a mismatch.
+Shards are uneven, and with three ranks or more the last is empty. A single rank runs its
+collectives too. Exits with 1 on a mismatch.
 """
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import deepinv
 from deepinv.distributed.collectives import gather
+from deepinv.distributed.group import ALWAYS_COMMUNICATE
 from deepinv.distributed.launch import World, join
 from deepinv.errors import UserError
 
@@ -100,7 +104,10 @@ def comparisons(world: World) -> Iterator[tuple[str, Tensor]]:
 
 def main() -> int:
     passed = True
-    with join() as world:
+    with mock.patch.dict(os.environ, {ALWAYS_COMMUNICATE: "1"}), join() as world:
+        if world.is_main:
+            backend = torch.distributed.get_backend() if world.group.communicates else None
+            print(f"Collectives: {backend or 'none. Start this script with torchrun'}", flush=True)
         for name, gap in comparisons(world):
             worst = float(gather(gap, world.group).max())
             passed &= worst <= TOLERANCE

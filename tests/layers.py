@@ -62,6 +62,9 @@ LAYERS = {
         lambda x: torch.softmax(x, axis=-1) + x.log_softmax(axis=2) + x.logsumexp(axis=0)
     ),
     "checkpoint": Call(lambda x, f: checkpoint(f, x.sin(), use_reentrant=False), nn.LayerNorm(4)),
+    "checkpoint-ours": Call(
+        lambda x, f: checkpoint(f, x.sin(), use_reentrant=False), deepinv.SyncBatchNorm(4)
+    ),
     "hardsigmoid": nn.Hardsigmoid(),
     "hardsigmoid-in-place": nn.Hardsigmoid(inplace=True),
     "attention": attend(),

@@ -126,6 +126,29 @@ def test_the_modes(holds, block):
     assert not holds()
 
 
+def test_who_is_calling():
+    class Asking(nn.Module):
+        def forward(self):
+            return private.is_call_with_hooks()
+
+    class Listening(BaseTorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            callers[func] = private.is_autograd_functional_calling()
+            return func(*args, **kwargs or {})
+
+    assert Asking()() and not Asking().forward()
+    callers = {}
+    with Listening(), Listening():
+        torch.autograd.functional.vjp(lambda x: x.sin(), torch.ones(1))
+    assert callers[torch.Tensor.detach] and not callers[torch.Tensor.sin]
+
+
+def test_custom_operators():
+    assert private.is_custom_operator(torch.ops.quantized.add)
+    assert private.is_custom_operator(torch.ops.quantized.add.default)
+    assert not any(map(private.is_custom_operator, (torch.ops.aten.add.Tensor, torch.add)))
+
+
 def test_a_running_transform():
     assert torch.vmap(lambda x: x + private.in_func_transform())(torch.zeros(1)) == 1
     assert not private.in_func_transform()
@@ -152,7 +175,10 @@ def check_ddp():
     assert layer.weight.grad.item() == pytest.approx(1)
     with torch.no_grad():
         ddp(x)
-    assert seen == [None, ddp]
+    with private.ddp_running(ddp):
+        layer(x)
+    assert seen == [None, ddp, ddp]
+    assert private.group_timeout(dist.group.WORLD).total_seconds() == 120
 
 
 def test_ddp(ranks):

@@ -1,6 +1,7 @@
 """BatchNorm on the moments of a whole group of ranks, differentiable to any order."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch.autograd import forward_ad
 
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
-from deepinv.execution.global_modes import is_transformed, needs_primitives
+from deepinv.execution.global_modes import dual_level, is_transformed, needs_primitives
+from deepinv.execution.saved_tensor_hooks import outside_checkpoints
 from deepinv.modules import channels
 from deepinv.statistics.moments import measure, merge
 from deepinv.statistics.normalised_input import report
@@ -144,10 +146,12 @@ def batch_norm(
         if batches is not None:
             batches.sub_((count[0] == 0).to(batches.dtype))
 
-    count, mean, var = group_moments(input, group or Group())
-    if running_mean is not None:
-        update_buffers(track, count, mean, var)
-    return normalise(input, mean, var, weight, bias, eps)
+    # A checkpoint would recompute a jvp's pass without its tangents.
+    with outside_checkpoints() if dual_level.held_here() else nullcontext():
+        count, mean, var = group_moments(input, group or Group())
+        if running_mean is not None:
+            update_buffers(track, count, mean, var)
+        return normalise(input, mean, var, weight, bias, eps)
 
 
 def functional_arguments(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from deepinv.derivatives.mode import TrainableForwardMode, guard_stock_norms
+from deepinv.derivatives.mode import TrainableForwardMode, guard_stock_norms, leaves_of
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, synchronize
 from deepinv.distributed.group import ProcessGroup
 from deepinv.execution.global_modes import dual_level, eager
@@ -58,7 +58,15 @@ class DualPass(nn.Module):
 
     def forward(self, x: Tensor, tangent: Tensor | None) -> tuple[Any, Any]:
         transform, process_group, sync, constant = self.options
-        with dual_level.hold(), eager.hold():
+        # A transform may differentiate by its x, even under no_grad.
+        keeps_graph, is_differentiable = torch.is_grad_enabled(), transform is not None
+        needs_leaf = is_differentiable and x.is_floating_point() and not x.requires_grad
+        leaf = x = x.detach().clone().requires_grad_() if needs_leaf else x
+        with (
+            dual_level.hold(),
+            eager.hold(),
+            torch.set_grad_enabled(keeps_graph or is_differentiable),
+        ):
             weights = named_weights(self.model)
             swaps = {id(one): one.detach() for one in weights.values() if constant}
             for index, name in enumerate(self.names):
@@ -82,6 +90,8 @@ class DualPass(nn.Module):
             with guard, TrainableForwardMode(swaps):
                 output = model.forward(x)
             values, tangents = _unpack(output, needs_tangent=tangent is not None and x.numel() > 0)
+        if not keeps_graph or (needs_leaf and leaves_of((values, tangents)) <= {id(leaf)}):
+            return pytree.tree_map_only(Tensor, Tensor.detach, (values, tangents))
         guard_stock_norms(values, tangents, inputs, first_node)
         return values, tangents
 

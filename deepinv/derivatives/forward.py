@@ -18,6 +18,7 @@ from deepinv.torch_internals import (
     child_table,
     ddp_after_forward,
     ddp_before_forward,
+    ddp_running,
     pytree,
 )
 
@@ -76,10 +77,10 @@ def _under_ddp(ddp: DistributedDataParallel, dual_pass: DualPass, inputs: Any) -
     # A tangent does not depend on every parameter: not on the last bias, for one.
     trainable = [weight for weight in ddp.parameters() if weight.requires_grad]
     inputs = ddp_before_forward(ddp, *inputs)
+    with ddp_running(ddp):
+        result = dual_pass(*inputs)
     result = pytree.tree_map_only(
-        Tensor,
-        lambda x: tie(x, trainable) if x.is_floating_point() else x,
-        dual_pass(*inputs),
+        Tensor, lambda x: tie(x, trainable) if x.is_floating_point() else x, result
     )
     return ddp_after_forward(ddp, result)
 
@@ -107,7 +108,7 @@ def jvp(
             a dict by the unwrapped model's parameter names, in which missing ones stay fixed, or
             a sequence in ``parameters()`` order.
         transform: ``transform(f, x)`` returns the quantity to differentiate, where ``f`` maps a
-            batch to the model's output.
+            batch to the model's output. Its ``x`` requires grad.
         process_group: The ranks for SyncBatchNorm layers that name none; by default all.
         sync: ``False`` keeps the layers to this process, and bypasses DDP.
 

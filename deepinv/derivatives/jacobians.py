@@ -47,8 +47,7 @@ def _pulled(leaf: Tensor, output: Tensor, vectors: Tensor) -> Tensor:
     if gradient is None:
         raise RuntimeError(
             "no gradient reached the input: the model or the transform detaches it or leaves "
-            "PyTorch. Wrap an outside kernel in deepinv.opaque, and pass create_graph=True to "
-            "torch.autograd.grad"
+            "PyTorch. Wrap an outside kernel in deepinv.opaque"
         )
     return gradient
 
@@ -89,7 +88,7 @@ def jacobian(
     Args:
         model: A module, plain or wrapped, or a function of a batch.
         x: The batch.
-        transform: As in ``jvp``. Its ``x`` requires grad.
+        transform: As in ``jvp``.
         chunk_size: The most samples in one pass. By default it follows from their size.
 
     Example:

@@ -6,6 +6,7 @@ from functools import cache
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
@@ -13,12 +14,21 @@ from torch.overrides import TorchFunctionMode
 from deepinv.derivatives.batchnorm import update_buffers
 from deepinv.derivatives.primitives import FORMS
 from deepinv.derivatives.shortcuts import SHORTCUTS
+from deepinv.execution.global_modes import is_transformed
 from deepinv.execution.saved_tensor_hooks import outside_checkpoints
-from deepinv.torch_internals import in_func_transform, pytree, sequence_number
+from deepinv.modules.outputs import tensors_of
+from deepinv.torch_internals import (
+    in_func_transform,
+    is_autograd_functional_calling,
+    is_custom_operator,
+    pytree,
+    sequence_number,
+)
 
 # Written in Python around softmax. A mode sees the outer call only, unless it steps inside.
 _COMPOSITES = (F.multi_head_attention_forward, F.softmin, F.gumbel_softmax)
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
+BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
 @cache
@@ -32,7 +42,8 @@ def _body(function: Any) -> Callable[..., Any]:
 class TrainableForwardMode(TorchFunctionMode):
     """The mode that swaps in forward rules which can be trained on.
 
-    Reaches functional calls as well as modules.
+    It reaches functional calls as well as modules. A gradient that is taken inside it keeps its
+    graph, as with ``create_graph=True``, since it is about to be differentiated.
 
     ``weights`` replaces parameters by ``id`` wherever they are used. That covers the ones a
     model reaches through a closure or a plain list, which its shadow cannot replace.
@@ -50,6 +61,11 @@ class TrainableForwardMode(TorchFunctionMode):
             args, kwargs = pytree.tree_map_only(
                 Tensor, lambda x: self._weights.get(id(x), x), (args, kwargs)
             )
+        if func in BACKWARD_PASSES:
+            return _differentiable_gradient(func, args, kwargs)
+        cuts = func is Tensor.detach or func is Tensor.requires_grad_
+        if cuts and args[0].requires_grad and is_autograd_functional_calling():
+            return args[0].clone()  # it cuts the graph only for want of create_graph=True
         if func in _COMPOSITES:
             with self:
                 return _body(func)(*args, **kwargs)
@@ -61,7 +77,29 @@ class TrainableForwardMode(TorchFunctionMode):
         if func in FORMS:
             func, kwargs = FORMS[func], {_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items()}
         with outside_checkpoints():  # recomputation would run without tangents
-            return func(*args, **kwargs)
+            output = func(*args, **kwargs)
+        if is_custom_operator(func) and _loses_tangent((args, kwargs), output):
+            raise NotImplementedError(
+                f"the operator {func} has no forward rule. Wrap it in deepinv.opaque, or detach "
+                "its inputs if it is a constant"
+            )
+        return output
+
+
+def _differentiable_gradient(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if func is not torch.autograd.grad and not kwargs.get("create_graph"):
+        raise ValueError(
+            "the model or the transform calls backward(), whose result cannot be differentiated. "
+            "Take that gradient with torch.autograd.grad"
+        )
+    with outside_checkpoints():
+        return func(*args, **kwargs | {"create_graph": True, "retain_graph": True})
+
+
+def _loses_tangent(inputs: Any, output: Any) -> bool:
+    """PyTorch raises for its own operators that lack a forward rule, and gives the others zeros."""
+    floats = [x for x in tensors_of(output) if x.is_floating_point()]
+    return bool(floats) and is_transformed(*tensors_of(inputs)) and not is_transformed(*floats)
 
 
 def _is_counter(x: Tensor, step: object = None, *_: object) -> bool:
@@ -96,7 +134,7 @@ def leaves_of(values: Any) -> set[int]:
 
 
 def _nodes(values: Any) -> set[Any]:
-    return {x.grad_fn for x in pytree.tree_leaves(values) if isinstance(x, Tensor)}
+    return {x.grad_fn for x in tensors_of(values)}
 
 
 def guard_stock_norms(values: Any, tangents: Any, inputs: Any, first_node: int) -> None:
@@ -108,6 +146,6 @@ def guard_stock_norms(values: Any, tangents: Any, inputs: Any, first_node: int) 
     numbers, before = range(first_node, sequence_number()), _nodes(inputs)
     nodes = graph_of(values, lambda node: sequence_number(node) in numbers and node not in before)
     if any(_STOCK_NORM.search(node.name()) for node in nodes):
-        for tangent in pytree.tree_leaves(tangents):
-            if isinstance(tangent, Tensor) and tangent.requires_grad:
+        for tangent in tensors_of(tangents):
+            if tangent.requires_grad:
                 tangent.register_hook(_refuse)

@@ -1,17 +1,20 @@
 """The Jacobian regularizers: a model's own norm, or its distance from a teacher's."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepinv.derivatives.directions import Tangent
 from deepinv.derivatives.dual import Transform
 from deepinv.derivatives.forward import push_forward
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.errors import is_out_of_memory
 from deepinv.modules.channels import upcast
+from deepinv.modules.copies import own_buffers, shadow
 from deepinv.torch_internals import pytree
 
 
@@ -49,7 +52,8 @@ def jvp_penalty(
         transform: As in ``jvp``; applied to the teacher too.
         generator: The source of the default tangent.
         return_output: Return ``(output, penalty)``, from one forward pass.
-        process_group: The ranks that share the batch; by default all.
+        process_group: The ranks that share the batch. By default they are those of the model's DDP
+            wrapper or SyncBatchNorm layers, or else all.
         sync: ``False`` keeps to this process, where the result is the local mean.
 
     Example:
@@ -79,7 +83,22 @@ def jvp_penalty(
     # Empty sums of the outputs give a zero gradient to parameters that move only the values.
     sums = [slope.square().sum() for slope in slopes]
     total = torch.stack(sums + [value.flatten()[:0].sum() for value in _floats(output)]).sum()
-    group = Group.of(process_group, sync)
+    group = Group.of(process_group, sync, model)
     count = gather(torch.full((1,), len(x), device=total.device), group).sum()
     penalty = total * group.size / count.clamp(min=1)
     return (output, penalty) if return_output else penalty
+
+
+def penalty_obstacle(model: nn.Module, x: Tensor, teacher: nn.Module | None) -> str | None:
+    """Why ``model`` cannot train on ``jvp_penalty``, if it cannot. The trial leaves no trace."""
+    trial = own_buffers(shadow(model, {}))
+    try:
+        with torch.random.fork_rng([x.device] if x.is_cuda else []):
+            penalty = jvp_penalty(trial, x, teacher=teacher, sync=False)
+            weights = [weight for weight in trial.parameters() if weight.requires_grad]
+            torch.autograd.grad(penalty, weights, allow_unused=True)
+    except Exception as error:  # a user's own operators may raise anything
+        if is_out_of_memory(error):
+            raise
+        return re.split(r"\. |\n", f"{type(error).__name__}: {error}")[0].rstrip(".")
+    return None

@@ -9,16 +9,21 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from deepinv.derivatives.mode import BACKWARD_PASSES
+
 _BATCH_NORMS = (F.batch_norm, torch.batch_norm, F.instance_norm, torch.instance_norm)
 
 
-class CheckEmbeddings(TorchFunctionMode):
-    """Refuses the options under which a lookup has no derivative, before they take effect."""
+class Inspect(TorchFunctionMode):
+    """Notes whether a model takes gradients itself, and refuses lookups that have no derivative."""
+
+    takes_gradients = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        self.takes_gradients |= func in BACKWARD_PASSES
         if func is F.embedding or func is F.embedding_bag:
             given = inspect.signature(func).bind(*args, **kwargs).arguments
             if given.get("max_norm") is not None:

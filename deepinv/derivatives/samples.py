@@ -13,7 +13,7 @@ from deepinv.derivatives.directions import Tangent
 from deepinv.derivatives.dual import Transform, Transformed
 from deepinv.derivatives.forward import as_module, push_forward
 from deepinv.derivatives.mode import TrainableForwardMode, graph_of, leaves_of
-from deepinv.derivatives.sample_modes import CheckEmbeddings, SingleSample
+from deepinv.derivatives.sample_modes import Inspect, SingleSample
 from deepinv.execution.exact import no_tf32
 from deepinv.execution.global_modes import eager
 from deepinv.modules.copies import own_buffers, shadow, unwrap
@@ -109,14 +109,13 @@ class PerSample:
     def slopes(self, x: Tensor, tangent: Tangent) -> Tensor | None:
         """The outputs' derivative along ``tangent``, or None if forward mode cannot give it."""
         try:
-            with torch.no_grad() if self._transform is None else nullcontext():
-                options = (self._transform, None, False, True)
-                slopes = push_forward(self.model, _leaf(x), tangent, *options)[1]
+            with torch.no_grad():
+                slopes = push_forward(self.model, x, tangent, self._transform, None, False, True)[1]
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:
             return None
-        return slopes.detach().reshape(len(x), self.shape.numel())
+        return slopes.reshape(len(x), self.shape.numel())
 
     def _gives(self, x: Tensor, expected: Tensor) -> bool:
         output = self._output(_leaf(x)).detach()
@@ -136,7 +135,15 @@ class PerSample:
     def _probe(self, x: Tensor) -> None:
         """Find the output's shape, and refuse a function that is random or mixes samples."""
         before, leaf = _random_state(x.device), _leaf(x)
-        output = self._output(leaf, CheckEmbeddings())
+        output = self._output(leaf, inspected := Inspect())
+        if inspected.takes_gradients and self._transform is None:
+            self._transform = lambda f, x: f(x)  # under a transform, they keep their graph
+            return self._probe(x)
+        if any(node.name().endswith("::Error") for node in graph_of(output)):
+            raise ValueError(
+                "the model or the transform takes a gradient through a once_differentiable "
+                "Function, which has no second derivative"
+            )
         if not all(map(torch.equal, before, _random_state(x.device))):
             raise ValueError(
                 "the model draws random numbers, as dropout does in train mode, so it has no one "

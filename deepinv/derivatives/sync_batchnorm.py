@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from deepinv.derivatives.batchnorm import batch_norm, functional_arguments, update_buffers
 from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.statistics.hooks import recorded_directly
 from deepinv.torch_internals import BatchNormBase
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -53,6 +54,7 @@ class SyncBatchNorm(BatchNormBase):
                 f"expected input of shape (N, {self.num_features}, ...), not {tuple(input.shape)}"
             )
 
+    @recorded_directly  # a jvp gives layers this class while a recording is open
     def forward(self, input: Tensor) -> Tensor:
         if not self.training:
             return BatchNormBase.forward(self, input)
@@ -102,7 +104,7 @@ def _synchronized(base: Any) -> type:
             return base.forward(self, *args, **kwargs)
 
     members = {
-        "forward": forward,
+        "forward": recorded_directly(forward),
         "converted_from": base,
         "_check_input_dim": base._check_input_dim,
         "__init__": base.__init__,

@@ -65,7 +65,7 @@ class _SumOwnRow(_Linear):
 
 def gather(x: Tensor, group: Group) -> Tensor:
     """Every rank's ``x``, stacked in rank order. A tangent travels with its value."""
-    if group.size == 1:
+    if not group.communicates:
         return x.unsqueeze(0)
     value, tangent = forward_ad.unpack_dual(x)
     if tangent is None:
@@ -85,7 +85,7 @@ def gather_shards(shard: Tensor, total: int, group: Group) -> Tensor:
 def all_gather_objects(value: Any, group: Group) -> list[Any]:
     """Every rank's small Python value, in rank order."""
     values = [value] * group.size
-    if group.size > 1:
+    if group.communicates:
         dist.all_gather_object(values, value, group=group.handle)
     return values
 
@@ -93,7 +93,7 @@ def all_gather_objects(value: Any, group: Group) -> list[Any]:
 def gather_objects(value: Any, group: Group) -> list[Any]:
     """On the group's rank 0, every rank's value in rank order. Elsewhere, nothing."""
     values = [value] * group.size * (group.rank == 0)
-    if group.size > 1:
+    if group.communicates:
         dist.gather_object(value, values or None, group_dst=0, group=group.handle)
     return values
 
@@ -101,7 +101,7 @@ def gather_objects(value: Any, group: Group) -> list[Any]:
 def broadcast_object(value: Any, group: Group) -> Any:
     """The value of the group's rank 0."""
     values = [value]
-    if group.size > 1:
+    if group.communicates:
         dist.broadcast_object_list(values, group_src=0, group=group.handle)
     return values[0]
 
@@ -109,19 +109,19 @@ def broadcast_object(value: Any, group: Group) -> Any:
 def all_reduce_max(numbers: list[int], group: Group) -> list[int]:
     """Each number's maximum over a group that works on the CPU."""
     values = torch.tensor(numbers)
-    if group.size > 1:
+    if group.communicates:
         dist.all_reduce(values, dist.ReduceOp.MAX, group=group.handle)
     return values.tolist()
 
 
 def broadcast_tensors(tensors: Iterable[Tensor], group: Group) -> None:
     """Overwrite each tensor with that of the group's rank 0."""
-    for tensor in tensors if group.size > 1 else ():
+    for tensor in tensors if group.communicates else ():
         dist.broadcast(buffer := tensor.detach().contiguous(), group_src=0, group=group.handle)
         tensor.detach().copy_(buffer)
 
 
 def all_reduce_sum(x: Tensor, group: Group) -> None:
     """In place, and not differentiable."""
-    if group.size > 1:
+    if group.communicates:
         dist.all_reduce(x, group=group.handle)

@@ -1,8 +1,9 @@
 """Join the job that torchrun started, and fail together."""
 
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +18,10 @@ from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group, ProcessGroup
 from deepinv.distributed.machine import claim_cores, claim_device
 from deepinv.errors import UserError
-from deepinv.torch_internals import settle_ddp_buckets
+from deepinv.torch_internals import group_timeout, settle_ddp_buckets
 
 _host_group: ContextVar[Group | None] = ContextVar("host_group")
+_BUSY = False  # what a rank that is still at work sends, in place of its outcome
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,11 @@ class World:
         """Resolve the ``process_group`` and ``sync`` options of a public job."""
         gloo = _host_group.get(None) if sync and process_group is None else None
         group = Group.of(process_group, sync)
-        if group.size > 1 and device.type == "cpu" and dist.get_backend(process_group) == "nccl":
+        if (
+            group.communicates
+            and device.type == "cpu"
+            and dist.get_backend(process_group) == "nccl"
+        ):
             raise UserError(
                 "the model is on the CPU, and the ranks are joined by NCCL, which needs a GPU. "
                 "Move the model there, or pass a gloo process_group or sync=False"
@@ -57,7 +63,7 @@ class World:
 
         Buffers are not broadcast at each step: synchronized BatchNorm keeps them equal.
         """
-        if self.group.size == 1:
+        if not self.group.communicates:
             return model
         parallel = DistributedDataParallel(model, process_group=self.group.handle)
         parallel.broadcast_buffers = False  # as an argument, it is deprecated from torch 2.13
@@ -73,19 +79,40 @@ class World:
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """Raise on all ranks the ``UserError`` that any raises. The block must not communicate."""
+        """Wait for every rank's block, however long, and raise on all any ``UserError`` in one.
+
+        The block must not communicate. While it runs, a thread answers the waiting ranks well
+        within the group's timeout, which so goes on catching a rank that is lost.
+        """
         message = None
-        try:
-            yield
-        except UserError as error:
-            message = str(error)
-        for failure in all_gather_objects(message, self.host_group):
+        with self._saying_busy() if self.group.size > 1 else nullcontext():
+            try:
+                yield
+            except UserError as error:
+                message = str(error)
+        while _BUSY in (outcomes := all_gather_objects(message, self.host_group)):
+            pass
+        for failure in outcomes:
             if failure is not None:
                 raise UserError(failure)
 
+    @contextmanager
+    def _saying_busy(self) -> Iterator[None]:
+        group, done = self.host_group, threading.Event()
+        seconds = min(60, group_timeout(group.handle or dist.group.WORLD).total_seconds() / 4)
 
-def is_first_on_machine() -> bool:
-    return os.environ.get("LOCAL_RANK", "0") == "0"
+        def answer() -> None:
+            with suppress(RuntimeError):  # the main thread's own collective will report it
+                while not done.wait(seconds):
+                    with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+                        all_gather_objects(_BUSY, group)
+
+        (thread := threading.Thread(target=answer, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+        thread.join()
 
 
 def is_lost_contact(error: BaseException) -> bool:
@@ -107,7 +134,7 @@ def join() -> Iterator[World]:
     store, backend = fresh_store(store, rank, size), "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=PATIENCE, world_size=size, rank=rank, store=store)
     try:
-        gloo: Any = dist.new_group(backend="gloo") if backend == "nccl" else None
+        gloo: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if backend == "nccl" else None
         _host_group.set(Group.of(gloo))
         yield World(Group.of(), device, AbortStore(store, size), Group.of(gloo))
     finally:

@@ -14,7 +14,7 @@ from deepinv.callbacks.metrics_logger import MetricsLogger
 from deepinv.callbacks.non_finite_check import NonFiniteCheck
 from deepinv.callbacks.progress_bar import ProgressBar
 from deepinv.defaults import defaults_of
-from deepinv.distributed.group import ProcessGroup
+from deepinv.distributed.group import Group, ProcessGroup
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, collecting_warnings, error_context
 from deepinv.execution.allocator import retain_freed_memory
@@ -49,6 +49,7 @@ def job_context(
     allow_half: bool,
 ) -> Iterator[Context]:
     """A context on the model's device. Modes, flags and the random state are put back after it."""
+    process_group = Group.of(process_group, sync, model).handle
     model = _checked("model", model)
     device, name = device_of(model), options.precision
     if name == "auto" and any(weight.dtype == torch.float64 for weight in model.parameters()):

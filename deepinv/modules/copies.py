@@ -110,8 +110,12 @@ class _Detaching(TorchFunctionMode):
 
 
 def faithful_copy(model: Model) -> Model:
-    """``copy.deepcopy``, whose lambdas, closures and weak references point at the copy too."""
-    memo: dict[Any, Any] = {}
+    """``copy.deepcopy``, whose lambdas, closures and weak references point at the copy too.
+
+    Its layers name no process group, since one cannot be copied.
+    """
+    groups = (getattr(layer, "process_group", None) for layer in model.modules())
+    memo: dict[Any, Any] = {id(group): None for group in groups if group is not None}
     with _Detaching():
         twin = copy.deepcopy(model, memo)
     copies = {key: one for key, one in memo.items() if isinstance(key, int) and key != id(memo)}

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from deepinv.execution.global_modes import is_transformed, needs_primitives
 from deepinv.modules import channels
+from deepinv.statistics.layers import as_written
 from deepinv.statistics.moments import Moments, plain_moments, pull_back
 from deepinv.torch_internals import (
     BatchNormBase,
@@ -63,7 +64,8 @@ class Normalised:
 
 def fits(module: nn.Module, x: Tensor, hook: object) -> bool:
     """Whether the layer is frozen, and nothing but its known ``forward`` would see the stand-in."""
-    forward, weights = module.forward, (getattr(module, name, None) for name in ("weight", "bias"))
+    forward = as_written(module.forward)
+    weights = (getattr(module, name, None) for name in ("weight", "bias"))
     return (
         (forward.__module__, getattr(forward, "__qualname__", None)) in _KNOWN
         and not hasattr(forward, "__wrapped__")

@@ -3,19 +3,24 @@
 import inspect
 import threading
 from collections.abc import Callable
-from functools import partial
+from contextlib import AbstractContextManager
+from functools import cache, partial, wraps
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from deepinv.execution.global_modes import SharedMode
 from deepinv.execution.saved_tensor_hooks import outside_checkpoints
 from deepinv.statistics.fused import fits, measure_and_normalise
-from deepinv.statistics.layers import Layer
+from deepinv.statistics.layers import Layer, as_written
 from deepinv.statistics.moments import Moments, measure
-from deepinv.statistics.normalised_input import Watch, finish
+from deepinv.statistics.normalised_input import Watch, finish, is_watched
 from deepinv.statistics.recording import Recording
 from deepinv.torch_internals import (
+    is_call_with_hooks,
     post_hook_table,
     pre_hook_table,
     remove_post_hook,
@@ -50,6 +55,38 @@ class Hook:
 
     def __reduce__(self) -> tuple[Callable[[], "Hook"], tuple[()]]:
         return Hook, ()
+
+
+def recorded_directly(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """``forward``, which also runs the recorders' hooks if it is called as ``layer.forward(x)``."""
+
+    @wraps(forward)
+    def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        is_outermost = not torch.compiler.is_compiling() and type(self).forward is wrapper
+        if not is_outermost or is_call_with_hooks() or is_watched(self):
+            return forward(self, *args, **kwargs)
+        output = None
+        try:
+            for hook in [one for one in pre_hook_table(self).values() if isinstance(one, Hook)]:
+                args, kwargs = hook(self, args, kwargs) or (args, kwargs)
+            return (output := forward(self, *args, **kwargs))
+        finally:
+            finish(self, args, output)
+
+    vars(wrapper)["as_written"] = forward
+    return wrapper
+
+
+@cache
+def _wrapped(kind: Any) -> SharedMode:
+    return SharedMode(
+        lambda: mock.patch.object(kind, "forward", recorded_directly(as_written(kind.forward)))
+    )
+
+
+def seeing_direct_calls(kind: type) -> AbstractContextManager[None]:
+    """Wraps the class's ``forward``. On an instance, DataParallel's replicas would inherit it."""
+    return _wrapped(kind).hold()
 
 
 def _input_name(layer: Layer) -> str:

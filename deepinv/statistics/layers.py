@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from deepinv.modules.copies import named_layers, shadow
-from deepinv.torch_internals import BatchNormBase, InstanceNormBase
+from deepinv.torch_internals import BatchNormBase, InstanceNormBase, replace_tables
 
 _PLAIN_AUTHORS = ("torch", "torchvision", "timm", "transformers", "deepinv")
+
+
+def as_written(forward: Any) -> Callable[..., Any]:
+    """``forward`` without the wrapper through which a recorder sees direct calls."""
+    return getattr(forward, "as_written", forward)
 
 
 def has_running_statistics(module: nn.Module) -> bool:
@@ -57,7 +63,7 @@ class Layer:
     @property
     def forward(self) -> Callable[..., Any]:
         """The ``forward`` that the layer's author wrote, also after conversion to SyncBatchNorm."""
-        return getattr(self.module, "converted_from", type(self.module)).forward
+        return as_written(getattr(self.module, "converted_from", type(self.module)).forward)
 
     @property
     def is_custom(self) -> bool:
@@ -72,7 +78,7 @@ class Layer:
             if x.ndim < 2 or x.shape[1] != self.channels:
                 raise self._no_axis(x)
             return x
-        if self.forward in (nn.LayerNorm.forward, nn.GroupNorm.forward):
+        if self.forward in map(as_written, (nn.LayerNorm.forward, nn.GroupNorm.forward)):
             return x.movedim(-1, 1) if isinstance(self.module, nn.LayerNorm) else x
         # Layers that do not save their input leave the model free to overwrite it.
         return x.movedim(self._axis(x), 1).clone()
@@ -93,9 +99,11 @@ class Layer:
         shape = [3 if self.channels == 2 else 2] * x.ndim
         shape[axis] = self.channels
         probe = torch.zeros(shape, dtype=x.dtype, device=device_of(self.module))
+        twin = shadow(self.module, {}).eval()
+        replace_tables(twin, forward_pre_hooks={})
         try:
             with torch.no_grad():
-                shadow(self.module, {}).eval().forward(probe)
+                twin.forward(probe)
         except (RuntimeError, ValueError, TypeError, AssertionError):
             return False
         return True
@@ -117,6 +125,17 @@ def are_untrained(layers: list[Layer]) -> bool:
     """Whether there are layers, and their running statistics are all still 0 and 1."""
     held = (running_statistics(layer.module) for layer in layers)
     return bool(layers) and all((mean == 0).all() and (var == 1).all() for mean, var in held)
+
+
+def is_borrowed(layer: nn.Module, model: nn.Module) -> bool:
+    """Whether a module holds a bound method of ``layer``, or its parent reads running means."""
+    for module in model.modules():
+        codes = (getattr(one, "__code__", None) for one in vars(type(module)).values())
+        reads = any(code and "running_mean" in code.co_names for code in codes)
+        holds = any(type(x) is MethodType and x.__self__ is layer for x in vars(module).values())
+        if module is not layer and (holds or (reads and layer in module.modules())):
+            return True
+    return False
 
 
 def device_of(module: nn.Module) -> torch.device:

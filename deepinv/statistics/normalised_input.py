@@ -87,6 +87,10 @@ def report(x: Tensor, running_mean: Tensor | None) -> None:
         watch.see(x, running_mean)
 
 
+def is_watched(module: nn.Module) -> bool:
+    return any(watch.module is module for watch in _open.watches)
+
+
 def _close() -> Watch:
     watch = _open.watches.pop()
     watch.__exit__(None, None, None)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import TracebackType
 
 from torch import Tensor, nn
@@ -13,8 +13,8 @@ from deepinv.distributed.group import Group, ProcessGroup
 from deepinv.execution.global_modes import eager, is_transformed
 from deepinv.modules.copies import unwrap
 from deepinv.statistics.divergences import NAMED, Divergence
-from deepinv.statistics.hooks import Router
-from deepinv.statistics.layers import Layer, are_untrained, find_layers
+from deepinv.statistics.hooks import Router, seeing_direct_calls
+from deepinv.statistics.layers import Layer, are_untrained, find_layers, is_borrowed
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.normalised_input import abandon
 from deepinv.statistics.recording import Recording, ReplicaKey
@@ -43,7 +43,8 @@ class FeatureStatistics:
         layer_weights: Factors by layer name. Other layers weigh 1.
         targets: Moments by layer name, to use in place of the running statistics. They may
             also name LayerNorm and GroupNorm layers.
-        process_group: The ranks to merge over; by default all.
+        process_group: The ranks to merge over. By default they are those of the model's DDP
+            wrapper or SyncBatchNorm layers, or else all.
         sync: ``False`` keeps to this process.
 
     Example:
@@ -113,13 +114,17 @@ class FeatureStatistics:
         router = self._router
         router.per_thread.latest = None
         layers = find_layers(self._model, self._targets)
-        if not router.is_attached:
+        if is_first := not router.is_attached:
             self._warn_if_untrained(layers)
         router.attach(layers)
         recording = router.per_thread.latest = Recording(layers, self._targets)
         router.start(recording)
         try:
-            with eager.hold(), watch_outputs(unwrap(self._model), recording.ddp_outputs):
+            with ExitStack() as stack:
+                stack.enter_context(eager.hold())
+                stack.enter_context(watch_outputs(unwrap(self._model), recording.ddp_outputs))
+                for kind in {type(layer.module) for layer in layers}:
+                    stack.enter_context(seeing_direct_calls(kind))
                 yield
         except BaseException as error:
             if not isinstance(error, Exception):
@@ -129,6 +134,12 @@ class FeatureStatistics:
         finally:
             router.stop(recording)
         for layer in layers:
+            if is_first and not recording.saw(layer) and is_borrowed(layer.module, self._model):
+                warnings.warn(
+                    f"layer {layer.name!r} is not measured: another module seems to use its "
+                    "statistics or its forward without calling it. Call it as layer(x)",
+                    stacklevel=1,
+                )
             recording.keep_target(layer, layer.module)
         router.per_thread.latest = recording
 
@@ -162,7 +173,8 @@ class FeatureStatistics:
                 "its statistics get no gradient. Pass use_reentrant=False to checkpoint"
             )
         if recording.cache is None:
-            recording.cache = self._reduce(recording, Group.of(self._process_group, self._sync))
+            group = Group.of(self._process_group, self._sync, self._model, recording.ddp)
+            recording.cache = self._reduce(recording, group)
         return recording.cache
 
     def _reduce(self, recording: Recording, group: Group) -> Reduction:

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from deepinv.execution.saved_tensor_hooks import outside_checkpoints
 from deepinv.statistics.layers import Layer, device_of, running_statistics
 from deepinv.statistics.moments import Moments, measure
-from deepinv.torch_internals import buffer_table, graph_task_id, is_forward_grad_enabled, is_replica
+from deepinv.torch_internals import (
+    buffer_table,
+    graph_task_id,
+    is_forward_grad_enabled,
+    is_replica,
+    running_ddp,
+)
 
 
 class ReplicaKey(NamedTuple):
@@ -45,6 +51,7 @@ class Recording:
         self.cache: Any = None
         self.reentrant_layer: str | None = None
         self.contested = False
+        self.ddp = running_ddp()
         self.ddp_outputs: list[Tensor] = []
         self._graph_task = graph_task_id()
         self._replicas: list[Replica] = []
@@ -70,13 +77,16 @@ class Recording:
             if in_function and self.grad_enabled and not torch.is_grad_enabled():
                 self.reentrant_layer = layer.name
             self.contested |= contested
-            self.cache = None
+            self.cache, self.ddp = None, self.ddp or running_ddp()
             self.keep_target(layer, module)
             replica = self._replica(layer.name, module, x.device)
             replica.tables[layer.name] = buffer_table(module)
             replica.calls.setdefault(layer.name, []).append(moments)
             if layer.name == next(iter(replica.calls)):
                 replica.samples += len(x)
+
+    def saw(self, layer: Layer) -> bool:
+        return any(layer.name in replica.calls for replica in self._replicas)
 
     def keep_target(self, layer: Layer, module: nn.Module) -> None:
         if layer.name not in self.targets:

@@ -113,7 +113,7 @@ class Reduction:
             if not self._replicas and not counts.any():
                 raise RuntimeError(
                     "no BatchNorm layer ran during the recording. Call the model inside "
-                    "`with stats:`, as model(x) and not as layer.forward(x)"
+                    "`with stats:`"
                 )
             _, mean, var = merge(counts[:, self.layout.layer], rows[1], rows[2])
             table = Table(counts.sum(0), mean, var)

@@ -13,7 +13,7 @@ from deepinv.modules.copies import shadow
 from deepinv.modules.outputs import all_values
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.hooks import Hook
-from deepinv.statistics.layers import Layer
+from deepinv.statistics.layers import Layer, as_written
 from deepinv.statistics.moments import Moments, primitive_moments
 from deepinv.torch_internals import pre_hook_table, recompile_limit, replace_tables
 
@@ -27,8 +27,9 @@ def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tu
     twin, calls = shadow(teacher, {}), Calls()
     twins = dict(zip(teacher.modules(), twin.modules(), strict=True))
 
-    def keep(index: int, _: nn.Module, args: tuple[Tensor]) -> None:
-        calls.append((index, primitive_moments(layers[index].channels_first(args[0]))))
+    def measured(index: int, forward: Callable[..., Any], x: Tensor, *more: Any) -> Any:
+        calls.append((index, primitive_moments(layers[index].channels_first(x))))
+        return forward(x, *more)
 
     for index, layer in enumerate(layers):
         module = twins[layer.module]
@@ -36,7 +37,8 @@ def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tu
         replace_tables(
             module, forward_pre_hooks=OrderedDict(one for one in hooks if type(one[1]) is not Hook)
         )
-        module.register_forward_pre_hook(partial(keep, index))
+        # A hook would miss a call of layer.forward(x).
+        module.forward = partial(measured, index, partial(as_written(type(module).forward), module))
 
     def run(images: Tensor) -> tuple[Tensor, Calls]:
         calls.clear()

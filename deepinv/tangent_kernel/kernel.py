@@ -158,10 +158,10 @@ def ntk(
         x2: M samples; by default ``x1``.
         kind: ``"full"`` gives (N, M, a, b), ``"diagonal"`` its entries with a = b as (N, M, a),
             and ``"trace"`` their sum as (N, M).
-        transform: As in ``jvp``. Its ``x`` requires grad.
+        transform: As in ``jvp``.
         chunk_size: The most samples of each set whose Jacobian is held at once. Smaller chunks
             need less memory and more passes. By default about 1.3 GB of rows are held.
-        process_group: The ranks that share the work; by default all.
+        process_group: The ranks that share the work, with the default of ``jvp_penalty``.
         sync: ``False`` keeps to this process.
 
     Example:
@@ -175,8 +175,6 @@ def ntk(
     check_batch(x1, "x1")
     check_batch(x1 if x2 is None else x2, "x2")
     checked_chunk_size(chunk_size, x1)
+    group = Group.of(process_group, sync, model)
     with per_sample(model, transform, x1) as function:
-        kernel = _Kernel(
-            function, x1, None if x2 is x1 else x2, kind, Group.of(process_group, sync)
-        )
-        return kernel.compute(chunk_size)
+        return _Kernel(function, x1, None if x2 is x1 else x2, kind, group).compute(chunk_size)

@@ -158,7 +158,7 @@ def ntk_vector_product(
     x2 = x1 if x2 is None else x2
     for name, batch in (("x1", x1), ("x2", x2), ("vector", vector)):
         check_batch(batch, name)
-    size, group = checked_chunk_size(chunk_size, x1), Group.of(process_group, sync)
+    size, group = checked_chunk_size(chunk_size, x1), Group.of(process_group, sync, model)
     with per_sample(model, transform, x1) as function:
         outputs = function.shape.numel()
         if (len(vector), vector.shape[1:].numel()) != (len(x2), outputs):

@@ -73,6 +73,9 @@ def test_an_operator_whose_forward_mode_gives_zeros():
     matches(model, x)
     expected = torch.einsum("nmab,mb->na", reference.ntk(model, x), vector)
     close(deepinv.ntk_vector_product(model, x, vector), expected)
+    with pytest.raises(NotImplementedError, match=r"tripled.* has no forward rule"):
+        deepinv.jvp(lambda x: x + tripled(x), x, x)
+    close(deepinv.jvp(lambda x: x + tripled(x.detach()), x, x)[1], x)
 
 
 def test_a_large_mlp_twice():

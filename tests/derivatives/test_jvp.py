@@ -37,7 +37,7 @@ def check_against_differences(model, x, step=1e-6, tolerance=1e-6):
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_the_penalty_trains_through(name):
-    if name == "checkpoint" and hasattr(torch.utils.checkpoint, "_NoopSaveInputs"):
+    if "checkpoint" in name and hasattr(torch.utils.checkpoint, "_NoopSaveInputs"):
         pytest.skip("checkpoint has no forward rule in this version of PyTorch")
     model = nn.Sequential(nn.Conv2d(2, 4, 1), copy.deepcopy(LAYERS[name]), nn.Softsign())
     check_against_differences(trained(model), 3 * randn(3, 2, 4, 4))

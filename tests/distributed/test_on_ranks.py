@@ -13,7 +13,9 @@ import deepinv
 from deepinv import FeatureStatistics, convert_sync_batchnorm
 from deepinv.distributed.collectives import gather, gather_shards
 from deepinv.distributed.group import Group
+from tests import kinds
 from tests import reference as ref
+from tests.commands import no_exports
 from tests.ranks import Collectives, average, mine, subgroups
 from tests.reference import close, gradients, network, randn, trained
 
@@ -230,6 +232,55 @@ def check_training(terms, find_unused):
 )
 def test_three_steps_under_ddp(ranks, terms, find_unused):
     ranks.run(check_training, terms.split("+"), find_unused)
+
+
+def check_own_group(convert, wrapped, given):
+    """The third rank is a group by itself, with other data."""
+    groups = [subgroups[2], dist.new_group([2])]
+    is_pair = dist.get_rank() < 2
+    group, whole = groups[not is_pair], batch([6], seed=int(is_pair))
+    x, model = mine(whole, (5, 1, 0)) if is_pair else whole, network().train(convert is not None)
+    twin, inner = ref.primitive(model), convert(model, group) if convert else model
+    if wrapped:
+        model = DDP(inner, process_group=group)
+    with FeatureStatistics(model if given == "wrapper" else inner) as stats:
+        penalty = deepinv.jvp_penalty(model, x, x.cos())
+    expected = ref.statistics_loss(twin, whole) + ref.penalty(twin, whole, whole.cos())
+    close(average(loss := stats.loss() + penalty, group), expected)
+    loss.backward()
+    found = [one if wrapped else average(one, group) for one in grads_or_zeros(inner)]
+    close(found, gradients(expected, twin.parameters()))
+    twin.load_state_dict(inner.state_dict())
+    kernel, vector = ref.ntk(twin.eval(), whole[:2]), randn(2, 3)
+    close(deepinv.ntk(model.eval(), whole[:2]), kernel)
+    product = deepinv.ntk_vector_product(model, whole[:2], vector)
+    close(product, torch.einsum("nmab,mb->na", kernel, vector))
+
+
+@pytest.mark.parametrize(
+    ("convert", "wrapped", "given"),
+    [
+        (convert_sync_batchnorm, True, "wrapper"),
+        (convert_sync_batchnorm, False, "module"),
+        (nn.SyncBatchNorm.convert_sync_batchnorm, False, "module"),
+        (None, True, "wrapper"),
+        (None, True, "module"),
+    ],
+)
+def test_a_model_on_a_subgroup_brings_its_group(ranks, convert, wrapped, given):
+    ranks.run(check_own_group, convert, wrapped, given)
+
+
+def check_job_on_own_group():
+    model = DDP(convert_sync_batchnorm(kinds.build(), subgroups[2]), process_group=subgroups[2])
+    options = {"images": torch.rand(4, 3, 8, 12), "steps": 1, "batch_size": 4, "eval_holdout": 0}
+    with no_exports():
+        result = deepinv.distill(model, kinds.build(width=2), **kinds.FED, **options)
+    assert result.summary["world_size"] == 2
+
+
+def test_a_job_keeps_to_its_models_group(ranks):
+    ranks.run(check_job_on_own_group, size=2)
 
 
 def check_unused_head():

@@ -1,17 +1,23 @@
 """The scripts and the image for a machine with GPUs, as far as one without can try them."""
 
+import os
 import re
+import subprocess
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
-from scripts import gpu_check
+from deepinv.distributed.group import ALWAYS_COMMUNICATE
+from scripts import gpu_check, selfcheck
 from scripts.gpu_check import Step
-from tests import kinds
-from tests.commands import ROOT, composed
+from tests import faults, kinds, tiny
+from tests.commands import ROOT, SMALL, composed, shared_figures, train
+from tests.reference import close
 
 HANGING = """import subprocess, sys, time
 child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(99)"], start_new_session=1)
@@ -55,6 +61,50 @@ def test_the_check_has_a_job_of_each_task():
         composed(*words.format(data=".").split()).task.name for words in gpu_check.JOBS.values()
     }
     assert tasks == {path.stem for path in ROOT.glob("conf/task/*.yaml")}
+
+
+def test_missing_packages_are_named_before_any_step(tmp_path):
+    assert not gpu_check.missing_packages(gpu_check.all_steps(tmp_path))
+    bare = [sys.executable, "-S", ROOT / "scripts/gpu_check.py"]  # without site-packages
+    result = subprocess.run(bare, cwd=tmp_path, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(
+        r"error: .*pip install torch .*hydra-core .*psutil .*pytest\n", result.stderr
+    )
+
+
+def on_one_rank(gpus, function, *args):
+    """The collectives that reach NCCL, in the environment that the check gives its steps."""
+    probe = Step("", ["-c", f"import os; print(end=os.environ['{ALWAYS_COMMUNICATE}'])"], 60)
+    env = {"RANK": "0", "WORLD_SIZE": "1", ALWAYS_COMMUNICATE: gpu_check.run(probe, 60).output}
+    seen, stock = set(), gpus._collective
+
+    def collective(func, args, tensors):
+        seen.update([func.overloadpacket.__name__] * tensors[0].is_cuda)
+        stock(func, args, tensors)
+
+    with (
+        mock.patch.dict(os.environ, env),
+        mock.patch.object(dist, "rendezvous", lambda *_, **__: iter([(dist.HashStore(), 0, 1)])),
+        mock.patch.object(gpus, "_collective", collective),
+    ):
+        assert not function(*args)
+    assert seen >= {"allgather_", "alltoall_base_", "allreduce_"}, seen
+
+
+def selfcheck_without_data_parallel():
+    del os.environ[ALWAYS_COMMUNICATE]
+    layers = SimpleNamespace(**vars(torch.nn) | {"DataParallel": lambda model, _: model})
+    with mock.patch.object(selfcheck, "nn", layers):
+        return selfcheck.main()
+
+
+def test_one_gpu_runs_its_collectives_through_nccl(pretend, tmp_path):
+    pretend.on_gpus(on_one_rank, selfcheck_without_data_parallel)
+    job = [*SMALL, *tiny.TEACHER, *faults.STUDENT, "precision=fp64"]
+    pretend.on_gpus(on_one_rank, train, tmp_path / "gpu", *job)
+    train(tmp_path / "cpu", *job)
+    close(shared_figures(tmp_path / "gpu"), shared_figures(tmp_path / "cpu"), 1e-6)
 
 
 def benchmark_on_a_gpu(gpus):

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import deepinv
 from deepinv.compression.synthetic_providers import ReplayProvider
@@ -47,6 +48,47 @@ def test_a_student_takes_its_teachers_order_of_channels():
     result = deepinv.distill(network(0), network(1), **SHORT, channel_order="bgr")
     fed = (IMAGES.flip(1) - torch.tensor(SHORT["mean"]).view(3, 1, 1)) / 0.25
     close(result.model(IMAGES), result.model.network(fed))
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+class WithUntrainableTangent(Doubled):
+    @staticmethod
+    def jvp(ctx, tangent):
+        return torch.special.zeta(tangent.abs() + 2, 1)
+
+
+def warped(y):
+    grid = y[:, None, :, None].tanh().expand(-1, 1, 3, 2)
+    return F.grid_sample(y[:, None, None], grid, align_corners=False).flatten(1)
+
+
+@no_exports()
+@pytest.mark.parametrize(
+    ("teacher", "student", "kind"),
+    [
+        (None, warped, "norm"),
+        (None, Doubled.apply, "norm"),
+        (None, WithUntrainableTangent.apply, "norm"),
+        (Doubled.apply, None, "match"),
+    ],
+)
+def test_a_penalty_that_cannot_be_differentiated_is_left_out(teacher, student, kind):
+    found, expected = (
+        deepinv.distill(network(0, teacher), network(1, student), **SHORT, jvp_kind=one)
+        for one in (kind, "none")
+    )
+    close(found.model.state_dict(), expected.model.state_dict(), 0)
+    (said,) = set(found.summary["warnings"]) - set(expected.summary["warnings"])
+    assert "trains without the jvp penalty, as with jvp_kind=none" in said
 
 
 def shifted_teacher():

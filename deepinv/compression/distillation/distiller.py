@@ -15,8 +15,9 @@ from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.compression.distillation.student_state import StudentState
 from deepinv.compression.image_providers import ImageProvider, views_of
 from deepinv.compression.pruning.pruner import Pruner
+from deepinv.derivatives.penalty import penalty_obstacle
 from deepinv.distributed.collectives import all_gather_objects
-from deepinv.errors import oom_hint, setting
+from deepinv.errors import oom_hint, setting, warn
 from deepinv.execution.context import Context
 from deepinv.execution.rng import RngKey
 from deepinv.images.backdrops import on_backdrops
@@ -154,12 +155,25 @@ class Distiller:
             teacher.kind,
             self.context.group,
             task.temperature,
-            jvp.kind,
+            jvp.kind if self._takes_jvp(student, teacher, example) else "none",
             jvp.weight * self._jvp_scale(teacher),
             jvp.every,
             features,
             task.feature_weight,
         )
+
+    def _takes_jvp(self, student: ImageModel, teacher: ImageModel, example: Tensor) -> bool:
+        if self.jvp.kind == "none" or not self.jvp.weight:
+            return False
+        guide = teacher if self.jvp.kind == "match" else None
+        with self.context.precision.autocast():
+            obstacle = penalty_obstacle(student, example, guide)
+        if obstacle is not None:
+            warn(
+                f"the student trains without the jvp penalty, as with {setting('jvp_kind')}=none, "
+                f"because PyTorch cannot differentiate it ({obstacle})"
+            )
+        return obstacle is None
 
     @torch.no_grad()
     def _jvp_scale(self, teacher: ImageModel) -> float:

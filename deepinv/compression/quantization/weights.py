@@ -140,7 +140,8 @@ def fit_weights(
             with gram_hint(layer.name, layer.width):
                 samples, own_bits = activations.samples(index, layer), bits.get(layer.name)
                 fit = _regression(layer, own_bits, samples, world) if _is_fitted(layer) else None
-                own = world.is_main and _rounded(layer, fit, own_bits, steps.get(layer.name))
+                with world.sync_errors():
+                    own = world.is_main and _rounded(layer, fit, own_bits, steps.get(layer.name))
                 del fit  # before the next layer's Gram matrix is made
             matrix, grid = broadcast_object(own, world.group)
             layer.store(matrix)

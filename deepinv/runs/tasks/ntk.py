@@ -146,7 +146,8 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     lines = {"images": f"{len(indices):,} of the {len(data.labels):,} in {folder}", **summary.lines}
     lines.setdefault("alignment", "none; name a student with student= or student.weights=")
     report = Report.of(job, config, model, summary.results, lines)
-    report.more_charts = summary.charts() if world.is_main else {}
+    with world.sync_errors():
+        report.more_charts = summary.charts() if world.is_main else {}
     tensors = {"indices": torch.tensor(indices), "classes": torch.tensor(logits), **summary.tensors}
     paths = [data.paths[i] for i in indices] if isinstance(data, ImageFolder) else []
     files = [path.relative_to(folder).as_posix() for path in paths]

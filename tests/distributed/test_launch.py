@@ -1,0 +1,46 @@
+"""Ranks wait for one that is at work, and not for one that is lost."""
+
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from deepinv.distributed.launch import World
+from deepinv.errors import UserError
+
+SECONDS = 1.5
+
+
+def impatient_world():
+    dist.barrier()
+    group = dist.new_group(timeout=timedelta(seconds=SECONDS))
+    return World.of(group, True, torch.device("cpu"))
+
+
+def check_waiting():
+    world, threads = impatient_world(), threading.active_count()
+    with pytest.raises(UserError, match="at long last"), world.sync_errors():
+        time.sleep([1.5 * SECONDS, SECONDS / 2, 0][world.group.rank])
+        if world.is_main:
+            raise UserError("at long last")
+    world.barrier()
+    assert threading.active_count() == threads
+
+
+def test_work_on_one_rank_may_outlast_the_groups_timeout(ranks):
+    ranks.run(check_waiting)
+
+
+def check_lost_rank():
+    world = impatient_world()
+    if not world.is_main:
+        with pytest.raises(RuntimeError), world.sync_errors():
+            pass
+    dist.barrier()
+
+
+def test_a_rank_that_never_answers_still_ends_the_wait(ranks):
+    ranks.run(check_lost_rank)
