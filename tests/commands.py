@@ -19,7 +19,7 @@ from PIL import Image
 
 from deepinv.cli import entry as cli
 from deepinv.cli.config_files import reading_config_files
-from deepinv.compression.least_squares.views import Views
+from deepinv.compression.least_squares import Views
 from deepinv.defaults import conf_folder
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World

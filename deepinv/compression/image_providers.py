@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deepinv.callbacks.base import Job
-from deepinv.compression.least_squares.views import Views
+from deepinv.compression.least_squares import Views
 from deepinv.errors import UserError, setting, warn
 from deepinv.execution.context import Context
 from deepinv.execution.rng import RngKey

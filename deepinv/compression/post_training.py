@@ -12,8 +12,8 @@ from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.evaluation.cost import latencies
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.context import Context
-from deepinv.images.crops import occluded, random_crops
 from deepinv.images.noise import example_images
+from deepinv.images.views import occluded, random_crops
 from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.graphs import RuntimeModel, graph_of
 from deepinv.modules.outputs import all_values

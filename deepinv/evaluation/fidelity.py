@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import oom_hint, setting
 from deepinv.execution.context import Context
-from deepinv.images.crops import random_crops
+from deepinv.images.views import random_crops
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import Output

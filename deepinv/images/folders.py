@@ -1,11 +1,13 @@
-"""Image files in a folder for each class: reading people's, and writing ours."""
+"""Image files: reading people's, and writing ours, also as a calibration set."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,14 +15,60 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from deepinv.errors import UserError, error_context
-from deepinv.images.bit_depth import range_of, to_8_bits
 from deepinv.images.labels import folder_name
+from deepinv.models.image_model import ImageModel
 from deepinv.models.sources.preprocessing import Framing
 
 MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif", ".heic"}
 _SUFFIXES |= {".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".heif", ".jp2", ".tga"}
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
+
+
+class _Range(NamedTuple):
+    """The extremes in a file of more than 8 bits, and what would be white in one of its type."""
+
+    low: float
+    high: float
+    white: int
+
+    @property
+    def is_valid(self) -> bool:
+        """Resampling floats overshoots a little."""
+        return -0.1 * self.white <= self.low and self.high <= 1.1 * self.white
+
+    @property
+    def is_telling(self) -> bool:
+        """False of 12 or 14 bits in a 16-bit file, and of a dark picture, which look alike."""
+        return self.is_valid and (self.white == 1 or self.high > self.white / 4)
+
+
+def _range_of(file: Any) -> _Range | None:
+    """That of a file that has just been opened, or ``None`` if it has 8 bits."""
+    if file.mode == "F" or file.mode.startswith("I"):
+        values = np.asarray(file)
+        low, high = float(values.min()), float(values.max())
+        return _Range(low, high, 65535 if file.mode != "F" else 1 if high <= 1.1 else 255)
+    if re.search(r";16[BLN]", str(file.tile)):  # of colours, Pillow keeps the upper 8 bits
+        values = np.asarray(file.convert("RGB"))
+        return _Range(256 * int(values.min()), 256 * int(values.max()) + 255, 65535)
+    return None
+
+
+def _to_8_bits(
+    image: Image.Image, found: _Range, is_usual_white: Callable[[int], bool]
+) -> Image.Image:
+    """``is_usual_white`` says whether other files show that a dim one is merely dark."""
+    is_black = found.low == found.high == 0
+    if not (found.is_telling or is_black or (found.is_valid and is_usual_white(found.white))):
+        raise UserError(
+            f"its values run from {found.low:g} to {found.high:g}, so it is unclear what is white. "
+            "Scale the images to 0..255 in 8 bits, 0..65535 in 16 bits, or 0..1 in floats"
+        )
+    if len(image.getbands()) > 1:
+        return image
+    values = np.asarray(image, np.float64) * (255 / found.white)
+    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
 
 
 def to_uint8(images: Tensor) -> Tensor:
@@ -113,10 +161,10 @@ class ImageFolder:
             error_context(f"cannot read {self.paths[index]}"),
             Image.open(self.paths[index]) as file,
         ):
-            found = range_of(file)
+            found = _range_of(file)
             image = ImageOps.exif_transpose(file)
             if found:
-                image = to_8_bits(image, found, lambda white: white == self._usual_white)
+                image = _to_8_bits(image, found, lambda white: white == self._usual_white)
             # By way of RGBA, which takes every mode, a palette's transparency included.
             image = image.convert("RGBA").convert(MODES[channels])
             return np.asarray(self.framing.fit(image, height, width))
@@ -126,6 +174,26 @@ class ImageFolder:
         """That of the first file of more than 8 bits which is bright enough to tell."""
         for path in self.paths:
             with error_context(f"cannot read {path}"), Image.open(path) as file:
-                if (found := range_of(file)) and found.is_telling and found.white > 1:
+                if (found := _range_of(file)) and found.is_telling and found.white > 1:
                     return found.white
         return None
+
+
+def write_list(count: int, path: Path) -> None:
+    """One image a line, relative to the list."""
+    path.write_text("".join(f"images/{image_name(i)}\n" for i in range(count)), encoding="utf-8")
+
+
+def write_array(folder: Path, count: int, model: ImageModel, layout: str, path: Path) -> None:
+    """The images in ``folder`` as the network takes them, in float32. They are streamed."""
+    files = [folder / image_name(index) for index in range(count)]
+    data = ImageFolder(files, torch.full([count], -1), model.input_size)
+    axes = [0, 2, 3, 1] if layout == "nhwc" else [0, 1, 2, 3]
+    shape = tuple((count, *model.input_size)[axis] for axis in axes)
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": shape}
+        )
+        for start in range(0, count, 64):
+            images = data.read(range(start, min(start + 64, count))).to(model.mean) / 255
+            file.write(model.normalise(images).permute(axes).cpu().numpy().astype("<f4").tobytes())

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from deepinv.errors import UserError, setting, warn
 from deepinv.execution.context import Context
 from deepinv.images.noise import GREY
+from deepinv.images.views import Jitter, RandomDistortion, Roll, View
 from deepinv.models.image_model import ImageModel
 from deepinv.options import (
     DistillOptions,
@@ -20,7 +21,6 @@ from deepinv.options import (
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.layers import find_layers
 from deepinv.statistics.running_moments import RunningMoments
-from deepinv.synthesis.augment import Jitter, RandomDistortion, Roll, View
 from deepinv.synthesis.automatic import for_size, schedule_of, with_optimizer
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions

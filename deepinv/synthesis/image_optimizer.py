@@ -9,8 +9,8 @@ from torch import Tensor
 from deepinv.distributed.collectives import all_gather_objects, gather_shards
 from deepinv.errors import UserError, oom_hint, setting
 from deepinv.execution.state import State
+from deepinv.images.views import View
 from deepinv.statistics.running_moments import RunningMoments
-from deepinv.synthesis.augment import View
 from deepinv.synthesis.image_source import ImageSource
 from deepinv.synthesis.loss import Losses, SynthesisLoss
 from deepinv.synthesis.schedule import Schedule, StepInfo
@@ -72,7 +72,7 @@ class ImageOptimizer:
         source, context = self._source, self.loss_fn.context
         rng = context.begin("synthesis", index, info.step)
         images = source.render(info)
-        views = self._view(images, rng, context.group.shard(len(labels)), info)
+        views = self._view(images, rng, context.group.shard(len(labels)), info.size, info.progress)
         losses = self.loss_fn.backward(images, views, labels, rng, source.optimizer)
         source.update(info)
         return losses

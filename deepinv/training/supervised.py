@@ -12,10 +12,10 @@ from deepinv.execution.precision import to_device
 from deepinv.images.datasets import Images
 from deepinv.images.gallery import Gallery
 from deepinv.images.noise import example_images
+from deepinv.images.views import jitter
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.channels import upcast
 from deepinv.options import TrainingOptions
-from deepinv.synthesis.augment import jitter
 from deepinv.training.trainer import Trainer
 
 

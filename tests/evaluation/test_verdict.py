@@ -13,7 +13,7 @@ from deepinv.evaluation.fidelity import (
     measure_agreement,
 )
 from deepinv.evaluation.verdict import Evidence, decide
-from deepinv.images.crops import random_crops
+from deepinv.images.views import random_crops
 from deepinv.models.image_model import ImageModel
 from tests import reference
 from tests.commands import cpu_context

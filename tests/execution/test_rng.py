@@ -8,7 +8,7 @@ import torch
 from deepinv.compression.replay_pool import ReplayPool
 from deepinv.distributed.group import Group
 from deepinv.execution.rng import RngKey
-from deepinv.synthesis.augment import jitter
+from deepinv.images.views import jitter
 from deepinv.synthesis.generator import Generator
 from tests.reference import randn
 

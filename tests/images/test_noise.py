@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from deepinv.execution.rng import RngKey
-from deepinv.images.crops import random_crops
 from deepinv.images.noise import pink_noise
+from deepinv.images.views import random_crops
 from tests.reference import close
 
 

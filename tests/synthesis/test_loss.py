@@ -12,12 +12,12 @@ from torch.nn import functional as F
 from deepinv.distributed.group import Group, even_batches
 from deepinv.execution.optimizer import ScaledOptimizer
 from deepinv.execution.rng import RngKey
+from deepinv.images.views import Jitter, RandomDistortion, Roll
 from deepinv.models.outputs.kinds import Classification
 from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.running_moments import RunningMoments
 from deepinv.synthesis import image_priors, loss_terms
-from deepinv.synthesis.augment import Jitter, RandomDistortion, Roll
 from deepinv.synthesis.loss import SynthesisLoss
 from deepinv.synthesis.pixels import PixelSource, PyramidSource
 from deepinv.synthesis.schedule import Schedule
@@ -194,7 +194,7 @@ def test_any_shape_renders_and_no_image_depends_on_its_shard(seed):
             seen = []
             for shard in (slice(0, 5), slice(2, 4)):
                 source.restart(RngKey(1), shard)
-                seen.append(view(source.render(info), RngKey(2), shard, info))
+                seen.append(view(source.render(info), RngKey(2), shard, info.size, info.progress))
             assert seen[0].shape == (5, size[0], *info.size)
             close(seen[1], seen[0][2:4])
         assert source.result().shape == (2, *size)

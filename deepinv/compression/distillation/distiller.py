@@ -20,15 +20,13 @@ from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import oom_hint, setting, warn
 from deepinv.execution.context import Context
 from deepinv.execution.rng import RngKey
-from deepinv.images.backdrops import on_backdrops
-from deepinv.images.crops import random_crops, tinted
 from deepinv.images.noise import example_images
+from deepinv.images.views import jitter, on_backdrops, random_crops, tinted
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan
 from deepinv.modules.batchnorm_folding import with_folded_batchnorm
 from deepinv.modules.outputs import Output, all_values
 from deepinv.options import DistillOptions, JvpOptions
-from deepinv.synthesis.augment import jitter
 from deepinv.synthesis.teacher import fastest_copy
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.compression.least_squares.regression import WIDEST, Regression
+from deepinv.compression.least_squares import WIDEST, Regression
 from deepinv.compression.pruning.layers import watching
 from deepinv.distributed.group import Group
 from deepinv.modules.copies import frozen

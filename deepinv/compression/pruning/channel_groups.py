@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepinv.compression.least_squares.regression import WIDEST
+from deepinv.compression.least_squares import WIDEST
 from deepinv.compression.pruning.layers import TracedLayer, is_hardware_error, kept_outputs
 from deepinv.execution.exact import exact_fp32
 from deepinv.models.weights.channel_plan import Plan, apply_plan, kept

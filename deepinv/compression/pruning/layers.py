@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.compression.least_squares.regression import WIDEST, Regression
-from deepinv.compression.least_squares.rows import rows_needed, sample_rows
+from deepinv.compression.least_squares import WIDEST, Regression, rows_needed, sample_rows
 from deepinv.errors import is_out_of_memory
 from deepinv.execution.exact import exact_fp32
 from deepinv.execution.precision import to_device

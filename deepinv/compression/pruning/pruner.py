@@ -11,14 +11,19 @@ import torch
 from torch import Tensor
 
 from deepinv.callbacks.base import Progress, silently
-from deepinv.compression.least_squares.regression import gram_hint
-from deepinv.compression.least_squares.views import Views
+from deepinv.compression.least_squares import Views, gram_hint
 from deepinv.compression.pruning.allocation import allocate, macs_after
 from deepinv.compression.pruning.channel_groups import ChannelGroup, find_channel_groups, plan_for
 from deepinv.compression.pruning.layers import LayerFit, TracedLayer, trace, watching
 from deepinv.compression.pruning.refit import DAMPING, SCARCE_DAMPING, refit, stretches
-from deepinv.compression.pruning.saliency import Ranking, Saliency, rank_channels
-from deepinv.compression.pruning.sensitivity import output_importance, output_shifts, pullbacks
+from deepinv.compression.pruning.saliency import (
+    Ranking,
+    Saliency,
+    output_importance,
+    output_shifts,
+    pullbacks,
+    rank_channels,
+)
 from deepinv.distributed.collectives import all_reduce_sum, broadcast_object
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context, setting

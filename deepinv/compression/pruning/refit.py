@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepinv.compression.least_squares.regression import gram_hint
-from deepinv.compression.least_squares.views import Views
+from deepinv.compression.least_squares import Views, gram_hint
 from deepinv.compression.pruning.layers import LayerFit, TracedLayer, kept_outputs, watching
 from deepinv.models.weights.channel_plan import Plan, kept
 

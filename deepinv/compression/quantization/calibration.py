@@ -1,12 +1,11 @@
 """The views that a graph is calibrated on, as many as its size allows, shared among the ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from torch import Tensor
 
-from deepinv.compression.quantization.activation_cache import live_tensors
-from deepinv.compression.quantization.graph import Graph, Probe, Values, is_float
+from deepinv.compression.quantization.graph import Array, Graph, Probe, Values, is_float, reads
 from deepinv.compression.quantization.layers import find_layers
 from deepinv.distributed.launch import World
 
@@ -16,6 +15,35 @@ _FEWEST_VIEWS, _MOST_VIEWS, _MOST_CHEAP_VIEWS = 64, 128, 512
 _WORK = 5e11  # multiplications in one pass over all views
 _CACHE_BYTES, _BATCH_BYTES = 3 * 2**27, 2**27
 _NODES_AT_ONCE = 64
+
+
+def live_tensors(graph: Graph) -> list[list[str]]:
+    """Before each node and after the last, the tensors that are made and will still be read."""
+    live: set[str] = set(graph.outputs)
+    made, result = {graph.input, *graph.producers()}, []
+    for node in reversed(graph.nodes):
+        live = live.difference(node.output) | made.intersection(reads(node))
+        result.append(sorted(live))
+    return [*result[::-1], graph.outputs]
+
+
+class ActivationCache:
+    """Keeps, for each batch, the tensors that are live where it stopped.
+
+    The nodes before that point must not change any more. ``batch`` gives the graph's input.
+    """
+
+    def __init__(self, graph: Graph, batch: Callable[[int], Values]) -> None:
+        self._graph, self._batch = graph, batch
+        self._live = live_tensors(graph)
+        self._kept: dict[int, Values] = {}
+
+    def advance(self, position: int, name: str, starts: Iterable[int]) -> Iterator[Array]:
+        """Run each batch up to the node at ``position``, and give its live tensor ``name``."""
+        probe = Probe(self._graph, [name, *self._live[position]])
+        for start in starts:
+            self._kept[start] = probe(self._kept.get(start) or self._batch(start))
+            yield self._kept[start][name]
 
 
 def _survey(graph: Graph, values: Values) -> tuple[dict[str, float], set[str]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from deepinv.compression.quantization.calibration import Calibration
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import find_layers
-from deepinv.compression.quantization.sensitivity import relative_error
+from deepinv.compression.quantization.planning import relative_error
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.errors import UserError
 from deepinv.models.onnx.export import Level, OnnxModule

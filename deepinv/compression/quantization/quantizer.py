@@ -8,14 +8,13 @@ import onnx
 from deepinv.callbacks.base import Job
 from deepinv.compression.quantization import inspection
 from deepinv.compression.quantization.calibration import Calibration, Sample
+from deepinv.compression.quantization.equalization import equalize_streams
 from deepinv.compression.quantization.fit_state import FitState
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
 from deepinv.compression.quantization.placement import Placement, Placer
-from deepinv.compression.quantization.planning import Planner
+from deepinv.compression.quantization.planning import Measure, Planner
 from deepinv.compression.quantization.qdq import quantize_activations, quantize_weights
-from deepinv.compression.quantization.residual_streams import equalize_streams
-from deepinv.compression.quantization.sensitivity import Measure
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.weights import fit_weights
 from deepinv.distributed.collectives import broadcast_object

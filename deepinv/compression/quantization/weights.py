@@ -9,10 +9,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from deepinv.callbacks.base import Job
-from deepinv.compression.least_squares.regression import WIDEST, Regression, gram_hint
-from deepinv.compression.least_squares.rows import rows_needed, sample_rows
-from deepinv.compression.quantization.activation_cache import ActivationCache
-from deepinv.compression.quantization.calibration import Calibration
+from deepinv.compression.least_squares import (
+    WIDEST,
+    Regression,
+    gram_hint,
+    rows_needed,
+    sample_rows,
+)
+from deepinv.compression.quantization.calibration import ActivationCache, Calibration
 from deepinv.compression.quantization.fit_state import FitState
 from deepinv.compression.quantization.gptq_rounding import QParams, choose_qparams, round_weights
 from deepinv.compression.quantization.graph import Graph

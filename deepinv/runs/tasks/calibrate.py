@@ -11,7 +11,7 @@ from deepinv.compression.image_providers import PinkNoiseProvider
 from deepinv.distributed.group import even_batches
 from deepinv.errors import warn
 from deepinv.execution.context import Context
-from deepinv.images.calibration_set import write_array, write_list
+from deepinv.images.folders import write_array, write_list
 from deepinv.images.loading import check_channels
 from deepinv.jobs.providers import warn_of_pink_noise
 from deepinv.reporting.output import JobOutput

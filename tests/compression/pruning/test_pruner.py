@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from deepinv.compression.pruning import channel_groups, layers, sensitivity
+from deepinv.compression.pruning import channel_groups, layers, saliency
 from deepinv.compression.pruning.allocation import allocate, macs_after
 from deepinv.compression.pruning.channel_groups import find_channel_groups
 from deepinv.compression.pruning.pruner import Pruner
@@ -157,12 +157,12 @@ def test_a_shift_is_the_first_order_change_of_the_output():
     teacher, images = classifier("residual"), randn(4, 2, 6, 6)
     traced = layers.trace(teacher, teacher.network, images)
     layer, step = traced["first.0"], 1e-7 * randn(12, 8 * 9 + 1)
-    (seen,) = sensitivity.pullbacks(teacher, {"first.0": layer}, views(images), 1)
-    shifts = sensitivity.output_shifts(layer, seen["first.0"], step[None])[:, 0]
+    (seen,) = saliency.pullbacks(teacher, {"first.0": layer}, views(images), 1)
+    shifts = saliency.output_shifts(layer, seen["first.0"], step[None])[:, 0]
     before = teacher(images)
     layer.module.weight.data += step[:, :-1].view(12, 8, 3, 3)
     teacher.network.first[1].running_mean -= step[:, -1]
-    direction = sensitivity.RngKey(0).at(0).normal(slice(0, 1), before.shape)[0]
+    direction = saliency.RngKey(0).at(0).normal(slice(0, 1), before.shape)[0]
     size = before.square().mean().sqrt() * 3**0.5
     assert relative_error(shifts, ((teacher(images) - before) * direction).sum(1) / size) < 1e-4
 
@@ -170,7 +170,7 @@ def test_a_shift_is_the_first_order_change_of_the_output():
 @pytest.mark.parametrize(("shape", "axis"), [((4, 3, 9, 9), 1), ((4, 3, 80), 1), ((4, 80, 3), 2)])
 def test_small_channels_of_a_map_count_as_much_as_large_ones(shape, axis):
     output = (randn(*shape).movedim(axis, -1).sign() * torch.tensor([30, 1, 0])).movedim(-1, axis)
-    relative = (output / sensitivity.typical_sizes(output)).abs().movedim(axis, -1)
+    relative = (output / saliency.typical_sizes(output)).abs().movedim(axis, -1)
     close(relative, torch.tensor([1.0, 1, 0]).to(relative).expand_as(relative))
 
 

@@ -4,16 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from deepinv.compression.quantization.equalization import Equalizer, equalize, equalized_name
+from deepinv.compression.quantization.equalization import (
+    Equalizer,
+    equalize,
+    equalize_streams,
+    equalized_name,
+    find_streams,
+    stream_factors,
+)
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import normalize_layers
 from deepinv.compression.quantization.placement import Placer
 from deepinv.compression.quantization.ranges import observe
-from deepinv.compression.quantization.residual_streams import (
-    equalize_streams,
-    find_streams,
-    stream_factors,
-)
 from deepinv.distributed.group import Group
 from tests.compression.quantization.graphs import GRAPHS, sample
 

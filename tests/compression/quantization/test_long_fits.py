@@ -10,7 +10,7 @@ import torch
 
 from deepinv.callbacks.base import Callback
 from deepinv.compression.quantization import calibration, graph, planning, weights
-from deepinv.compression.quantization.activation_cache import ActivationCache
+from deepinv.compression.quantization.calibration import ActivationCache
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.errors import memory_hint

@@ -5,9 +5,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from deepinv.compression.least_squares.regression import Regression
-from deepinv.compression.least_squares.rows import sample_rows
-from deepinv.compression.quantization.activation_cache import ActivationCache
+from deepinv.compression.least_squares import Regression, sample_rows
+from deepinv.compression.quantization.calibration import ActivationCache
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
 from deepinv.distributed.group import Group

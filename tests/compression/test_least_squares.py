@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from deepinv.compression.least_squares.regression import Regression
+from deepinv.compression.least_squares import Regression
 from deepinv.distributed.group import Group
 from tests.reference import close, randn
 

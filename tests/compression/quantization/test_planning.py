@@ -2,7 +2,7 @@
 
 import pytest
 
-from deepinv.compression.quantization.sensitivity import worst_tensors
+from deepinv.compression.quantization.planning import worst_tensors
 
 
 @pytest.mark.parametrize("depth", [40, 400])

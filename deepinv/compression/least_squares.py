@@ -1,6 +1,8 @@
-"""The normal equations of one layer, summed over batches and ranks."""
+"""Least squares for one convolution or linear layer, which pruning and quantization share."""
 
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,9 +10,57 @@ from torch import Tensor
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group
 from deepinv.errors import oom_hint
+from deepinv.execution.precision import to_device
+from deepinv.modules.conv_patches import ConvGeometry
 
+_ROWS_PER_WEIGHT, _FEWEST_ROWS = 8, 8192
 WIDEST = 10_000  # the Gram matrix of a wider patch would take over 0.8 GB
 _BLOCK = 512
+
+
+@dataclass(frozen=True)
+class Views:
+    """Batches of augmented images, shared among the ranks.
+
+    ``make`` gives the images for a slice of an endless series. The ranks take turns at it.
+    """
+
+    make: Callable[[slice], Tensor]
+    batch_size: int
+    group: Group
+
+    def starts(self, count: int) -> range:
+        """Where this rank's batches begin, of the whole ones that cover ``count`` images."""
+        return range(self.group.rank * self.batch_size, count, self.group.size * self.batch_size)
+
+    def at(self, start: int) -> Tensor:
+        return self.make(slice(start, start + self.batch_size))
+
+    def __call__(self, count: int) -> Iterator[Tensor]:
+        return map(self.at, self.starts(count))
+
+
+def rows_needed(width: int) -> int:
+    """For a fit whose patches have ``width`` values."""
+    return max(_ROWS_PER_WEIGHT * width, _FEWEST_ROWS)
+
+
+def sample_rows(
+    geometry: ConvGeometry, x: Tensor, y: Tensor, count: int, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Up to ``count`` patches of the input ``x``, and the same rows of the output ``y``.
+
+    A random sample bounds the cost of fitting a large feature map.
+    """
+    if geometry.kernel:
+        x, y = geometry.windows(x).movedim(1, x.ndim - 1), y.movedim(1, -1)
+    else:
+        x, y = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
+    generator = torch.Generator().manual_seed(seed)
+    chosen = torch.randperm(y.shape[:-1].numel(), generator=generator)[:count].sort().values
+    index = tuple(to_device(one, x.device) for one in torch.unravel_index(chosen, y.shape[:-1]))
+    patches, rows = (one[index].reshape(len(chosen), geometry.groups, -1) for one in (x, y))
+    return patches.transpose(0, 1), rows.transpose(0, 1)
 
 
 def gram_hint(layer: str, width: int) -> AbstractContextManager[None]:
@@ -19,9 +69,9 @@ def gram_hint(layer: str, width: int) -> AbstractContextManager[None]:
 
 
 class Regression:
-    """A ridge regression for one layer.
+    """A ridge regression for one layer: its normal equations, summed over batches and ranks.
 
-    For a layer whose weights are ``matrix``, as ``ConvGeometry.matrix`` gives them.
+    The layer's weights are ``matrix``, as ``ConvGeometry.matrix`` gives them.
     """
 
     def __init__(self, matrix: Tensor, with_bias: bool) -> None:

@@ -1,1 +1,0 @@
-"""Least squares for one convolution or linear layer, which pruning and quantization share."""
