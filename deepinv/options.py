@@ -94,7 +94,6 @@ class DistillOptions(CompressionOptions, TrainingOptions):
     pool_size: Count
     images: ImageCount | None
     feature_weight: Weight
-    features: Annotated[Literal["maps", "layers"], AnyCase]
     optimizer: Annotated[Literal["muon", "adamw"], AnyCase]
     inherit: StrictBool | Auto
     colour: Share

@@ -10,7 +10,6 @@ autocast: true # whether precision=auto may choose bf16
 inherit: auto # start from the teacher's weights where shapes allow. auto: if the student is untrained
 temperature: 6.0
 feature_weight: 150.0 # of matching the teacher's feature maps as well as its outputs
-features: maps # the last two feature maps. layers: for student=pruned, those between all blocks
 shift: auto # images move by up to this share of their size, in synthesis too
 flip: true # mirror half of the images, in synthesis too
 colour: 0.3 # the student sees contrast change by up to this share, and the tint with it

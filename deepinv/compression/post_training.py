@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from deepinv.callbacks.base import Job
+from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.image_providers import ImageProvider, PinkNoiseProvider
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.evaluation.cost import latencies
@@ -16,6 +17,7 @@ from deepinv.images.noise import example_images
 from deepinv.images.views import occluded, random_crops
 from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.graphs import RuntimeModel, graph_of
+from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.modules.outputs import all_values
 from deepinv.options import QuantizeOptions
 
@@ -31,24 +33,30 @@ class PostTrainingQuantization:
     """The quantization of one model, on the images of any provider.
 
     Makes the graph at once, so that a model which cannot be quantized is refused before work.
+    ``exclude`` has globs on the names of the network's modules, or of an ONNX file's nodes.
     """
 
-    def __init__(self, model: ImageModel, task: QuantizeOptions, context: Context) -> None:
-        self._model, self._task, self._context = model, task, context
+    def __init__(
+        self,
+        model: ImageModel,
+        task: QuantizeOptions,
+        context: Context,
+        exclude: Sequence[str] = (),
+    ) -> None:
+        self._model, self._task, self._context, self._exclude = model, task, context, exclude
         self._source = graph_of(model, example_images(model, context))
+        if not isinstance(model.network, OnnxNetwork):
+            names = [node.name for node in self._source.graph.graph.node]
+            nodes = {_own_name(name): name for name in names if _own_name(name) != name}
+            exclude = [nodes[name] for name in excluded_names(exclude, list(nodes))]
         self._quantizer = Quantizer(
-            self._source.graph, weight_bits=task.weight_bits, target=task.target
+            self._source.graph, weight_bits=task.weight_bits, target=task.target, exclude=exclude
         )
         release_freed_memory()
 
-    def _measure(
-        self, outputs: Sequence[Tensor], reference: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        kind = self._model.kind
+    def _measure(self, outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> Tensor:
         output, expected = (self._source.read(one, reference[0]) for one in (outputs, reference))
-        return kind.distillation_loss(output, expected, 1.0), kind.fidelity(
-            kind.agreement(output, expected)
-        )
+        return self._model.kind.distillation_loss(output, expected, 1.0)
 
     def fit(
         self, provider: ImageProvider, job: Job, pruned: ImageModel | None = None, control: str = ""
@@ -60,7 +68,8 @@ class PostTrainingQuantization:
         quantizer = self._quantizer
         if pruned is not None:
             with self._context.world.sync_errors():
-                quantizer = PostTrainingQuantization(pruned, self._task, self._context)._quantizer
+                own = PostTrainingQuantization(pruned, self._task, self._context, self._exclude)
+                quantizer = own._quantizer
 
         def sample(name: str, indices: slice) -> Tensor:
             rng = self._context.rng.at("calibration", name)

@@ -16,7 +16,7 @@ from deepinv.execution.rng import RngKey
 from deepinv.images.noise import GREY
 
 Size = tuple[int, int]
-# In synthesis, a view also gets the size to show the model, and the share of the steps that is done.
+# In synthesis, a view also gets the size to show the model, and the share of its steps done.
 View = Callable[[Tensor, RngKey, slice, Size, float], Tensor]
 
 _SMALLEST_AREA = 0.3

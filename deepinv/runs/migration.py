@@ -33,7 +33,6 @@ _ADDED_TO_TASKS: dict[str, Settings] = {
         "micro_batch": None,
         "images": None,
         "feature_weight": 0.0,
-        "features": "layers",
         "min_fidelity": None,
         "optimizer": "adamw",
         "inherit": False,
@@ -83,4 +82,6 @@ def migrate(settings: Any) -> Any:
     ):
         if isinstance(own := settings.get(section), dict):
             settings[section] = merged(added.get(str(own.get(key)), {}), own)
+    if isinstance(task := settings.get("task"), dict):
+        task.pop("features", None)  # a pruning now always matches its last feature maps
     return settings

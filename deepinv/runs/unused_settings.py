@@ -98,7 +98,6 @@ RULES: dict[str, list[Rule]] = {
     "eval.holdout": [_tasks(*_COMPRESSIONS)],
     "eval.metric": [_tasks(*_COMPRESSIONS)],
     "task.effort": [lambda c: _only("task.images", "auto")(c) and _only("task.steps", "auto")(c)],
-    "task.features": [_only("student.source", "pruned")],
     "task.recovery": [_only("student.source", "pruned")],
     "task.head_start": [*_IS_SYNTHESISED, _only("task.images", None)],
     "task.inherit": [_unless("student.source", lambda one: one != "pruned")],

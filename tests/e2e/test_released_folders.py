@@ -5,15 +5,18 @@ import shutil
 
 import pytest
 import yaml
+from safetensors.torch import load_file
 
 from deepinv import defaults
+from deepinv.runs.checkpoint_files import CheckpointFiles, decode
 from tests.commands import ROOT, metrics, train
 from tests.reference import close
 
 FILES = ROOT / "tests" / "files"
+PRUNED = FILES / "runs/0.2/pruned"
 
 
-@pytest.mark.parametrize("path", sorted(FILES.glob("runs/*/*")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", sorted({*FILES.glob("runs/*/*")} - {PRUNED}), ids=lambda p: p.name)
 def test_a_released_folder_resumes(path, tmp_path, capsys):
     """Each holds the overrides that made it, and the losses of its unbroken run."""
     copy = shutil.copytree(path, tmp_path / "run")
@@ -23,6 +26,20 @@ def test_a_released_folder_resumes(path, tmp_path, capsys):
     name = expected.get("metric", "loss")
     close([row[name] for row in metrics(copy) if name in row], expected["losses"], 1e-6)
     assert yaml.safe_load((copy / "config.yaml").read_text())["output_dir"] == str(copy)
+
+
+def test_a_pruning_that_trained_all_layers_goes_on_by_todays_method(tmp_path, capsys):
+    copy = shutil.copytree(PRUNED, tmp_path / "run")
+    expected = json.loads((copy / "expected.json").read_text())
+    files = CheckpointFiles(copy / "checkpoint")
+    saved = decode(*files.read(), files.read_block)["student"]["trainer"]["descent"]["weights"]
+    train(copy, *expected["overrides"])
+    assert "Resuming after step 2" in capsys.readouterr().out
+    rows = [row for row in metrics(copy) if "loss" in row]
+    close([row["loss"] for row in rows[:2]], expected["losses"], 1e-6)
+    assert len(rows) == 4 and rows[-1]["loss/features"] > 0
+    moved = load_file(copy / "student.safetensors")["0.weight"] - saved[0]["value"]
+    assert 0 < moved.abs().max() < 0.003  # two steps of Adam at a rate of 0.001
 
 
 @pytest.fixture

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.callbacks.base import Job, StepMetrics
-from deepinv.compression.distillation.feature_loss import FeatureLoss
 from deepinv.compression.distillation.head_refit import batches_for, find_head, refit_head
 from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.loss import DistillationLoss
-from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.compression.distillation.student_state import StudentState
 from deepinv.compression.image_providers import ImageProvider, views_of
 from deepinv.compression.pruning.pruner import Pruner
@@ -62,7 +60,7 @@ class Distiller:
             self._prune(self.pruner, state, provider, job, first_step)
         trainer = state.trainer or state.start()
         loss_fn, share = self._loss(student, state.plan), context.group.share(task.batch_size)
-        if isinstance(loss_fn.features, HintLoss):
+        if loss_fn.features and not self.pruner:
             callbacks.on_state(f"{control} hints".strip(), loss_fn.features)
 
         def logged(evaluates: bool) -> StepMetrics:
@@ -83,7 +81,7 @@ class Distiller:
                     trainer.update(loss)
                 state.terms |= terms
                 callbacks.on_losses(number := first_step + step + 1, terms, control)
-                if step + 1 == task.steps and isinstance(loss_fn.features, HintLoss):
+                if step + 1 == task.steps and loss_fn.features and not self.pruner:
                     self._refit_head(student, loss_fn.teacher, provider)
                 if metrics is not None:
                     callbacks.on_step(number, logged)
@@ -139,15 +137,11 @@ class Distiller:
         task, jvp, example = self.task, self.jvp, example_images(student, self.context)
         teacher = fastest_copy(self.teacher, student.input_size, self.context.precision)
         teacher = with_folded_batchnorm(teacher, example)
-        features: FeatureLoss | HintLoss | MapLoss | None = None
-        if task.feature_weight and self.pruner and task.features == "layers":
-            channels = self.pruner.features(plan)
-            features = FeatureLoss(teacher.network, student.network, channels) if channels else None
-        elif task.feature_weight and self.pruner:
-            features = MapLoss(teacher, student, plan, example)
-        elif task.feature_weight:
-            hints = HintLoss(teacher, student, example, self.context.group)
-            features = hints if hints.pairs else None
+        hints = (
+            HintLoss(teacher, student, example, self.context.group, plan)
+            if task.feature_weight
+            else None
+        )
         return DistillationLoss(
             teacher,
             teacher.kind,
@@ -156,7 +150,7 @@ class Distiller:
             jvp.kind if self._takes_jvp(student, teacher, example) else "none",
             jvp.weight * self._jvp_scale(teacher),
             jvp.every,
-            features,
+            hints if hints and hints.pairs else None,
             task.feature_weight,
         )
 

@@ -1,8 +1,8 @@
-"""Feature hints (Romero et al. 2015) for a student of any architecture, paired by shape."""
+"""Feature hints (Romero et al. 2015) for a pruned student, or one of any architecture."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,10 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from deepinv.compression.pruning.layers import Weighted, watching
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group
+from deepinv.execution.precision import to_device
 from deepinv.execution.state import State
 from deepinv.models.image_model import ImageModel
+from deepinv.models.weights.channel_plan import Plan, kept
 from deepinv.modules.channels import upcast
 from deepinv.modules.copies import frozen, recording_outputs
 
@@ -22,7 +25,7 @@ _HINTS, _MOST_EXTRA_TOKENS = 2, 8
 _WIDEST = 4096  # channels. An adapter's cost grows with their cube
 _PATCHES = (2, 4, 8, 14, 16, 32, 64)
 _MEMORY, _DAMPING = 0.9, 0.01
-FINER = 0.5  # the weight of a hint beside the next coarser one
+_FINER = 0.5  # the weight of a hint beside the next coarser one
 
 
 def _is_patch_grid(rows: int, side: int) -> bool:
@@ -88,22 +91,69 @@ def pair_layers(teacher: dict[int, str], student: dict[int, str]) -> list[tuple[
     return pairs[:_HINTS]
 
 
-class HintLoss:
-    """How much of some of the teacher's feature maps the student's cannot linearly predict.
+@torch.no_grad()
+def _kept_channels(
+    teacher: ImageModel, student: ImageModel, plan: Plan, names: list[str], example: Tensor
+) -> dict[str, Tensor]:
+    """For the maps of the named layers, the teacher's channels that ``plan`` left the student.
 
-    The adapters are 1x1 convolutions, fitted by least squares on the latest batches. So they are
-    at their best from the first step, need no training, and are no part of the student.
+    They are those of the latest layer that writes so many. A map without such a layer is left out.
+    """
+    layers = dict(teacher.network.named_modules())
+    latest: dict[int, list[int]] = {}
+    found: dict[str, Tensor] = {}
+
+    def see(name: str, _: Tensor, output: Tensor) -> None:
+        if isinstance(layer := layers[name], Weighted):
+            count = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+            latest[count] = kept(plan, name, "out", count)
+        if name in names:
+            width, left = (_map(one, teacher).shape[1] for one in (output, own[name]))
+            channels = list(range(width)) if left == width else latest.get(width, [])
+            if len(channels) == left:
+                found[name] = torch.tensor(channels)
+
+    with frozen(student), recording_outputs(_layers(student, names)) as own:
+        student(example)
+    with watching({k: v for k, v in layers.items() if k in names or isinstance(v, Weighted)}, see):
+        teacher(example)
+    return found
+
+
+def _layers(model: ImageModel, names: Iterable[str]) -> dict[str, nn.Module]:
+    return {name: model.network.get_submodule(name) for name in names}
+
+
+def _map(output: Any, model: ImageModel) -> Tensor:
+    x = as_map(output, model.input_size[1:])
+    assert x is not None
+    return x
+
+
+class HintLoss:
+    """The squared error of the student's last feature maps, relative to the teacher's energy.
+
+    A new student's maps first pass adapters: 1x1 convolutions that are fitted by least squares on
+    the latest batches. So they are at their best from the first step, and are no part of the
+    student. One that was cut from the teacher by a ``plan`` is held to the ``channels`` that it
+    kept: through an adapter, its maps could drift from what the layers after them expect.
     """
 
     def __init__(
-        self, teacher: ImageModel, student: ImageModel, example: Tensor, group: Group
+        self,
+        teacher: ImageModel,
+        student: ImageModel,
+        example: Tensor,
+        group: Group,
+        plan: Plan | None = None,
     ) -> None:
-        self.pairs = pair_layers(last_maps(teacher, example), last_maps(student, example))
-        self._layers = [
-            {pair[side]: model.network.get_submodule(pair[side]) for pair in self.pairs}
-            for side, model in enumerate((teacher, student))
-        ]
-        self._size, self._group, self._like = teacher.input_size[1:], group, example
+        maps, self.channels = last_maps(student, example), dict[str, Tensor]()
+        self.pairs = pair_layers(maps if plan else last_maps(teacher, example), maps)
+        if plan:
+            names = list(dict(self.pairs))
+            self.channels = _kept_channels(teacher, student, plan, names, example)
+            self.pairs = [(name, name) for name in names if name in self.channels]
+        self._teacher, self._student, self._group, self._like = teacher, student, group, example
         self._sums: list[Tensor] = []
 
     def state_dict(self) -> State:
@@ -112,12 +162,11 @@ class HintLoss:
     def load_state_dict(self, state: State) -> None:
         self._sums = [one.to(self._like) for one in state["sums"]]
 
-    def _rows(self, *outputs: Any) -> list[Tensor]:
+    def _rows(self, maps: tuple[Tensor, Tensor]) -> list[Tensor]:
         """Each as (images, positions, channels), at the smaller of their sizes."""
-        maps: list[Any] = [as_map(one, self._size) for one in outputs]
-        size = min(x.shape[2:] for x in maps)
-        maps = [x if x.shape[2:] == size else F.adaptive_avg_pool2d(x, size) for x in maps]
-        return [upcast(x).permute(0, 2, 3, 1).flatten(1, 2) for x in maps]
+        size = min((x.shape[2], x.shape[3]) for x in maps)
+        pooled = [x if x.shape[2:] == size else F.adaptive_avg_pool2d(x, size) for x in maps]
+        return [upcast(x).permute(0, 2, 3, 1).flatten(1, 2) for x in pooled]
 
     @torch.no_grad()
     def _adapters(self, rows: list[tuple[Tensor, Tensor]]) -> list[Tensor]:
@@ -138,18 +187,31 @@ class HintLoss:
             adapters.append(torch.linalg.solve_triangular(factor.T, half, upper=True))
         return adapters
 
+    def _comparable(self, maps: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The student's and the teacher's maps, brought to one shape."""
+        if self.channels:
+            for (name, _), (x, y) in zip(self.pairs, maps, strict=True):
+                if x.shape != y.shape:
+                    y = y.index_select(1, to_device(self.channels[name], y.device))
+                yield upcast(x), upcast(y)
+        else:
+            rows = [(F.pad(x, (0, 1), value=1.0), y) for x, y in map(self._rows, maps)]
+            for (x, y), adapter in zip(rows, self._adapters(rows), strict=True):
+                yield x @ adapter, y
+
     @contextmanager
     def record(self, errors: list[Tensor]) -> Iterator[None]:
         """Run both networks once in this block, to get each image's error in ``errors``."""
         with (
-            recording_outputs(self._layers[0]) as taught,
-            recording_outputs(self._layers[1]) as own,
+            recording_outputs(_layers(self._teacher, (name for name, _ in self.pairs))) as taught,
+            recording_outputs(_layers(self._student, (name for _, name in self.pairs))) as own,
         ):
             yield
+        maps = [
+            (_map(own[b], self._student), _map(taught[a], self._teacher)) for a, b in self.pairs
+        ]
         with torch.autocast(self._like.device.type, enabled=False):
-            pairs = [self._rows(own[student], taught[teacher]) for teacher, student in self.pairs]
-            rows = [(F.pad(x, (0, 1), value=1.0), y) for x, y in pairs]
-            for (x, y), adapter in zip(rows, self._adapters(rows), strict=True):
-                energy = y.square().sum((1, 2)) + 1e-12
-                error = (x @ adapter - y).square().sum((1, 2)) / energy
-                errors.append(error * FINER ** len(errors))
+            for x, y in self._comparable(maps):
+                axes = list(range(1, y.ndim))
+                error = (x - y).square().sum(axes) / (y.square().sum(axes) + 1e-12)
+                errors.append(error * _FINER ** len(errors))

@@ -7,9 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from deepinv.compression.distillation.feature_loss import FeatureLoss
 from deepinv.compression.distillation.hints import HintLoss
-from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.derivatives.penalty import jvp_penalty
 from deepinv.distributed.group import Group
 from deepinv.models.outputs.kinds import OutputKind
@@ -27,7 +25,7 @@ class DistillationLoss:
     jvp_kind: Literal["norm", "match", "none"]
     jvp_weight: float
     jvp_every: int
-    features: FeatureLoss | HintLoss | MapLoss | None = None
+    features: HintLoss | None = None
     feature_weight: float = 0.0
 
     def uses_jvp(self, step: int) -> bool:

@@ -53,7 +53,7 @@ class StudentState:
             self.student.eval()
         else:
             set_training_mode(self.student)
-        if self.pruner is not None and self.task.features == "maps":
+        if self.pruner is not None:
             for name in self.pruner.fixed_layers(self.plan):
                 self.student.network.get_submodule(name).requires_grad_(False)
         example = example_images(self.student, self.context)

@@ -1,16 +1,17 @@
 """Prune a copy of a model: rank channels, measure the damage of cuts, cut, and refit."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepinv.callbacks.base import Progress, silently
+from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.least_squares import Views, gram_hint
 from deepinv.compression.pruning.allocation import allocate, macs_after
 from deepinv.compression.pruning.channel_groups import ChannelGroup, find_channel_groups, plan_for
@@ -28,7 +29,7 @@ from deepinv.distributed.collectives import all_reduce_sum, broadcast_object
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context, setting
 from deepinv.evaluation.cost import count_macs
-from deepinv.models.weights.channel_plan import Plan, apply_plan, computed_weights, kept
+from deepinv.models.weights.channel_plan import Plan, apply_plan, computed_weights
 from deepinv.modules.copies import faithful_copy
 
 _MEASURED_SHARES = (0.125, 0.25, 0.5, 0.75)  # of a group's channels
@@ -51,19 +52,37 @@ def _stage_positions(layers: Mapping[str, TracedLayer]) -> dict[str, float]:
     return dict(zip(reversed(list(layers)), accumulate(own, max), strict=True))
 
 
+def _excluded_layers(network: nn.Module, exclude: Sequence[str]) -> set[str]:
+    """The modules with weights or statistics that ``exclude`` covers under any of their names."""
+    holders = {
+        name: one
+        for name, one in network.named_modules(remove_duplicate=False)
+        if name and [*one.parameters(recurse=False), *one.buffers(recurse=False)]
+    }
+    excluded = {holders[name] for name in excluded_names(exclude, list(holders))}
+    return {name for name, one in holders.items() if one in excluded}
+
+
 class Pruner:
     """Structured pruning of copies of one model. Every rank must make the same calls.
 
-    Refuses at once a ``ratio`` that cannot be reached. ``teacher`` has a ``network``.
+    Refuses at once a ``ratio`` that cannot be reached. ``teacher`` has a ``network``. The modules
+    in it that a glob in ``exclude`` covers keep their shapes and weights.
     """
 
-    def __init__(self, teacher: Any, ratio: float, example: Tensor, world: World) -> None:
+    def __init__(
+        self, teacher: Any, ratio: float, example: Tensor, world: World, exclude: Sequence[str] = ()
+    ) -> None:
         with world.sync_errors(), error_context(f"{setting('ratio')}={ratio}"):
             self._teacher: Any = faithful_copy(teacher).eval()
             self._plain: Plan = {name: {} for name in computed_weights(teacher.network)}
             apply_plan(self._teacher.network, self._plain)
+            self._excluded = excluded = _excluded_layers(self._teacher.network, exclude)
             layers = trace(self._teacher, self._teacher.network, example)
             groups = find_channel_groups(self._teacher, layers, example) if world.is_main else []
+            groups = [one for one in groups if excluded.isdisjoint(k for k, _ in one.indices)]
+            for name, layer in layers.items():  # a refit may not move an excluded BatchNorm's mean
+                layers[name] = layer._replace(norm=None) if layer.norm in excluded else layer
             total = count_macs(self._teacher.requires_grad_(False), example)
         # A check that one rank's rounding decides otherwise must not part the ranks.
         plain = {name: one.is_plain for name, one in layers.items()}
@@ -77,6 +96,8 @@ class Pruner:
             raise UserError(
                 f"{setting('ratio')}={ratio}: at most {int(1000 * most / max(total, 1)) / 1000} of "
                 "this model's multiply-accumulates can be removed by whole channels"
+                + f" outside {setting('exclude')}"
+                * bool(exclude)
             )
 
     @torch.no_grad()
@@ -165,7 +186,7 @@ class Pruner:
 
     def refits(self, student: Any, plan: Plan, views: Views) -> list[Callable[[], None]]:
         """The passes that mend ``student``, a copy of the teacher cut by ``plan``, in order."""
-        spared = self._after_last_cut(plan)
+        spared = self._excluded.union(self._after_last_cut(plan))
         layers = {name: one for name, one in self._layers.items() if name not in spared}
         return [
             partial(refit, self._teacher, student, stretch, plan, views)
@@ -177,22 +198,8 @@ class Pruner:
         return list(takewhile(lambda name: "in" not in plan.get(name, ()), reversed(self._layers)))
 
     def fixed_layers(self, plan: Plan) -> list[str]:
-        """Those that a recovery must not train, as they would forget the classes that it lacks."""
+        """Those that a recovery must not train: they are excluded, or would forget some classes."""
         coarse = [name for name in self._layers if self._unseen([name]) > _MOST_UNSEEN]
         fixed = list(dict.fromkeys([*coarse, *self._after_last_cut(plan)]))
-        return fixed if len(fixed) < len(self._layers) else []
-
-    def features(self, plan: Plan) -> dict[str, list[int]]:
-        """The layers whose inputs a student should match, with the channels that it has of each.
-
-        They are those between blocks. Inside one, fewer channels must be free to do more work.
-        """
-        inner = {group.readers[0] for group in self._groups if len(group.readers) == 1}
-        names = [name for name, one in self._layers.items() if one.is_plain][1:]
-        names = [name for name in names if name not in inner] or names
-        modules = {name: self._layers[name].module for name in names}
-        return {
-            name: kept(plan, name, "in", layer.weight.shape[1])
-            for name, layer in modules.items()
-            if getattr(layer, "groups", 1) == 1
-        }
+        leaves_some = self._layers.keys() - self._excluded - set(fixed)
+        return [*(fixed if leaves_some else ()), *sorted(self._excluded)]

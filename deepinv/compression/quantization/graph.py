@@ -60,6 +60,7 @@ class Graph:
     nodes: list[NodeProto]
     constants: Values
     shell: onnx.ModelProto
+    excluded: frozenset[str] = frozenset()  # the nodes that must stay as they are, in float
 
     @classmethod
     def of(cls, model: onnx.ModelProto) -> "Graph":

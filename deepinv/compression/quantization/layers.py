@@ -121,11 +121,11 @@ def _is_layer(node: NodeProto, graph: Graph) -> bool:
     return weight.ndim == 2 and has_plain_bias and not attributes(node).get("transA")
 
 
-def find_layers(graph: Graph) -> list[Layer]:
-    """In the order of execution."""
+def find_layers(graph: Graph, *, with_excluded: bool = False) -> list[Layer]:
+    """In the order of execution. An excluded one counts as an operator like any other."""
     readers, layers = graph.readers(), []
     for node in graph.nodes:
-        if _is_layer(node, graph):
+        if _is_layer(node, graph) and (with_excluded or node.name not in graph.excluded):
             after, bias_node = readers[node.output[0]], None
             if node.op_type == "MatMul" and [one.op_type for one in after] == ["Add"]:
                 shapes = [graph.constants[k].shape for k in after[0].input if k in graph.constants]

@@ -16,6 +16,8 @@ from deepinv.compression.quantization.layers import Layer, find_layers
 
 _NORMALIZATIONS = {"LayerNormalization", "RMSNormalization", "Softmax"}
 _STREAM = {"Add", "Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"}
+# ONNX Runtime moves quantizers through these, and then rounds a float layer's weights by itself.
+_TRANSPARENT = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 # Beyond these inputs, an activation function is constant to well within one step.
 _SATURATION = {"HardSwish": (-3, math.inf), "Gelu": (-4, math.inf), "Sigmoid": (-9, 9)}
 
@@ -59,9 +61,13 @@ class Placer:
         self._graph, self.layers = graph, find_layers(graph)
         self._readers, self._producers = graph.readers(), graph.producers()
         self._fused_outputs = fused_outputs
-        self._before_layers = {one.node.input[0] for one in self.layers}
+        self._before_layers = {one.node.input[0] for one in find_layers(graph, with_excluded=True)}
+        self._exact: set[str] = set()  # what an excluded node reads
         self._streams: set[str] = set()
         for node in reversed(graph.nodes):
+            is_passed_on = node.op_type in _TRANSPARENT and node.output[0] in self._exact
+            if is_passed_on or node.name in graph.excluded:
+                self._exact.update(reads(node))
             if node.op_type != "Shape" and self._before_layers.intersection(node.output):
                 self._before_layers.update(reads(node))
             is_stream = node.op_type in _STREAM and node.output[0] in self._streams
@@ -76,6 +82,8 @@ class Placer:
     def _output(self, layer: Layer) -> str | None:
         """The tensor that the layer's integer kernel writes, if it must write integers."""
         name = self._after_rectifier(layer.output)
+        if self._exact & {name, layer.output}:
+            return None
         is_feature = name in self._before_layers and name not in self._streams
         return name if self._fused_outputs and layer.node.op_type == "Conv" and is_feature else None
 
@@ -108,6 +116,8 @@ class Placer:
                 name = self._after_rectifier(node.output[0])
                 if name in sites:
                     sites[name] = sites[name]._replace(is_shared=True)
+        for name in self._exact & sites.keys():
+            sites[name] = sites[name]._replace(is_shared=False)
         return Placement(sites, layers)
 
     def _is_residual(self, name: str, layer: Layer) -> bool:

@@ -1,13 +1,14 @@
 """Decide which activations are equalised, and which stay in float."""
 
+import hashlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Progress
+from deepinv.callbacks.base import Job
 from deepinv.compression.quantization.calibration import Calibration
 from deepinv.compression.quantization.equalization import (
     Equalizer,
@@ -17,12 +18,20 @@ from deepinv.compression.quantization.equalization import (
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.placement import Placer
 from deepinv.compression.quantization.qdq import quantize_activations
-from deepinv.compression.quantization.ranges import Grid, equalized_grid, noise, observe, plain_grid
+from deepinv.compression.quantization.ranges import (
+    Grid,
+    Observed,
+    equalized_grid,
+    noise,
+    observe,
+    plain_grid,
+)
 from deepinv.compression.quantization.targets import Target
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError
+from deepinv.execution.state import State
 
-Measure = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Tensor, Tensor]]
+Measure = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
 _HALVINGS, _BLOCKS = 12, 4
 RANGE_VIEWS = {"plain": 64, "ranges": 64}
@@ -31,13 +40,13 @@ COARSE_LINEAR_STRENGTH = 0.25  # 4-bit weights have less room for it than 8-bit 
 FLOAT_SHARE = 0.15  # of the layers, at most
 SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.06  # relative to the outputs' spread
 ROUNDS = 3
+_TRIALS_PER_SAVE = 8
 
 
 class Damage(NamedTuple):
-    """The mean loss and fidelity of a graph, and its outputs' error relative to their spread."""
+    """The mean loss of a graph, and its outputs' error relative to their spread."""
 
     loss: float
-    fidelity: float
     error: float
 
 
@@ -56,8 +65,8 @@ class DamageMeter:
     def __call__(self, graph: Graph) -> Damage:
         rows = []
         for outputs, expected in zip(self._outputs(graph), self._expected, strict=True):
-            loss, fidelity = (float(one.float().mean()) for one in self._measure(outputs, expected))
-            rows.append((loss, fidelity, relative_error(outputs, expected)))
+            loss = float(self._measure(outputs, expected).float().mean())
+            rows.append((loss, relative_error(outputs, expected)))
         rows = sorted(row for part in all_gather_objects(rows, self._group) for row in part)
         return Damage(*torch.tensor(rows, dtype=torch.float64).mean(0).tolist())
 
@@ -106,16 +115,12 @@ def _is_worth_it(trial: Damage, damage: Damage) -> bool:
     return trial.loss < (1 - _price(damage)) * damage.loss
 
 
-class Plan(NamedTuple):
-    """The factors of residual streams, the quantizers' grids, and the sites that were given up."""
-
-    stream_factors: dict[str, Tensor]
-    grids: dict[str, Grid]
-    in_float: list[str]
-
-
 class Planner:
-    """Plans the activations of ``graph``. Every rank must make the same calls."""
+    """Plans the activations of ``graph``. Every rank must make the same calls.
+
+    It keeps its candidate grids and the damage of each trial in ``found``, which the ``job``'s
+    checkpoints save. After a stop, the search retraces its steps without running the graph.
+    """
 
     def __init__(
         self,
@@ -124,37 +129,55 @@ class Planner:
         weight_bits: int,
         calibration: Calibration,
         measure: Measure,
-        progress: Progress,
+        job: Job,
+        found: State,
     ) -> None:
-        self._target, self._weight_bits, self._progress = target, weight_bits, progress
+        self._target, self._weight_bits, self._job = target, weight_bits, job
         self._placer = Placer(graph, target.fuses_outputs)
         self._placement = self._placer.place()
+        if not found:
+            streams, observed = stream_factors(graph, self._ranges(graph, calibration))
+            free, paid = self._candidates(graph, observed)
+            found.update(streams=streams, free=free, paid=paid, trials={})
+            job.callbacks.on_safe_point(job.done, ends_step=False, force=True)
+        self._streams, self._trials = found["streams"], found["trials"]
+        self._free = {name: Grid(*one) for name, one in found["free"].items()}
+        self._paid = [(name, Grid(*one)) for name, one in found["paid"]]
+        self._graph = equalize_streams(graph, self._streams)
+        self._meter = DamageMeter(graph, calibration, measure)
+
+    def _ranges(self, graph: Graph, calibration: Calibration) -> dict[str, Observed]:
         sites = self._placement.sites
         starts = [
             (i, name) for name, count in RANGE_VIEWS.items() for i in calibration.starts(count)
         ]
-        batches = (calibration.batch(*one) for one in progress("measuring ranges", starts))
+        batches = (calibration.batch(*k) for k in self._job.progress("measuring ranges", starts))
         observed = observe(graph, sites, batches, calibration.world.group)
         for name, seen in observed.items():
             if not (seen.low.isfinite().all() and seen.high.isfinite().all()):
                 raise UserError(f"the {sites[name].label} is not finite on the calibration images")
-        self._streams, self._observed = stream_factors(graph, observed)
-        self._graph = equalize_streams(graph, self._streams)
-        self._meter = DamageMeter(graph, calibration, measure)
-        self._free, self._paid = self._candidates()
+        return observed
 
-    def _damage(self, grids: Mapping[str, Grid], in_float: Collection[str] = ()) -> Damage:
-        placement = self._placer.place(in_float) if in_float else self._placement
-        return self._meter(quantize_activations(self._graph, placement, grids, self._target)[1])
+    def _damage(self, grids: Mapping[str, Grid], in_float: Sequence[str] = ()) -> Damage:
+        trial = [*in_float, *((name, one.factors is None) for name, one in grids.items())]
+        if (key := hashlib.sha256(repr(trial).encode()).hexdigest()) not in self._trials:
+            placement = self._placer.place(in_float) if in_float else self._placement
+            _, quantized = quantize_activations(self._graph, placement, grids, self._target)
+            self._trials[key] = self._meter(quantized)
+            is_due = len(self._trials) % _TRIALS_PER_SAVE == 0
+            self._job.callbacks.on_safe_point(self._job.done, ends_step=False, force=is_due)
+        return Damage(*self._trials[key])
 
-    def _candidates(self) -> tuple[dict[str, Grid], list[tuple[str, Grid]]]:
+    def _candidates(
+        self, graph: Graph, observed: Mapping[str, Observed]
+    ) -> tuple[dict[str, Grid], list[tuple[str, Grid]]]:
         """The grids that cost no time, and those that cost a Mul, the most useful first."""
         sites, is_symmetric = self._placement.sites, self._target.is_symmetric
-        equalizer = Equalizer(self._graph, sites)
+        equalizer = Equalizer(graph, sites)
         free, paid = dict[str, Grid](), dict[str, Grid]()
-        gains, producers = {}, self._graph.producers()
+        gains, producers = {}, graph.producers()
         for name, site in sites.items():
-            seen = self._observed[name]
+            seen = observed[name]
             free[name] = plain = plain_grid(seen, site, is_symmetric)
             node = producers.get(name)
             if node is not None and node.op_type == "MaxPool" and node.input[0] in free:
@@ -169,7 +192,7 @@ class Planner:
                 (free if equalizer.is_free(name, site.axis) else paid)[name] = grid
         return free, sorted(paid.items(), key=lambda item: -gains[item[0]])
 
-    def _equalized(self, in_float: Collection[str] = ()) -> tuple[dict[str, Grid], Damage]:
+    def _equalized(self, in_float: Sequence[str] = ()) -> tuple[dict[str, Grid], Damage]:
         """The grids with the fewest multiplications that do about as well as any."""
         trials = []
         for count in sorted({0, *(len(self._paid) >> halvings for halvings in range(4))}):
@@ -188,12 +211,15 @@ class Planner:
         names = list(self._placer.place(in_float).sites)
         return worst_tensors(names, loss, _price(damage) * damage.loss)
 
-    def plan(self) -> Plan:
-        """The worst tensors hide all other gains, so each choice is repeated without them."""
+    def plan(self) -> State:
+        """The factors of residual streams, the quantizers' grids, and the sites that stay in float.
+
+        The worst tensors hide all other gains, so each choice is repeated without them.
+        """
         (grids, damage), in_float = self._equalized(), list[str]()
         fewest = (1 - FLOAT_SHARE) * len(self._placer.layers)
         before = math.inf
-        for _ in self._progress("searching for sensitive activations", range(ROUNDS)):
+        for _ in self._job.progress("searching for sensitive activations", range(ROUNDS)):
             if damage.error <= SLIGHT_ERROR or damage.loss >= 0.75 * before:
                 continue
             before = damage.loss
@@ -206,4 +232,4 @@ class Planner:
             revised, trial = self._equalized(in_float)
             if _is_worth_it(trial, damage):
                 grids = revised
-        return Plan(self._streams, grids, in_float)
+        return {"stream_factors": self._streams, "grids": grids, "in_float": in_float}

@@ -23,7 +23,7 @@ def quantize_activations(
 ) -> tuple[Graph, Graph]:
     """``graph`` equalised, and the same with a quantizer on each tensor that ``grids`` has."""
     grids = {name: grid for name, grid in grids.items() if name in placement.sites}
-    factors = {name: grid.factors for name, grid in grids.items() if grid.factors is not None}
+    factors = {name: one.factors.numpy() for name, one in grids.items() if one.factors is not None}
     reference = equalize(graph, factors, placement.sites)
     quantized, nodes, made = reference.copy(), [], set()
     sources = {equalized_name(name) if name in factors else name: name for name in grids}

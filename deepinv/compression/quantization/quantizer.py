@@ -1,25 +1,29 @@
 """Post-training quantization (PTQ) of a float ONNX graph with one input."""
 
-from typing import NamedTuple
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from deepinv.callbacks.base import Job
+from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.quantization import inspection
 from deepinv.compression.quantization.calibration import Calibration, Sample
 from deepinv.compression.quantization.equalization import equalize_streams
-from deepinv.compression.quantization.fit_state import FitState
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
 from deepinv.compression.quantization.placement import Placement, Placer
 from deepinv.compression.quantization.planning import Measure, Planner
 from deepinv.compression.quantization.qdq import quantize_activations, quantize_weights
+from deepinv.compression.quantization.ranges import Grid
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.weights import fit_weights
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting
 from deepinv.execution.allocator import release_freed_memory
+from deepinv.execution.state import DictState
 from deepinv.models.onnx.export import simplify
 
 _SMALL_LAYER = 0.01  # of all weights
@@ -64,9 +68,14 @@ def _prepared(model: onnx.ModelProto) -> Graph:
 
 
 class Quantizer:
-    """Refuses at once a graph that cannot be quantized, so that no images are made for it."""
+    """Refuses at once a graph that cannot be quantized, so that no images are made for it.
 
-    def __init__(self, graph: onnx.ModelProto, *, weight_bits: int, target: str) -> None:
+    The nodes that a glob in ``exclude`` covers keep their weights, and read float tensors.
+    """
+
+    def __init__(
+        self, graph: onnx.ModelProto, *, weight_bits: int, target: str, exclude: Sequence[str] = ()
+    ) -> None:
         if target not in TARGETS:
             raise UserError(f"{setting('target')} must be {' or '.join(TARGETS)}, not {target}")
         self._target, self._weight_bits = TARGETS[target], weight_bits
@@ -74,16 +83,19 @@ class Quantizer:
             allowed = " or ".join(map(str, self._target.weight_bits))
             raise UserError(f"{setting('weight_bits')} must be {allowed} for the {target} target")
         self._graph = _prepared(graph)
+        self._graph.excluded = excluded_names(exclude, [node.name for node in self._graph.nodes])
+        if not find_layers(self._graph):
+            raise UserError(f"{setting('exclude')} leaves no layer to quantize")
 
     def _bits(self, placement: Placement) -> dict[str, int]:
         """The bits of each grid. A small layer that runs in float keeps its weights in float.
 
         The first, the last and the depthwise layers are small and sensitive, and never get 4 bits.
         """
-        layers, bits = find_layers(self._graph), {}
+        layers, bits = find_layers(self._graph, with_excluded=True), {}
         small = _SMALL_LAYER * sum(layer.weight.size for layer in layers)
         ends = (layers[0].name, layers[-1].name) if len(layers) > 2 else ()
-        for layer in layers:
+        for layer in find_layers(self._graph):
             if layer.name not in placement.layers and layer.weight.size < small:
                 continue
             if layer.is_depthwise:
@@ -97,32 +109,42 @@ class Quantizer:
     def fit(self, sample: Sample, measure: Measure, job: Job, control: str = "") -> Quantized:
         """Calibrate on ``sample(stream, indices)``, whose stream "plain" is not augmented.
 
-        ``measure(outputs, reference)`` gives each image's loss and fidelity. The fit lies between
+        ``measure(outputs, reference)`` gives each image's loss. The fit lies between
         two steps of ``job``, whose checkpoints save it, apart from that of any other ``control``.
         Every rank must call this, and gets the same result.
         """
         graph, target, world = self._graph, self._target, job.context.world
-        state = FitState(graph, control)
-        job.callbacks.on_state(state.name, state)
+        # If another exporter writes another graph, the fit starts again.
+        structure = [(node.name, *node.input, *node.output) for node in graph.nodes]
+        checksum = zlib.crc32(repr([*structure, *sorted(graph.excluded)]).encode())
+        name = f"quantizer-{control or 'own'}-{checksum:08x}"
+        state = DictState[Any](search={}, plan=None, layers=[])
+        job.callbacks.on_state(name, state)
         release_freed_memory()
         calibration = Calibration(graph, sample, world, effort=4 if self._weight_bits == 4 else 1)
-        if state.plan is None:
-            planner = Planner(graph, target, self._weight_bits, calibration, measure, job.progress)
-            state.plan = planner.plan()
-            job.callbacks.on_safe_point(job.done, ends_step=False, force=True)
-        plan, placer = state.plan, Placer(graph, target.fuses_outputs)
-        sites, placement = placer.place().sites, placer.place(plan.in_float)
+        if state["plan"] is None:
+            found = state["search"]
+            planner = Planner(graph, target, self._weight_bits, calibration, measure, job, found)
+            with job.callbacks.around_loop():
+                state.update(plan=planner.plan(), search={})
+                job.callbacks.on_safe_point(job.done, ends_step=False, force=True)
+        plan, placer = state["plan"], Placer(graph, target.fuses_outputs)
+        sites, placement = placer.place().sites, placer.place(plan["in_float"])
+        grids = {tensor: Grid(*one) for tensor, one in plan["grids"].items()}
         reference, quantized = quantize_activations(
-            equalize_streams(graph, plan.stream_factors), placement, plan.grids, target
+            equalize_streams(graph, plan["stream_factors"]), placement, grids, target
         )
         bits = self._bits(placement)
-        weight_grids = fit_weights(quantized, reference, bits, calibration, state, job)
+        weight_grids = fit_weights(
+            quantized, reference, bits, calibration, state["layers"], name, job
+        )
         release_freed_memory()
         errors = inspection.layer_errors(quantized, reference, calibration)
         packed, result = quantize_weights(quantized, weight_grids, target), None
         with world.sync_errors(), error_context("the quantized model does not run"):
             if world.is_main:
-                file, layers = packed.model().SerializeToString(), find_layers(graph)
+                file = packed.model().SerializeToString()
+                layers = find_layers(graph, with_excluded=True)
                 inspection.check_file(file, graph, calibration)
                 stored = {name: 4 if one == 4 else 8 for name, one in bits.items()}
                 convolutions = [one.name for one in graph.nodes if one.op_type.startswith("Conv")]
@@ -130,7 +152,7 @@ class Quantizer:
                     file,
                     {layer.node.input[1]: stored.get(layer.name, 32) for layer in layers},
                     inspection.float_operators(packed, calibration.float_tensors),
-                    [sites[name].label for name in plan.in_float],
+                    [sites[name].label for name in plan["in_float"]],
                     errors,
                     (len(placement.layers.intersection(convolutions)), len(convolutions)),
                 )

@@ -35,7 +35,7 @@ class Grid(NamedTuple):
 
     scale: float
     zero: int
-    factors: Array | None = None
+    factors: Tensor | None = None
 
 
 def _summary(value: Array, axis: int, images: int) -> tuple[Tensor, int, tuple[int, ...]]:
@@ -106,7 +106,7 @@ def equalized_grid(seen: Observed, site: Site, is_symmetric: bool, strength: flo
     largest = steps.amax(1, keepdim=True)
     steps = largest * (steps / largest) ** strength
     best = int(steps.log().mean(1).argmin())
-    factors = (steps[best] / largest[best]).float().numpy().reshape(seen.shape)
+    factors = (steps[best] / largest[best]).float().reshape(seen.shape)
     return Grid(float(largest[best]), int(zeros[best]), factors)
 
 

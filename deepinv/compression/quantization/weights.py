@@ -17,7 +17,6 @@ from deepinv.compression.least_squares import (
     sample_rows,
 )
 from deepinv.compression.quantization.calibration import ActivationCache, Calibration
-from deepinv.compression.quantization.fit_state import FitState
 from deepinv.compression.quantization.gptq_rounding import QParams, choose_qparams, round_weights
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import Layer, find_layers
@@ -25,6 +24,7 @@ from deepinv.compression.quantization.qdq import input_scales
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
 from deepinv.execution.allocator import release_freed_memory
+from deepinv.execution.state import Blob, State
 
 DAMPING, SCARCE_DAMPING = 0.01, 0.1
 # Rounding hides errors where the calibration tokens are quiet, and real tokens may not be.
@@ -122,22 +122,23 @@ def fit_weights(
     reference: Graph,
     bits: Mapping[str, int],
     calibration: Calibration,
-    state: FitState,
+    finished: list[State],
+    name: str,
     job: Job,
 ) -> dict[str, QParams]:
     """Put the weights of ``quantized`` on grids of ``bits``, in place. Every rank must call this.
 
     Each layer makes up for the errors of those before it. One with no ``bits`` is only refitted.
-    Those that ``state`` has are not fitted again.
+    ``finished`` holds the layers so far for a checkpoint, in blocks that are called by ``name``.
     """
     world, layers, steps = calibration.world, find_layers(quantized), input_scales(quantized)
-    grids, done = state.restore(layers), state.layers_done
-    if done == len(layers):
-        return grids
+    for layer, saved in zip(layers, finished, strict=False):
+        layer.store(saved["matrix"].read())
+    done = len(finished)
     activations, numbered = _Activations(quantized, reference, calibration), [*enumerate(layers)]
     # With the same stops as before, ONNX Runtime fuses the same nodes, and rounds as it did.
     for index, layer in job.progress("passing finished layers", numbered[:done]):
-        if _is_fitted(layer):
+        if _is_fitted(layer) and done < len(layers):
             deque(activations.samples(index, layer), maxlen=0)
     with job.callbacks.around_loop():
         for index, layer in job.progress("fitting layers", numbered[done:]):
@@ -149,8 +150,7 @@ def fit_weights(
                 del fit  # before the next layer's Gram matrix is made
             matrix, grid = broadcast_object(own, world.group)
             layer.store(matrix)
-            state.add(layer, grid)
-            if grid is not None:
-                grids[layer.name] = grid
+            finished.append({"matrix": Blob(f"{name}-{index}", layer.matrix), "grid": grid})
             job.callbacks.on_safe_point(job.done, ends_step=False)
-    return grids
+    pairs = zip(layers, finished, strict=True)
+    return {layer.name: QParams(*saved["grid"]) for layer, saved in pairs if saved["grid"]}

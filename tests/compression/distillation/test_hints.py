@@ -9,7 +9,6 @@ from deepinv.compression.distillation.budget import planned
 from deepinv.compression.distillation.hints import HintLoss, as_map, last_maps
 from deepinv.compression.distillation.inheritance import inherit_weights
 from deepinv.compression.distillation.loss import DistillationLoss
-from deepinv.compression.distillation.map_loss import MapLoss
 from deepinv.distributed.group import Group
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import apply_plan
@@ -94,13 +93,15 @@ def test_a_pruned_student_is_held_to_the_channels_that_it_kept():
     plan = {"1.0": {"out": [0]}, "1.1": {"out": [0]}, "2.0": {"in": [0], "out": [2]}}
     plan |= {"2.1": {"out": [2]}, "5": {"in": [2]}}
     apply_plan(student.network, plan)
-    maps, errors = MapLoss(teacher, student, plan, images), []
+    maps, errors = HintLoss(teacher, student, images, Group(), plan), []
     assert {k: v.tolist() for k, v in maps.channels.items()} == {"1": [1, 2, 3], "2": [0, 1, 3]}
     with maps.record(errors):
         teacher(images), student(images)
     x, y = student.network[:3](images), teacher.network[:3](images)[:, [0, 1, 3]]
     expected = (x - y).square().sum((1, 2, 3)) / y.square().sum((1, 2, 3))
     close(errors, [expected, torch.zeros_like(expected)], 1e-9)
+    weight = student.network[2][0].weight
+    close(*(torch.autograd.grad(one.sum(), weight) for one in (errors[0], expected)), 1e-8)
 
 
 def test_a_student_inherits_the_layers_that_fit_unless_they_are_frozen():

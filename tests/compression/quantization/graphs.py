@@ -120,6 +120,19 @@ def awkward():
     )
 
 
+def far_from_zero(start="t1 = Conv(x, w)", **constants):
+    """A chain of convolutions, in which no grid can hold the input of t3."""
+    chain = " ".join(f"t{i + 1} = Conv(t{i}, w{i})" for i in range(3, 10))
+    return build(
+        f"{start} t2 = Sub(t1, far) t3 = Conv(t2, w, back) {chain} y = Flatten(t10)",
+        w=np.eye(3).reshape(3, 3, 1, 1),
+        far=np.full((3, 1, 1), 500.0),
+        back=np.full(3, 500.0),
+        **{f"w{i}": np.linalg.qr(weights(f"{i}", 3, 3))[0][..., None, None] for i in range(3, 10)},
+        **constants,
+    )
+
+
 GRAPHS = {one.__name__: one for one in (residual, mobile, transformer, detector, awkward)}
 
 
@@ -131,13 +144,12 @@ def sample(stream, indices):
 
 
 def measure(outputs, reference):
-    error = (outputs[0] - reference[0]).flatten(1).square().sum(1) / reference[0].var()
-    return error, 100 / (1 + error)
+    return (outputs[0] - reference[0]).flatten(1).square().sum(1) / reference[0].var()
 
 
-def fit(model, bits=8, target="generic", group=None, callback=None, device="cpu"):
+def fit(model, bits=8, target="generic", group=None, callback=None, device="cpu", exclude=()):
     world = World(group or Group(), torch.device(device))
-    quantizer = Quantizer(model, weight_bits=bits, target=target)
+    quantizer = Quantizer(model, weight_bits=bits, target=target, exclude=exclude)
     context = Context(world, Precision.resolve("fp32", world.device, allow_half=False), RngKey(0))
     return quantizer.fit(sample, measure, Job("fit", 1, 1, context, callback or Callback(), {}))
 

@@ -16,7 +16,7 @@ from deepinv.distributed.launch import World
 from deepinv.errors import memory_hint
 from deepinv.runs.checkpoint_files import CheckpointFiles, decode, encode
 from tests.compression.quantization import graphs
-from tests.compression.quantization.graphs import GRAPHS, build, fit, fitted
+from tests.compression.quantization.graphs import GRAPHS, build, far_from_zero, fit, fitted
 
 
 class Killed(BaseException):
@@ -24,7 +24,7 @@ class Killed(BaseException):
 
 
 class Interrupter(Callback):
-    """Saves at each safe point, and kills the fit after ``saves`` of them."""
+    """Saves at each safe point after the search, and kills the fit after ``saves`` of them."""
 
     def __init__(self, folder, saves=None):
         self.files, self.saves, self.totals = CheckpointFiles(folder), saves, {}
@@ -39,8 +39,11 @@ class Interrupter(Callback):
         if done == total:
             self.totals[label] = total
 
-    def on_safe_point(self, step, **_):
-        if self.saves is not None:
+    def counts(self, **_):
+        return self.part["plan"] is not None
+
+    def on_safe_point(self, step, **options):
+        if self.saves is not None and self.counts(**options):
             self.files.write(*encode({self.name: self.part.state_dict()}))
             self.saves -= 1
             if not self.saves:
@@ -56,6 +59,40 @@ def test_a_killed_fit_goes_on_at_its_layer_and_writes_the_same_file(name, bits, 
     assert fit(GRAPHS[name](), bits, callback=(last := Interrupter(tmp_path))) == whole
     left = len(whole.layer_bits) - 3
     assert last.totals == {"passing finished layers": 3, "fitting layers": left}
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_a_search_that_is_killed_again_and_again_repeats_no_pass(tmp_path, monkeypatch, forced):
+    passes, observe, measure = [], planning.observe, planning.DamageMeter.__call__
+    monkeypatch.setattr(planning, "observe", lambda *a: passes.append("ranges") or observe(*a))
+    monkeypatch.setattr(
+        planning.DamageMeter, "__call__", lambda *a: passes.append(1) or measure(*a)
+    )
+    whole, expected = fit(far_from_zero()), list(passes)
+    assert whole.float_tensors and len(expected) > 8
+    passes.clear()
+
+    def counts(self, force=False, **_):
+        return self.part["plan"] is None and (force or not forced)
+
+    monkeypatch.setattr(Interrupter, "counts", counts)
+    result, starts = None, 0
+    while result is None:
+        starts += 1
+        with suppress(Killed):
+            result = fit(far_from_zero(), callback=Interrupter(tmp_path, 1))
+    assert (result, passes) == (whole, expected)
+    assert starts == (2 + (len(expected) - 1) // 8 if forced else len(expected) + 1)
+
+
+def test_the_state_of_version_0_3_is_taken_up(tmp_path):
+    with suppress(Killed):
+        fit(GRAPHS["mobile"](), callback=(first := Interrupter(tmp_path, 3)))
+    plan = {key: first.part["plan"][key] for key in ("stream_factors", "grids", "in_float")}
+    layers = [{key: one[key] for key in ("matrix", "grid")} for one in first.part["layers"]]
+    first.files.write(*encode({first.name: {"plan": plan, "layers": layers}}))
+    assert fit(GRAPHS["mobile"](), callback=(last := Interrupter(tmp_path))) == fitted("mobile")
+    assert last.totals == {"passing finished layers": 2, "fitting layers": 6}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -10,7 +10,15 @@ from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 from deepinv.errors import UserError
-from tests.compression.quantization.graphs import GRAPHS, build, error, fit, fitted, mobile, weights
+from tests.compression.quantization.graphs import (
+    GRAPHS,
+    build,
+    error,
+    far_from_zero,
+    fit,
+    fitted,
+    mobile,
+)
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -43,19 +51,6 @@ def test_equalization_rescues_channels_of_uneven_ranges(monkeypatch):
     monkeypatch.setattr(planning.Equalizer, "is_possible", lambda *_: False)
     monkeypatch.setattr(planning, "FLOAT_SHARE", 0)
     assert error(fit(mobile()).file, mobile()) > 3 * equalized
-
-
-def far_from_zero(start="t1 = Conv(x, w)", **constants):
-    """A chain of convolutions, in which no grid can hold the input of t3."""
-    chain = " ".join(f"t{i + 1} = Conv(t{i}, w{i})" for i in range(3, 10))
-    return build(
-        f"{start} t2 = Sub(t1, far) t3 = Conv(t2, w, back) {chain} y = Flatten(t10)",
-        w=np.eye(3).reshape(3, 3, 1, 1),
-        far=np.full((3, 1, 1), 500.0),
-        back=np.full(3, 500.0),
-        **{f"w{i}": np.linalg.qr(weights(f"{i}", 3, 3))[0][..., None, None] for i in range(3, 10)},
-        **constants,
-    )
 
 
 def test_a_ruinous_tensor_does_not_hide_what_equalization_gains():
