@@ -10,6 +10,7 @@ RUN apt-get update \
 
 WORKDIR /opt/deepinv
 COPY pyproject.toml README.md LICENSE train.py ./
+COPY benchmarks benchmarks
 COPY conf conf
 COPY deepinv deepinv
 COPY scripts scripts

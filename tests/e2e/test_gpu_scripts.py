@@ -108,8 +108,8 @@ def test_one_gpu_runs_its_collectives_through_nccl(pretend, tmp_path):
 
 
 def benchmark_on_a_gpu(gpus):
-    sys.path.append(str(ROOT / "scripts"))
-    from scripts import benchmark
+    sys.path.append(str(ROOT / "benchmarks"))
+    from benchmarks import steps as benchmark
 
     model = ["model=custom", "model.factory=tests.kinds:build", *kinds.OVERRIDES]
     device, peaks, held = torch.device("cuda", 0), [], []
@@ -139,3 +139,4 @@ def test_the_image_has_a_compiler_and_what_the_experiments_and_the_check_need():
     packages = [one for extra in extras for one in project["optional-dependencies"][extra]]
     assert {"timm", "pytest"} <= {one.partition(">")[0] for one in packages}
     assert re.search(r"apt-get install .*g\+\+", text) and "COPY tests tests" in text
+    assert "COPY benchmarks benchmarks" in text

@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from PIL import Image
 
-from scripts import compare_release, detection_ap, own_loop, selfcheck
+from benchmarks import compare_release
+from scripts import detection_ap, own_loop, selfcheck
 from tests.commands import ROOT, SMALL, launch, summary, train, wandb_records
 from tests.reference import close
 
@@ -61,7 +62,7 @@ def test_a_job_s_lines_name_its_phases():
 
 def test_the_comparison_of_recipes_judges_the_saved_files(tmp_path):
     settings = ["task.images=4", "task.steps=20", "verifier=fashion", "precision=fp32"]
-    result = launch("scripts/compare_recipes.py", "runs", *settings, cwd=tmp_path)
+    result = launch("benchmarks/compare_recipes.py", "runs", *settings, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     for name, row in zip(("default", "deepinversion"), result.stdout.splitlines()[2:], strict=True):
         assert f"| {summary(tmp_path / 'runs' / name)['verifier_accuracy']:.1f}% |" in row

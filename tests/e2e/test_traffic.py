@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from scripts.scaling import Traffic, per_step, projected_seconds
+from benchmarks.scaling import Traffic, per_step, projected_seconds
 from tests.commands import train
 
 QUIET = ["log_every=999", "eval.every=999", "checkpoint_every=999"]

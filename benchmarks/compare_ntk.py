@@ -1,6 +1,6 @@
 """Time and peak memory of ``deepinv.ntk`` against ``vmap(jacrev)`` with ``einsum``.
 
-    python scripts/compare_ntk.py [model=... overrides]
+    python benchmarks/compare_ntk.py [model=... overrides]
 
 It measures a 784-1000-1000-10 MLP, and then the model that the overrides name. With curvlinops
 installed, its Jacobian operators stand beside ``deepinv.ntk_vector_product``.

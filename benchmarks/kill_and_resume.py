@@ -1,13 +1,12 @@
 """Kill one job with SIGKILL at random moments, and compare its end with an unbroken run's.
 
-    python scripts/kill_and_resume.py FOLDER --ranks 2 [--kills 20] [overrides]
+    python benchmarks/kill_and_resume.py FOLDER --ranks 2 [--kills 20] [overrides]
 
 It needs Linux, and exits with 1 unless the weights and losses are the same bit for bit.
 """
 
 import argparse
 import json
-import os
 import random
 import re
 import signal
@@ -17,17 +16,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from benchmarking import command, job, resumed, seconds_per_step
 from safetensors import safe_open
-
-
-def _family(pid: int) -> list[int]:
-    """torchrun gives each rank a session of its own, so no process group holds them all."""
-    found = [pid]
-    with suppress(OSError):
-        for path in Path(f"/proc/{pid}/task").glob("*/children"):
-            found += [one for child in path.read_text().split() for one in _family(int(child))]
-    return found
 
 
 def _saved_step(folder: Path) -> int:
@@ -45,13 +36,14 @@ def _kill(words: list[str], folder: Path, cue: str, seconds: float, mid_save: bo
         while f"\n{cue}" not in said and (line := process.stdout.readline()):
             said += line
         time.sleep(seconds)
-        family = _family(process.pid)
+        # torchrun gives each rank a session of its own, so no process group holds them all.
+        family = [launcher := psutil.Process(process.pid), *launcher.children(recursive=True)]
         deadline = time.monotonic() + mid_save
         while time.monotonic() < deadline and not any(folder.glob("checkpoint/*.partial")):
             pass
-        for pid in family:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        for one in family:
+            with suppress(psutil.NoSuchProcess):
+                one.kill()
         said += process.stdout.read()
     resumed = int([*re.findall(r"Resuming after step (\d+)", said), 0][0])
     if resumed != saved or process.returncode != -signal.SIGKILL:
@@ -70,11 +62,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     options, overrides = parser.parse_known_args()
     settings = ["task.steps=300", "checkpoint_every=5", "log_every=1", *overrides]
-    whole, broken, draw = (
-        options.folder / "whole",
-        options.folder / "broken",
-        random.Random(options.seed),
-    )
+    whole, broken = options.folder / "whole", options.folder / "broken"
+    draw = random.Random(options.seed)
     runs = [job(whole, *settings, ranks=options.ranks)]
     for left in range(options.kills, 0, -1):
         to_go = seconds_per_step(runs[0]) * (runs[0]["steps"] - _saved_step(broken))

@@ -1,6 +1,6 @@
 """Count what the ranks send in a step of a job, and project its cost on 8 and 64 GPUs.
 
-    torchrun --nproc_per_node=2 scripts/scaling.py task.steps=100 task.steps=200 [overrides]
+    torchrun --nproc_per_node=2 benchmarks/scaling.py task.steps=100 task.steps=200 [overrides]
 
 The job runs with each of the first two overrides, and the difference is divided by the difference
 in steps. The projection assumes ring algorithms, and no overlap with computation.
@@ -44,11 +44,10 @@ class Traffic(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "c10d":
             kind = _KINDS.get(func.overloadpacket.__name__, "other")
-            to_device = tree_leaves(args[1 if kind in ("gather", "scatter") else 0])
+            sent = tree_leaves(args[1 if kind in ("gather", "scatter") else 0])
             self.calls[kind] += 1
-            self.sizes[kind] += sum(x.nbytes for x in to_device) // (
-                self._ranks if kind == "scatter" else 1
-            )
+            parts = self._ranks if kind == "scatter" else 1
+            self.sizes[kind] += sum(x.nbytes for x in sent) // parts
         return func(*args, **(kwargs or {}))
 
 

@@ -1,6 +1,6 @@
 """What the jvp regularizer buys: off, norm and match, at equal time, clean and under noise.
 
-    OMP_NUM_THREADS=1 python scripts/compare_jvp.py FOLDER --jobs 2 eval.data=... [overrides]
+    OMP_NUM_THREADS=1 python benchmarks/compare_jvp.py FOLDER --jobs 2 eval.data=... [overrides]
 
 Each kind gets as many steps as fit into the time that the settings take as they are.
 """

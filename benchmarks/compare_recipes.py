@@ -1,6 +1,6 @@
 """The default inversion against experiment=deepinversion at equal time, judged from the files.
 
-    python scripts/compare_recipes.py FOLDER model=... verifier=... [overrides]
+    python benchmarks/compare_recipes.py FOLDER model=... verifier=... [overrides]
 
 The paper's recipe gets as many steps as fit into the default's time. Run nothing beside it.
 """

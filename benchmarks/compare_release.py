@@ -1,6 +1,6 @@
 """A whole job beside an earlier release: time, peak memory, quality, and the share of each phase.
 
-    python scripts/compare_release.py FOLDER [--release b864aba] [--rounds 1] [overrides]
+    python benchmarks/compare_release.py FOLDER [--release b864aba] [--rounds 1] [overrides]
 
 The release comes from `git archive`, and runs in this environment. The two take turns, each with
 its own defaults. A phase is named by the job's latest line of progress. Run nothing beside it.

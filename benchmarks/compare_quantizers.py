@@ -1,6 +1,6 @@
 """Our data-free INT8 file beside ONNX Runtime's and NNCF's, which both get real images.
 
-    python scripts/compare_quantizers.py RUN
+    python benchmarks/compare_quantizers.py RUN
 
 RUN is a finished task=quantize of a classifier with labelled eval.data. The peers calibrate on
 every eighth of those images, and all are scored on the rest. It needs nncf and openvino. Run

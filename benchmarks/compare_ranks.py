@@ -1,6 +1,6 @@
 """Time a step of inversion on one rank and on two, with one thread each, taking turns.
 
-    python scripts/compare_ranks.py [--batch 16] model=timm model.name=resnet50.a1_in1k
+    python benchmarks/compare_ranks.py [--batch 16] model=timm model.name=resnet50.a1_in1k
 
 The control is two separate processes with half the batch each: what the machine itself allows.
 """
@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from benchmark import Step, prepare
+from steps import Step, prepare
 from timing import call_together, interleaved, worker
 
 from deepinv.execution.precision import fastest_format

@@ -1,6 +1,6 @@
 """Two additions to the inversion of a timm ViT against the default, at equal time.
 
-    python scripts/compare_patch_recipes.py FOLDER TIMM_NAME verifier=... [overrides]
+    python benchmarks/compare_patch_recipes.py FOLDER TIMM_NAME verifier=... [overrides]
 
 One rewards varied similarities between patches (after Li et al. 2022, PSAQ-ViT). The other drops
 the patches that the class token ignores (after Hu et al. 2024, Sparse Model Inversion).

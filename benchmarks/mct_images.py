@@ -1,6 +1,6 @@
 """Images from Sony's model-compression-toolkit, for compare_mct.py. Run in MCT's own environment.
 
-python scripts/mct_images.py TIMM_NAME IMAGES FILE
+python benchmarks/mct_images.py TIMM_NAME IMAGES FILE
 """
 
 import sys

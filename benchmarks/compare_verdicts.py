@@ -1,6 +1,6 @@
 """The verdict without data, against what models really lose. Some are spoiled on purpose.
 
-    python scripts/compare_verdicts.py RUN [--bits 8 6 4] [--ratios 0.1 0.5]
+    python benchmarks/compare_verdicts.py RUN [--bits 8 6 4] [--ratios 0.1 0.5]
 
 RUN is a finished task=quantize of a classifier with labelled eval.data, and still has its
 checkpoint, which holds the held-back images. ``--bits`` rounds the weights to the nearest value,

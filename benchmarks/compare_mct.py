@@ -1,6 +1,6 @@
 """Our calibration images against those of Sony's model-compression-toolkit, both at defaults.
 
-    python scripts/compare_mct.py FOLDER MCT_PYTHON TIMM_NAME PHOTOS [overrides]
+    python benchmarks/compare_mct.py FOLDER MCT_PYTHON TIMM_NAME PHOTOS [overrides]
 
 Both sets go through our quantizer at W4A8. MCT_PYTHON is the interpreter of an environment with
 model-compression-toolkit, torch and timm. Run nothing beside it.
