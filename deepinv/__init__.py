@@ -28,10 +28,10 @@ _MODULES = {
     "prune": "jobs.distillation",
     "invert": "jobs.inversion",
     "quantize": "jobs.quantization",
-    "jvp": "derivatives.forward",
+    "jvp": "derivatives.jvp",
     "jacobian": "derivatives.jacobians",
     "opaque": "derivatives.opaque",
-    "jvp_penalty": "derivatives.penalty",
+    "jvp_penalty": "derivatives.jvp",
     "SyncBatchNorm": "derivatives.sync_batchnorm",
     "convert_sync_batchnorm": "derivatives.sync_batchnorm",
     "load_pruned": "models.weights.loading",
@@ -42,10 +42,9 @@ _MODULES = {
 }
 
 if TYPE_CHECKING:
-    from deepinv.derivatives.forward import jvp
     from deepinv.derivatives.jacobians import jacobian
+    from deepinv.derivatives.jvp import jvp, jvp_penalty
     from deepinv.derivatives.opaque import opaque
-    from deepinv.derivatives.penalty import jvp_penalty
     from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
     from deepinv.jobs.distillation import distill, prune
     from deepinv.jobs.inversion import invert

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, cast
 
 import torch
@@ -20,6 +21,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Key = TypeVar("_Key")
+_Table = Callable[[nn.Module], dict[_Key, Any]]
 
 # Base classes and trees of tensors
 
@@ -34,25 +37,12 @@ BUFFER_TABLE = "_buffers"
 COMPILED_CHILD = "_orig_mod"
 CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 
-
-def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
-    return module._modules
-
-
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def buffer_table(module: nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
-
-
-def pre_hook_table(module: nn.Module) -> dict[int, Any]:
-    return module._forward_pre_hooks
-
-
-def post_hook_table(module: nn.Module) -> dict[int, Any]:
-    return module._forward_hooks
+child_table: _Table[str] = attrgetter("_modules")
+parameter_table: _Table[str] = attrgetter("_parameters")
+buffer_table: _Table[str] = attrgetter(BUFFER_TABLE)
+pre_hook_table: _Table[int] = attrgetter("_forward_pre_hooks")
+post_hook_table: _Table[int] = attrgetter("_forward_hooks")
+conv_padding = attrgetter("_reversed_padding_repeated_twice")  # in the order that F.pad takes
 
 
 def replace_tables(module: nn.Module, **tables: Any) -> None:
@@ -99,30 +89,19 @@ def replica_parameters(module: nn.Module) -> dict[str, Any]:
     return vars(module).get("_former_parameters", module._parameters)
 
 
-def conv_padding(layer: ConvBase) -> list[int]:
-    """In the order that ``F.pad`` takes."""
-    return layer._reversed_padding_repeated_twice
-
-
 def conv_forward(layer: nn.Conv2d, x: Tensor, weight: Tensor) -> Tensor:
     return layer._conv_forward(x, weight, layer.bias)
 
 
 # Tensors and autograd
 
-
-def tensor_version(x: Tensor) -> int:
-    """How often ``x`` was written in place."""
-    return x._version
-
-
-def is_view(x: Tensor) -> bool:
-    return x._is_view()
-
-
-def is_zero_tensor(x: Tensor) -> bool:
-    """Whether ``x`` is forward mode's stand-in for zeros, which has no storage."""
-    return x._is_zerotensor()
+tensor_version = attrgetter("_version")  # how often a tensor was written in place
+is_view = methodcaller("_is_view")
+is_zero_tensor = methodcaller("_is_zerotensor")  # forward mode's zeros, which have no storage
+is_batched = torch._C._functorch.is_legacy_batchedtensor  # a gradient under is_grads_batched
+graph_task_id = torch._C._current_graph_task_id  # of the running backward pass, or -1
+in_function_mode = torch._C._is_torch_function_mode_enabled
+in_func_transform = torch._C._are_functorch_transforms_active
 
 
 def has_gradient_hooks(x: Tensor) -> bool:
@@ -134,17 +113,8 @@ def sequence_number(node: Any = None) -> int:
     return torch.autograd._get_sequence_nr() if node is None else node._sequence_nr()
 
 
-def graph_task_id() -> int:
-    """The number of the running backward pass, or -1."""
-    return torch._C._current_graph_task_id()
-
-
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore
-
-
-def in_function_mode() -> bool:
-    return torch._C._is_torch_function_mode_enabled()
 
 
 def is_autograd_functional_calling() -> bool:
@@ -161,33 +131,15 @@ def is_custom_operator(func: object) -> bool:
     return is_operator and not str(func).startswith("aten.")
 
 
-def in_func_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
-def is_batched(x: Tensor) -> bool:
-    """Whether ``x`` is a gradient under ``is_grads_batched``, which has a ``vmap`` of its own."""
-    return torch._C._functorch.is_legacy_batchedtensor(x)
-
-
 # Forward mode
 
-
-def forward_grad_mode(enabled: bool) -> AbstractContextManager[Any]:
-    return forward_ad._set_fwd_grad_enabled(enabled)
-
-
-def is_forward_grad_enabled() -> bool:
-    """False inside the ``forward`` of an ``autograd.Function``."""
-    return torch._C._is_fwd_grad_enabled()
+forward_grad_mode = forward_ad._set_fwd_grad_enabled
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled  # not in an autograd.Function's forward
+load_forward_rules = forward_ad._maybe_load_decompositions
 
 
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
-
-
-def load_forward_rules() -> None:
-    forward_ad._maybe_load_decompositions()
 
 
 # Kernels
@@ -227,6 +179,9 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
 
 # Process groups and DistributedDataParallel
 
+running_ddp = DistributedDataParallel._get_active_ddp_module  # the one whose forward is running
+ddp_running = methodcaller("_inside_ddp_forward")  # a block in which running_ddp gives this one
+
 
 def group_timeout(group: Any) -> timedelta:
     """How long a collective of ``group`` waits. Backends that do not tell get NCCL's default."""
@@ -234,19 +189,9 @@ def group_timeout(group: Any) -> timedelta:
     return getattr(options, "_timeout", timedelta(minutes=10))
 
 
-def running_ddp() -> DistributedDataParallel | None:
-    """The wrapper whose ``forward`` is running."""
-    return DistributedDataParallel._get_active_ddp_module()
-
-
 def ddp_before_forward(ddp: DistributedDataParallel, *inputs: Any) -> Any:
     """What ``ddp`` does before it calls its module. Returns the inputs, on its device."""
     return ddp._pre_forward(*inputs)[0]
-
-
-def ddp_running(ddp: DistributedDataParallel) -> AbstractContextManager[None]:
-    """In this block, ``running_ddp`` gives ``ddp``."""
-    return ddp._inside_ddp_forward()
 
 
 def ddp_after_forward(ddp: DistributedDataParallel, output: Any) -> Any:

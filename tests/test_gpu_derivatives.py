@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import deepinv
-from deepinv.execution.exact import exact_fp32
+from deepinv.execution.precision import exact_fp32
 from deepinv.modules.batchnorm_folding import with_folded_batchnorm
 from tests import reference as ref
 from tests.autocast import UNDER_AUTOCAST, check_autocast

@@ -187,7 +187,7 @@ def test_ddp(ranks):
 
 def test_every_name_has_a_test_here():
     source = Path(private.__file__).read_text()
-    names = re.findall(r"^(?:def )?([A-Za-z]\w+)(?:\(| = )", source, re.MULTILINE)
+    names = re.findall(r"^(?:def )?([A-Za-z]\w+)(?:\(|(?:: .*)? = )", source, re.MULTILINE)
     assert set(names) == set(re.findall(r"private\.([A-Za-z]\w+)", Path(__file__).read_text()))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepinv.derivatives.dual import Transform
+from deepinv.derivatives.jvp import Transform
 from deepinv.derivatives.samples import (
     PerSample,
     agree,

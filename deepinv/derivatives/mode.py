@@ -1,32 +1,113 @@
-"""Swap stock functions for their primitive forms while a jvp runs on this thread."""
+"""The function mode under which a jvp runs, which swaps stock functions for others.
+
+The primitive forms replace rules that cannot be trained through. The shortcuts here replace rules
+that are right, but compute on zeros wherever a tangent or gradient is missing. Each gives None for
+a call that it does not fit.
+"""
 
 import re
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from deepinv.derivatives.batchnorm import update_buffers
 from deepinv.derivatives.primitives import FORMS
-from deepinv.derivatives.shortcuts import SHORTCUTS
-from deepinv.execution.global_modes import is_transformed
-from deepinv.execution.saved_tensor_hooks import outside_checkpoints
-from deepinv.modules.outputs import tensors_of
+from deepinv.derivatives.sync_batchnorm import update_buffers
+from deepinv.execution.global_modes import is_transformed, outside_checkpoints
+from deepinv.modules.outputs import graph_of, tensors_of
 from deepinv.torch_internals import (
+    forward_grad_mode,
+    has_saved_tensor_hooks,
     in_func_transform,
     is_autograd_functional_calling,
     is_custom_operator,
+    is_view,
+    is_zero_tensor,
     pytree,
     sequence_number,
 )
 
-# Written in Python around softmax. A mode sees the outer call only, unless it steps inside.
-_COMPOSITES = (F.multi_head_attention_forward, F.softmin, F.gumbel_softmax)
+
+class _Pair(torch.autograd.Function):
+    """``value`` with a tangent. That of ``make_dual`` is a view, which is slow to write to."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, dual: Tensor, tangent: list[Tensor]) -> Tensor:
+        ctx.tangent = tangent
+        ctx.set_materialize_grads(False)
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        return grad, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Tensor | None) -> Tensor:
+        return ctx.tangent.pop()
+
+
+def _convolve(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor | None:
+    if len(args) < 3 or has_saved_tensor_hooks() or is_transformed(*args[1:3]):
+        return None
+    x, weight, _, *options = args
+    tangent, kind = forward_ad.unpack_dual(x).tangent, x.device.type
+    # A backward pass inside the jvp needs the saved input's tangent, which a cast or view drops.
+    is_cast = torch.is_autocast_enabled(kind) and x.dtype != torch.get_autocast_dtype(kind)
+    is_padded = any(isinstance(option, str) for option in (*options, *kwargs.values()))
+    is_plain = x.is_floating_point() and x.ndim == weight.ndim and not (is_cast or is_padded)
+    if tangent is None or tangent.dtype != x.dtype or not is_plain:
+        return None
+    with forward_grad_mode(False):
+        value = function(*args, **kwargs)
+        slope = function(tangent, weight, None, *options, **kwargs)
+    return _Pair.apply(value, x, [slope])
+
+
+class _MaskInPlace(torch.autograd.Function):
+    """Zero ``x`` wherever ``gate``, a constant, is not positive."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(gate)
+        return torch.ops.aten.threshold_backward.grad_input(x, gate, 0, grad_input=x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0), None
+
+
+def _relu(input: Tensor, inplace: bool = False) -> Tensor | None:
+    if in_func_transform() or has_saved_tensor_hooks():
+        return None
+    tangent = forward_ad.unpack_dual(input).tangent
+    if tangent is None or tangent.dtype != input.dtype or is_zero_tensor(tangent):
+        return None
+    if inplace and (is_view(input) or is_view(tangent)):
+        return None
+    with forward_grad_mode(False):
+        value = F.relu(input, inplace)
+        if inplace:
+            _MaskInPlace.apply(tangent, value.detach())
+            return value
+        slope = torch.ops.aten.threshold_backward(tangent, value.detach(), 0)
+    return _Pair.apply(value, input, [slope])
+
+
+_SHORTCUTS: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
+    function: partial(_convolve, function) for function in (F.conv1d, F.conv2d, F.conv3d)
+}
+_SHORTCUTS[F.relu] = _relu
+
+
+# These call softmax or a norm from Python. A mode sees only the outer call, unless it steps inside.
+_COMPOSITES = (F.multi_head_attention_forward, F.softmin, F.gumbel_softmax, F.normalize)
 _NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
 BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
@@ -34,8 +115,8 @@ BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward
 @cache
 def _body(function: Any) -> Callable[..., Any]:
     """``function`` without its opening check, which would hand it back to the mode."""
-    checks = ("has_torch_function", "has_torch_function_unary")
-    scope = function.__globals__ | dict.fromkeys(checks, lambda _: False)
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
     return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
@@ -72,7 +153,7 @@ class TrainableForwardMode(TorchFunctionMode):
         if func is Tensor.add_ and in_func_transform() and _is_counter(*args):
             update_buffers(lambda counter: counter.add_(1), args[0])
             return args[0]
-        if func in SHORTCUTS and (output := SHORTCUTS[func](*args, **kwargs)) is not None:
+        if func in _SHORTCUTS and (output := _SHORTCUTS[func](*args, **kwargs)) is not None:
             return output
         if func in FORMS:
             func, kwargs = FORMS[func], {_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items()}
@@ -117,33 +198,13 @@ def _refuse(_: Tensor) -> None:
     )
 
 
-def graph_of(values: Any, is_inside: Callable[[Any], bool] = lambda _: True) -> set[Any]:
-    """The autograd nodes behind the tensors in ``values``, as far as they are inside."""
-    waiting, seen = list(_nodes(values)), set()
-    while waiting:
-        node: Any = waiting.pop()
-        if node is not None and node not in seen and is_inside(node):
-            seen.add(node)
-            waiting += [parent for parent, _ in node.next_functions]
-    return seen
-
-
-def leaves_of(values: Any) -> set[int]:
-    """The ``id`` of each tensor that a backward pass from ``values`` would give a gradient."""
-    return {id(node.variable) for node in graph_of(values) if hasattr(node, "variable")}
-
-
-def _nodes(values: Any) -> set[Any]:
-    return {x.grad_fn for x in tensors_of(values)}
-
-
 def guard_stock_norms(values: Any, tangents: Any, inputs: Any, first_node: int) -> None:
     """Forbid backward through ``tangents`` if a stock normalisation ran out of the mode's sight.
 
     ``first_node`` is autograd's sequence number at the start of the pass. Each thread counts for
     itself, so that alone does not tell the pass from what another thread made its ``inputs`` of.
     """
-    numbers, before = range(first_node, sequence_number()), _nodes(inputs)
+    numbers, before = range(first_node, sequence_number()), {x.grad_fn for x in tensors_of(inputs)}
     nodes = graph_of(values, lambda node: sequence_number(node) in numbers and node not in before)
     if any(_STOCK_NORM.search(node.name()) for node in nodes):
         for tangent in tensors_of(tangents):

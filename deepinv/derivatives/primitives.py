@@ -1,7 +1,8 @@
 """Primitive forms of the functions whose stock forward rules cannot be trained through.
 
-The stock rules of the normalisations treat the batch's moments as constants in a later backward
-pass, which gives wrong gradients without an error. The others raise.
+In a later backward pass, the stock rules of normalisations treat the batch's moments as constants,
+and those of determinants and solvers a factorisation. Both give wrong gradients without an error.
+The others raise.
 """
 
 import math
@@ -10,11 +11,10 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, linalg
 from torch.nn import functional as F
 
-from deepinv.derivatives import linear_algebra
-from deepinv.derivatives.batchnorm import batch_norm, functional_arguments, update_buffers
+from deepinv.derivatives.sync_batchnorm import batch_norm, functional_arguments, update_buffers
 from deepinv.modules.channels import per_channel, upcast
 from deepinv.torch_internals import weight_norm_kernel
 
@@ -229,6 +229,45 @@ def _from_low_level(form: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *args, **kwargs: form(*functional_arguments(*args, **kwargs))
 
 
+def det(input: Tensor) -> Tensor:
+    permutation, _, upper = linalg.lu(input)
+    return linalg.det(permutation.detach()) * upper.diagonal(0, -2, -1).prod(-1)
+
+
+def slogdet(input: Tensor) -> Any:
+    logs = linalg.lu(input)[2].diagonal(0, -2, -1).abs().log().sum(-1)
+    stock = linalg.slogdet(input.detach())
+    return type(stock)((stock.sign, logs))
+
+
+def logdet(input: Tensor) -> Tensor:
+    sign, logs = slogdet(input)
+    return logs + sign.log()
+
+
+def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    inverse = linalg.inv(A)
+    if B.ndim == 1 or B.shape == A.shape[:-1]:  # the stock rule for vectors
+        return (inverse @ B.unsqueeze(-1)).squeeze(-1)
+    return inverse @ B if left else B @ inverse
+
+
+def _with_l1(stock: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
+    """``stock``, unless its order, the argument ``name``, is 1: that rule writes in place."""
+
+    def total(
+        x: Tensor, dim: Any = None, keepdim: bool = False, out: Any = None, dtype: Any = None
+    ) -> Tensor:
+        return x.abs().sum(dim, keepdim, dtype=dtype)
+
+    def form(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if (args[0] if args else kwargs.get(name)) != 1:
+            return stock(input, *args, **kwargs)
+        return total(input, *args[1:], **{k: v for k, v in kwargs.items() if k != name})
+
+    return form
+
+
 _STOCK: dict[Callable[..., Tensor], tuple[Callable[..., Any], ...]] = {
     batch_norm: (F.batch_norm,),
     _from_low_level(batch_norm): (torch.batch_norm,),
@@ -246,9 +285,11 @@ _STOCK: dict[Callable[..., Tensor], tuple[Callable[..., Any], ...]] = {
     weight_norm: (weight_norm_kernel,),
     hardsigmoid: (F.hardsigmoid,),
     attention: (F.scaled_dot_product_attention,),
+    det: (linalg.det, torch.det, Tensor.det),
+    slogdet: (linalg.slogdet, torch.slogdet, Tensor.slogdet),
+    logdet: (torch.logdet, Tensor.logdet),
+    solve: (linalg.solve,),
+    _with_l1(torch.norm, "p"): (torch.norm, Tensor.norm),
+    _with_l1(linalg.vector_norm, "ord"): (linalg.vector_norm,),
 }
-FORMS = {
-    stock: form
-    for form, functions in (_STOCK | linear_algebra.STOCK).items()
-    for stock in functions
-}
+FORMS = {stock: form for form, functions in _STOCK.items() for stock in functions}

@@ -1,5 +1,6 @@
 """A model and a transform as one function of independent samples, with no side effects."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -7,18 +8,65 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from deepinv.derivatives.directions import Tangent
-from deepinv.derivatives.dual import Transform, Transformed
-from deepinv.derivatives.forward import as_module, push_forward
-from deepinv.derivatives.mode import TrainableForwardMode, graph_of, leaves_of
-from deepinv.derivatives.sample_modes import Inspect, SingleSample
-from deepinv.execution.exact import no_tf32
+from deepinv.derivatives.jvp import Tangent, Transform, Transformed, as_module, push_forward
+from deepinv.derivatives.mode import BACKWARD_PASSES, TrainableForwardMode
 from deepinv.execution.global_modes import eager
+from deepinv.execution.precision import no_tf32
 from deepinv.modules.copies import own_buffers, shadow, unwrap
 from deepinv.modules.copy_checks import check_copy, refusing_stray_writes
+from deepinv.modules.outputs import graph_of, leaves_of
 from deepinv.torch_internals import BatchNormBase, has_gradient_hooks, has_hooks
+
+_BATCH_NORMS = (F.batch_norm, torch.batch_norm, F.instance_norm, torch.instance_norm)
+
+
+class _Inspect(TorchFunctionMode):
+    """Notes whether a model takes gradients itself, and refuses lookups that have no derivative."""
+
+    takes_gradients = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        self.takes_gradients |= func in BACKWARD_PASSES
+        if func is F.embedding or func is F.embedding_bag:
+            given = inspect.signature(func).bind(*args, **kwargs).arguments
+            if given.get("max_norm") is not None:
+                raise ValueError(
+                    "an embedding with max_norm overwrites its weights when it runs. Set its "
+                    "max_norm to None"
+                )
+            if given.get("scale_grad_by_freq") and given["weight"].requires_grad:
+                raise ValueError(
+                    "an embedding with scale_grad_by_freq has a gradient that depends on the "
+                    "whole batch. Set that to False"
+                )
+        return func(*args, **kwargs)
+
+
+def _contiguous(x: Tensor | None) -> Any:
+    """``x.contiguous()`` would leave the strides of axes of size 1 as they are."""
+    return None if x is None else x.clone(memory_format=torch.contiguous_format)
+
+
+class _SingleSample(TorchFunctionMode):
+    """Keeps BatchNorm's backward kernel on the CPU from misreading the strides of one sample."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func not in _BATCH_NORMS:
+            return func(*args, **kwargs)
+        output = func(_contiguous(args[0] if args else kwargs.pop("input")), *args[1:], **kwargs)
+        if output.grad_fn is not None:
+            output.grad_fn.register_prehook(lambda gradients: tuple(map(_contiguous, gradients)))
+        return output
+
 
 _COUPLED = "the samples of a batch are coupled, so no sample has derivatives of its own"
 _VALUES_AT_ONCE = 2**20
@@ -89,7 +137,7 @@ class PerSample:
         x, transform = x.clone(), self._transform  # a model may overwrite its input
         # A transform may differentiate, and some stock functions have no second derivative.
         with (
-            SingleSample() if len(x) == 1 and x.is_cpu else nullcontext(),
+            _SingleSample() if len(x) == 1 and x.is_cpu else nullcontext(),
             TrainableForwardMode({}) if transform else nullcontext(),
             mode or nullcontext(),
         ):
@@ -135,7 +183,7 @@ class PerSample:
     def _probe(self, x: Tensor) -> None:
         """Find the output's shape, and refuse a function that is random or mixes samples."""
         before, leaf = _random_state(x.device), _leaf(x)
-        output = self._output(leaf, inspected := Inspect())
+        output = self._output(leaf, inspected := _Inspect())
         if inspected.takes_gradients and self._transform is None:
             self._transform = lambda f, x: f(x)  # under a transform, they keep their graph
             return self._probe(x)

@@ -39,10 +39,8 @@ def watch_outputs(module: nn.Module, ties: list[Tensor]) -> Iterator[None]:
 
     def keep(module: nn.Module, args: Any, output: Any) -> None:
         if running_ddp() is not None:
-            outputs = [
-                x for x in pytree.tree_leaves(output) if torch.is_tensor(x) and x.requires_grad
-            ]
-            ties.extend(x.flatten()[:0].sum() for x in outputs)
+            outputs = filter(torch.is_tensor, pytree.tree_leaves(output))
+            ties.extend(x.flatten()[:0].sum() for x in outputs if x.requires_grad)
 
     with module.register_forward_hook(keep):
         yield

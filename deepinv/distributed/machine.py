@@ -1,6 +1,8 @@
 """A rank's part of its machine: one GPU, and a share of the cores."""
 
 import os
+import platform
+import re
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -68,3 +70,11 @@ def claim_cores() -> None:
     with suppress(psutil.Error):
         if "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
             torch.set_num_threads(max(1, _usable_cores() // local_ranks()))
+
+
+def processor_name(device: torch.device) -> str:
+    """The CPU's, and that of the GPU if ``device`` is one."""
+    table = Path("/proc/cpuinfo")
+    found = re.findall(r"model name\s*: (.*)", table.read_text()) if table.exists() else []
+    name = found[0] if found else platform.processor() or platform.machine()
+    return f"{name} with {torch.cuda.get_device_name(device)}" if device.type == "cuda" else name

@@ -10,8 +10,8 @@ from deepinv.evaluation.class_metrics import ClassMetrics
 from deepinv.execution.context import Context
 from deepinv.execution.state import PerRank, State
 from deepinv.models.image_model import ImageModel
+from deepinv.statistics.batches import RunningMoments
 from deepinv.statistics.moments import Moments
-from deepinv.statistics.running_moments import RunningMoments
 
 
 class ImageEvaluator:

@@ -1,4 +1,4 @@
-"""Process-wide modes of PyTorch, held by any number of overlapping threads."""
+"""PyTorch's modes: forward mode, compilation and checkpointing, also across threads."""
 
 import threading
 import warnings
@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from deepinv.torch_internals import (
+    has_saved_tensor_hooks,
     in_dual_level,
     in_func_transform,
     is_compiler_loaded,
     load_forward_rules,
+    tensor_version,
 )
 
 
@@ -93,3 +95,22 @@ def without_stale_tangent(x: Tensor) -> Tensor:
     if dual_level.holders and not dual_level.held_here():
         return forward_ad.unpack_dual(x, level=0).primal
     return x
+
+
+def _unpack(packed: tuple[Tensor, int]) -> Tensor:
+    # PyTorch skips its own check for in-place writes under saved-tensor hooks.
+    tensor, version = packed
+    if tensor_version(tensor) != version:
+        raise RuntimeError(
+            "a tensor needed for gradient computation has been modified by an inplace operation"
+        )
+    return tensor
+
+
+def outside_checkpoints() -> AbstractContextManager[Any]:
+    """For operations that a checkpoint would not repeat when it recomputes its segment."""
+    if not has_saved_tensor_hooks():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: (x.detach(), tensor_version(x)), _unpack
+    )

@@ -1,30 +1,19 @@
 """Fold BatchNorm into the layer before it, for passes that need no statistics."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from deepinv.execution.exact import exact_fp32
+from deepinv.execution.precision import exact_fp32
 from deepinv.modules import channels
 from deepinv.modules.copies import Model, shadow
-from deepinv.modules.outputs import all_values
+from deepinv.modules.outputs import all_values, reader_counts
 from deepinv.torch_internals import has_hooks, parameter_table
 
 _PAIRS = {(nn.Conv2d, nn.BatchNorm2d, 4), (nn.Linear, nn.BatchNorm1d, 2)}
-
-
-def reader_counts(output: Tensor) -> Counter[Any]:
-    """How often each autograd node behind ``output`` is read."""
-    counts: Counter[Any] = Counter()
-    waiting: list[Any] = [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None:
-            counts[node] += 1
-            waiting += [parent for parent, _ in node.next_functions] if counts[node] == 1 else []
-    return counts
 
 
 def _pairs(model: nn.Module, example: Tensor) -> list[tuple[Any, Any]]:

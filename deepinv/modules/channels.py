@@ -69,6 +69,5 @@ def folded(
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of a layer whose output is then scaled and shifted."""
     scaled = weight * scale.view(-1, *[1] * (weight.ndim - 1))
-    return scaled.to(weight.dtype), (shift if bias is None else shift + bias * scale).to(
-        weight.dtype
-    )
+    shifted = shift if bias is None else shift + bias * scale
+    return scaled.to(weight.dtype), shifted.to(weight.dtype)

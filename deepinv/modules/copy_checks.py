@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.errors import UserError
-from deepinv.execution.exact import no_tf32
 from deepinv.execution.global_modes import eager
+from deepinv.execution.precision import no_tf32
 from deepinv.modules.copies import named_layers
 from deepinv.modules.outputs import tensors_of
 from deepinv.torch_internals import (

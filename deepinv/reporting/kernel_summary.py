@@ -8,7 +8,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from deepinv.tangent_kernel.figures import alignment, centred, trace_of
+from deepinv.tangent_kernel.kernel import alignment, centred, trace_of
 
 
 class KernelSummary(NamedTuple):

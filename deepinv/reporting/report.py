@@ -16,8 +16,8 @@ from PIL.Image import Image
 
 from deepinv.callbacks.base import Job, Row
 from deepinv.distributed.collectives import broadcast_object
+from deepinv.distributed.machine import processor_name
 from deepinv.errors import collected_warnings
-from deepinv.execution.hardware import processor_name
 from deepinv.images.gallery import Gallery, shared
 from deepinv.images.provenance import MEASURED_FOLDER
 from deepinv.models.image_model import ImageModel

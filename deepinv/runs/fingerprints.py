@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import error_context
 from deepinv.execution.context import Context
-from deepinv.execution.exact import exact_fp32
+from deepinv.execution.precision import exact_fp32
 from deepinv.files import checksum
 from deepinv.images.folders import find_images
 from deepinv.images.idx import has_idx_files

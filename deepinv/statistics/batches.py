@@ -1,4 +1,4 @@
-"""The statistics of one batch of synthesis, which may come in parts and may have a history."""
+"""Statistics that span several passes: a batch in parts or with a history, and a whole set."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.distributed.group import Group
-from deepinv.statistics.divergences import Layout, Table
-from deepinv.statistics.layers import Layer
-from deepinv.statistics.moments import Moments
+from deepinv.execution.state import State
+from deepinv.statistics.layers import Layer, device_of
+from deepinv.statistics.moments import Moments, pool
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.statistics.recording import Recording
-from deepinv.statistics.reduction import Reduction
+from deepinv.statistics.reduction import Layout, Reduction, Table
 
 Part = list[Tensor]
 
@@ -100,3 +100,64 @@ def _blend(past: Table, share: float, layout: Layout, batch: Table) -> Table:
     mean, var = (x.detach() + (x - x.detach()) / (1 - weight) for x in batch[1:])
     spread = weight * (1 - weight) * (mean - past.mean).square()
     return Table(batch.count, mean.lerp(past.mean, weight), var.lerp(past.var, weight) + spread)
+
+
+class RunningMoments:
+    """The moments and gaps of a set of images, accumulated over batches.
+
+    Earlier batches keep at most the share ``memory``: 1 weighs all values alike.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        group: Group,
+        targets: Mapping[str, Moments] | None = None,
+        memory: float = 1.0,
+        divergence: str = "kl",
+    ) -> None:
+        self._recorder = FeatureStatistics(
+            model, divergence=divergence, targets=targets, **group.options
+        )
+        self.memory, self._device = memory, device_of(model)
+        self.moments: dict[str, Moments] = {}
+        self.gaps: dict[str, float] = {}
+
+    @contextmanager
+    def record(self) -> Iterator[None]:
+        """Add the model's calls in this block, on all ranks. Every rank must enter it."""
+        try:
+            with torch.no_grad(), self._recorder:
+                yield
+            reduction = self._recorder._reduction()
+            batch = reduction.layout.split(reduction.merged.table, torch.float64)
+            for name, new in zip(reduction.names, batch, strict=True):
+                if new.count:
+                    self.moments[name] = self._pooled(self.moments.get(name), new)
+            gaps = reduction.losses(reduction.table_of(self.moments)).tolist()
+            pairs = zip(reduction.names, gaps, strict=True)
+            self.gaps = {name: gap for name, gap in pairs if name in self.moments}
+        finally:
+            self._recorder.close()
+
+    def _pooled(self, old: Moments | None, new: Moments) -> Moments:
+        if old is None:
+            return new
+        if old.count > self.memory * (old.count + new.count):
+            old = old._replace(count=round(new.count * self.memory / (1 - self.memory)))
+        return pool([old, new], new.mean.device)
+
+    def state_dict(self) -> State:
+        return {"moments": {k: list(one) for k, one in self.moments.items()}, "gaps": self.gaps}
+
+    def load_state_dict(self, state: State) -> None:
+        self.gaps = state["gaps"]
+        self.moments = {
+            name: Moments(count, mean.to(self._device), var.to(self._device))
+            for name, (count, mean, var) in state["moments"].items()
+        }
+
+    @property
+    def gap(self) -> float:
+        """The mean over layers of the divergence."""
+        return sum(self.gaps.values()) / len(self.gaps)

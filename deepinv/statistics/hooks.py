@@ -1,31 +1,110 @@
-"""Forward hooks that hand each call of a layer to the recording it belongs to."""
+"""Forward hooks that hand each call of a layer to the recording it belongs to.
+
+Where a BatchNorm layer is a constant affine map, its hook measures and normalises in one autograd
+node. The layer's gradient and that of its moments then take two passes over memory instead of five.
+"""
 
 import inspect
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import cache, partial, wraps
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
-from deepinv.execution.global_modes import SharedMode
-from deepinv.execution.saved_tensor_hooks import outside_checkpoints
-from deepinv.statistics.fused import fits, measure_and_normalise
+from deepinv.execution.global_modes import (
+    SharedMode,
+    is_transformed,
+    needs_primitives,
+    outside_checkpoints,
+)
+from deepinv.modules import channels
 from deepinv.statistics.layers import Layer, as_written
-from deepinv.statistics.moments import Moments, measure
+from deepinv.statistics.moments import Moments, measure, plain_moments, pull_back
 from deepinv.statistics.normalised_input import Watch, finish, is_watched
 from deepinv.statistics.recording import Recording
 from deepinv.torch_internals import (
+    BatchNormBase,
+    has_hooks,
+    has_saved_tensor_hooks,
+    in_function_mode,
+    is_batched,
     is_call_with_hooks,
     post_hook_table,
     pre_hook_table,
     remove_post_hook,
     remove_pre_hook,
 )
+
+# These ask their input for its shape, and hand it to F.batch_norm.
+_KNOWN = {
+    (BatchNormBase.__module__, BatchNormBase.forward.__qualname__),
+    ("timm.layers.norm_act", "BatchNormAct2d.forward"),
+}
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Any) -> tuple[Tensor, Tensor, Tensor]:
+        mean, var, ctx.offset = plain_moments(x)
+        constants = layer.running_mean, layer.running_var, layer.weight, layer.bias
+        ctx.scale = channels.scale_and_shift(*constants, layer.eps)[0]
+        ctx.save_for_backward(x, mean)
+        return F.batch_norm(x, *constants, eps=layer.eps), mean, var
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *of_moments: Tensor) -> tuple[Tensor, None]:
+        x, mean = ctx.saved_tensors
+        gradient = pull_back(x, mean, ctx.offset, *of_moments)
+        scale = channels.per_channel(ctx.scale.to(x.dtype), x)
+        if needs_primitives(grad) or is_batched(grad):
+            return gradient.addcmul(grad, scale), None
+        return gradient.addcmul_(grad, scale), None
+
+
+class _Normalised:
+    """Stands in for the layer's input, and answers its call of ``F.batch_norm``."""
+
+    def __init__(self, output: Tensor) -> None:
+        self.output, self.ndim, self.dim = output, output.ndim, output.dim
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Tensor:
+        return args[0].output if func is F.batch_norm else NotImplemented
+
+
+def fits(module: nn.Module, x: Tensor, hook: object) -> bool:
+    """Whether the layer is frozen, and nothing but its known ``forward`` would see the stand-in."""
+    forward = as_written(module.forward)
+    weights = (getattr(module, name, None) for name in ("weight", "bias"))
+    return (
+        (forward.__module__, getattr(forward, "__qualname__", None)) in _KNOWN
+        and not hasattr(forward, "__wrapped__")
+        and type(module).__module__.partition(".")[0] in ("torch", "timm")
+        and not module.training
+        and module.running_mean is not None
+        and type(x) is Tensor
+        and x.grad_fn is not None
+        and x.dtype != torch.float16  # too narrow for the scale
+        and x.numel() > 0
+        and torch.is_grad_enabled()
+        and not any(one is not None and one.requires_grad for one in weights)
+        and not is_transformed(x, module.weight, module.bias)  # type: ignore[arg-type]
+        and not (has_saved_tensor_hooks() or in_function_mode())
+        and next(reversed(pre_hook_table(module).values())) is hook
+        and not has_hooks(module, before=False)
+    )
+
+
+def _measure_and_normalise(module: nn.Module, x: Tensor) -> tuple[_Normalised, Moments]:
+    output, mean, var = _Fused.apply(x, module)
+    return _Normalised(output), Moments(channels.values_per_channel(x), mean, var)
 
 
 class Hook:
@@ -40,14 +119,13 @@ class Hook:
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.router is None or self.layer is None or not self.router.open:
             return None
-        x = args[0] if args else kwargs[_input_name(self.layer)]
+        x = args[0] if args else kwargs[list(inspect.signature(self.layer.forward).parameters)[1]]
         if self.layer.is_custom:
-            Watch(
-                self.layer, module, x, partial(self.router.measure, self.layer, module, x)
-            ).start()
+            record = partial(self.router.measure, self.layer, module, x)
+            Watch(self.layer, module, x, record).start()
             return None
         if len(args) == 1 and fits(module, x, self):
-            normalised, moments = measure_and_normalise(module, self.layer.channels_first(x))
+            normalised, moments = _measure_and_normalise(module, self.layer.channels_first(x))
             self.router.route(self.layer, module, x, moments)
             return (normalised,), kwargs
         self.router.route(self.layer, module, x)
@@ -78,19 +156,11 @@ def recorded_directly(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _wrapped(kind: Any) -> SharedMode:
+def seeing_direct_calls(kind: Any) -> SharedMode:
+    """Wraps the class's ``forward``. On an instance, DataParallel's replicas would inherit it."""
     return SharedMode(
         lambda: mock.patch.object(kind, "forward", recorded_directly(as_written(kind.forward)))
     )
-
-
-def seeing_direct_calls(kind: type) -> AbstractContextManager[None]:
-    """Wraps the class's ``forward``. On an instance, DataParallel's replicas would inherit it."""
-    return _wrapped(kind).hold()
-
-
-def _input_name(layer: Layer) -> str:
-    return list(inspect.signature(layer.forward).parameters)[1]
 
 
 def _remove_orphans(module: nn.Module) -> None:

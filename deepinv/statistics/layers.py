@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import MethodType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -47,13 +47,10 @@ class Layer:
 
     @property
     def channels(self) -> int:
-        if is_sample_norm(self.module):
-            return (
-                getattr(self.module, "num_channels", 0)
-                or cast(Any, self.module).normalized_shape[0]
-            )
-        mean: Any = self.module.running_mean
-        return cast(BatchNormBase, self.module).num_features if mean is None else mean.numel()
+        layer: Any = self.module
+        if is_sample_norm(layer):
+            return getattr(layer, "num_channels", 0) or layer.normalized_shape[0]
+        return layer.num_features if layer.running_mean is None else layer.running_mean.numel()
 
     @property
     def eps(self) -> float:

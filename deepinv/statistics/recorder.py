@@ -12,13 +12,12 @@ from deepinv.distributed.ddp import tie, watch_outputs
 from deepinv.distributed.group import Group, ProcessGroup
 from deepinv.execution.global_modes import eager, is_transformed
 from deepinv.modules.copies import unwrap
-from deepinv.statistics.divergences import NAMED, Divergence
 from deepinv.statistics.hooks import Router, seeing_direct_calls
 from deepinv.statistics.layers import Layer, are_untrained, find_layers, is_borrowed
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.normalised_input import abandon
 from deepinv.statistics.recording import Recording, ReplicaKey
-from deepinv.statistics.reduction import Reduction
+from deepinv.statistics.reduction import NAMED, Divergence, Reduction
 from deepinv.torch_internals import never_compiled
 
 
@@ -123,8 +122,9 @@ class FeatureStatistics:
             with ExitStack() as stack:
                 stack.enter_context(eager.hold())
                 stack.enter_context(watch_outputs(unwrap(self._model), recording.ddp_outputs))
-                for kind in {type(layer.module) for layer in layers}:
-                    stack.enter_context(seeing_direct_calls(kind))
+                kinds: set[type] = {type(layer.module) for layer in layers}
+                for kind in kinds:
+                    stack.enter_context(seeing_direct_calls(kind).hold())
                 yield
         except BaseException as error:
             if not isinstance(error, Exception):

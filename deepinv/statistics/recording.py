@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deepinv.execution.saved_tensor_hooks import outside_checkpoints
+from deepinv.execution.global_modes import outside_checkpoints
 from deepinv.statistics.layers import Layer, device_of, running_statistics
 from deepinv.statistics.moments import Moments, measure
 from deepinv.torch_internals import (

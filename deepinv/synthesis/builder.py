@@ -18,9 +18,8 @@ from deepinv.options import (
     PyramidRecipe,
     Recipe,
 )
-from deepinv.statistics.batches import BatchStatistics
+from deepinv.statistics.batches import BatchStatistics, RunningMoments
 from deepinv.statistics.layers import find_layers
-from deepinv.statistics.running_moments import RunningMoments
 from deepinv.synthesis.automatic import for_size, schedule_of, with_optimizer
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions

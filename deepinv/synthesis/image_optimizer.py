@@ -10,7 +10,7 @@ from deepinv.distributed.collectives import all_gather_objects, gather_shards
 from deepinv.errors import UserError, oom_hint, setting
 from deepinv.execution.state import State
 from deepinv.images.views import View
-from deepinv.statistics.running_moments import RunningMoments
+from deepinv.statistics.batches import RunningMoments
 from deepinv.synthesis.image_source import ImageSource
 from deepinv.synthesis.loss import Losses, SynthesisLoss
 from deepinv.synthesis.schedule import Schedule, StepInfo

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.derivatives.forward import jvp
+from deepinv.derivatives.jvp import jvp
 from deepinv.execution.precision import to_device
 from deepinv.execution.rng import RngKey
 from deepinv.models.outputs.kinds import OutputKind

@@ -67,10 +67,8 @@ def _expanded(part: Factors, step: int) -> Iterator[Tensor]:
     """Dense rows, as (samples, outputs, values), for ``step`` of the layer's channels at a time."""
     for gradients in part.gradients.split(step, -1):
         outputs, samples, groups, positions, _ = gradients.shape
-        rows = (
-            gradients.permute(1, 2, 3, 0, 4).reshape(samples, groups, positions, -1).mT
-            @ part.inputs
-        )
+        columns = gradients.permute(1, 2, 3, 0, 4).reshape(samples, groups, positions, -1)
+        rows = columns.mT @ part.inputs
         yield rows.view(samples, groups, outputs, -1).transpose(1, 2).flatten(2)
 
 
@@ -140,11 +138,8 @@ def _product(left: Tensor | Factors, right: Tensor | Factors, full: bool) -> Ten
 def inner(left: Rows, right: Rows, full: bool) -> Tensor:
     """(N, M, a, b) if ``full``, and otherwise only its diagonal (N, M, a)."""
     if left.columns == right.columns:
-        total, left_rows, right_rows = (
-            _product(left.matrix, right.matrix, full),
-            left.apart,
-            right.apart,
-        )
+        total = _product(left.matrix, right.matrix, full)
+        left_rows, right_rows = left.apart, right.apart
     else:  # the two batches took different paths through the model
         total = _product(left.matrix[..., :0], right.matrix[..., :0], full)
         left_rows, right_rows = left.parts(), right.parts()

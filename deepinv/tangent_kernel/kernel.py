@@ -1,4 +1,4 @@
-"""``deepinv.ntk``: tile the kernel, so that memory is bounded and the ranks share the work."""
+"""``deepinv.ntk``, in tiles that bound the memory and share the work, and what is read off it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.derivatives.dual import Transform
+from deepinv.derivatives.jvp import Transform
 from deepinv.derivatives.samples import PerSample, check_batch, checked_chunk_size, per_sample
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group, ProcessGroup, even_batches
@@ -178,3 +178,21 @@ def ntk(
     group = Group.of(process_group, sync, model)
     with per_sample(model, transform, x1) as function:
         return _Kernel(function, x1, None if x2 is x1 else x2, kind, group).compute(chunk_size)
+
+
+def trace_of(kernel: Tensor) -> Tensor:
+    """The (N, N) kernel from one of any kind, in float64."""
+    kernel = kernel.diagonal(0, 2, 3) if kernel.ndim == 4 else kernel
+    return kernel.reshape(*kernel.shape[:2], -1).sum(2, dtype=torch.float64)
+
+
+def centred(kernel: Tensor) -> Tensor:
+    """The kernel of the gradients less their mean over the samples."""
+    kernel = kernel - kernel.mean(0)
+    return kernel - kernel.mean(1, keepdim=True)
+
+
+def alignment(first: Tensor, second: Tensor) -> float | None:
+    """The cosine between two matrices (Cristianini et al. 2001), or None if one is zero."""
+    lengths = first.norm() * second.norm()
+    return float((first * second).sum() / lengths) if lengths else None

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepinv.derivatives.dual import Transform
-from deepinv.derivatives.mode import graph_of
+from deepinv.derivatives.jvp import Transform
 from deepinv.derivatives.samples import (
     PerSample,
     agree,
@@ -20,6 +19,7 @@ from deepinv.derivatives.samples import (
 from deepinv.distributed.collectives import all_reduce_sum, gather_shards
 from deepinv.distributed.group import Group, ProcessGroup
 from deepinv.modules.channels import accumulation_dtype, upcast
+from deepinv.modules.outputs import graph_of
 from deepinv.tangent_kernel.rows import counted_parameters, parameters_in_graph, sample_gradients
 
 
@@ -86,10 +86,8 @@ def _from_one_graph(
     parts = torch.autograd.grad(
         output, parameters, vector, create_graph=again, materialize_grads=True
     )
-    direction, moving = (
-        _dense([part.detach() for part in parts]),
-        [x for x in parts if x.requires_grad],
-    )
+    direction = _dense([part.detach() for part in parts])
+    moving = [x for x in parts if x.requires_grad]
     if again and moving:
         with suppress(RuntimeError):  # not every operator has a second derivative
             return direction, torch.autograd.grad(moving, vector, [x.detach() for x in moving])[0]

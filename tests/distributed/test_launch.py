@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from deepinv.distributed.launch import World
+from deepinv.distributed.launch import World, fresh_store
 from deepinv.errors import UserError
 
 SECONDS = 1.5
@@ -44,3 +44,18 @@ def check_lost_rank():
 
 def test_a_rank_that_never_answers_still_ends_the_wait(ranks):
     ranks.run(check_lost_rank)
+
+
+def test_a_restart_sees_nothing_of_the_start_before():
+    store = dist.HashStore()
+
+    def arrive(rank, seen):
+        time.sleep(0.1 * rank)
+        seen.append(fresh_store(store, rank, 3).add("ranks", 1))
+
+    for _ in range(2):
+        seen = []
+        threads = [threading.Thread(target=arrive, args=(rank, seen)) for rank in range(3)]
+        for action in (threading.Thread.start, threading.Thread.join):
+            list(map(action, threads))
+        assert sorted(seen) == [1, 2, 3]

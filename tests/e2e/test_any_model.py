@@ -9,7 +9,7 @@ from PIL import Image
 import deepinv
 from deepinv.models.onnx.export import OnnxModule
 from deepinv.modules.outputs import all_values
-from deepinv.statistics.moments_file import load_moments
+from deepinv.statistics.targets import load_moments
 from tests import kinds, reference
 from tests.commands import metrics, no_exports, summary, train
 from tests.reference import close, relative_error

@@ -9,7 +9,7 @@ from deepinv.images.idx import read_idx
 from deepinv.images.loading import read_images
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
-from deepinv.statistics.moments_file import load_moments
+from deepinv.statistics.targets import load_moments
 from tests import reference
 from tests.commands import FEW, INVERT, SMALL, cpu_context, save, saved_images, summary, train
 from tests.networks import teacher

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from deepinv import FeatureStatistics
-from deepinv.derivatives.mode import graph_of
+from deepinv.modules.outputs import graph_of
 from tests import reference as ref
 from tests.layers import both_losses, expected_loss, frozen
 from tests.reference import close, gradients, network, randn, relative_error

@@ -14,9 +14,8 @@ from deepinv.execution.optimizer import ScaledOptimizer
 from deepinv.execution.rng import RngKey
 from deepinv.images.views import Jitter, RandomDistortion, Roll
 from deepinv.models.outputs.kinds import Classification
-from deepinv.statistics.batches import BatchStatistics
+from deepinv.statistics.batches import BatchStatistics, RunningMoments
 from deepinv.statistics.moments import Moments
-from deepinv.statistics.running_moments import RunningMoments
 from deepinv.synthesis import image_priors, loss_terms
 from deepinv.synthesis.loss import SynthesisLoss
 from deepinv.synthesis.pixels import PixelSource, PyramidSource

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import deepinv
-from deepinv.tangent_kernel import contraction, kernel, passes, rows
+from deepinv.tangent_kernel import contraction, kernel, rows
 from tests import reference
 from tests.networks import CASES, Net, case, input_gradient, input_gradient_by_autograd, mlp
 from tests.ranks import subgroups
@@ -52,7 +52,7 @@ def test_every_network_on_three_ranks(ranks, name):
 def test_either_contraction_with_no_fallback(name, factors):
     model, x = case(name, 4)
     with (
-        mock.patch.object(passes, "factors_are_cheaper", return_value=factors),
+        mock.patch.object(rows, "factors_are_cheaper", return_value=factors),
         mock.patch.object(rows, "sample_gradients", side_effect=AssertionError),
     ):
         matches(model, x, x[:3].cos())
@@ -62,8 +62,8 @@ def test_either_contraction_with_no_fallback(name, factors):
 def test_factors_that_are_expanded_in_pieces(name):
     model, x = case(name, 4)
     with (
-        mock.patch.object(passes, "factors_are_cheaper", return_value=False),
-        mock.patch.object(passes, "factors_are_smaller", return_value=True),
+        mock.patch.object(rows, "factors_are_cheaper", return_value=False),
+        mock.patch.object(rows, "factors_are_smaller", return_value=True),
         mock.patch.object(contraction, "_EXPANDED_VALUES", 1),
     ):
         matches(model, x)

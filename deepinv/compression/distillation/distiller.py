@@ -13,7 +13,7 @@ from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.compression.distillation.student_state import StudentState
 from deepinv.compression.image_providers import ImageProvider, views_of
 from deepinv.compression.pruning.pruner import Pruner
-from deepinv.derivatives.penalty import penalty_obstacle
+from deepinv.derivatives.jvp import penalty_obstacle
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import oom_hint, setting, warn
 from deepinv.execution.context import Context

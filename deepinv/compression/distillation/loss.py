@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.compression.distillation.hints import HintLoss
-from deepinv.derivatives.penalty import jvp_penalty
+from deepinv.derivatives.jvp import jvp_penalty
 from deepinv.distributed.group import Group
 from deepinv.models.outputs.kinds import OutputKind
 from deepinv.modules.outputs import Output

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from deepinv.compression.least_squares import WIDEST
 from deepinv.compression.pruning.layers import TracedLayer, is_hardware_error, kept_outputs
-from deepinv.execution.exact import exact_fp32
+from deepinv.execution.precision import exact_fp32
 from deepinv.models.weights.channel_plan import Plan, apply_plan, kept
 from deepinv.modules.copies import faithful_copy, recording_outputs
 from deepinv.modules.outputs import all_values, tensors_of

@@ -12,11 +12,9 @@ from torch.nn import functional as F
 
 from deepinv.compression.least_squares import WIDEST, Regression, rows_needed, sample_rows
 from deepinv.errors import is_out_of_memory
-from deepinv.execution.exact import exact_fp32
-from deepinv.execution.precision import to_device
-from deepinv.modules.batchnorm_folding import reader_counts
+from deepinv.execution.precision import exact_fp32, to_device
 from deepinv.modules.conv_patches import ConvGeometry
-from deepinv.modules.outputs import all_values
+from deepinv.modules.outputs import all_values, reader_counts
 from deepinv.statistics.layers import has_running_statistics
 from deepinv.torch_internals import ConvBase, conv_padding, parameter_table
 

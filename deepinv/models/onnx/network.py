@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.errors import UserError
-from deepinv.execution.exact import exact_fp32
+from deepinv.execution.precision import exact_fp32
 from deepinv.imports import import_optional
 from deepinv.models.onnx.export import OnnxModule
 from deepinv.modules.outputs import tensors_of

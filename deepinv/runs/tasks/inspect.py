@@ -23,8 +23,14 @@ from deepinv.runs.model_builders import build_teacher
 from deepinv.runs.task_run import TaskRun
 from deepinv.statistics.layers import Layer, has_statistics, is_sample_norm
 from deepinv.statistics.moments import Moments
-from deepinv.statistics.moments_file import FILE, save_moments
-from deepinv.statistics.targets import Targets, check_targets, read_targets, target_tensors
+from deepinv.statistics.targets import (
+    FILE,
+    Targets,
+    check_targets,
+    read_targets,
+    save_moments,
+    target_tensors,
+)
 
 
 def _placeholders(model: ImageModel, targets: Targets) -> dict[str, Moments]:

@@ -29,8 +29,7 @@ from deepinv.reporting.report import Report
 from deepinv.runs.config import Config, NtkConfig
 from deepinv.runs.model_builders import build_model, build_student, keys_of
 from deepinv.runs.task_run import TaskRun
-from deepinv.tangent_kernel.figures import trace_of
-from deepinv.tangent_kernel.kernel import ntk
+from deepinv.tangent_kernel.kernel import ntk, trace_of
 
 _MOST_VALUES = 2**31
 _MOST_STEPS = 10

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import backends
 
-from deepinv.execution import exact
-from deepinv.execution.exact import exact_fp32
+from deepinv.execution import precision
+from deepinv.execution.precision import exact_fp32
 
 NEWER = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
 OLDER = [
@@ -41,7 +41,7 @@ def test_the_flags_are_off_inside_and_as_they_were_afterwards(name):
         backends.cudnn.allow_tf32 = True
         SETTINGS[name]()
         before = flags()
-        with pytest.raises(KeyError), exact._without_tf32():
+        with pytest.raises(KeyError), precision._without_tf32():
             inside = flags()
             raise KeyError
         after = flags()
