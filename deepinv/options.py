@@ -67,9 +67,7 @@ class ModelOptions(Options):
     resize: Annotated[Literal["crop", "stretch"] | None, AnyCase]
     channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase]
     scale: Literal[1, 255] | None
-    output: Annotated[
-        Literal["auto", "classification", "multilabel", "segmentation", "embedding", "raw"], AnyCase
-    ]
+    output: Annotated[str, AnyCase]
 
 
 class TrainingOptions(Options):

@@ -3,6 +3,10 @@
 import torch
 from torch import nn
 
+from deepinv.jobs.session import unspecified_model
+from deepinv.models.sources.metadata import NetworkInfo
+from deepinv.models.wrapping import wrap
+from tests.commands import cpu_context
 from tests.reference import trained
 
 FED = {"input_size": (3, 8, 12), "mean": 0.5, "std": 0.25}
@@ -33,6 +37,25 @@ class Net(nn.Module):
             "boxes": lambda: {"boxes": maps[..., ::4, ::4].sigmoid(), "more": (vector, None)},
             "filtered": lambda: [{"boxes": one[one > 0]} for one in maps],
         }[self.form]()
+
+
+class Ending(nn.Module):
+    """Two linear heads on shared features, of which ``end`` makes the output."""
+
+    def __init__(self, end, width=8, seed=0):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, width, 3), nn.BatchNorm2d(width), nn.ReLU())
+        self.first, self.second, self.end = nn.Linear(width, 4), nn.Linear(width, 3), end
+        trained(self, seed).float().eval()
+
+    def forward(self, x):
+        features = self.body(x).mean((2, 3))
+        return self.end(self.first(features), self.second(features))
+
+
+def wrapped(network, info=None, **changes):
+    info = info or NetworkInfo(network, (3, 8, 12), [0.5], [0.25])
+    return wrap("model", info, unspecified_model().model_copy(update=changes), cpu_context()).eval()
 
 
 def build(form="logits", width=8, norm="batch"):
@@ -66,7 +89,7 @@ def transformer():
 # By kind of output: the form of ``build``, and what ``output`` must be set to.
 KINDS = {
     "classification": ("logits", "auto"),
-    "multilabel": ("chances", "multilabel"),
+    "multilabel": ("chances", "auto"),
     "segmentation": ("pixels", "auto"),
     "embedding": ("pooled", "auto"),
     "raw": ("boxes", "auto"),

@@ -16,9 +16,10 @@ from deepinv.execution.context import Context
 from deepinv.images.noise import example_images
 from deepinv.images.views import occluded, random_crops
 from deepinv.models.image_model import ImageModel
-from deepinv.models.onnx.graphs import RuntimeModel, graph_of
+from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.onnx.network import OnnxNetwork
-from deepinv.modules.outputs import all_values
+from deepinv.models.outputs.reading import AllOutputs
+from deepinv.modules.outputs import all_values, tensors_of
 from deepinv.options import QuantizeOptions
 
 _TINT = 0.3
@@ -26,7 +27,7 @@ _TINT = 0.3
 
 def _own_name(text: str) -> str:
     """``text``, in which layers are named as in the user's network, without our wrappers."""
-    return re.sub(r"(?<![\w.])(model\.)?network\.", "", text)
+    return re.sub(r"(?<![\w.])network\.", "", text)
 
 
 class PostTrainingQuantization:
@@ -44,7 +45,7 @@ class PostTrainingQuantization:
         exclude: Sequence[str] = (),
     ) -> None:
         self._model, self._task, self._context, self._exclude = model, task, context, exclude
-        self._source = graph_of(model, example_images(model, context))
+        self._source = ModelGraph(model, example_images(model, context))
         if not isinstance(model.network, OnnxNetwork):
             names = [node.name for node in self._source.graph.graph.node]
             nodes = {_own_name(name): name for name in names if _own_name(name) != name}
@@ -55,8 +56,10 @@ class PostTrainingQuantization:
         release_freed_memory()
 
     def _measure(self, outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> Tensor:
-        output, expected = (self._source.read(one, reference[0]) for one in (outputs, reference))
-        return self._model.kind.distillation_loss(output, expected, 1.0)
+        return self._source.outputs.loss(self._read(outputs), self._read(reference), 1.0)
+
+    def _read(self, tensors: Sequence[Tensor]) -> AllOutputs:
+        return self._source.outputs.read_all(self._source.assemble(tensors))
 
     def fit(
         self, provider: ImageProvider, job: Job, pruned: ImageModel | None = None, control: str = ""
@@ -85,7 +88,9 @@ class PostTrainingQuantization:
         original = self._source.graph.SerializeToString()
         quantized, in_float = (RuntimeModel(one, self._source) for one in (result.file, original))
         x = sample("plain", slice(0, 8))
-        values, expected = (all_values(one.runtime(x)) for one in (quantized, in_float))
+        values, expected = (
+            all_values(self._read(tensors_of(one.runtime(x)))) for one in (quantized, in_float)
+        )
         latency, float_latency = latencies(
             [quantized.runtime, in_float.runtime], x[:1].cpu().float()
         )

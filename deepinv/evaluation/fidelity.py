@@ -33,7 +33,7 @@ class Agreement(NamedTuple):
 
 
 def _close_calls(model: ImageModel, output: Output) -> int:
-    if model.kind.name != "classification":
+    if not model.kind.is_classifier:
         return 0
     best, second = model.kind.scores(output).topk(2).values.unbind(1)
     return int((best - second < _CLOSE_MARGIN).sum())
@@ -119,7 +119,7 @@ def estimate_fidelity(
         return measure_agreement(model, reference, crops, context)
 
     plain = measured(blend=False)
-    if reference.kind.name != "classification":
+    if not reference.kind.is_classifier:
         return plain.fidelity
     missing = _CLOSE_CALLS_PER_DECADE * math.log10(len(reference.classes)) - plain.close_calls
     if missing <= 0:

@@ -34,7 +34,7 @@ def _from_idx(folder: Path, split: Split, model: ImageModel) -> LabelledImages:
     data = read_idx(folder, split)
     if (size := tuple(data.images.shape[1:])) != model.input_size:
         raise UserError(f"{folder} has images of size {size}, not {model.input_size}")
-    if model.kind.name != "classification":
+    if not model.kind.is_classifier:
         return data._replace(labels=torch.full_like(data.labels, -1))
     if (highest := int(data.labels.max())) >= len(model.classes):
         raise UserError(
@@ -74,7 +74,7 @@ def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> Image
                 f"{folder} is a run folder with no images. Only an inversion saves them"
             )
         folder /= "images"
-    may_have_labels = model.kind.name == "classification" if labelled is None else labelled
+    may_have_labels = model.kind.is_classifier if labelled is None else labelled
     found = _unwrapped(folder, ClassNames(model.classes), may_have_labels)
     if labelled is None:
         labelled = may_have_labels and list(found) != [""]

@@ -45,7 +45,7 @@ class Comparison:
             raise UserError(f"{setting('eval_metric')} needs the images in {setting('eval_data')}")
         self._reference_metric = self.metric(reference)
 
-    def metric(self, model: nn.Module) -> float | None:
+    def metric(self, model: Any) -> float | None:
         """The user's own score of ``model``, which rank 0 computes."""
         metric, world, score = self._options.metric, self._context.world, None
         if metric is None:
@@ -58,7 +58,7 @@ class Comparison:
         ):
             if world.is_main:
                 function = resolve(metric) if isinstance(metric, str) else metric
-                score = float(function(model, self._options.data))
+                score = float(function(model.for_user(), self._options.data))
         return broadcast_object(score, world.host_group)
 
     def evidence(self, model: nn.Module, holdout: Holdout) -> Evidence:

@@ -29,7 +29,7 @@ from deepinv.jobs.session import (
 from deepinv.jobs.student_job import train_student
 from deepinv.models.image_model import ImageModel
 from deepinv.models.sources.metadata import network_info
-from deepinv.models.wrapping import has_initial_statistics, wrap_student
+from deepinv.models.wrapping import exportable, has_initial_statistics, trainee, wrap_student
 from deepinv.modules.copies import faithful_copy
 from deepinv.options import DistillOptions, DistillRequest, checked_ratio
 from deepinv.statistics.layers import has_statistics
@@ -69,7 +69,7 @@ def _working_student(
         options, trained = unspecified_model(), bool(is_trained)
         with context.world.sync_errors():
             twin = wrap_student(network_info(twin), options, teacher, context, trained=trained)
-    context.place(twin)
+    twin = context.place(trainee(twin, teacher))
     if task.inherit is True or (task.inherit == "auto" and is_trained is False):
         inherit_weights(twin.network, teacher.network)
     broadcast_tensors(twin.tensors(), context.group)
@@ -125,7 +125,7 @@ def distill(
     with job_context(
         teacher, arguments.options, process_group, sync, allow_half=arguments.task.autocast
     ) as context:
-        reference = working_model(teacher, arguments.model, context)
+        reference = exportable(working_model(teacher, arguments.model, context))
         guidance = working_guidance(reference, prior, arguments.options, context)
         callbacks = standard_callbacks(arguments.options, progress, more)
         return train_student(
@@ -176,7 +176,7 @@ def prune(
     with job_context(
         model, arguments.options, process_group, sync, allow_half=arguments.task.autocast
     ) as context:
-        reference = working_model(model, arguments.model, context)
+        reference = exportable(working_model(model, arguments.model, context))
         pruner = Pruner(reference, ratio, example_images(reference, context), context.world)
         student = faithful_copy(reference).requires_grad_()
         guidance = working_guidance(reference, prior, arguments.options, context)

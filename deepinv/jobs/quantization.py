@@ -27,6 +27,7 @@ from deepinv.jobs.session import (
     working_model,
 )
 from deepinv.models.image_model import ImageModel
+from deepinv.models.wrapping import exportable
 from deepinv.options import QuantizeOptions
 from deepinv.reporting.output import JobOutput, Writer
 from deepinv.reporting.report import Report, VerdictSection, describe
@@ -99,7 +100,7 @@ def quantize(
     arguments = resolve_arguments(QuantizeOptions, "quantize", keywords | settings, kind)
     task, options = arguments.task, arguments.options
     with job_context(model, options, process_group, sync, allow_half=True) as context:
-        reference = working_model(model, arguments.model, context)
+        reference = exportable(working_model(model, arguments.model, context))
         guidance = working_guidance(reference, prior, options, context, student)
         micro_batch = task.micro_batch or largest_micro_batch(
             guidance.guided(reference), task.batch_size, context, _CPU_ACTIVATIONS
@@ -173,7 +174,7 @@ def quantize(
         name: partial(Path.write_bytes, data=one.file) for name, one in files.items()
     }
     writers |= pruning.writers(pruned) if pruning and pruned else {}
-    return Result(quantized, JobOutput(report, writers, context.group.rank))
+    return Result(quantized.for_user(), JobOutput(report, writers, context.group.rank))
 
 
 def _remedies(task: QuantizeOptions, ratio: float | None) -> str:

@@ -13,8 +13,9 @@ class Result:
     """A compressed model and its figures, the same on every rank. Print it for a short summary.
 
     Attributes:
-        model: A module from RGB images in [0, 1], NCHW, to outputs. After ``quantize`` it runs the
-            ONNX file in ONNX Runtime. Otherwise ``model.network`` is the bare PyTorch network.
+        model: A module from RGB images in [0, 1], NCHW, to what the original returned. After
+            ``quantize`` it runs the ONNX file in ONNX Runtime. Otherwise ``model.network`` is the
+            bare PyTorch network.
         summary: What ``summary.json`` holds.
     """
 

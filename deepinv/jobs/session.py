@@ -86,7 +86,7 @@ def working_model(
         else deep_copy("model", model)
     )
     if isinstance(twin, ImageModel):
-        return context.place(twin).eval().requires_grad_(False)
+        return context.place(twin.for_job()).eval().requires_grad_(False)
     with context.world.sync_errors():
         with refusing_stray_writes(model, twin):
             wrapped = wrap("model", network_info(twin), options, context)

@@ -46,12 +46,12 @@ def in_onnx_runtime(
     models: dict[str, ImageModel], example: Tensor
 ) -> tuple[dict[str, float], bytes | None]:
     """The latency of each model that can be exported, and the file of the ``student``."""
-    from deepinv.models.onnx.graphs import RuntimeModel, graph_of  # it loads ONNX Runtime
+    from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel  # it loads ONNX Runtime
 
     runnable = {}
     for role, model in models.items():
         try:
-            source = graph_of(model, example)
+            source = ModelGraph(model, example)
             runnable[role] = RuntimeModel(source.graph.SerializeToString(), source)
         except UserError as error:  # the trained weights are worth saving without it
             warn(f"the {role} has no ONNX file, since {error}")

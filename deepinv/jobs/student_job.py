@@ -116,7 +116,7 @@ def train_student(
     if costs.onnx_file is not None:
         writers["student.onnx"] = partial(Path.write_bytes, data=costs.onnx_file)
     report = Report.of(job, options, teacher, results, lines | control_line, verdict=verdict)
-    return Result(plain, JobOutput(report, writers, context.group.rank))
+    return Result(plain.for_user(), JobOutput(report, writers, context.group.rank))
 
 
 def with_stock_layers(trained: ImageModel, untrained: ImageModel) -> ImageModel:

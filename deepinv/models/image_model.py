@@ -1,23 +1,61 @@
 """A network together with what is needed to feed it and to read its answer."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from deepinv.models.outputs.kinds import Classification, OutputKind
+from deepinv.models.outputs.kind import OutputKind
+from deepinv.models.outputs.reading import Outputs
 from deepinv.models.sources.preprocessing import Framing
-from deepinv.modules.channels import upcast
-from deepinv.modules.outputs import Output
+from deepinv.modules.copies import shallow_copy
+
+_Self = TypeVar("_Self", bound="ModelBase")
 
 
-class ImageModel(nn.Module):
-    """Maps RGB images in [0, 1], NCHW, to outputs of one ``kind``. Normalisation is inside.
+class ModelBase(nn.Module):
+    """Maps RGB images in [0, 1], NCHW, to a network's main output, as logits if it has classes."""
 
-    ``mean`` and ``std`` are of such images, whatever the network takes. ``framing`` fits
-    photographs to it. ``ends_in`` names a last activation, which is undone to give logits. A kind
-    without classes has one nameless class, so that every image has a label.
+    def __init__(self, outputs: Outputs) -> None:
+        super().__init__()
+        self.outputs = outputs
+        self._finish: Callable[[Outputs, Any], Any] = Outputs.read
+
+    @property
+    def kind(self) -> OutputKind:
+        return self.outputs.kind
+
+    def run(self, images: Tensor) -> Any:
+        """The network's own output."""
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Any:
+        return self._finish(self.outputs, self.run(images))
+
+    def returning(self: _Self, finish: Callable[[Outputs, Any], Any]) -> _Self:
+        """The same layers, with their output passed through another method of ``Outputs``."""
+        twin = cast(_Self, shallow_copy(self))
+        twin._finish = finish
+        return twin
+
+    def for_user(self: _Self) -> _Self:
+        """Returns what the original returned."""
+        return self.returning(Outputs.as_original)
+
+    def for_job(self: _Self) -> _Self:
+        return self.returning(Outputs.read)
+
+    def with_all_outputs(self: _Self) -> _Self:
+        """Returns the main output and a dict of the others, which a compression must keep too."""
+        return self.returning(Outputs.read_all)
+
+
+class ImageModel(ModelBase):
+    """A PyTorch ``network`` with its normalisation.
+
+    ``mean`` and ``std`` are of images in [0, 1], whatever the network takes. ``framing`` fits
+    photographs to it. A kind without classes has one nameless class, to label images with.
     """
 
     mean: Tensor
@@ -35,12 +73,11 @@ class ImageModel(nn.Module):
         is_bgr: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(Outputs())
         self.network, self.input_size, self.classes = network, input_size, tuple(classes)
         self.framing = framing or Framing()
         self.is_bgr, self.name = is_bgr, name or type(network).__name__
-        self.kind: OutputKind = Classification()
-        self.ends_in: str | None = None
+        self.is_kind_given = False
         self.wordnet_ids: Sequence[str] = ()  # of the classes, if the user gave them
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
@@ -67,15 +104,5 @@ class ImageModel(nn.Module):
         x = (images - self.mean) / self.std
         return x.flip(1) if self.is_bgr else x
 
-    def read(self, output: Any, images: Tensor) -> Output:
-        """The network's own ``output`` as one of this model's kind."""
-        output = self.kind.select(output, images)
-        if self.ends_in == "softmax":
-            return upcast(output).clamp(min=1e-30).log()
-        if self.ends_in == "sigmoid":
-            chance = upcast(output).clamp(1e-30, 1 - 1e-7)
-            return chance.log() - (1 - chance).log()
-        return output
-
-    def forward(self, images: Tensor) -> Output:
-        return self.read(self.network(self.normalise(images)), images)
+    def run(self, images: Tensor) -> Any:
+        return self.network(self.normalise(images))

@@ -9,6 +9,7 @@ from io import BytesIO, StringIO
 import torch
 
 from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.reading import Outputs
 from deepinv.modules.copies import portable
 
 
@@ -27,12 +28,16 @@ def quiet_exporter() -> Iterator[None]:
 
 def export_program(model: ImageModel) -> bytes:
     """A float32 CPU program for any batch size, reloaded and checked against ``model``."""
-    model = portable(model)
+    model = portable(model.returning(Outputs.as_plain))
     images = torch.rand(3, *model.input_size, generator=torch.Generator().manual_seed(0))
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     buffer = BytesIO()  # PyTorch's own writer aborts the process on a full disk
     with quiet_exporter():
-        torch.export.save(torch.export.export(model, (images,), dynamic_shapes=shapes), buffer)
+        program = torch.export.export(model, (images,), dynamic_shapes=shapes)
+        for part in program.graph_module.modules():
+            for node in part.graph.nodes if isinstance(part, torch.fx.GraphModule) else ():
+                node.meta.pop("stack_trace", None)  # the user's paths and source lines
+        torch.export.save(program, buffer)
     reloaded = torch.export.load(BytesIO(buffer.getvalue())).module()
     for batch in (images, images[:1]):
         torch.testing.assert_close(reloaded(batch), model(batch), rtol=1e-4, atol=1e-4)

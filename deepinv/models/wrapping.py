@@ -3,15 +3,16 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from deepinv.errors import UserError, error_context, oom_hint, setting, warn
 from deepinv.execution.context import Context
 from deepinv.models.checks import check_size, check_statistics, check_weights
 from deepinv.models.class_names import plain, split_wordnet_ids
 from deepinv.models.image_model import ImageModel
-from deepinv.models.outputs.guess import KINDS, guess_kind, last_activation, measured_raw
-from deepinv.models.outputs.kinds import Raw
+from deepinv.models.outputs.kind import OutputKind, kinds_for
+from deepinv.models.outputs.reading import Outputs
+from deepinv.models.outputs.structure import named_tensors
+from deepinv.models.sources.detector_heads import DetectorHeads
 from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.sources.preprocessing import Framing
 from deepinv.modules.copies import frozen
@@ -64,58 +65,58 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
     return {"input_size": tuple(size), **fed}
 
 
-def _probe(model: ImageModel, count: int, context: Context) -> tuple[Any, Tensor]:
-    """The network's own output for random images, and those."""
-    images = torch.rand(count, *model.input_size, generator=torch.Generator().manual_seed(0))
-    images = context.precision.place(images)
-    return model.network(model.normalise(images)), images
-
-
-def _read_output(model: ImageModel, name: str, context: Context) -> tuple[int, bool]:
-    """Run ``model``, and set its kind of output. Gives its classes' count, and if it is finite."""
-    with torch.no_grad():
-        output, images = _probe(model, 2, context)
-        model.kind = KINDS[guess_kind(output, images) if name == "auto" else name]()
-        output = model.kind.select(output, images)
-        if isinstance(model.kind, Raw):
-            model.kind = measured_raw({2: output, 3: model.kind.select(*_probe(model, 3, context))})
-    is_finite = all(x.isfinite().all() for x in tensors_of(output))
-    if not model.kind.has_classes:
-        return 0, is_finite
-    if output.min() >= 0 and output.max() <= 1:  # they may be probabilities
+@torch.no_grad()
+def _read_output(
+    model: ImageModel, kinds: list[type[OutputKind]], context: Context
+) -> tuple[int, bool]:
+    """Run ``model``, and set its ``outputs``. Gives its classes' count, and if it is finite."""
+    noise = torch.rand(3, *model.input_size, generator=torch.Generator().manual_seed(0))
+    images = context.precision.place(noise[:2])
+    output = model.run(images)
+    floats = [x for x in named_tensors(output).values() if x.is_floating_point()]
+    if any(((x >= 0) & (x <= 1)).all() for x in floats):  # they may come from a sigmoid
         with torch.enable_grad():
-            model.ends_in = last_activation(model(images.requires_grad_()))
-    if model.ends_in == "sigmoid" and model.kind.name == "classification":
-        model.ends_in = None
-        warn(
-            f"the model ends in a sigmoid, and is read as a classifier. If its labels are "
-            f"independent, set {setting('output')}=multilabel"
-        )
-    return model.kind.scores(output).shape[1], is_finite
+            output = model.run(images.requires_grad_())
+    kind = next(one for one in kinds if len(kinds) == 1 or one.recognises(output, images))
+    model.outputs = Outputs.of(kind, output, model.run(context.precision.place(noise)))
+    count = model.kind.scores(model.outputs.read(output)).shape[1] if kind.has_classes else 0
+    return count, all(x.isfinite().all() for x in tensors_of(kind.select(output)))
 
 
 def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) -> ImageModel:
     """``info.network``, moved in place to the job's device. ``options`` overrule its metadata."""
     model = ImageModel(info.network, classes=(), name=info.name, **_input_format(info, options))
-    asked = info.output if options.output == "auto" else options.output
+    model.is_kind_given = options.output != "auto"
+    kinds = kinds_for(options.output if model.is_kind_given else info.output)
     failure = f"{role} cannot take images of size {list(model.input_size)}"
     with oom_hint(setting("input_size")), frozen(context.place(model)):
         check_statistics(role, model.network)
         with error_context(failure):
             check_size(model, context.world.device)
-            count, is_finite = _read_output(model, asked, context)
+            count, is_finite = _read_output(model, kinds, context)
         check_weights(role, model.network, has_finite_output=is_finite)
-    if options.output == "auto" and info.likely_output not in (None, model.kind.name):
-        warn(
-            f"{role} is read as {model.kind.name}, but its metadata suggests "
-            f"{setting('output')}={info.likely_output}"
-        )
     names, model.wordnet_ids = split_wordnet_ids(options.classes or info.classes or ())
     if options.classes and count and len(names) != count:
         raise UserError(
             f"{role} has {count} outputs, but {setting('class_names')} names {len(names)} classes"
         )
     model.classes = tuple(names if len(names) == count else map(str, range(count))) or ("",)
+    return model
+
+
+def exportable(model: ImageModel) -> ImageModel:
+    """``model``, for a job that exports it. Such a job takes only a part of some detectors."""
+    if isinstance(model.network, DetectorHeads) and not model.is_kind_given:
+        choice = f"{setting('output')}=raw"
+        if model.network.is_two_stage:
+            raise UserError(
+                f"{model.name} is a two-stage detector, whose box heads cannot be compressed or "
+                f"exported. To take only its backbone and its region proposal head, set {choice}"
+            )
+        warn(
+            f"{model.name} keeps all its layers, but the result returns what its head does: decode "
+            f"the boxes and suppress overlaps after it. {choice} confirms this"
+        )
     return model
 
 
@@ -142,15 +143,6 @@ def _check_classes(role: str, model: ImageModel, teacher: ImageModel) -> None:
         raise UserError(f"{role} has the teacher's classes in another order")
 
 
-@torch.no_grad()
-def _check_shapes(student: ImageModel, teacher: ImageModel, context: Context) -> None:
-    with frozen(student), frozen(teacher):
-        outputs = (one.read(*_probe(one, 2, context)) for one in (student, teacher))
-        shapes, expected = ([tuple(x.shape) for x in tensors_of(one)] for one in outputs)
-    if shapes != expected:
-        raise UserError(f"student has outputs of shapes {shapes}, but the teacher {expected}")
-
-
 def wrap_student(
     info: NetworkInfo,
     options: ModelOptions,
@@ -161,10 +153,7 @@ def wrap_student(
 ) -> ImageModel:
     """It takes the teacher's size and classes, and its normalisation unless trained on another."""
     info = info._replace(
-        input_size=teacher.input_size,
-        classes=teacher.classes,
-        output=teacher.kind.name,
-        likely_output=None,
+        input_size=teacher.input_size, classes=teacher.classes, output=teacher.kind.name
     )
     if _says_nothing(info) or not trained:
         info = _fed_like(info, teacher, options)
@@ -173,8 +162,19 @@ def wrap_student(
     _check_classes("student", student, teacher)
     if student.input_size != teacher.input_size:
         raise UserError("student must have the teacher's input size")
-    if teacher.kind.name != "classification":
-        _check_shapes(student, teacher, context)
+    student.outputs = student.outputs.imitating(teacher.outputs)
+    return student
+
+
+def trainee(student: ImageModel, teacher: ImageModel) -> ImageModel:
+    """``student``, which may come from an earlier job, as the one to take ``teacher``'s place."""
+    student = student.for_job()
+    student.outputs = student.outputs.imitating(teacher.outputs)
+    if missing := [name for name in teacher.outputs.heads if name not in student.outputs.heads]:
+        warn(
+            f"the student has no output in the shape of the teacher's output {', '.join(missing)}, "
+            "so the result returns None there, and its ONNX file leaves that out"
+        )
     return student
 
 
@@ -207,9 +207,7 @@ def wrap_prior(
 ) -> ImageModel:
     if not has_statistics(info.network):
         raise UserError("prior has no BatchNorm layer with running statistics to borrow")
-    return _wrap_second(
-        "prior", info._replace(output="raw", likely_output=None), options, model, context
-    )
+    return _wrap_second("prior", info._replace(output="raw"), options, model, context)
 
 
 def has_initial_statistics(network: torch.nn.Module) -> bool:

@@ -33,6 +33,7 @@ def _config_keys(config: Config) -> dict[str, str]:
     """The key for each argument that the library's messages may name."""
     settings = config.model_dump()
     keys = {key: f"task.{key}" for key in settings["task"]} | {"ratio": "student.ratio"}
+    keys["output"] = "model.output"
     for section in ("synthesis", "statistics", "jvp", "eval"):
         keys |= {f"{section}_{key}": f"{section}.{key}" for key in settings[section]}
     return keys

@@ -10,7 +10,8 @@ from deepinv.execution.context import Context
 from deepinv.execution.optimizer import ScaledOptimizer
 from deepinv.execution.precision import to_device
 from deepinv.execution.rng import RngKey
-from deepinv.models.outputs.kinds import Classification, OutputKind
+from deepinv.models.outputs.classification import Classification
+from deepinv.models.outputs.kind import OutputKind
 from deepinv.modules.channels import upcast
 from deepinv.modules.copies import recording_outputs
 from deepinv.modules.outputs import Output

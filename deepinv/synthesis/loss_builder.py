@@ -30,7 +30,7 @@ def built_in_terms(
     """Those that suit the kind of ``model``, which ``teacher`` runs at any size."""
     chosen: Terms = {}
     kind, given = model.kind, options.disagreement
-    is_classifier = kind.name == "classification"
+    is_classifier = kind.is_classifier
     if kind.has_classes:
         chosen["class"] = (
             options.class_.weight,

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from deepinv.derivatives.jvp import jvp
 from deepinv.execution.precision import to_device
 from deepinv.execution.rng import RngKey
-from deepinv.models.outputs.kinds import OutputKind
+from deepinv.models.outputs.kind import OutputKind
 from deepinv.modules.channels import upcast
 from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import Output

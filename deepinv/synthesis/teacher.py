@@ -70,7 +70,7 @@ def accept_sizes(
 ) -> None:
     """Let the model see each of ``sizes`` as it is where it can, or else in whole patches."""
     model = resizer.model
-    is_vector = isinstance(model, ImageModel) and model.kind.name not in ("segmentation", "raw")
+    is_vector = isinstance(model, ImageModel) and not model.kind.is_spatial
     full = output_shapes(model, (channels, *resizer.size), precision) if is_vector else None
     for size in set(sizes) - {resizer.size}:
         for patch in (1, 16, 32, 14):

@@ -17,6 +17,7 @@ from deepinv.models.image_model import ImageModel
 from deepinv.modules.channels import upcast
 from deepinv.options import TrainingOptions
 from deepinv.training.trainer import Trainer
+from deepinv.training.training_mode import set_training_mode
 
 
 def train_supervised(
@@ -29,7 +30,7 @@ def train_supervised(
     """Train ``model`` in place, and return its last score. Every rank must call this."""
     context, callbacks, labels, size = job.context, job.callbacks, data.labels, options.batch_size
     shard, share = context.group.shard(size), context.group.share(size)
-    trainer = Trainer(model.train(), example_images(model, context), context, options)
+    trainer = Trainer(set_training_mode(model), example_images(model, context), context, options)
     scores: list[Score] = []
 
     @lru_cache(maxsize=2)

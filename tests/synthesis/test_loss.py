@@ -13,7 +13,7 @@ from deepinv.distributed.group import Group, even_batches
 from deepinv.execution.optimizer import ScaledOptimizer
 from deepinv.execution.rng import RngKey
 from deepinv.images.views import Jitter, RandomDistortion, Roll
-from deepinv.models.outputs.kinds import Classification
+from deepinv.models.outputs.classification import Classification
 from deepinv.statistics.batches import BatchStatistics, RunningMoments
 from deepinv.statistics.moments import Moments
 from deepinv.synthesis import image_priors, loss_terms

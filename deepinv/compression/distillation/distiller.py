@@ -110,11 +110,14 @@ class Distiller:
         def batch(step: int) -> tuple[Tensor, Tensor]:
             images, _ = self._batch(provider, student, step, with_tangent=False)
             with self.context.precision.autocast():
-                return images, teacher(images)
+                return images, teacher(images)[0]
 
         head = find_head(student, example_images(student, self.context))
-        is_classifier = self.teacher.kind.name == "classification"
-        if is_classifier and head is not None and (count := batches_for(head, self.task)):
+        if (
+            student.kind.is_classifier
+            and head is not None
+            and (count := batches_for(head, self.task))
+        ):
             steps = range(self.task.steps, self.task.steps + count)
             refit_head(student, head, map(batch, steps), self.context.group)
 
@@ -135,7 +138,8 @@ class Distiller:
 
     def _loss(self, student: ImageModel, plan: Plan) -> DistillationLoss:
         task, jvp, example = self.task, self.jvp, example_images(student, self.context)
-        teacher = fastest_copy(self.teacher, student.input_size, self.context.precision)
+        teacher = self.teacher.with_all_outputs()
+        teacher = fastest_copy(teacher, student.input_size, self.context.precision)
         teacher = with_folded_batchnorm(teacher, example)
         hints = (
             HintLoss(teacher, student, example, self.context.group, plan)
@@ -144,11 +148,11 @@ class Distiller:
         )
         return DistillationLoss(
             teacher,
-            teacher.kind,
+            student.outputs,
             self.context.group,
             task.temperature,
-            jvp.kind if self._takes_jvp(student, teacher, example) else "none",
-            jvp.weight * self._jvp_scale(teacher),
+            jvp.kind if self._takes_jvp(student, teacher.for_job(), example) else "none",
+            jvp.weight * self._jvp_scale(teacher.for_job()),
             jvp.every,
             hints if hints and hints.pairs else None,
             task.feature_weight,
@@ -170,7 +174,7 @@ class Distiller:
     @torch.no_grad()
     def _jvp_scale(self, teacher: ImageModel) -> float:
         """The factor that gives any output the squared length of ten typical logits."""
-        if teacher.kind.name == "classification":
+        if teacher.kind.is_classifier:
             return 1.0
         example = example_images(teacher, self.context)
         return 100 * len(example) / max(float(all_values(teacher(example)).square().sum()), 1e-12)

@@ -1,9 +1,8 @@
 """What a checkpoint holds of a student: its cut, how far that is mended, and its training."""
 
-import re
 from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.errors import error_context
@@ -14,20 +13,7 @@ from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, apply_plan
 from deepinv.options import DistillOptions
 from deepinv.training.trainer import Trainer
-
-
-def set_training_mode(student: ImageModel) -> None:
-    """Train mode, with the output that evaluation mode gives.
-
-    Many networks decode boxes, or apply their last activation, only ``if not self.training``.
-    So unless it gives plain logits, only the layers that regularise or keep statistics are told.
-    """
-    student.train()
-    if student.kind.name != "classification" or student.ends_in:
-        for layer in student.modules():
-            drops = re.search("Drop|StochasticDepth", type(layer).__name__) is not None
-            keeps = hasattr(layer, "running_mean") or isinstance(layer, nn.RNNBase)  # for cuDNN
-            layer.training = layer.training and (drops or keeps)
+from deepinv.training.training_mode import set_training_mode
 
 
 @dataclass
@@ -57,7 +43,8 @@ class StudentState:
             for name in self.pruner.fixed_layers(self.plan):
                 self.student.network.get_submodule(name).requires_grad_(False)
         example = example_images(self.student, self.context)
-        self.trainer = Trainer(self.student, example, self.context, self.task, self.task.optimizer)
+        student = self.student.with_all_outputs()
+        self.trainer = Trainer(student, example, self.context, self.task, self.task.optimizer)
         return self.trainer
 
     def state_dict(self) -> State:

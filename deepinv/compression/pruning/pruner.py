@@ -74,7 +74,7 @@ class Pruner:
         self, teacher: Any, ratio: float, example: Tensor, world: World, exclude: Sequence[str] = ()
     ) -> None:
         with world.sync_errors(), error_context(f"{setting('ratio')}={ratio}"):
-            self._teacher: Any = faithful_copy(teacher).eval()
+            self._teacher: Any = faithful_copy(teacher.with_all_outputs()).eval()
             self._plain: Plan = {name: {} for name in computed_weights(teacher.network)}
             apply_plan(self._teacher.network, self._plain)
             self._excluded = excluded = _excluded_layers(self._teacher.network, exclude)

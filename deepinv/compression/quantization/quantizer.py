@@ -12,7 +12,7 @@ from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.quantization import inspection
 from deepinv.compression.quantization.calibration import Calibration, Sample
 from deepinv.compression.quantization.equalization import equalize_streams
-from deepinv.compression.quantization.graph import Graph
+from deepinv.compression.quantization.graph import Graph, reads
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
 from deepinv.compression.quantization.placement import Placement, Placer
 from deepinv.compression.quantization.planning import Measure, Planner
@@ -67,6 +67,18 @@ def _prepared(model: onnx.ModelProto) -> Graph:
     return graph
 
 
+def _last_layers(graph: Graph) -> list[str]:
+    """For each output, the last layer on which it depends."""
+    names = [layer.name for layer in find_layers(graph, with_excluded=True)]
+    latest: dict[str, int] = {}
+    for node in graph.nodes:
+        before = max((latest.get(name, 0) for name in reads(node)), default=0)
+        latest |= dict.fromkeys(
+            node.output, names.index(node.name) if node.name in names else before
+        )
+    return [names[latest.get(output, 0)] for output in graph.outputs]
+
+
 class Quantizer:
     """Refuses at once a graph that cannot be quantized, so that no images are made for it.
 
@@ -94,7 +106,7 @@ class Quantizer:
         """
         layers, bits = find_layers(self._graph, with_excluded=True), {}
         small = _SMALL_LAYER * sum(layer.weight.size for layer in layers)
-        ends = (layers[0].name, layers[-1].name) if len(layers) > 2 else ()
+        ends = (layers[0].name, *_last_layers(self._graph)) if len(layers) > 2 else ()
         for layer in find_layers(self._graph):
             if layer.name not in placement.layers and layer.weight.size < small:
                 continue

@@ -26,6 +26,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
 OPSET, _IR_VERSION = 21, 10  # the first with 4-bit types
+# The folders of an absolute path. Labels such as /m/01g317 are none.
+_FOLDERS = re.compile(r"""(?<![\w:/.])(/[^\s/'"]{3,}|[A-Za-z]:|\\\\\w+)[/\\]([^\n/\\'",]*[/\\])*""")
 Level = onnxruntime.GraphOptimizationLevel
 
 
@@ -100,18 +102,30 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
+def _drop_notes(part: Any) -> None:
+    for field, value in part.ListFields():
+        if field.name in ("doc_string", "metadata_props"):
+            part.ClearField(field.name)
+        elif field.message_type is not None:
+            for one in [value] if hasattr(value, "ListFields") else value:
+                _drop_notes(one)
+
+
 def _clean(model: onnx.ModelProto) -> None:
-    """Drop unused opset domains, and the notes in which exporters leave stack traces and paths."""
-    graphs = list(_all_graphs(model.graph))
-    domains = {"", *(node.domain for graph in graphs for node in graph.node)}
+    """Drop unused opset domains, and the notes in which exporters leave stack traces and paths.
+
+    The model's own metadata may hold class names that a deployment reads, so it only loses paths.
+    """
+    domains = {"", *(node.domain for graph in _all_graphs(model.graph) for node in graph.node)}
     opsets = [one for one in model.opset_import if one.domain in domains]
     del model.opset_import[:]
     model.opset_import.extend(opsets)
-    for graph in graphs:
-        values = (*graph.input, *graph.output, *graph.value_info, *graph.initializer)
-        for item in (graph, *graph.node, *values):
-            item.ClearField("metadata_props")
-            item.ClearField("doc_string")
+    for part in (model.graph, *model.functions):
+        _drop_notes(part)
+    if model.doc_string:
+        model.doc_string = _FOLDERS.sub("", model.doc_string)
+    for entry in model.metadata_props:
+        entry.value = _FOLDERS.sub("", entry.value)
 
 
 def simplify(graph: onnx.ModelProto) -> onnx.ModelProto:
@@ -151,6 +165,17 @@ def _name_weights(graph: onnx.GraphProto) -> None:
             constants[old].name = node.input[-1] = new
 
 
+def _name_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
+    """The exporter would let a name such as ``mean`` clash with that of an inner tensor."""
+    new = {name: f"{name}/inner" for name in names}
+    new |= {one.name: name for one, name in zip(graph.output, names, strict=False)}
+    for part in _all_graphs(graph):
+        for value in (*part.output, *part.value_info, *part.initializer):
+            value.name = new.get(value.name, value.name)
+        for tensors in (one for node in part.node for one in (node.input, node.output)):
+            tensors[:] = [new.get(name, name) for name in tensors]
+
+
 def _export(
     model: nn.Module, images: Tensor, output_names: Sequence[str], is_dynamic: bool
 ) -> onnx.ModelProto:
@@ -160,7 +185,7 @@ def _export(
                 model,
                 (images,),
                 input_names=["images"],
-                output_names=list(output_names),
+                output_names=[f"{name}/output" for name in output_names],
                 dynamic_shapes=({0: torch.export.Dim.DYNAMIC},) if is_dynamic else None,
                 opset_version=OPSET,
                 dynamo=True,
@@ -173,6 +198,7 @@ def _export(
             raise UserError(str(cause).strip().partition("\n")[0]) from error
     assert program is not None
     exported = program.model_proto
+    _name_outputs(exported.graph, output_names)
     _name_layers(exported.graph)
     simple = simplify(exported)
     _name_weights(simple.graph)
@@ -185,7 +211,7 @@ def _check(graph: onnx.ModelProto, model: nn.Module, batches: Sequence[Tensor]) 
         for batch in batches:
             both = [[y] if isinstance(y, Tensor) else y for y in (runner(batch), model(batch))]
             for exported, reference in zip(*both, strict=True):
-                limit = 1e-3 * (1 + float(reference.nan_to_num(0, 0, 0).abs().max()))
+                limit = 1e-3 * (1 + float(reference.float().nan_to_num(0, 0, 0).abs().max()))
                 torch.testing.assert_close(exported, reference, rtol=0, atol=limit)
 
 

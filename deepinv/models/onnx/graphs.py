@@ -1,80 +1,58 @@
 """The float ONNX graph of an ``ImageModel``, with how it is fed and read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import onnx
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deepinv.errors import error_context
-from deepinv.models.image_model import ImageModel
+from deepinv.models.image_model import ImageModel, ModelBase
 from deepinv.models.onnx.export import OnnxModule, export_graph, simplify
 from deepinv.models.onnx.network import OnnxNetwork
-from deepinv.modules.outputs import Output, tensors_of
-from deepinv.torch_internals import pytree
+from deepinv.models.outputs.reading import Outputs
+from deepinv.models.outputs.structure import with_tensors
+from deepinv.modules.outputs import tensors_of
 
 
-class _Flattened(nn.Module):
-    """A model whose output is a flat tuple, as that of an ONNX graph is."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensors_of(self.model(images)))
+def _output_names(outputs: Outputs) -> list[str]:
+    if (bare := outputs.heads.get("")) is None:
+        return [f"output_{k}" if k[0].isdigit() or k == "images" else k for k in outputs.heads]
+    return ["probabilities" if bare.ends_in in ("softmax", "sigmoid") else outputs.kind.onnx_name]
 
 
-class ExportedGraph:
-    """The graph of a PyTorch model, which takes RGB images in [0, 1]."""
+class ModelGraph:
+    """A graph that returns what ``model``'s original does.
+
+    That of a PyTorch model takes RGB images in [0, 1], and the user's own file keeps its input.
+    """
 
     def __init__(self, model: ImageModel, example: Tensor) -> None:
-        with torch.no_grad():
-            leaves, self._structure = pytree.tree_flatten_with_path(model(example))
-        paths = (
-            ".".join(str(getattr(k, "key", getattr(k, "idx", ""))) for k in path)
-            for path, _ in leaves
-        )
-        single = {"embedding": "embedding", "raw": "output"}.get(model.kind.name, "logits")
-        names = [f"output_{path}" if path[:1].isdigit() else path or single for path in paths]
+        self._model, self.outputs = model, replace(model.outputs, sources=None)
+        if isinstance(model.network, OnnxNetwork):
+            self.graph = simplify(onnx.load_from_string(model.network.file))
+            return
         with error_context("the model cannot be exported to ONNX"):
-            self.graph = export_graph(
-                _Flattened(model) if leaves[0][0] else model, example, tuple(names)
-            )
+            flat = model.returning(Outputs.as_tuple)
+            self.graph = export_graph(flat, example, _output_names(self.outputs))
 
     def feed(self, images: Tensor) -> Tensor:
+        if isinstance(network := self._model.network, OnnxNetwork):
+            return network.as_input(self._model.normalise(images.to(self._model.mean)))
         return images
 
-    def read(self, outputs: Sequence[Tensor], images: Tensor) -> Output:
-        return pytree.tree_unflatten(list(outputs), self._structure)
+    def assemble(self, tensors: Sequence[Tensor]) -> Any:
+        """The graph's outputs in the original's tuple, dict or object."""
+        return with_tensors(self.outputs.form, dict(zip(self.outputs.heads, tensors, strict=True)))
 
 
-class ImportedGraph:
-    """The graph of the user's own ONNX file, whose inputs and outputs stay as they are."""
-
-    def __init__(self, model: ImageModel, network: OnnxNetwork) -> None:
-        self._model, self._network = model, network
-        self.graph = simplify(onnx.load_from_string(network.file))
-
-    def feed(self, images: Tensor) -> Tensor:
-        return self._network.as_input(self._model.normalise(images.to(self._model.mean)))
-
-    def read(self, outputs: Sequence[Tensor], images: Tensor) -> Output:
-        return self._model.read(outputs[0] if len(outputs) == 1 else tuple(outputs), images)
-
-
-class RuntimeModel(nn.Module):
+class RuntimeModel(ModelBase):
     """An ONNX ``file`` in ONNX Runtime, as a module from RGB images in [0, 1] to outputs."""
 
-    def __init__(self, file: bytes, source: ExportedGraph | ImportedGraph) -> None:
-        super().__init__()
+    def __init__(self, file: bytes, source: ModelGraph) -> None:
+        super().__init__(source.outputs)
         self.file, self.runtime, self._source = file, OnnxModule(file), source
 
-    def forward(self, images: Tensor) -> Output:
-        return self._source.read(tensors_of(self.runtime(self._source.feed(images))), images)
-
-
-def graph_of(model: ImageModel, example: Tensor) -> ExportedGraph | ImportedGraph:
-    if isinstance(model.network, OnnxNetwork):
-        return ImportedGraph(model, model.network)
-    return ExportedGraph(model, example)
+    def run(self, images: Tensor) -> Any:
+        return self._source.assemble(tensors_of(self.runtime(self._source.feed(images))))

@@ -1,1 +1,1 @@
-"""What a model's output means. Each kind of output is one class."""
+"""What a network returns, and what that means. Each kind of output has a file here."""

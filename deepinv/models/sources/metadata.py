@@ -14,8 +14,7 @@ from deepinv.models.sources.preprocessing import measure_transform
 class NetworkInfo(NamedTuple):
     """A network, with as much metadata as its source has.
 
-    ``output`` is the kind of output where the source settles it. ``likely_output`` is one that it
-    suggests for a network whose output has the shape of a classifier's. ``doubt`` says why its own
+    ``output`` is the kind of output where the source settles it. ``doubt`` says why its own
     transform left ``mean`` or ``resize`` unknown.
     """
 
@@ -29,7 +28,6 @@ class NetworkInfo(NamedTuple):
     channel_order: str = "rgb"
     scale: int = 1
     output: str = "auto"
-    likely_output: str | None = None
     name: str | None = None
     doubt: str | None = None
 
@@ -43,6 +41,14 @@ def wordnet_ids(classes: int) -> Sequence[str]:
     return data.ImageNetInfo(subset).label_names() if subset else []
 
 
+def _is_headless(network: Any) -> bool:
+    """Whether a timm model's classifier is removed, as ``num_classes=0`` does."""
+    paths = network.pretrained_cfg.get("classifier") or ""
+    path = f"{paths if isinstance(paths, str) else paths[0]}."
+    layers = network.named_modules()
+    return any(isinstance(one, nn.Identity) and path.startswith(f"{k}.") for k, one in layers)
+
+
 def timm_info(network: Any) -> NetworkInfo:
     timm = import_optional("timm")
     data, names = timm.data.resolve_model_data_config(network), None
@@ -53,7 +59,7 @@ def timm_info(network: Any) -> NetworkInfo:
     return NetworkInfo(
         network,
         classes=config.get("label_names") or names,
-        likely_output="embedding" if getattr(network, "num_classes", None) == 0 else None,
+        output="embedding" if _is_headless(network) else "auto",
         name=".".join(filter(None, (config.get("architecture"), config.get("tag")))),
         **measure_transform(timm.data.create_transform(**data), data["input_size"][0], data),
     )
@@ -82,11 +88,16 @@ def huggingface_info(network: Any, name: str, **place: Any) -> NetworkInfo:
     ]
     is_unnamed = names == [f"LABEL_{index}" for index in range(len(names))]
     problems = {"multi_label_classification": "multilabel", "regression": "raw"}
+    problem = (
+        getattr(config, "problem_type", "")
+        if "ForImageClassification" in type(network).__name__
+        else ""
+    )
+    kind = problems.get(problem, "auto")
     return NetworkInfo(
         network,
         classes=None if is_unnamed else names,
-        output="segmentation" if "SemanticSegmentation" in type(network).__name__ else "auto",
-        likely_output=problems.get(getattr(config, "problem_type", None) or ""),
+        output="segmentation" if "SemanticSegmentation" in type(network).__name__ else kind,
         name=name or None,
         **(_measure_processor(name, getattr(config, "num_channels", 3), place) if name else {}),
     )

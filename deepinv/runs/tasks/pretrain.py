@@ -21,7 +21,7 @@ def run(config: Config, context: Context, run: TaskRun) -> JobOutput:
     assert isinstance(task, PretrainConfig)
     with context.world.sync_errors():
         model = build_model(config.model.model_copy(update={"pretrained": False}), context)
-        if model.kind.name != "classification":
+        if not model.kind.is_classifier:
             raise UserError(
                 f"task=pretrain trains classifiers, and the model's output is {model.kind.name}"
             )

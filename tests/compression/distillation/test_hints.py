@@ -81,8 +81,9 @@ def test_a_step_with_the_jvp_penalty_has_the_hints_of_a_plain_one(kind):
     images, found = randn(9, 2, 16, 16), []
     for tangent in (None, randn(9, 2, 16, 16, seed=1)):
         hints = HintLoss(teacher, student, images[:2], Group())
-        loss_fn = DistillationLoss(teacher, teacher.kind, Group(), 2.0, kind, 0.0, 1, hints, 5.0)
-        loss, terms, _ = loss_fn(student, images, tangent, 1 / 9)
+        guide = teacher.with_all_outputs()
+        loss_fn = DistillationLoss(guide, student.outputs, Group(), 2.0, kind, 0.0, 1, hints, 5.0)
+        loss, terms, _ = loss_fn(student.with_all_outputs(), images, tangent, 1 / 9)
         found.append((terms["features"], torch.autograd.grad(loss, list(student.parameters()))))
     assert found[0][0] > 0
     close(*found, 1e-9)

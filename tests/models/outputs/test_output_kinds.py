@@ -1,29 +1,30 @@
 """Each kind of output: how it is found, and its losses and fidelity against plain formulas."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
 
-from deepinv.jobs.session import unspecified_model
-from deepinv.models.outputs.kinds import Embedding, Multilabel, Raw, Segmentation
-from deepinv.models.sources.metadata import NetworkInfo
-from deepinv.models.wrapping import wrap
+import deepinv
+from deepinv.models import outputs
+from deepinv.models.outputs.embedding import Embedding
+from deepinv.models.outputs.multilabel import Multilabel
+from deepinv.models.outputs.raw import Raw
+from deepinv.models.outputs.segmentation import Segmentation
+from deepinv.models.sources.metadata import network_info
 from deepinv.runs.model_builders import build_model
 from tests import kinds
-from tests.commands import composed, cpu_context
+from tests.commands import composed, cpu_context, no_exports
+from tests.kinds import wrapped
 from tests.reference import close, gradients, randn
-
-
-def wrapped(network, info=None, **changes):
-    info = info or NetworkInfo(network, (3, 8, 12), [0.5], [0.25])
-    return wrap("model", info, unspecified_model().model_copy(update=changes), cpu_context()).eval()
 
 
 @pytest.mark.parametrize(
     ("form", "kind", "classes", "warning"),
     [
         ("logits", "classification", 4, ""),
-        ("chances", "classification", 4, "output=multilabel"),
+        ("chances", "multilabel", 4, ""),
         ("single", "multilabel", 2, "output=raw"),
         ("pixels", "segmentation", 4, ""),
         ("mask", "segmentation", 2, ""),
@@ -40,9 +41,76 @@ def test_the_kind_is_found(form, kind, classes, warning, capsys):
 
 def test_a_last_sigmoid_is_undone_and_small_logits_are_not_taken_for_one():
     x, plain = torch.rand(5, 3, 8, 12), wrapped(kinds.build())
-    close(wrapped(kinds.build("chances"), output="multilabel")(x), plain(x), 1e-4)
+    for output in ("auto", "classification"):
+        close(wrapped(kinds.build("chances"), output=output)(x), plain(x), 1e-4)
     small = nn.Sequential(kinds.build(), nn.Hardtanh(0.1, 0.9))
-    assert wrapped(small, output="multilabel").ends_in is None
+    close(wrapped(small, output="multilabel")(x), small((x - 0.5) / 0.25), 0)
+
+
+def test_an_unknown_kind_is_refused(refused):
+    refused("model.output=boxes: choose auto, classification, embedding", "model.output=Boxes")
+
+
+TOY_KIND = """
+import torch
+from deepinv.models.outputs.kind import OutputKind
+
+class Angles(OutputKind):
+    name, passing_fidelity, tensor_names = "angles", 12.5, ("radians",)
+
+    @classmethod
+    def recognises(cls, output, images):
+        return isinstance(output, dict) and "radians" in output
+
+    def distillation_loss(self, student, teacher, temperature):
+        return (1 - (student - teacher).cos()).sum(1)
+
+    def agreement(self, output, reference):
+        near = (output - reference).cos() > 0.9
+        return torch.stack((near.sum(1), torch.ones_like(near).sum(1)), 1)
+"""
+
+
+@no_exports()
+def test_a_new_kind_takes_one_file(tmp_path, monkeypatch, request):
+    (tmp_path / "angles.py").write_text(TOY_KIND)
+    monkeypatch.setattr(outputs, "__path__", [*outputs.__path__, str(tmp_path)])
+    request.addfinalizer(lambda: sys.modules.pop(f"{outputs.__name__}.angles"))
+    teacher, student = (kinds.Ending(lambda a, _: {"radians": a}, 8, seed) for seed in (0, 1))
+    assert wrapped(teacher, output="angles").kind.name == "angles"
+    short = {"steps": 30, "lr": 0.05, "batch_size": 8, "images": 8, "synthesis_steps": 2}
+    result = deepinv.distill(teacher, student, **kinds.FED, **short, eval_holdout=2, progress=False)
+    assert result.summary["output"] == "angles"
+    x = torch.rand(5, 3, 8, 12)
+    expected = teacher((x - 0.5) / 0.25)["radians"]
+    before, after = (
+        (1 - (one["radians"] - expected).cos()).mean()
+        for one in (student((x - 0.5) / 0.25), result.model(x))
+    )
+    assert after < before / 2
+
+
+@pytest.mark.slow
+def test_a_timm_model_without_its_classifier_is_an_embedding():
+    timm = pytest.importorskip("timm")
+    network = timm.create_model("test_resnet", num_classes=0)
+    assert network_info(network).output == "embedding"
+    network.fc = nn.Linear(network.num_features, 5)
+    assert network_info(network).output == "auto"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("problem", "kind"),
+    [("multi_label_classification", "multilabel"), ("regression", "raw"), (None, "classification")],
+)
+def test_a_hugging_face_model_is_read_as_it_was_trained(problem, kind):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"embedding_size": 8, "hidden_sizes": [8], "depths": [1]}
+    config = transformers.ResNetConfig(**sizes, problem_type=problem)
+    network = transformers.ResNetForImageClassification(config)
+    fed = {"input_size": (3, 8, 8), "mean": [0.5], "std": [0.25]}
+    assert wrapped(network, network_info(network), **fed).kind.name == kind
 
 
 def test_outputs_of_no_fixed_shape_are_refused():

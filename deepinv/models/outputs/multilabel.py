@@ -1,0 +1,56 @@
+"""Models that answer yes or no, for each of their labels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from deepinv.errors import setting, warn
+from deepinv.models.outputs.classification import Classification
+from deepinv.models.outputs.head import binary_divergence, last_activation, two_sided
+from deepinv.models.outputs.kind import OutputKind
+from deepinv.models.outputs.structure import is_alone, main_tensor
+from deepinv.modules.channels import upcast
+
+
+class Multilabel(OutputKind):
+    """An independent logit for each label. Fidelity is the overlap of the labels that are given.
+
+    With a single logit it is the share of equal decisions.
+    """
+
+    name, passing_fidelity, crops, precedence = "multilabel", 85.0, 512, 3
+    has_classes, onnx_name = True, "logits"
+
+    @classmethod
+    def recognises(cls, output: Any, images: Tensor) -> bool:
+        """A single value, or a classifier's shape after a sigmoid."""
+        if (x := main_tensor(output)) is None or not x.is_floating_point():
+            return False
+        is_single = is_alone(output) and x.numel() == len(images)
+        if last_activation(x) == "sigmoid":
+            return is_single or Classification.recognises(output, images)
+        if is_single:
+            choice = f"{setting('output')}=raw"
+            warn(f"the single output is read as a logit. For a regressor, set {choice}")
+        return is_single
+
+    def shaped(self, output: Tensor) -> Tensor:
+        return output[:, None] if output.ndim < 2 else output.flatten(1)
+
+    def scores(self, output: Tensor) -> Tensor:
+        return two_sided(upcast(output))
+
+    def target_loss(self, output: Tensor, labels: Tensor, margin: float) -> Tensor:
+        both = torch.cat((-output, output), 1) if output.shape[1] == 1 else output
+        return F.softplus(margin - both.gather(1, labels[:, None])[:, 0])
+
+    def distillation_loss(self, student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        return binary_divergence(student, teacher, temperature)
+
+    def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
+        if output.shape[1] == 1:
+            return Classification().agreement(output, reference)
+        given, expected = output > 0, reference > 0
+        return torch.stack(((given & expected).sum(1), (given | expected).sum(1)), 1).float()

@@ -1,0 +1,137 @@
+"""A network's outputs: read as logits for a job, and given back as the original returned them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepinv.errors import UserError
+from deepinv.models.outputs.classification import Classification
+from deepinv.models.outputs.head import Head, last_activation
+from deepinv.models.outputs.kind import OutputKind
+from deepinv.models.outputs.structure import named_tensors, plain_tree, with_tensors
+from deepinv.modules.outputs import Output
+from deepinv.torch_internals import pytree
+
+AllOutputs = tuple[Output, dict[str, Tensor]]  # the main one, and the others by name
+
+
+def _names_in(tree: Any) -> list[str]:
+    return [name for name in pytree.tree_leaves(tree) if name is not None]
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What the original model returns. By default that is one tensor of logits.
+
+    ``form`` is its output with the tensors emptied, and ``heads`` describes those, in order.
+    ``main`` is the part that ``kind`` reads, with names in place of tensors. A student has its
+    teacher's, and as ``sources`` the heads of its own network that answer for them.
+    """
+
+    kind: OutputKind = field(default_factory=Classification)
+    form: Any = field(default_factory=lambda: torch.empty(0))
+    heads: Mapping[str, Head] = field(default_factory=lambda: {"": Head("")})
+    main: Any = ""
+    sources: Mapping[str, Head] | None = None
+
+    @classmethod
+    def of(cls, kind: type[OutputKind], output: Any, of_three: Any) -> "Outputs":
+        """From a network's ``output`` for two images, with its graph, and that for three."""
+        tensors, again, heads = named_tensors(output), named_tensors(of_three), {}
+        names = {id(x): name for name, x in tensors.items()}
+        main = pytree.tree_map_only(Tensor, lambda x: names.get(id(x)), kind.select(output))
+        for name, x in tensors.items():
+            heads[name] = head = Head(name, tuple(x.shape))
+            is_fixed = tensors.keys() == again.keys() and again[name].shape == (3, *x.shape[1:])
+            if is_fixed and x.shape[:1] == (2,) and x.is_floating_point() and x.numel():
+                may_be_logits = kind.has_classes or name not in _names_in(main)
+                ends_in = last_activation(x) if may_be_logits else None
+                energy = float(x.detach().double().square().mean())
+                heads[name] = replace(head, ends_in=ends_in, energy=energy)
+        energies = enumerate(heads[name].energy for name in _names_in(main))
+        if not (counted := {index: one for index, one in energies if one is not None}):
+            raise UserError(
+                "none of its outputs is a float tensor with a row for each image. Give a detector "
+                "that ends before its non-maximum suppression"
+            )
+        form = with_tensors(output, {name: torch.empty(0) for name in tensors})
+        return cls(kind(counted), form, heads, main)
+
+    def source(self, name: str) -> Head:
+        return (self.sources or self.heads)[name]
+
+    @property
+    def others(self) -> list[str]:
+        """The outputs beside the main one that a loss can hold to the original's."""
+        main = _names_in(self.main)
+        energies = {name: head.energy for name, head in self.heads.items() if name not in main}
+        return [name for name, one in energies.items() if one is not None and math.isfinite(one)]
+
+    def imitating(self, teacher: "Outputs") -> "Outputs":
+        """These as a student's. Each of the teacher's gets the one of its name, or of its shape."""
+        own, wanted = _names_in(self.main), _names_in(teacher.main)
+        pairs = dict(zip(wanted, wanted if set(own) == set(wanted) else own, strict=False))
+        if len(own) != len(wanted) or not all(
+            teacher.heads[name].fits(self.heads[one]) for name, one in pairs.items()
+        ):
+            shapes = [self.heads[k].shape for k in own], [teacher.heads[k].shape for k in wanted]
+            raise UserError("student has outputs of shapes {}, but the teacher {}".format(*shapes))
+        places = [(name, name) for name in teacher.heads if name in self.heads]
+        for name, one in places + [(name, one) for name in teacher.heads for one in self.heads]:
+            is_free = name not in pairs and one not in pairs.values()
+            if is_free and teacher.heads[name].fits(self.heads[one]):
+                pairs[name] = one
+        heads = {name: head for name, head in teacher.heads.items() if name in pairs}
+        return replace(teacher, heads=heads, sources={k: self.source(pairs[k]) for k in heads})
+
+    def _logits(self, tensors: Mapping[str, Tensor], name: str) -> Tensor:
+        source = self.source(name)
+        return self.heads[name].reshaped(source.to_logits(tensors[source.name]))
+
+    def read(self, output: Any) -> Output:
+        """The main part of the network's own ``output``, with any last activation undone."""
+        tensors = named_tensors(output)
+        main = pytree.tree_map_only(str, lambda name: self._logits(tensors, name), self.main)
+        return self.kind.shaped(main)
+
+    def read_all(self, output: Any) -> AllOutputs:
+        tensors = named_tensors(output)
+        return self.read(output), {name: self._logits(tensors, name) for name in self.others}
+
+    def loss(self, student: AllOutputs, teacher: AllOutputs, temperature: float) -> Tensor:
+        """Each image's distillation loss, over all outputs."""
+        main = self.heads[_names_in(self.main)[0]]
+        # A softmax loss is blind to a shift of all logits, which a sigmoid is not.
+        compare = main.loss if main.ends_in == "sigmoid" else self.kind.distillation_loss
+        total = compare(student[0], teacher[0], temperature)
+        for name, x in student[1].items():
+            head = self.heads[name] if self.heads[name].ends_in else self.source(name)
+            head = replace(head, energy=self.heads[name].energy)
+            total = total + head.loss(x, teacher[1][name], temperature)
+        return total
+
+    def as_original(self, output: Any) -> Any:
+        """The network's own ``output``, or a student's as its teacher would have returned it."""
+        if self.sources is None:
+            return output
+        tensors, shown = named_tensors(output), {}
+        for name, head in self.heads.items():
+            own = self.sources[name]
+            is_alike = (own.shape, own.ends_in) == (head.shape, head.ends_in)
+            shown[name] = (
+                tensors[own.name] if is_alike else head.from_logits(self._logits(tensors, name))
+            )
+        return with_tensors(self.form, shown)
+
+    def as_plain(self, output: Any) -> Output:
+        """The same in containers that need no class of the user's."""
+        return plain_tree(self.as_original(output))
+
+    def as_tuple(self, output: Any) -> tuple[Tensor, ...]:
+        """The same as an ONNX graph gives it."""
+        tensors = named_tensors(self.as_original(output))
+        return tuple(head.reshaped(tensors[name]) for name, head in self.heads.items())
