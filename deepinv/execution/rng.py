@@ -21,33 +21,33 @@ class RngKey:
         numbers = (zlib.crc32(key.encode()) if isinstance(key, str) else key for key in keys)
         return RngKey(self.seed, (*self.path, *numbers))
 
-    def _generator(self) -> np.random.Generator:
+    def generator(self) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=self.path))
 
     def normal(self, shard: slice, shape: Sequence[int]) -> Tensor:
         """Standard normal values of ``shape`` for each global index in ``shard``, in float32."""
         values = np.empty((shard.stop - shard.start, *shape), dtype=np.float32)
         for index, row in enumerate(values, start=shard.start):
-            self.at(index)._generator().standard_normal(out=row, dtype=np.float32)
+            self.at(index).generator().standard_normal(out=row, dtype=np.float32)
         return torch.from_numpy(values)
 
     def integers(self, shard: slice, high: int) -> Tensor:
         """A number below ``high`` for each global index in ``shard``."""
-        return torch.from_numpy(self._generator().integers(high, size=shard.stop)[shard])
+        return torch.from_numpy(self.generator().integers(high, size=shard.stop)[shard])
 
     def uniform(self, shard: slice) -> Tensor:
         """A number in [0, 1) for each global index in ``shard``."""
-        return torch.from_numpy(self._generator().random(shard.stop)[shard])
+        return torch.from_numpy(self.generator().random(shard.stop)[shard])
 
     def permutation(self, count: int) -> Tensor:
-        return torch.from_numpy(self._generator().permutation(count))
+        return torch.from_numpy(self.generator().permutation(count))
 
     def seed_torch(self, device: torch.device | None = None) -> None:
         """Seed the draws that modules make for themselves, such as initial weights or dropout.
 
         That is on the CPU and on ``device``. No other GPU's state changes.
         """
-        seed = int(self._generator().integers(2**63))
+        seed = int(self.generator().integers(2**63))
         torch.default_generator.manual_seed(seed)
         if device is not None and device.type == "cuda":
             with torch.cuda.device(device):

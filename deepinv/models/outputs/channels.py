@@ -1,0 +1,120 @@
+"""The channel error: a measure of two outputs' difference that needs no guess at their meaning.
+
+Each channel is compared on its own scale, so that boxes in pixels cannot hide scores from 0 to 1.
+An error of 0 is a perfect match, and one of 1 is as bad as ignoring the images.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from deepinv.modules.channels import upcast
+
+_HIGH = 0.03  # scores are compared where either is above this
+_FAINT = 0.1**2  # a channel of scores counts fully if its squares add up to more, for each image
+_ALONE = 0.5  # a single channel's error is noisier than a group's, and counts this much
+
+
+def _along(x: Tensor, axis: int) -> Tensor:
+    """As (images, channels, positions)."""
+    x = upcast(x)[:, None] if x.ndim == 1 else upcast(x).movedim(axis, 1)
+    return x.reshape(*x.shape[:2], x.shape[2:].numel())
+
+
+@dataclass(frozen=True, eq=False)
+class Channels:
+    """The channels of one output tensor: their ``axis``, and each one's scale.
+
+    ``variance`` is that between images. A channel ``is_score`` if it lies between 0 and 1, and is
+    nearly always low.
+    """
+
+    axis: int
+    variance: Tensor
+    is_score: Tensor
+
+    @classmethod
+    def of(cls, reference: Tensor, least: float = 0.01) -> "Channels":
+        """From the original's output for some images.
+
+        The axis is the one along which sizes differ most, so a wrong choice hides nothing. No
+        scale is below the share ``least`` of a channel's size, or of 1 if that is smaller.
+        """
+        y = upcast(reference.detach()).nan_to_num(0, 0, 0)
+
+        def unevenness(axis: int) -> float:
+            sizes = _along(y, axis).square().mean((0, 2)).clamp(min=1e-12)
+            return float(sizes.max() / sizes.min())
+
+        axis = max(range(1, y.ndim), key=unevenness, default=1)
+        y = _along(y, axis)
+        is_score = (y.amin((0, 2)) >= 0) & (y.amax((0, 2)) <= 1) & (y.mean((0, 2)) < 0.1)
+        squares = y.square().mean((0, 2))
+        variance = y.var(0).mean(1) if len(y) > 1 else squares
+        # A variance from few images may be low by chance, so like channels share theirs.
+        usual = variance[~is_score].median().nan_to_num(0)
+        variance = torch.where(10 * variance > usual, variance.maximum(usual), variance)
+        floor = least**2 * squares.clamp(max=1) + 1e-8 * squares + 1e-20
+        return cls(axis, variance.maximum(floor).cpu(), is_score.cpu())
+
+    def counts(self, output: Tensor, reference: Tensor) -> Tensor:
+        """For each image and channel, the squared error and the squared size that it is against."""
+        x, y = _along(output, self.axis), _along(reference, self.axis)
+        is_masked = y.isinf() & (x == y)
+        x, y = x.masked_fill(is_masked, 0), y.masked_fill(is_masked, 0)
+        squares = (x - y).square()
+        error = squares.mean(2) / self.variance.to(x)
+        counts = torch.stack((error, torch.ones_like(error)), 2)
+        if not self.is_score.any():
+            return counts
+        higher = x.detach().abs().maximum(y.detach())
+        is_high = higher > _HIGH
+        scores = torch.stack(((squares * is_high).sum(2), (higher.square() * is_high).sum(2)), 2)
+        return torch.where(self.is_score.to(x.device)[:, None], scores, counts)
+
+    def _squared_errors(self, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of each channel, and of two groups: the scores and the rest."""
+        is_score = self.is_score.to(counts.device)
+        errors, shares = (counts / (counts[..., 1:] + _FAINT * is_score[:, None])).unbind(-1)
+        groups = [
+            (errors * members).sum(-1) / (shares.detach() * members).sum(-1).clamp(min=1)
+            for members in (is_score, ~is_score)
+        ]
+        return errors, torch.stack(groups, -1)
+
+    def error(self, counts: Tensor) -> Tensor:
+        """That of the worst group or channel, from the mean of ``counts`` over the images."""
+        each, groups = self._squared_errors(counts)
+        worst = torch.maximum(_ALONE**2 * each.amax(-1), groups.amax(-1))
+        return worst.sqrt().nan_to_num(torch.inf, torch.inf)
+
+    def loss(self, output: Tensor, reference: Tensor) -> Tensor:
+        """Each image's squared error, summed over the groups."""
+        return self._squared_errors(self.counts(output, reference))[1].sum(-1)
+
+    def weights(self, reference: Tensor) -> Tensor:
+        """Factors ``w`` such that a small change ``d`` has the loss ``sum((w * d) ** 2)``."""
+        y = _along(reference.detach(), self.axis)
+        is_score, variance = self.is_score.to(y.device)[:, None], self.variance.to(y)[:, None]
+        sizes = self.counts(reference.detach(), reference.detach())[..., 1:]
+        active = (is_score * sizes / (sizes + _FAINT)).sum(1, keepdim=True).clamp(min=1)
+        plain = 1 / (variance * y.shape[2] * (~is_score).sum().clamp(min=1))
+        squares = torch.where(is_score, (y > _HIGH) / (sizes + _FAINT) / active, plain)
+        if reference.ndim == 1:
+            return squares.sqrt().flatten()
+        return squares.sqrt().reshape(reference.movedim(self.axis, 1).shape).movedim(1, self.axis)
+
+
+def channel_error(outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
+    """The worst among the float tensors of one batch, on the scales of ``reference``."""
+    errors = [0.0]
+    for x, y in zip(outputs, reference, strict=True):
+        if y.is_floating_point() and y.numel():
+            if x.shape != y.shape:
+                return torch.inf
+            x, y = torch.atleast_1d(x.detach().to(y.device), y)
+            channels = Channels.of(y)
+            errors.append(float(channels.error(channels.counts(x, y).mean(0))))
+    return max(errors)
