@@ -9,6 +9,7 @@ __all__ = [
     "FeatureStatistics",
     "Moments",
     "SyncBatchNorm",
+    "calibrate",
     "convert_sync_batchnorm",
     "distill",
     "invert",
@@ -21,13 +22,12 @@ __all__ = [
     "opaque",
     "prune",
     "quantize",
+    "run",
 ]
 
 _MODULES = {
-    "distill": "jobs.distillation",
-    "prune": "jobs.distillation",
-    "invert": "jobs.inversion",
-    "quantize": "jobs.quantization",
+    **dict.fromkeys(("calibrate", "distill", "invert", "prune", "quantize"), "jobs.functions"),
+    "run": "jobs.pipeline",
     "jvp": "derivatives.jvp",
     "jacobian": "derivatives.jacobians",
     "opaque": "derivatives.opaque",
@@ -46,9 +46,8 @@ if TYPE_CHECKING:
     from deepinv.derivatives.jvp import jvp, jvp_penalty
     from deepinv.derivatives.opaque import opaque
     from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
-    from deepinv.jobs.distillation import distill, prune
-    from deepinv.jobs.inversion import invert
-    from deepinv.jobs.quantization import quantize
+    from deepinv.jobs.functions import calibrate, distill, invert, prune, quantize
+    from deepinv.jobs.pipeline import run
     from deepinv.models.weights.loading import load_pruned
     from deepinv.statistics.moments import Moments
     from deepinv.statistics.recorder import FeatureStatistics

@@ -1,10 +1,17 @@
-"""The types and ranges of the jobs' arguments. Their defaults and meanings are in ``conf/``."""
+"""Every setting of a job, with its type, its default and its meaning.
+
+The command line and the Python functions both fill ``Settings``. A key whose default is ``AUTO``
+depends on the model or on other keys, and gets its value in ``jobs/plan.py``. A key that was given
+is one that pydantic counts as set. This module loads without PyTorch.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
+import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -18,9 +25,61 @@ from pydantic import (
     model_validator,
 )
 
-from deepinv.defaults import defaults_of, merged
 from deepinv.errors import UserError
 from deepinv.models.class_names import read_class_file
+
+AUTO: Any = "auto"
+Tree = dict[str, Any]
+Key = tuple[str, ...]
+
+
+def conf_folder() -> Path:
+    """``conf/``, which is inside the package in a wheel and beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
+    """``base`` with ``changes`` applied at every depth."""
+    result = dict(base)
+    for key, value in changes.items():
+        is_section = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if is_section else value
+    return result
+
+
+def leaves(tree: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
+    """Each value in nested dicts, with the keys that lead to it."""
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, (*above, str(name)))
+        else:
+            yield (*above, str(name)), value
+
+
+def nested(values: Mapping[Key, Any]) -> Tree:
+    """The inverse of ``leaves``."""
+    tree: Tree = {}
+    for (*sections, name), value in values.items():
+        place = tree
+        for section in sections:
+            place = place.setdefault(section, {})
+        place[name] = value
+    return tree
+
+
+def section_of(key: Key, sections: Collection[str]) -> str | None:
+    """The first of the dotted names in ``sections`` that is ``key`` or lies above it."""
+    return next((one for one in sections if f"{'.'.join(key)}.".startswith(f"{one}.")), None)
+
+
+@cache
+def recipes() -> dict[str, Tree]:
+    """The contents of ``conf/recipes.yaml``, each over the recipe that it extends."""
+    found: dict[str, Tree] = {}
+    for name, own in yaml.safe_load((conf_folder() / "recipes.yaml").read_bytes()).items():
+        found[name] = merged(found.get(own.pop("extends", ""), {}), own)
+    return found
 
 
 def _path_text(value: Any) -> Any:
@@ -29,8 +88,29 @@ def _path_text(value: Any) -> Any:
     return str(value) if type(value) is int else value  # YAML reads a folder called 7 as a number
 
 
+def _two_dimensional(size: Any) -> Any:
+    if isinstance(size, list | tuple) and len(size) != 3:
+        raise ValueError(
+            "jobs take 2-D images, as [channels, height, width]. The library's FeatureStatistics, "
+            "jvp and ntk take any shape"
+        )
+    return size
+
+
+def _ends_at_full_size(stages: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    if not stages or stages[-1][0] != 1:
+        raise ValueError("the last stage must have scale 1")
+    return stages
+
+
+def _is_recipe(name: str) -> str:
+    if name not in recipes():
+        raise ValueError(f"choose one of {', '.join(sorted(recipes()))}")
+    return name
+
+
 def _callable_name(value: Any) -> str:
-    return value if isinstance(value, str) else getattr(value, "__name__", repr(value))
+    return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
 
 
 AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
@@ -46,314 +126,356 @@ Share = Annotated[Weight, Field(le=1)]
 Shift = Annotated[Weight, Field(lt=1)]
 Ratio = Annotated[Number, Field(gt=0, lt=1)]
 Location = Annotated[Path, BeforeValidator(_path_text), AfterValidator(Path.expanduser)]
-Auto = Literal["auto"]
 ClassChoice = Annotated[list[StrictInt | str], Field(min_length=1)]
+Globs = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Function = Annotated[str | Callable[..., Any], PlainSerializer(_callable_name, when_used="json")]
+Source = Literal["fashion", "timm", "torchvision", "huggingface", "custom", "onnx"]
+ROLES = ("model", "student", "verifier", "prior")
 
 
 class Options(BaseModel):
+    """A section of the settings."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
-
-
-class ModelOptions(Options):
-    """How a network is fed and read. ``None`` leaves it to the network's metadata."""
-
-    input_size: ImageSize | None
-    mean: Annotated[list[Number], Field(min_length=1)] | None
-    std: Annotated[list[Positive], Field(min_length=1)] | None
-    classes: Annotated[
-        Annotated[list[str], Field(min_length=2)] | None, BeforeValidator(read_class_file)
-    ]
-    crop: Annotated[Share, Field(gt=0)] | None
-    resize: Annotated[Literal["crop", "stretch"] | None, AnyCase]
-    channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase]
-    scale: Literal[1, 255] | None
-    output: Annotated[str, AnyCase]
-
-
-class TrainingOptions(Options):
-    steps: Count
-    batch_size: Annotated[BatchSize, Field(ge=2)]
-    lr: Positive
-    weight_decay: Weight
-    shift: Shift
-    flip: StrictBool
-
-
-class CompressionOptions(Options):
-    control: Literal["none", "noise", "pink", "real"]
-    min_fidelity: Annotated[Weight, Field(le=100)] | None
-    data: Location | None
-
-
-class DistillOptions(CompressionOptions, TrainingOptions):
-    temperature: Positive
-    mix: Share
-    micro_batch: Count | None
-    pool_size: Count
-    images: ImageCount | None
-    feature_weight: Weight
-    optimizer: Annotated[Literal["muon", "adamw"], AnyCase]
-    inherit: StrictBool | Auto
-    colour: Share
-    backdrop: Share
-    head_start: Share
-    autocast: StrictBool
-
-
-class DistillRequest(DistillOptions):
-    """The same as a user gives them. What is ``auto`` follows from the teacher."""
-
-    steps: Count | Auto  # type: ignore[assignment]
-    batch_size: Annotated[BatchSize, Field(ge=2)] | Auto  # type: ignore[assignment]
-    shift: Shift | Auto  # type: ignore[assignment]
-    backdrop: Share | Auto  # type: ignore[assignment]
-    images: ImageCount | Auto | None  # type: ignore[assignment]
-    effort: Positive
-
-
-class InversionOptions(Options):
-    images: ImageCount
-    classes: ClassChoice | None
-    steps: Count
-    batch_size: BatchSize
-    micro_batch: Count | None
-    shift: Shift
-    flip: StrictBool
-
-
-class InversionRequest(InversionOptions):
-    """The same as a user gives them. ``auto`` steps follow from what shapes the images."""
-
-    steps: Count | Auto  # type: ignore[assignment]
-    effort: Positive
-
-
-class RecoveryOptions(Options):
-    """The training of a model that is pruned before it is quantized."""
-
-    steps: Count | Auto
-    batch_size: Annotated[BatchSize, Field(ge=2)] | Auto
-
-
-class QuantizeOptions(CompressionOptions, InversionOptions):
-    weight_bits: Literal[4, 8]
-    activation_bits: Literal[8]
-    target: Annotated[Literal["generic", "tensorrt"], AnyCase]
-    recovery: RecoveryOptions | None
 
     @model_validator(mode="before")
     @classmethod
-    def _with_budget(cls, values: Any) -> Any:
-        """8-bit weights need little more than ranges. 4-bit ones are fitted to the images."""
-        if not isinstance(values, dict):
+    def _only_given(cls, values: Any) -> Any:
+        """``None`` and ``auto`` leave a key to its default."""
+        if not isinstance(values, Mapping):
             return values
-        images, steps = (128, 96) if values.get("weight_bits") == 4 else (64, 32)
-        budget = {"images": images, "steps": steps}
-        return values | {key: one for key, one in budget.items() if values.get(key) == "auto"}
+        defaults = {field.alias or name: field.default for name, field in cls.model_fields.items()}
+        if defaults.get("name") == "distill" and values.get("images", AUTO) is None:
+            values = {**values, "images": "online"}
+        return {
+            key: value
+            for key, value in values.items()
+            if key not in defaults
+            or not (value is None or (defaults[key] is AUTO and str(value).lower() == AUTO))
+        }
+
+    def given(self, mode: str = "python") -> Tree:
+        """The keys that are set, as nested dicts."""
+        return self.model_dump(mode=mode, by_alias=True, exclude_unset=True)
+
+
+class ModelOptions(Options):
+    """How a network is fed and read. What is not given comes from the network's metadata."""
+
+    input_size: Annotated[ImageSize, BeforeValidator(_two_dimensional)] | None = None
+    # For each channel, in the network's own order and scale.
+    mean: Annotated[list[Number], Field(min_length=1)] | None = None
+    std: Annotated[list[Positive], Field(min_length=1)] | None = None
+    channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase] = None
+    scale: Literal[1, 255] | None = None  # the value of white before mean and std apply
+    output: Annotated[str, AnyCase] = AUTO  # the name of a kind in models/outputs/
+    # The names of the classes, in the order of the outputs: a list, or a file.
+    classes: Annotated[
+        Annotated[list[str], Field(min_length=2)] | None, BeforeValidator(read_class_file)
+    ] = None
+    resize: Annotated[Literal["crop", "stretch"] | None, AnyCase] = None  # how photographs fit
+    crop: Annotated[Share, Field(gt=0)] | None = None  # the central share of them that is kept
+
+
+class NetworkOptions(ModelOptions):
+    """Where a network comes from, unless it is passed as a module."""
+
+    source: Literal["none", "pruned", Source] = AUTO  # custom if there is a factory
+    name: str | None = None  # the architecture or checkpoint, as the source calls it
+    factory: str | None = None  # for custom: file.py:function or module:function
+    options: dict[str, Any] = Field(default_factory=dict)  # keywords for the source or factory
+    pretrained: StrictBool = AUTO  # load the source's weights, unless the job trains the network
+    weights: Location | None = None  # a checkpoint to load instead; for onnx, the file
+    weights_key: str | None = None  # which set of weights in it, as a key or a prefix
+    trust_pickle: StrictBool = False  # let that checkpoint run code as it loads
+
+
+class StudentOptions(NetworkOptions):
+    ratio: Ratio | None = None  # with student=pruned, another name for task.ratio
+
+
+class Task(Options):
+    """What all tasks have. A batch size always counts the images of all ranks together."""
+
+    name: str
+    stages: list[str | dict[str, Any]] = AUTO  # names in jobs/stages/, or file.py:Class
+    effort: Positive = 1.0  # multiplies the work that the automatic steps and images stand for
+
+
+class ViewOptions(Options):
+    """How images are varied before a network sees them."""
+
+    shift: Shift = AUTO  # images move by up to this share of their size
+    flip: StrictBool = True  # mirror half of the images
+
+
+class TrainingOptions(ViewOptions):
+    steps: Count = AUTO  # the learning rate's schedule scales to it
+    batch_size: Annotated[BatchSize, Field(ge=2)] = AUTO
+    lr: Positive = AUTO  # the peak of the schedule
+    weight_decay: Weight = AUTO
+
+
+class StudentTraining(TrainingOptions):
+    """How a student, or a pruned model, learns from the original."""
+
+    optimizer: Annotated[Literal["muon", "adamw"], AnyCase] = "muon"  # Muon takes only matrices
+    temperature: Positive = 6.0
+    feature_weight: Weight = 150.0  # of matching the teacher's feature maps beside its outputs
+    colour: Share = 0.3  # contrast changes by up to this share, and the tint with it
+    mix: Share = 0.5  # each image is blended with up to this much of another
+    backdrop: Share = AUTO  # the share of images that are cut out and set on a plain background
+
+
+class InversionOptions(ViewOptions):
+    """How a fixed number of images is synthesised."""
+
+    images: ImageCount = AUTO
+    classes: ClassChoice | None = None  # indices or names, which take turns. By default all
+    steps: Count = AUTO  # for each batch
+    batch_size: BatchSize = AUTO
+    micro_batch: Count | None = None  # the most images that a rank passes through the model at once
+
+
+class CompressionOptions(Task):
+    ratio: Ratio | None = None  # the share of multiply-accumulates to prune. For task=prune, 0.3
+    exclude: Globs = Field(default_factory=list)  # layers to keep out of pruning and quantization
+    min_fidelity: Annotated[Weight, Field(le=100)] | None = None  # below it, the job exits with 3
+    control: Literal["none", "noise", "pink", "real"] = "none"  # use those images instead
+    data: Location | None = None  # real images for the real control
+
+
+class DistillOptions(CompressionOptions, StudentTraining):
+    name: Literal["distill", "prune"] = "distill"
+    # How many to make before the first step. online, or null, makes a batch every few steps.
+    images: ImageCount | Literal["online"] = AUTO
+    head_start: Share = 0.25  # of online batches, the share that is made before the first step
+    pool_size: Count = 16384  # of online images, how many of the latest are kept
+    micro_batch: Count | None = None  # in synthesis
+    inherit: StrictBool = AUTO  # start from the teacher's weights, if the student is untrained
+    autocast: StrictBool = True  # whether precision=auto may choose bf16
+
+    @property
+    def fixed_images(self) -> int | None:
+        """How many images are made before the first step, unless they are made online."""
+        return self.images if isinstance(self.images, int) else None
+
+
+class QuantizeOptions(CompressionOptions, InversionOptions):
+    name: Literal["quantize"] = "quantize"
+    weight_bits: Literal[4, 8] = 8  # the first and the last layer always keep 8
+    activation_bits: Literal[8] = 8
+    target: Annotated[Literal["generic", "tensorrt"], AnyCase] = "generic"
+    recovery: StudentTraining = StudentTraining()  # the training after a cut by ratio
+
+
+class InvertOptions(Task, InversionOptions):
+    name: Literal["invert"] = "invert"
+
+
+class CalibrateOptions(Task, InversionOptions):
+    name: Literal["calibrate"] = "calibrate"
+    layout: Annotated[Literal["nchw", "nhwc"], AnyCase] = AUTO  # as the network or file takes it
+
+
+class InspectOptions(Task):
+    name: Literal["inspect"] = "inspect"
+    data: Location | None = None  # a folder of images. By default eval.data
+    batch_size: BatchSize = 64
+    micro_batch: Count | None = None
+
+
+class NtkOptions(Task):
+    name: Literal["ntk"] = "ntk"
+    data: Location | None = None  # a folder of images. By default eval.data
+    images: Count = 1000  # at most; of a larger folder, evenly spaced ones
+    kind: Literal["trace", "diagonal", "full"] = "trace"  # which part of the kernel is saved
+    classes: ClassChoice | None = None  # the logits to differentiate. By default all
+    micro_batch: Count | None = None  # the most images whose Jacobian a rank holds at once
+
+
+class PretrainOptions(Task, TrainingOptions):
+    name: Literal["pretrain"] = "pretrain"
+    data: Location = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 
 
 class TermOptions(Options):
-    weight: Weight
+    weight: Weight = AUTO
 
 
 class StatisticsTermOptions(TermOptions):
-    layers: Literal["sum", "mean"]
+    layers: Literal["sum", "mean"] = AUTO
 
 
 class ClassTermOptions(TermOptions):
-    margin: Weight
+    margin: Weight = AUTO
 
 
 class DisagreementTermOptions(TermOptions):
-    form: Literal["kl", "js"]
-    temperature: Positive
+    form: Literal["kl", "js"] = AUTO
+    temperature: Positive = AUTO
 
 
 class PriorTermOptions(TermOptions):
-    form: Literal["scale_free", "published"]
+    form: Literal["scale_free", "published"] = AUTO
 
 
 class CustomTermOptions(TermOptions):
-    """A user's own term. Further keys are the arguments of ``_target_``."""
+    """A term that ``_target_`` names. Further keys are its arguments."""
 
     model_config = ConfigDict(extra="allow")
-    target: str = Field(alias="_target_")
+    target: str = Field(AUTO, alias="_target_")
 
 
 class LossOptions(Options):
-    """The terms of the synthesis loss. Further keys are the user's own."""
+    """The terms of the synthesis loss, which docs/inversion.md describes. Further keys add more."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, CustomTermOptions]
-    statistics: StatisticsTermOptions
-    class_: ClassTermOptions = Field(alias="class")
-    disagreement: DisagreementTermOptions
-    total_variation: PriorTermOptions
-    image_norm: PriorTermOptions
-    jvp: TermOptions
+    statistics: StatisticsTermOptions = StatisticsTermOptions()
+    class_: ClassTermOptions = Field(ClassTermOptions(), alias="class")
+    disagreement: DisagreementTermOptions = DisagreementTermOptions()
+    total_variation: PriorTermOptions = PriorTermOptions()
+    image_norm: PriorTermOptions = PriorTermOptions()
+    jvp: TermOptions = TermOptions()
 
 
 class Recipe(Options):
-    """A way to synthesise images. The first four keys time the rounds of a distillation."""
+    """How images are made. ``recipe`` names the entry of ``conf/recipes.yaml`` that fills it."""
 
-    every: Count
-    steps: Count
-    warmup_rounds: Annotated[int, Field(strict=True, ge=0)]
-    batch_size: Annotated[BatchSize, Field(ge=2)]
-    source: str
-    lr: Positive
-    terms: LossOptions
+    recipe: Annotated[str, AfterValidator(_is_recipe)] = AUTO
+    # The plan chooses tensor for the caller's images, and pink if nothing could shape any.
+    source: Literal["pixels", "generator", "plain_pixels", "folder", "tensor", "pink"] = AUTO
+    data: Location | None = None  # for folder: the run folder of a task=invert
+    lr: Positive = AUTO
+    terms: LossOptions = LossOptions.model_validate({})
+    # The rounds of a distillation or a pruning. Each round adds one batch to the images.
+    every: Count = AUTO  # the student's steps between two rounds
+    steps: Count = AUTO  # in a round
+    warmup_rounds: Annotated[int, Field(strict=True, ge=0)] = AUTO  # whose images are not kept
+    batch_size: Annotated[BatchSize, Field(ge=2)] = AUTO
+    # For generator.
+    width: Count = AUTO  # its channels
+    latent_lr: Weight = AUTO
+    meta_lr: Weight = AUTO  # above 0, each batch starts from meta-learned weights
+    # For pixels and plain_pixels: pairs of a scale and its share of the steps, and a least side.
+    stages: Annotated[list[tuple[Share, Positive]], AfterValidator(_ends_at_full_size)] = AUTO
+    min_size: Count = AUTO
+    # For pixels.
+    final_lr: Share = AUTO  # as a share of lr
+    momentum: Shift = AUTO  # Adam's first beta
+    weight_decay: Weight = AUTO
+    start: Weight = AUTO  # the contrast of the colour field that an image starts from
+    window: Weight = AUTO  # how strongly the border is hidden at first, to centre the objects
+    vary_small: StrictBool = AUTO  # below 224 pixels, adapt start, window and the class term
+    zoom: Shift = AUTO  # a view loses up to this share of each side
+    rotation: Weight = AUTO  # in radians
+    colour: Share = AUTO  # contrast changes by up to this share, and the tint with it
+    noise: Weight = AUTO  # its standard deviation
 
-
-class GeneratorRecipe(Recipe):
-    source: Literal["generator"]
-    width: Count
-    latent_lr: Weight
-    meta_lr: Weight
-
-
-def _ends_at_full_size(stages: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    if not stages or stages[-1][0] != 1:
-        raise ValueError("the last stage must have scale 1")
-    return stages
-
-
-class StagedRecipe(Recipe):
-    stages: Annotated[list[tuple[Share, Positive]], AfterValidator(_ends_at_full_size)] | Auto
-    min_size: Count
-
-
-class PyramidRecipe(StagedRecipe):
-    source: Literal["pixels"]
-    final_lr: Share | Auto
-    momentum: Shift | Auto
-    weight_decay: Weight
-    zoom: Shift
-    rotation: Weight
-    colour: Share
-    noise: Weight
-    start: Weight
-    window: Weight
-    vary_small: StrictBool
-    large: Literal["calibration"] | None
+    @property
+    def is_optimised(self) -> bool:
+        return self.source in ("pixels", "generator", "plain_pixels")
 
 
-class PixelRecipe(StagedRecipe):
-    source: Literal["plain_pixels"]
-
-
-class ImagesFromFolder(Options):
-    source: Literal["folder"]
-    data: Location | None
-
-
-def _given(changes: dict[str, Any]) -> dict[str, Any]:
-    return {k: _given(v) if isinstance(v, dict) else v for k, v in changes.items() if v is not None}
-
-
-def _filled(recipe: dict[str, Any], name: str) -> dict[str, Any]:
-    """The recipe called ``name``, with the values that ``recipe`` gives."""
-    defaults = defaults_of(f"synthesis/{name}")
-    return merged(defaults, _given(recipe)) | {"source": defaults["source"]}
-
-
-def _with_source_defaults(recipe: Any) -> Any:
-    """A change of ``source`` alone, in the automatic recipe, means that source's own defaults."""
-    if isinstance(recipe, dict) and recipe.get("source") == "generator" and "width" in recipe:
-        return _filled(recipe, "generator") if recipe["width"] is None else recipe
-    return recipe
-
-
-class AutomaticRecipe(Options):
-    """Changes to whichever recipe suits the teacher. ``None`` changes nothing."""
-
-    model_config = ConfigDict(extra="allow")
-    source: Literal["auto"]
-
-    @model_validator(mode="after")
-    def _check(self) -> "AutomaticRecipe":
-        self.chosen(is_tiny=True)
-        return self
-
-    def chosen(self, *, is_tiny: bool) -> GeneratorRecipe | PyramidRecipe:
-        own = self.model_dump()
-        if is_tiny or _given(own).keys() - PyramidRecipe.model_fields.keys():
-            return GeneratorRecipe.model_validate(_filled(own, "generator"))
-        return PyramidRecipe.model_validate(_filled(own, "fields"))
+ROUNDS = ("every", "steps", "warmup_rounds", "batch_size")
 
 
 class StatisticsOptions(Options):
-    scope: Literal["global", "replica"]
-    divergence: Literal["kl", "l2"]
-    first_layer_weight: Weight
-    targets: Location | None
-    carry: Share
+    scope: Literal["global", "replica"] = "global"  # merge the ranks' moments, or their losses
+    divergence: Literal["kl", "l2"] = "kl"  # kl is scale-free. l2 needs a weight for each model
+    first_layer_weight: Weight = 1.0
+    targets: Location | None = None  # saved moments, to match in place of the running statistics
+    carry: Share = 0.0  # the most that earlier batches weigh in the moments
 
 
 class JvpOptions(Options):
-    kind: Literal["norm", "match", "none"]
-    weight: Weight
-    every: Count
+    kind: Literal["norm", "match", "none"] = AUTO  # norm for a student, none after a cut
+    weight: Weight = 0.001
+    every: Count = 4  # the penalty runs on every k-th step, at k times the weight
 
 
 class EvalOptions(Options):
-    data: Location | None
-    every: Count
-    batch_size: Count
-    holdout: Annotated[int, Field(strict=True, ge=0, le=4096)]
-    metric: Annotated[str | Callable[..., Any], PlainSerializer(_callable_name)] | None
+    data: Location | None = None  # real images to score on. The bundled model has its own
+    every: Count = 500  # training steps between scores and image grids
+    batch_size: Count = 64  # for each rank
+    holdout: Annotated[int, Field(strict=True, ge=0, le=4096)] = AUTO  # images for the verdict
+    metric: Function | None = None  # maps (model, eval.data) to a score. Higher is better
 
 
-class JobOptions(Options):
-    """What every job takes, beside the options of its own kind."""
+TASKS: dict[str, type[Task]] = {
+    "distill": DistillOptions,
+    "prune": DistillOptions,
+    "quantize": QuantizeOptions,
+    "invert": InvertOptions,
+    "calibrate": CalibrateOptions,
+    "inspect": InspectOptions,
+    "ntk": NtkOptions,
+    "pretrain": PretrainOptions,
+}
+Section = TypeVar("Section", bound=Options)
 
-    synthesis: Annotated[
-        GeneratorRecipe | PyramidRecipe | PixelRecipe | ImagesFromFolder | AutomaticRecipe,
-        Field(discriminator="source"),
-        BeforeValidator(_with_source_defaults),
+
+class Settings(Options):
+    """A whole job. In a *request* only the given keys are set, and in a *plan* all that count."""
+
+    task: Annotated[
+        DistillOptions
+        | QuantizeOptions
+        | InvertOptions
+        | CalibrateOptions
+        | InspectOptions
+        | NtkOptions
+        | PretrainOptions,
+        Field(discriminator="name"),
     ]
-    statistics: StatisticsOptions
-    jvp: JvpOptions
-    eval: EvalOptions
-    seed: StrictInt
-    precision: Literal["auto", "fp64", "fp32", "bf16", "fp16"]
-    log_every: Count
-    controls: StrictBool
-    share_real_images: StrictBool
-    compile: StrictBool | Literal["auto", "cuda_graphs"]
+    model: NetworkOptions = NetworkOptions()
+    student: StudentOptions = StudentOptions()
+    verifier: NetworkOptions = NetworkOptions()  # judges task=invert's images
+    prior: NetworkOptions = NetworkOptions()  # lends its BatchNorm statistics to synthesis
+    synthesis: Recipe = Recipe()
+    statistics: StatisticsOptions = StatisticsOptions()
+    jvp: JvpOptions = JvpOptions()
+    eval: EvalOptions = EvalOptions()
+    seed: StrictInt = 0
+    precision: Literal["fp64", "fp32", "bf16", "fp16"] = AUTO  # bf16 where the hardware has it
+    compile: StrictBool | Literal["cuda_graphs"] = AUTO  # the teacher, in long jobs on the CPU
+    controls: StrictBool = False  # repeat a compression on noise and on real images
+    share_real_images: StrictBool = False  # let the report and wandb show some of your images
+    log_every: Count = 50  # in steps; the first and the last step are logged too
+    dry_run: StrictBool = False  # check the model, print the plan, and write nothing
+
+    def task_as(self, kind: type[Section]) -> Section:
+        """``task``, for code that serves only such tasks."""
+        if not isinstance(self.task, kind):
+            raise UserError(f"one of the stages does not fit task={self.task.name}")
+        return self.task
+
+    @property
+    def training(self) -> StudentTraining | None:
+        """How a student or a pruned model is trained, if the job has one."""
+        if isinstance(self.task, QuantizeOptions):
+            return self.task.recovery if self.task.ratio else None
+        return self.task if isinstance(self.task, StudentTraining) else None
 
 
-class _PruneOptions(Options):
-    ratio: Ratio
-
-
-Schema = TypeVar("Schema", bound=Options)
-_CHOICE = re.compile(r"constrained-|function-|bool$")  # how pydantic names a member of a union
+_CHOICE = re.compile(r"constrained-|function-|literal\[|bool$")  # pydantic's names for a union
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
 
 
-def validated(
-    schema: type[Schema], values: Any, name: Callable[[list[str]], str] = ".".join
-) -> Schema:
+def validated(schema: type[Section], values: Any, name: Callable[[Key], str] = ".".join) -> Section:
     """Check nested dicts against ``schema``. The error has the ``name`` of each key that fails."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        faults = []
+        faults: dict[str, str] = {}
         for fault in error.errors():
-            path = [str(part) for part in fault["loc"]]
-            if (field := schema.model_fields.get(path[0] if path else "")) and field.discriminator:
-                del path[1:2]  # the name by which pydantic chose the schema
-            if path[-1:] == ["literal['auto']"]:  # the other choice of the same key says more
-                continue
-            path[1:] = [part for part in path[1:] if not _CHOICE.match(part)]
+            path = [str(part) for part in fault["loc"] if not _CHOICE.match(str(part))]
+            if path[:1] == ["task"]:
+                del path[1:2]  # the name by which pydantic chose the task's schema
             reason = "no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
             if isinstance(fault["input"], str) and _NUMBER.fullmatch(fault["input"]):
                 reason += ", without quotes" * (fault["type"] in ("int_type", "float_type"))
             given = "" if fault["type"] == "missing" else f"={fault['input']}"
-            faults.append(f"{name(path)}{given}: {reason[0].lower()}{reason[1:]}")
-        raise UserError("; ".join(faults)) from error
-
-
-def checked_ratio(ratio: Any) -> float:
-    return validated(_PruneOptions, {"ratio": ratio}).ratio
+            faults.setdefault(name(tuple(path)) + given, reason[0].lower() + reason[1:])
+        raise UserError("; ".join(map(": ".join, faults.items()))) from error

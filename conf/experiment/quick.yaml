@@ -1,4 +1,4 @@
 # @package _global_
 # A first look at any job, with about a quarter of its work.
-# Each task's settings are in conf/pairing/quick-TASK.yaml.
-{}
+task:
+  effort: 0.25

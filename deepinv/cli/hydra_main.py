@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import tempfile
 from contextlib import ExitStack, redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -14,32 +15,33 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from deepinv.cli.arguments import (
     command,
     folder_override,
+    for_hydra,
     has_folder_for_each_job,
     tidied,
     typed_folder,
-    typed_settings,
+    typed_keys,
 )
-from deepinv.cli.config_files import experiment_settings, reading_config_files, without_sweep_file
+from deepinv.cli.choices import checked, register_choices
 from deepinv.cli.run_names import launch_name, sweep_name
 from deepinv.cli.shutdown import end, exit_with_any_rank
-from deepinv.defaults import conf_folder
 from deepinv.errors import UserError
-from deepinv.privacy import without_secrets
-from deepinv.runs.config import Config, parse
+from deepinv.options import conf_folder
+from deepinv.runs.config import Config
 from deepinv.runs.signals import Stopped, signals
 
 if TYPE_CHECKING:
     from deepinv.distributed.launch import World
 
 
-def _placed(config: Config, launch: str) -> tuple[Config, str]:
+def _placed(config: Config, launch: str, argv: list[str]) -> tuple[Config, str]:
     """The config with its folder, and the command that resumes it, or the whole of its sweep."""
     folder, group, job = config.output_dir, config.wandb.group, HydraConfig.get()
-    words, own = sys.argv[1:], Path("outputs", launch)
+    words, own = argv[1:], Path("outputs", launch)
     group = group or os.environ.get("WANDB_RUN_GROUP") or None
     if job.mode != RunMode.MULTIRUN:
         folder = folder or own
@@ -52,26 +54,24 @@ def _placed(config: Config, launch: str) -> tuple[Config, str]:
         folder = folder if has_folder_for_each_job(words) else folder / str(job.job.num)
     if job.mode == RunMode.MULTIRUN:
         os.environ.pop("WANDB_RUN_ID", None)  # each job is a run of its own
-    wandb = config.wandb.model_copy(update={"group": group})
-    return config.model_copy(update={"output_dir": folder, "wandb": wandb}), command(
-        sys.argv, again
-    )
+    wandb = config.wandb.model_copy(update={"group": group} if group else {})
+    return config.model_copy(update={"output_dir": folder, "wandb": wandb}), command(argv, again)
 
 
 def _one_line(error: Exception) -> str:
     """Hydra's message, without its search path or its advice to add a mistyped key."""
-    text = str(error).partition("Config search path")[0]
+    if isinstance(error, UnicodeError):
+        return f"a config file is not UTF-8 text ({error}). Save it as UTF-8"
+    text = str(error).replace("@_global_", "").partition("Config search path")[0]
     text = re.sub(r"\s*To append to your config use \+(.*)", r" There is no such key: \1", text)
     if isinstance(error.__cause__, OmegaConfBaseException) and "no such key" not in text:
         text += f": {error.__cause__}"
     return " ".join(text.split())
 
 
-def _checked(settings: DictConfig) -> Config:
+def _checked(settings: DictConfig, typed: list[str]) -> Config:
     try:
-        resolved = OmegaConf.to_container(settings, resolve=True, throw_on_missing=True)
-        without_secrets(resolved)  # from here on, the output streams know them
-        return parse(resolved)
+        return checked(OmegaConf.to_container(settings, resolve=True, throw_on_missing=True), typed)
     except OmegaConfBaseException as error:
         raise UserError(_one_line(error)) from error
 
@@ -80,6 +80,8 @@ class _Launch:
     """The jobs of one command. ``stack`` holds the ranks together, once they are joined."""
 
     def __init__(self, stack: ExitStack) -> None:
+        self._argv = [sys.argv[0], *tidied(sys.argv[1:])]
+        self._scratch = stack.enter_context(tempfile.TemporaryDirectory())
         self._stack, self._statuses, self._has_begun = stack, [0], False
         self.world: World | None = None
 
@@ -99,13 +101,13 @@ class _Launch:
     def _job(self, settings: DictConfig) -> None:
         self._has_begun = True
         try:
-            config, world = _checked(settings), self._join()
+            Path(self._scratch, "multirun.yaml").unlink(missing_ok=True)
+            typed = typed_keys(HydraConfig.get().overrides.task)
+            config, world = _checked(settings, typed), self._join()
             with signals.exiting():
-                from deepinv.runs.job_runner import Command, run_job
-            config, resume = _placed(config, self._name)
-            typed = typed_settings(HydraConfig.get().overrides.task)
-            given = experiment_settings(HydraConfig.get().runtime.choices.get("experiment")) | typed
-            self._statuses.append(run_job(config, world, Command(resume, typed, given)))
+                from deepinv.runs.run import run_command
+            config, resume = _placed(config, self._name, self._argv)
+            self._statuses.append(run_command(config, world, typed, resume))
         except Exception as error:  # kept from Hydra, which would add lines of its own
             if signals.has_interrupted:  # a library turned the stop into an error of its own
                 raise Stopped(signals.received) from error
@@ -120,10 +122,11 @@ class _Launch:
         def job(settings: Any) -> None:
             self._job(settings)
 
+        register_choices()
+        sys.argv = [self._argv[0], *for_hydra(self._argv[1:], self._scratch)]
         try:
-            with reading_config_files(), without_sweep_file():
-                job()
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            job()
+        except (HydraException, OmegaConfBaseException, ValueError, YAMLError) as error:
             if self._has_begun and not isinstance(error, HydraException):
                 raise  # a job's own
             raise UserError(_one_line(error)) from error
@@ -132,7 +135,6 @@ class _Launch:
 
 def launch() -> int:
     """Run the command in ``sys.argv``, and return its exit status."""
-    sys.argv = [sys.argv[0], *tidied(sys.argv[1:])]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or every rank prints Hydra's errors by itself
     with ExitStack() as stack:
         jobs = _Launch(stack)

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from deepinv.compression.image_providers import (
     ImageProvider,
@@ -23,10 +23,8 @@ from deepinv.images.loading import read_eval_images, read_images
 from deepinv.models.image_model import ImageModel
 from deepinv.options import (
     CompressionOptions,
-    DistillOptions,
     EvalOptions,
-    JobOptions,
-    QuantizeOptions,
+    Settings,
 )
 
 
@@ -53,7 +51,7 @@ def _some(data: Images, most: int | None, context: Context) -> Images:
     return Subset(data, context.rng.at("control").permutation(len(data.labels))[:most].tolist())
 
 
-def _check(task: CompressionOptions, options: JobOptions) -> None:
+def _check(task: CompressionOptions, options: Settings) -> None:
     control, controls = setting("control"), f"{setting('controls')}=true"
     if (task.control == "real" and not task.data) or (
         task.data and task.control != "real" and not options.controls
@@ -75,20 +73,16 @@ class Baselines:
     ``common`` is ``eval_images`` without any that a control learns from.
     """
 
-    eval_images: Images | None
-    own: ImageProvider | None
-    reruns: dict[str, ImageProvider]
-    common: Images | None
+    eval_images: Images | None = None
+    own: ImageProvider | None = None
+    reruns: dict[str, ImageProvider] = field(default_factory=dict)
+    common: Images | None = None
 
     @classmethod
-    def of(
-        cls,
-        model: ImageModel,
-        task: DistillOptions | QuantizeOptions,
-        options: JobOptions,
-        context: Context,
-    ) -> "Baselines":
+    def of(cls, model: ImageModel, options: Settings, context: Context) -> "Baselines":
         """Every rank must call this, outside ``sync_errors``."""
+        task = options.task_as(CompressionOptions)
+        most = count if isinstance(count := getattr(task, "images", None), int) else None
         _check(task, options)
         real, folder = None, options.eval.data
         with context.world.sync_errors():
@@ -98,9 +92,9 @@ class Baselines:
             elif options.controls and folder and has_idx_files(folder, "train"):
                 real = read_images("eval_data", folder, "train", model, context)
         if real is not None:
-            real = _some(real, task.images, context)
+            real = _some(real, most, context)
         elif options.controls and scored is not None and (half := len(scored.labels) // 2):
-            real = _some(scored, min(half, task.images or half), context)
+            real = _some(scored, min(half, most or half), context)
         if real is not None and scored is not None:
             common = _unseen(scored, real, context)
             if not len(common.labels):
@@ -122,9 +116,6 @@ class Baselines:
         if task.control != "none":
             return cls(common, providers[task.control], {}, common)
         return cls(scored, None, providers if options.controls else {}, common)
-
-    def inputs(self) -> dict[str, list[Tensor]]:
-        return {k: v for provider in self.reruns.values() for k, v in provider.inputs().items()}
 
     def compare(
         self,

@@ -5,18 +5,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from deepinv.callbacks.base import Job
-from deepinv.defaults import job_defaults
 from deepinv.errors import setting
+from deepinv.events.job import Job
 from deepinv.models.image_model import ImageModel
 from deepinv.options import (
-    DistillOptions,
-    InversionOptions,
-    JobOptions,
-    PyramidRecipe,
+    AUTO,
+    CalibrateOptions,
     QuantizeOptions,
     Recipe,
-    StatisticsOptions,
+    Settings,
+    TrainingOptions,
+    recipes,
 )
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.inversion import Inversion
@@ -24,7 +23,7 @@ from deepinv.synthesis.inversion import Inversion
 # Images vouch if their gap is at most this share of white noise's, or without statistics to judge
 # by, if the model sees this percentage of them as their class.
 _WIDEST_GAP, _FEWEST_RECOGNISED = 0.5, 75.0
-_MANY_IMAGES = 512
+_MANY_IMAGES, _STEPS = 512, 32
 
 
 class Holdout(NamedTuple):
@@ -47,48 +46,36 @@ def doubt_of(inversion: Inversion, basis: str | None) -> str | None:
     return None
 
 
-def _lengths(task: DistillOptions | QuantizeOptions, options: JobOptions, usual: int) -> list[int]:
-    """The steps to try in turn: ``usual``, or fewer in a tiny job, and then a calibration's own.
+def holdout_recipe() -> Recipe:
+    return Recipe(**recipes()["calibration"])
 
-    More than ``usual`` make a model too sure of the images, so they are a last resort.
+
+def _lengths(plan: Settings) -> list[int]:
+    """The steps to try in turn: the usual ones, or fewer in a tiny job, and then a calibration's.
+
+    More than the usual ones make a model too sure of the images, so they are a last resort.
     """
-    if isinstance(task, QuantizeOptions):
-        first = usual if task.images >= _MANY_IMAGES else min(usual, task.steps)
+    if isinstance(task := plan.task, QuantizeOptions):
+        first = _STEPS if task.images >= _MANY_IMAGES else min(_STEPS, task.steps)
         return sorted({first, max(first, task.steps)})
-    rounds = options.synthesis.steps if isinstance(options.synthesis, Recipe) else 10
-    return [min(usual, task.steps * rounds)]
+    rounds = 10 if plan.synthesis.steps == AUTO else plan.synthesis.steps
+    return [min(_STEPS, plan.task_as(TrainingOptions).steps * rounds)]
 
 
-def make_holdout(
-    model: ImageModel,
-    task: DistillOptions | QuantizeOptions,
-    options: JobOptions,
-    guidance: Guidance,
-    job: Job,
-) -> Holdout:
+def make_holdout(model: ImageModel, guidance: Guidance, job: Job) -> Holdout:
     """With the calibration recipe and a seed of their own, whatever the job's images were."""
-    count, basis = options.eval.holdout, guidance.basis(model)
+    plan, count, basis = job.plan, job.plan.eval.holdout, guidance.basis(model)
     if not count:
         return Holdout(None, f"{setting('eval_holdout')}=0")
     if basis is None:
         return Holdout(None, "the model has neither statistics nor classes to make images from")
-    usual = job_defaults("calibrate")
-    own = {key: usual["task"][key] for key in InversionOptions.model_fields}
-    own |= {"images": count, "micro_batch": task.micro_batch, "flip": task.flip}
-    recipe: dict[str, object] = {
-        "synthesis": PyramidRecipe(**usual["synthesis"]),
-        "statistics": StatisticsOptions(**usual["statistics"]),
-    }
+    own = plan.task.model_dump(include={"micro_batch", "flip"})
     context = replace(job.context, rng=job.context.rng.at("holdout"))
-    for attempt, steps in enumerate(_lengths(task, options, own["steps"])):
-        job.callbacks.on_message(f"synthesising {count} held-back images in {steps} steps")
-        inversion = Inversion(
-            model,
-            InversionOptions.model_validate(own | {"steps": steps}),
-            options.model_copy(update=recipe | {"compile": False}),
-            context,
-            replace(guidance, student=None),
-        )
+    for attempt, steps in enumerate(_lengths(plan)):
+        job.say(f"synthesising {count} held-back images in {steps} steps")
+        task = CalibrateOptions(images=count, steps=steps, batch_size=16, shift=0.1, **own)
+        aside = Settings(task=task, synthesis=holdout_recipe(), eval=plan.eval, compile=False)
+        inversion = Inversion(model, aside, context, replace(guidance, student=None))
         pixels = inversion.run_aside(job, f"{'longer-' * attempt}holdout-{count}")
         if (doubt := doubt_of(inversion, basis)) is None:
             break

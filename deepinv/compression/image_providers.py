@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Job
 from deepinv.compression.least_squares import Views
 from deepinv.errors import UserError, setting, warn
+from deepinv.events.job import Job
 from deepinv.execution.context import Context
 from deepinv.execution.rng import RngKey
 from deepinv.images.datasets import Images, fingerprint
@@ -24,7 +24,7 @@ from deepinv.images.provenance import (
     runs_behind,
 )
 from deepinv.models.image_model import ImageModel
-from deepinv.options import ImagesFromFolder
+from deepinv.options import Recipe
 
 _KEPT_IN_MEMORY = 2**31  # bytes
 _PIXELS_AT_ONCE = 2**19
@@ -35,6 +35,7 @@ class ImageProvider:
 
     source: str  # where the images come from, for the summary
     steps = 0  # how many of the job's steps ``prepare`` takes
+    batch_size: float = 0  # the images in one of those
     made = 0  # how many images it synthesises beside the job's steps
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
@@ -150,9 +151,7 @@ class TensorProvider(ImageProvider):
         return gallery_as_seen(data, self._model, self._precision)
 
 
-def folder_provider(
-    options: ImagesFromFolder, model: ImageModel, context: Context
-) -> ImageProvider:
+def folder_provider(options: Recipe, model: ImageModel, context: Context) -> ImageProvider:
     name = setting("synthesis_data")
     if options.data is None:
         raise UserError(

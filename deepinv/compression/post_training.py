@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from deepinv.callbacks.base import Job
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.image_providers import ImageProvider, PinkNoiseProvider
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.evaluation.cost import latencies
+from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.context import Context
 from deepinv.images.noise import example_images

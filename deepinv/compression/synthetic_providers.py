@@ -7,18 +7,18 @@ import psutil
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Job
 from deepinv.compression.image_providers import ImageProvider
 from deepinv.compression.replay_pool import ReplayPool
 from deepinv.distributed.machine import local_ranks
 from deepinv.errors import UserError, setting
+from deepinv.events.job import Job
 from deepinv.execution.context import Context
 from deepinv.execution.rng import RngKey
 from deepinv.execution.state import PerRank, State, rank_metrics
 from deepinv.images.folders import to_uint8
 from deepinv.images.gallery import Gallery
 from deepinv.models.image_model import ImageModel
-from deepinv.options import DistillOptions, InversionOptions, JobOptions, Recipe
+from deepinv.options import DistillOptions, InversionOptions, Recipe, Settings
 from deepinv.synthesis.builder import build_optimizer
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.inversion import Inversion
@@ -27,7 +27,7 @@ from deepinv.synthesis.runner import SynthesisRunner
 
 def pool_capacity(task: DistillOptions, recipe: Recipe) -> int:
     made = math.ceil(task.steps / recipe.every) * recipe.batch_size
-    return task.images or min(task.pool_size, made)
+    return task.fixed_images or min(task.pool_size, made)
 
 
 def _check_memory(key: str, images: int, size: int, share: float, remedy: str) -> None:
@@ -47,22 +47,18 @@ class ReplayProvider(ImageProvider):
         self,
         teacher: ImageModel,
         student: ImageModel,
-        task: DistillOptions,
-        options: JobOptions,
+        plan: Settings,
         context: Context,
         guidance: Guidance,
     ) -> None:
-        recipe = options.synthesis
-        assert isinstance(recipe, Recipe)
+        task, recipe = plan.task_as(DistillOptions), plan.synthesis
         capacity = pool_capacity(task, recipe)
         # A GPU refuses at once, but the system would kill the job only as the pool fills.
         if context.world.device.type == "cpu":
             size = math.prod(teacher.input_size) * context.precision.dtype.itemsize
-            key = "images" if task.images else "pool_size"
+            key = "images" if task.fixed_images else "pool_size"
             _check_memory(key, capacity, size, 1.0, "Lower it: each rank keeps them all")
-        optimizer = build_optimizer(
-            teacher, task, options, context, replace(guidance, student=student)
-        )
+        optimizer = build_optimizer(teacher, plan, context, replace(guidance, student=student))
         self.source = guidance.source(teacher)
         # The first rounds would otherwise hold only the first of many classes.
         order: list[int] = list(range(len(teacher.classes)))
@@ -70,8 +66,9 @@ class ReplayProvider(ImageProvider):
             order = context.rng.at("classes").permutation(len(order)).tolist()
         self._runner = SynthesisRunner(optimizer, order, recipe.steps)
         self._pool = ReplayPool(capacity, context.world.device)
-        self._recipe, self._classes, self._total = recipe, teacher.classes, task.images
-        self._group, self._rounds = context.group, math.ceil(task.steps / recipe.every)
+        self._recipe, self._classes, self._total = recipe, teacher.classes, task.fixed_images
+        self._group = context.group
+        self._rounds = 0 if self._total else math.ceil(task.steps / recipe.every)
         # More than the pool holds would be overwritten before the student's first step.
         room = max(0, task.pool_size // recipe.batch_size - 1)
         self._head_start = min(room, int(task.head_start * self._rounds))
@@ -98,20 +95,20 @@ class ReplayProvider(ImageProvider):
         """One batch of synthesis, after ``done`` steps of the student."""
         size, runner = self._recipe.batch_size, self._runner
         span = range(runner.batches * size, (runner.batches + 1) * size)
-        batch = runner.next_batch(span, self._callbacks, inside=done + 1)
+        batch = runner.next_batch(span, self._job, inside=done + 1)
         self._metrics = {name: float(value) for name, value in runner.metrics.items()}
         self._latest = [to_uint8(batch.images), batch.labels]
         if runner.batches > self._recipe.warmup_rounds:
             self._pool.add(batch.images)
 
     def prepare(self, job: Job) -> None:
-        self._callbacks = callbacks = job.callbacks
-        callbacks.on_state("supply", self)
+        self._job = job
+        job.track("supply", self)
         rounds = range(self._runner.batches, self._due(0))
-        with callbacks.around_loop():
+        with job.loop():
             for _ in job.progress("synthesising batches", rounds):
                 self._round(0)
-                callbacks.on_safe_point(0, ends_step=False, force=self._total is not None)
+                job.safe_point(0, ends_step=False, force=self._total is not None)
 
     def _due(self, step: int) -> int:
         """The rounds that come before the student's ``step``."""
@@ -146,20 +143,20 @@ class CalibrationProvider(ImageProvider):
     def __init__(
         self,
         model: ImageModel,
-        task: InversionOptions,
-        options: JobOptions,
+        plan: Settings,
         context: Context,
         guidance: Guidance,
     ) -> None:
+        task = plan.task_as(InversionOptions)
         size = 2 * math.prod(model.input_size)  # the batches, and all of them joined
         _check_memory("images", task.images, size, 0.5, "A few hundred are enough to calibrate on")
-        self._inversion = Inversion(model, task, options, context, guidance)
+        self._inversion = Inversion(model, plan, context, guidance)
         self._precision, self.steps = context.precision, self._inversion.steps
-        self.source = guidance.source(model)
+        self.source, self.batch_size = guidance.source(model), self._inversion.batch_size
 
     def prepare(self, job: Job) -> None:
         inversion = self._inversion
-        inversion.run(job, lambda _, batch: inversion.kept.append(to_uint8(batch.images).cpu()))
+        inversion.run(job, lambda _, images, __: inversion.kept.append(to_uint8(images).cpu()))
         self._pixels = torch.cat(inversion.kept)
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:

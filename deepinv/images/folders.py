@@ -184,8 +184,12 @@ def write_list(count: int, path: Path) -> None:
     path.write_text("".join(f"images/{image_name(i)}\n" for i in range(count)), encoding="utf-8")
 
 
-def write_array(folder: Path, count: int, model: ImageModel, layout: str, path: Path) -> None:
-    """The images in ``folder`` as the network takes them, in float32. They are streamed."""
+def write_array(count: int, model: ImageModel, layout: str, path: Path) -> None:
+    """A result's images as the network takes them, in float32. They are streamed from ``images/``.
+
+    ``path`` is a draft, in a folder of its own beside that.
+    """
+    folder = path.parents[1] / "images"
     files = [folder / image_name(index) for index in range(count)]
     data = ImageFolder(files, torch.full([count], -1), model.input_size)
     axes = [0, 2, 3, 1] if layout == "nhwc" else [0, 1, 2, 3]

@@ -23,11 +23,9 @@ Split = Literal["train", "t10k"]
 _IMAGE_FOLDERS = {"images", "imgs", "jpegimages"}
 
 
-def check_channels(model: ImageModel) -> None:
-    if model.input_size[0] not in MODES:
-        raise UserError(
-            f"image files have 1 to 4 channels, but the model takes {model.input_size[0]}"
-        )
+def check_channels(size: Sequence[int]) -> None:
+    if size[0] not in MODES:
+        raise UserError(f"image files have 1 to 4 channels, but the model takes {size[0]}")
 
 
 def _from_idx(folder: Path, split: Split, model: ImageModel) -> LabelledImages:
@@ -67,7 +65,7 @@ def _unwrapped(folder: Path, names: ClassNames, labelled: bool) -> dict[str, lis
 
 
 def _from_files(folder: Path, model: ImageModel, labelled: bool | None) -> ImageFolder:
-    check_channels(model)
+    check_channels(model.input_size)
     if is_run(folder):
         if not (folder / "images").is_dir():
             raise UserError(

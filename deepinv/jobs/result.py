@@ -1,36 +1,76 @@
-"""What ``quantize``, ``prune`` and ``distill`` return."""
+"""What a job returns."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor
 
-from deepinv.reporting.output import JobOutput
+from deepinv.errors import UserError, error_context
+from deepinv.files import replacing
+from deepinv.images.folders import to_uint8, write_images
+from deepinv.jobs.stage import Writer
+from deepinv.reporting.report import Report
 
 
+@dataclass(repr=False)
 class Result:
-    """A compressed model and its figures, the same on every rank. Print it for a short summary.
+    """A job's result, the same on every rank. Print it for a short summary.
 
     Attributes:
+        plan: Every setting that the job ran with. After a dry run, there is nothing else.
         model: A module from RGB images in [0, 1], NCHW, to what the original returned. After
             ``quantize`` it runs the ONNX file in ONNX Runtime. Otherwise ``model.network`` is the
             bare PyTorch network.
+        images, labels: Those that an inversion or a calibration made, in [0, 1] and on the CPU.
         summary: What ``summary.json`` holds.
     """
 
-    def __init__(self, model: nn.Module, output: JobOutput) -> None:
-        self.model, self.output = model, output
-        self.summary: dict[str, Any] = output.report.summary
+    plan: dict[str, Any]
+    model: Any = None
+    images: Tensor = field(default_factory=lambda: torch.empty(0))
+    labels: Tensor = field(default_factory=lambda: torch.empty(0, dtype=torch.long))
+    report: Report | None = None
+    files: Mapping[str, Writer] = field(default_factory=dict)
+    classes: tuple[str, ...] | None = None  # the folders that the images are saved in, if any
+    rank: int = 0
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self.report.summary if self.report else {}
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model's files, ``summary.json`` and ``report.html``, over any of those names.
+        """Write the result's files, ``summary.json`` and ``report.html``, over any of those names.
 
         It does not communicate, so one rank may call it, or all.
         """
         folder = Path(folder).expanduser()
-        self.output.save_files(folder)
-        self.output.save_summary(folder)
+        self.save_files(folder)
+        self.save_summary(folder)
+
+    def _write(self, path: Path, writer: Writer) -> None:
+        with error_context(f"cannot write {path}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, self.rank) as draft:
+            writer(draft)
+
+    def save_files(self, folder: Path) -> None:
+        if (report := self.report) is None:
+            raise UserError("a dry run has no result to save")
+        write_images(folder / "images", to_uint8(self.images), self.labels, 0, self.classes)
+        for name, writer in self.files.items():
+            self._write(folder / name, writer)
+        self._write(
+            folder / "report.html", lambda x: x.write_text(report.html(), "utf-8", "replace")
+        )
+
+    def save_summary(self, folder: Path) -> None:
+        """It marks a folder as finished, so it comes last."""
+        if report := self.report:
+            self._write(folder / "summary.json", lambda x: x.write_text(report.json(), "utf-8"))
 
     def __repr__(self) -> str:
-        return self.output.report.text()
+        return self.report.text() if self.report else "A dry run, which has only a plan."

@@ -61,3 +61,24 @@ def check_weights(role: str, network: nn.Module, *, has_finite_output: bool) -> 
     for name, buffer in () if has_finite_output else network.named_buffers():
         if buffer.isnan().any():
             raise UserError(f"{role}: {name} is not finite. {_ADVICE}")
+
+
+@torch.no_grad()
+def has_learned(network: nn.Module) -> bool:
+    """Whether ``network``'s weights have been trained, judged by the weights alone.
+
+    The biases of normalisation layers start all equal. And the largest singular value of a random
+    m x n matrix is about (sqrt(m) + sqrt(n)) times its spread, which training leaves far behind.
+    """
+    for layer in network.modules():
+        bias = getattr(layer, "bias", None)
+        if "Norm" in type(layer).__name__ and torch.is_tensor(bias) and bias.min() < bias.max():
+            return True
+    weights = [one.flatten(1) for one in network.parameters() if one.ndim > 1 and len(one) > 3]
+    small = [one[:256, :256].cpu().float() for one in weights[:: len(weights) // 16 + 1]]
+    ratios = [
+        torch.linalg.matrix_norm(x, 2) / (x.square().mean().sqrt() * sum(n**0.5 for n in x.shape))
+        for x in small
+        if x.isfinite().all() and x.any()
+    ]
+    return bool(ratios) and float(torch.stack(ratios).median()) > 1.1

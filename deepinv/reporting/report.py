@@ -14,14 +14,12 @@ import torch
 import yaml
 from PIL.Image import Image
 
-from deepinv.callbacks.base import Job, Row
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.machine import processor_name
 from deepinv.errors import collected_warnings
+from deepinv.events.job import Job, Row
 from deepinv.images.gallery import Gallery, shared
 from deepinv.images.provenance import MEASURED_FOLDER
-from deepinv.models.image_model import ImageModel
-from deepinv.options import JobOptions
 from deepinv.privacy import shareable_settings, shareable_text
 from deepinv.version import __version__
 
@@ -34,13 +32,6 @@ def _embedded(picture: Image) -> str:
     buffer = BytesIO()
     picture.save(buffer, "PNG")
     return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-
-
-def describe(model: ImageModel, source: str | None = None) -> str:
-    """One line on how a run reads its model, and where its images come from."""
-    size = "x".join(map(str, model.input_size))
-    text = f"{model.name}: input {size}, output read as {model.kind.name}"
-    return f"{text}; images from {source}" if source else text
 
 
 class VerdictSection(NamedTuple):
@@ -72,21 +63,20 @@ class Report:
     def of(
         cls,
         job: Job,
-        options: JobOptions,
-        model: ImageModel,
         results: Mapping[str, Any],
         lines: Mapping[str, str],
         gaps: Gaps | None = None,
         verdict: VerdictSection | None = None,
     ) -> "Report":
         """Rank 0's figures, on every rank. ``gaps`` are by default the last ones logged."""
+        options, model = job.plan, job.networks["model"]
         context, is_inherited = job.context, results.get("image_source") == MEASURED_FOLDER
         is_measured = is_inherited or options.statistics.targets is not None
-        settings = shareable_settings(yaml.safe_load(job.settings))
+        settings = shareable_settings(options.given("json"))
         warnings = [*filter(None, [verdict and verdict.slowdown]), *collected_warnings()]
         summary = {
             "format_version": FORMAT_VERSION,
-            "task": job.name,
+            "task": options.task.name,
             "model": model.name,
             "output": model.kind.name,
             **results,

@@ -8,13 +8,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Callback, Job
-from deepinv.callbacks.non_finite_check import not_finite
 from deepinv.distributed.collectives import all_reduce_max, broadcast_object, gather_objects
-from deepinv.distributed.launch import World
 from deepinv.errors import error_context
+from deepinv.events.job import Job, Observer, not_finite
 from deepinv.execution.state import PerRank, State, Stateful
-from deepinv.runs.checkpoint_files import CheckpointFiles, decode, encode
+from deepinv.runs.checkpoint_files import STATE, CheckpointFiles, decode, encode
+from deepinv.runs.migration import migrated_state
+from deepinv.runs.run_folder import flush_metrics
 from deepinv.runs.signals import Stopped, signals
 from deepinv.torch_internals import pytree
 
@@ -24,27 +24,32 @@ _BRIEF_SAVE = _LONGEST_UNSAVED / _WORK_PER_SAVE
 _USUAL_STEPS = 100
 
 
-class CheckpointManager(Callback):
+class CheckpointManager(Observer):
     """Writes checkpoints, and restores each part from the last. Only rank 0 touches ``folder``.
 
     It saves after ``every`` steps. With ``auto``, it skips saves that would slow the job by 1%.
     """
 
-    def __init__(self, folder: Path, world: World, every: int | Literal["auto"]) -> None:
-        self._world, self._every, self._folder = world, every, folder
+    def __init__(self, folder: Path, every: int | Literal["auto"]) -> None:
+        self._every, self._folder = every, folder
         self._cost = 0.0  # of the last save, in seconds
         self._files = CheckpointFiles(folder)
         self._parts: dict[str, Stateful] = {}
 
-    def on_setup(self, job: Job) -> None:
-        world, self._callbacks, self._saved_at = self._world, job.callbacks, time.monotonic()
+    def exists(self) -> bool:
+        return (self._folder / STATE).exists()
+
+    def open(self, job: Job) -> None:
+        """Read the last checkpoint, once the folder is claimed."""
+        self._world = world = job.context.world
+        self._job, self._saved_at = job, time.monotonic()
         with world.sync_errors():
             found = self._files.read() if world.is_main else None
             self._files.check_blocks()
         text, tensors = broadcast_object(found, world.host_group) or ("{}", {})
         with error_context(f"cannot resume from {self._folder}"):
             # What no part has claimed yet. It goes into new checkpoints as it is.
-            self._waiting = decode(text, tensors, self._read_block)
+            self._waiting = migrated_state(decode(text, tensors, self._read_block))
 
     def around_loop(self) -> AbstractContextManager[Any]:
         return signals.deferred()
@@ -72,7 +77,7 @@ class CheckpointManager(Callback):
             return step % _USUAL_STEPS == 0 and unsaved >= _WORK_PER_SAVE * self._cost
         return step % self._every == 0
 
-    def on_safe_point(self, step: int, *, ends_step: bool = True, force: bool = False) -> None:
+    def on_safe_point(self, step: int, *, ends_step: bool, force: bool) -> None:
         """Save if rank 0 finds that it is time, and stop on any rank's signal."""
         is_due = self._world.is_main and self._is_due(step if ends_step else None)
         stop, is_due = all_reduce_max([signals.received, is_due], self._world.host_group)  # type: ignore[assignment]
@@ -85,9 +90,8 @@ class CheckpointManager(Callback):
 
     def _save(self) -> bool:
         """Write a checkpoint, unless a weight is NaN: the next loss will then name the term."""
-        self._callbacks.on_sync()
+        self._job.check_losses()
         began = time.monotonic()
-        self._callbacks.on_save()
         world, is_sound = self._world, True
         state = self._waiting | {name: part.state_dict() for name, part in self._parts.items()}
         own = [leaf.value for leaf in pytree.tree_leaves(state) if isinstance(leaf, PerRank)]
@@ -95,6 +99,7 @@ class CheckpointManager(Callback):
         columns: Any = zip(*gather_objects(own, world.host_group), strict=True)
         with world.sync_errors():
             if world.is_main:
+                flush_metrics(self._folder.parent)
                 state = pytree.tree_map_only(PerRank, lambda _: list(next(columns)), state)
                 if is_sound := not _has_nan(state):
                     self._files.write(*encode(state))

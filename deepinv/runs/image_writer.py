@@ -1,28 +1,33 @@
 """The run folder's ``images/``, of which a new start checks the files that it builds on."""
 
 from array import array
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Job
 from deepinv.errors import UserError, error_context
+from deepinv.events.job import Job, Observer
 from deepinv.execution.state import State
 from deepinv.files import checksum
 from deepinv.images.folders import image_name, to_uint8, write_images
 from deepinv.images.labels import folder_name
-from deepinv.synthesis.inversion import Inversion
+from deepinv.options import CalibrateOptions, InvertOptions
 
 
-class ImageWriter:
-    """Writes from rank 0: with ``classes``, into a folder for each. Every rank makes each call."""
+class ImageWriter(Observer):
+    """Writes the images that a job delivers, from rank 0. An inversion's go in class folders."""
 
-    def __init__(self, folder: Path, classes: Sequence[str] | None, job: Job) -> None:
-        self._folder, self._classes, self._world = folder, classes, job.context.world
-        self._job, self._checksums = job, array("q")
-        job.callbacks.on_state("images", self)
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._checksums = folder, array("q")
+
+    def on_start(self, job: Job) -> None:
+        task, model, self._world = job.plan.task, job.networks["model"], job.context.world
+        self._classes = model.classes if task.name == "invert" and model.kind.has_classes else None
+        self._count = task.images if isinstance(task, InvertOptions | CalibrateOptions) else 0
+        if self._count:
+            job.track("images", self)
+            self._check(len(self._checksums))
 
     def state_dict(self) -> State:
         return {"checksums": torch.tensor(self._checksums, dtype=torch.long)}
@@ -30,14 +35,11 @@ class ImageWriter:
     def load_state_dict(self, state: State) -> None:
         self._checksums = array("q", state["checksums"].tolist())
 
-    def fill(self, inversion: Inversion, count: int) -> None:
-        """Run ``inversion`` until all its ``count`` images are in the folder."""
-        self._check(len(self._checksums))
-        inversion.run(self._job, lambda span, batch: self.write(span, batch.images, batch.labels))
-        if len(self._checksums) < count:
-            self._check(count)
+    def check_complete(self) -> None:
+        if len(self._checksums) < self._count:
+            self._check(self._count)
 
-    def write(self, span: range, images: Tensor, labels: Tensor) -> None:
+    def on_images(self, span: range, images: Tensor, labels: Tensor) -> None:
         if len(self._checksums) < span.start:  # a checkpoint of version 0.2 has no checksums
             self._check(span.start)
         added = [0] * len(span)

@@ -1,85 +1,108 @@
-"""Refuse to go on with an input that has changed under the same name."""
+"""Refuse to go on with an input, or a finished result, that has changed under the same name."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from deepinv.callbacks.base import Callback, Job
 from deepinv.errors import UserError, error_context, setting
+from deepinv.events.job import Job
 from deepinv.execution.state import DictState
+from deepinv.files import checksum, write_text
 from deepinv.imports import resolve
 from deepinv.runs import fingerprints
-from deepinv.runs.config import Config
+from deepinv.runs.checkpoint_files import CheckpointFiles
 from deepinv.runs.fingerprints import Fingerprint
-from deepinv.runs.unused_settings import is_used
+
+_RECORD = "checkpoint/finished.json"
 
 
-class InputCheck(Callback):
-    """Compares the job's inputs with those that an earlier callback restores, and saves them.
+def _checksum(path: Path) -> int | None:
+    """Of a file, or of the PNG files in a folder."""
+    with error_context(f"cannot read {path}"):
+        if path.is_dir():
+            pictures = path.rglob("[0-9]*.png")
+            return sum(checksum(one, one.relative_to(path).as_posix()) for one in pictures)
+        return checksum(path) if path.exists() else None
 
-    ``inputs`` adds to those of the job. ``scoring`` describes what only scores the result, and
-    may therefore change.
+
+class InputCheck:
+    """Compares a job's inputs with those that ``folder`` has saved. Every rank makes each call.
+
+    ``scoring`` describes what only scores the result, and may therefore change.
     """
 
-    def __init__(self, config: Config, inputs: Mapping[str, Iterable[Tensor]]) -> None:
-        self._config, self._inputs = config, inputs
-        self.saved, self.scoring = DictState[str](), ""
+    def __init__(self, folder: Path) -> None:
+        self._folder, self.scoring = folder, ""
+        # By the checkpoint's names for them. Version 0.2 kept exact digests under "inputs".
+        self.saved = {"fingerprints": DictState[str](), "inputs": DictState[str]()}
 
-    def on_setup(self, job: Job) -> None:
-        inputs = {setting(k): list(v) for k, v in {**job.inputs, **self._inputs}.items()}
-        released = DictState[str]()
-        job.callbacks.on_state("fingerprints", self.saved)
-        job.callbacks.on_state("inputs", released)
-        folders = self._folders(job)
-        scored_on = (
+    def compare(self, job: Job) -> None:
+        plan, inputs = job.plan, {setting(name): list(one) for name, one in job.inputs.items()}
+        for role, model in job.networks.items():
+            if getattr(plan, role).pretrained or getattr(plan, role).weights:
+                inputs[role] = model.tensors()  # any other weights are only a random start
+        folders = {  # task=ntk reads a few images of its folder, and those are among its inputs
+            f"{section}.data": fingerprints.of_folder(folder, job.context)
+            for section in ("task", "synthesis", "eval") * (plan.task.name != "ntk")
+            if (folder := getattr(getattr(plan, section), "data", None))
+        }
+        scored = (
             folders.get("eval.data") if "eval.data" in inputs else folders.pop("eval.data", None)
         )
-        self.scoring = json.dumps([scored_on, self._config.eval.holdout, self._config.eval.metric])
+        self.scoring = json.dumps([scored, plan.eval.given().get("holdout"), plan.eval.metric])
         with job.context.world.sync_errors():
-            for key in released.keys() & inputs.keys():
-                if released[key] != fingerprints.released_digest(inputs[key]):
+            for key in self.saved["inputs"].keys() & inputs.keys():
+                if self.saved["inputs"][key] != fingerprints.released_digest(inputs[key]):
                     raise self._refusal(key, "it has other values")
-            released.clear()
+            self.saved["inputs"].clear()
             found = {key: fingerprints.of_tensors(values) for key, values in inputs.items()}
-            for key, more in (folders | self._networks(job, inputs) | self._terms()).items():
+            for key, more in (folders | _of_code(job, inputs)).items():
                 found[key] = found.get(key, {}) | more
             for key, new in found.items():
-                old = json.loads(self.saved.setdefault(key, json.dumps(new)))
+                old = json.loads(self.saved["fingerprints"].setdefault(key, json.dumps(new)))
                 if how := fingerprints.change(old, new):
                     raise self._refusal(key, how)
 
     def _refusal(self, key: str, how: str) -> UserError:
         return UserError(
-            f"what {key} holds has changed since the job in {self._config.output_dir} began: "
-            f"{how}. Put it back, or choose another output_dir"
+            f"what {key} holds has changed since the job in {self._folder} began: {how}. Put it "
+            "back, or choose another output_dir"
         )
 
-    def _folders(self, job: Job) -> dict[str, Fingerprint]:
-        found: dict[str, Fingerprint] = {}
-        if job.name == "ntk":  # it reads a few images of its folder, and those are among its inputs
-            return found
-        for section in ("task", "synthesis", "eval"):
-            folder, key = getattr(getattr(self._config, section), "data", None), f"{section}.data"
-            if folder is not None and is_used(key, self._config):
-                found[key] = fingerprints.of_folder(folder, job.context)
-        return found
+    def write_record(self, results: Iterable[str]) -> None:
+        """Note what the job was made from, and the checksums of its ``results``. For rank 0."""
+        sums = {name: _checksum(self._folder / name) for name in results}
+        files = {name: one for name, one in sums.items() if one is not None}
+        record = {"fingerprints": self.saved["fingerprints"], "scoring": self.scoring}
+        write_text(self._folder / _RECORD, json.dumps(record | {"files": files}))
 
-    def _networks(self, job: Job, inputs: Mapping[str, Any]) -> dict[str, Fingerprint]:
-        found = {}
-        for role, model in job.networks.items():
-            if model is not None:
-                with error_context(f"{role} fails on two trial images"):
-                    found[role] = fingerprints.of_network(
-                        model, job.context, is_fixed=role in inputs
-                    )
-        return found
+    def read_record(self) -> dict[str, Any]:
+        """That of a finished job, whose results must be as they were. For rank 0."""
+        if not (path := self._folder / _RECORD).exists():  # version 0.2 wrote none
+            found = CheckpointFiles(path.parent).read()
+            state = json.loads(found[0]) if found else {}
+            return {name: state[name] for name in state.keys() & self.saved.keys()}
+        with error_context(f"cannot read {path}"):
+            record = dict(json.loads(path.read_bytes()))
+        for name, expected in record.get("files", {}).items():
+            if (found_sum := _checksum(self._folder / name)) != expected:
+                remedy = "delete summary.json to write it again from the checkpoint"
+                raise UserError(
+                    f"the job in {self._folder} is finished, but {name} "
+                    f"{'is missing' if found_sum is None else 'has changed'}. Put it back, or "
+                    f"{'choose another output_dir' if name == 'images' else remedy}"
+                )
+        return record
 
-    def _terms(self) -> dict[str, Fingerprint]:
-        terms, found = self._config.synthesis.model_dump(by_alias=True).get("terms", {}), {}
-        for name, term in terms.items() if is_used("synthesis.terms", self._config) else ():
-            if "_target_" in term:
-                with error_context(key := f"synthesis.terms.{name}._target_"):
-                    found[key] = fingerprints.of_code(resolve(term["_target_"]))
-        return found
+
+def _of_code(job: Job, inputs: dict[str, Any]) -> dict[str, Fingerprint]:
+    """What each network does, and the source of each added loss term."""
+    found = {}
+    for role, model in job.networks.items():
+        with error_context(f"{role} fails on two trial images"):
+            found[role] = fingerprints.of_network(model, job.context, is_fixed=role in inputs)
+    for name, term in (job.plan.synthesis.terms.model_extra or {}).items():
+        with error_context(key := f"synthesis.terms.{name}._target_"):
+            found[key] = fingerprints.of_code(resolve(term.target))
+    return found

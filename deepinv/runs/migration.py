@@ -1,87 +1,48 @@
-"""Bring the settings that an earlier release wrote up to today's schema."""
+"""Read the settings and the checkpoints of earlier releases as today's."""
 
 from typing import Any
 
-from deepinv.defaults import Settings, merged
+from deepinv.options import AUTO, Key, Settings, Tree, leaves, merged, nested, recipes
 
-# Each key that a release lacked, with the value that does what that release did. These are history
-# and not defaults: they stay as they are when conf/ changes.
-_NETWORK: Settings = {
-    "crop": None,
-    "resize": None,
-    "channel_order": None,
-    "scale": None,
-    "output": "auto",
-    "weights_key": None,
-}
-_ADDED: Settings = {
-    "model": _NETWORK,
-    "student": _NETWORK | {"ratio": None},
-    "verifier": None,
-    "prior": None,
-    "eval": {"holdout": 0, "metric": None},
-    "synthesis": {"source": "generator"},
-    "statistics": {"first_layer_weight": 1.0, "targets": None, "carry": 0.0},
-    "wandb": {"group": None, "artifacts": False},
-    "checkpoint_every": 100,
-    "controls": False,
-    "share_real_images": False,
-    "compile": "auto",
-}
-_ADDED_TO_TASKS: dict[str, Settings] = {
-    "distill": {
-        "micro_batch": None,
-        "images": None,
-        "feature_weight": 0.0,
-        "min_fidelity": None,
-        "optimizer": "adamw",
-        "inherit": False,
-        "colour": 0.0,
-        "backdrop": 0.0,
-        "head_start": 0.0,
-        "autocast": False,
-        "effort": 1.0,
-    },
-    "invert": {"effort": 1.0},
-    "quantize": {"target": "generic", "min_fidelity": None, "recovery": None},
-}
-_ADDED_TERMS: Settings = {
-    "statistics": {"layers": "sum"},
-    "class": {"margin": 0.0},
-    "disagreement": {"form": "kl", "temperature": 1.0},
-    "total_variation": {"weight": 0.0, "form": "scale_free"},
-    "image_norm": {"weight": 0.0, "form": "scale_free"},
-    "jvp": {"weight": 0.0},
-}
-_ADDED_TO_RECIPES: dict[str, Settings] = {
-    "generator": {"terms": _ADDED_TERMS, "meta_lr": 0.0},
-    "pixels": {
-        "terms": _ADDED_TERMS,
-        "final_lr": 0.1,
-        "momentum": 0.8,
-        "start": 0.0,
-        "window": 2.5,
-        "vary_small": False,
-        "large": None,
-    },
-    "plain_pixels": {"terms": _ADDED_TERMS},
-}
+# Version 0.2 had no keys for these, and its saved state makes sense only with these values.
+_TRAINING = {"optimizer": "adamw", "inherit": False, "feature_weight": 0.0, "head_start": 0.0}
+_PIXELS = {"start": 0.0, "window": 2.5, "vary_small": False}
 
 
-def migrate(settings: Any) -> Any:
-    """``settings`` with the keys that were added since. What is malformed is left to the schema."""
-    if not isinstance(settings, dict):
-        return settings
-    settings = merged(_ADDED, settings)
-    for role in ("verifier", "prior"):
-        if isinstance(settings[role], dict):
-            settings[role] = merged(_NETWORK, settings[role])
-    for section, key, added in (
-        ("task", "name", _ADDED_TO_TASKS),
-        ("synthesis", "source", _ADDED_TO_RECIPES),
-    ):
-        if isinstance(own := settings.get(section), dict):
-            settings[section] = merged(added.get(str(own.get(key)), {}), own)
-    if isinstance(task := settings.get("task"), dict):
-        task.pop("features", None)  # a pruning now always matches its last feature maps
-    return settings
+def migrated_settings(saved: Tree, plan: Settings, given: set[Key]) -> Tree:
+    """``saved`` as a request. ``plan`` and its ``given`` keys are those of the resuming command.
+
+    Up to version 0.3, a folder held the request, with all of its recipe's values filled in. Those
+    values are taken out again, so that today's plan adapts them to the model.
+    """
+    if "stages" in saved["task"]:
+        return saved
+    task, synthesis = dict(saved["task"]), {"source": "generator"} | saved["synthesis"]
+    task.pop("features", None)
+    synthesis.pop("large", None)
+    task["effort"] = task.get("effort", 1.0) if task.get("steps") == AUTO else plan.task.effort
+    task = _TRAINING | task if task["name"] == "distill" else task
+    if task["name"] == "pretrain":
+        saved = merged(saved, {"model": {"pretrained": False}})
+    if task["name"] == "quantize" and task.get("recovery") is None:  # which did not prune
+        saved = merged(saved, {"student": {"source": "none", "ratio": None}})
+    synthesis = _PIXELS | synthesis if synthesis["source"] == "pixels" else synthesis
+    recipe = recipes().get(plan.synthesis.recipe, {})
+    if synthesis["source"] == recipe.get("source"):
+        usual = dict(leaves(recipe))
+        own = {
+            k: v for k, v in leaves(synthesis) if v != usual.get(k) or ("synthesis", *k) in given
+        }
+        synthesis = nested(own) | {"recipe": plan.synthesis.recipe}
+    return saved | {"task": task, "synthesis": synthesis}
+
+
+def migrated_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 0.3, a pruned student's state held its cut too."""
+    for name in [name for name in state if name.endswith("student") and "plan" in state[name]]:
+        own, cut = state[name], name.removesuffix("student") + "cut"
+        if "trainer" not in own:
+            state[cut] = state.pop(name)
+        elif plan := own.pop("plan"):
+            state[cut] = {"plan": plan, "refitted": 10**6, "tensors": None}
+    return state

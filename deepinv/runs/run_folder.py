@@ -4,10 +4,10 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 from filelock import FileLock, Timeout
@@ -15,9 +15,7 @@ from filelock import FileLock, Timeout
 from deepinv.errors import UserError, error_context
 from deepinv.files import flush, replacing, write_text
 from deepinv.privacy import without_secrets
-from deepinv.runs.config import Config, parse
-from deepinv.runs.config_diff import defaults_digest, differences, is_asked_for, on_saved_settings
-from deepinv.runs.unused_settings import is_used
+from deepinv.version import __version__
 
 _IDENTITY, _LOCK = "checkpoint/run.json", "checkpoint/lock"
 _LOCK_PATIENCE = 3  # seconds, for the ranks of a killed job to notice
@@ -43,73 +41,18 @@ _RESULTS = (
 )
 
 
-def _saved_config(path: Path) -> Config | None:
-    """That of the job in ``path``, if there is one. It must not hold anything else's results."""
-    with error_context(f"cannot read output_dir={path}"):
-        held = [name for name in ("config.yaml", *_RESULTS) if os.path.lexists(path / name)]
-        is_ours = (path / _IDENTITY).exists() or {"config.yaml", "summary.json"} <= set(held)
-        if not held and (path / _IDENTITY).exists() and "wandb_id" not in _identity(path):
-            held = [_IDENTITY]
-        elif not is_ours and (path / _LOCK).exists() and (path / _LOCK).stat().st_size:
-            held.append(_LOCK)  # locking would empty it
-    if not held:
-        return None
-    if not is_ours or "config.yaml" not in held:
-        raise UserError(
-            f"output_dir={path} already holds {held[0]}, and nothing to resume from. Choose "
-            "another folder, or move that one away"
-        )
-    with error_context(f"cannot read {path / 'config.yaml'}"):
-        return parse(yaml.safe_load((path / "config.yaml").read_bytes()))
+class SavedJob(NamedTuple):
+    """The job that a folder holds. ``settings`` are the contents of its ``config.yaml``."""
+
+    settings: dict[str, Any]
+    is_same_version: bool
+    is_finished: bool
 
 
-def _identity(path: Path) -> dict[str, Any]:
-    with error_context(f"cannot read {path / _IDENTITY}"):
-        return (
-            dict(json.loads((path / _IDENTITY).read_bytes())) if (path / _IDENTITY).exists() else {}
-        )
-
-
-def _refuse(path: Path, changes: Iterable[str]) -> None:
-    if text := ", ".join(changes):
-        raise UserError(
-            f"output_dir={path} holds a job with other settings: {text}. Set them back, or choose "
-            "another folder"
-        )
-
-
-def resumed_config(config: Config, typed: Collection[str]) -> Config:
-    """``config``, or the saved one of a job that began under other defaults.
-
-    ``typed`` are the keys in the command. Any other job in ``output_dir`` is refused.
-    """
-    path = config.output_dir
-    assert path is not None
-    if (saved := _saved_config(path)) is None or not (changes := differences(saved, config)):
-        return config
-    is_current = _identity(path).get("defaults") == defaults_digest()
-    _refuse(path, (text for key, text in changes.items() if is_current or is_asked_for(key, typed)))
-    # A null leaves a value to the recipe, so it names no other one.
-    shown = [text for key, text in changes.items() if is_used(key, saved) and "=null " not in text]
-    print(
-        "Keeping the settings that the job began with"
-        + (f", in place of {', '.join(shown)}." if shown else ".")
-    )
-    return on_saved_settings(saved, config)
-
-
-def is_finished(config: Config) -> bool:
-    """Whether ``output_dir`` holds this job, finished. Any other job there is refused."""
-    path = config.output_dir
-    assert path is not None
-    if (saved := _saved_config(path)) is not None:
-        _refuse(path, differences(saved, config).values())
-    return saved is not None and (path / "summary.json").exists()
-
-
-def read_summary(path: Path) -> dict[str, Any]:
-    with error_context(f"cannot read {path / 'summary.json'}"):
-        return json.loads((path / "summary.json").read_bytes())
+def flush_metrics(folder: Path) -> None:
+    """Put the rows on the disk, before a checkpoint counts on them."""
+    with error_context(f"cannot write {folder / 'metrics.jsonl'}"):
+        flush(folder / "metrics.jsonl")
 
 
 def _step_of(line: bytes) -> float:
@@ -124,12 +67,42 @@ class RunFolder:
     """The lock, settings and metrics of one job. Only rank 0 uses it."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._metrics = path, path / "metrics.jsonl"
+        self.path = path.resolve()
+        self._metrics = self.path / "metrics.jsonl"
+
+    def _read_json(self, name: str) -> dict[str, Any]:
+        with error_context(f"cannot read {(path := self.path / name)}"):
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+    def read_summary(self) -> dict[str, Any]:
+        return self._read_json("summary.json")
+
+    def saved_job(self) -> SavedJob | None:
+        """The folder must not hold the results of anything else."""
+        path = self.path
+        with error_context(f"cannot read output_dir={path}"):
+            held = [name for name in ("config.yaml", *_RESULTS) if os.path.lexists(path / name)]
+            has_identity = (path / _IDENTITY).exists()
+            is_ours = has_identity or {"config.yaml", "summary.json"} <= set(held)
+            if not held and has_identity and "wandb_id" not in self._read_json(_IDENTITY):
+                held = [_IDENTITY]
+            elif not is_ours and (path / _LOCK).exists() and (path / _LOCK).stat().st_size:
+                held.append(_LOCK)  # locking would empty it
+        if not held:
+            return None
+        if not is_ours or "config.yaml" not in held:
+            raise UserError(
+                f"output_dir={path} already holds {held[0]}, and nothing to resume from. Choose "
+                "another folder, or move that one away"
+            )
+        with error_context(f"cannot read {path / 'config.yaml'}"):
+            settings = dict(yaml.safe_load((path / "config.yaml").read_bytes()))
+        is_same_version = self._read_json(_IDENTITY).get("version") == __version__
+        return SavedJob(settings, is_same_version, bool(self.read_summary()))
 
     @contextmanager
-    def claimed(self, config: Config) -> Iterator[str]:
-        """Hold the folder against other jobs, and yield the text of its ``config.yaml``."""
-        is_finished(config)  # before anything is made in somebody's folder
+    def claimed(self, settings: dict[str, Any], saved: SavedJob | None) -> Iterator[None]:
+        """Hold the folder against other jobs, and write ``config.yaml``. It held ``saved``."""
         lock = FileLock(self.path / _LOCK)
         try:
             (self.path / "checkpoint").mkdir(parents=True, exist_ok=True)
@@ -139,18 +112,17 @@ class RunFolder:
         except (OSError, NotImplementedError) as error:
             raise UserError(f"cannot write to output_dir={self.path}: {error}") from error
         try:
-            if is_finished(config):
-                raise UserError(f"another job has just finished in output_dir={self.path}")
-            if not (identity := _identity(self.path)):
+            if self.saved_job() != saved:
+                raise UserError(f"another job has just run in output_dir={self.path}")
+            if not (identity := self._read_json(_IDENTITY)):
                 wandb_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
-                identity = {"wandb_id": wandb_id, "defaults": defaults_digest()}
+                identity = {"wandb_id": wandb_id, "version": __version__}
                 write_text(self.path / _IDENTITY, json.dumps(identity))
             with error_context(f"cannot read {self.path / _IDENTITY}"):
-                self.wandb_id = str(identity["wandb_id"])
-            settings = without_secrets(config.model_dump(mode="json", by_alias=True))
-            text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+                self.wandb_id, self.settings = str(identity["wandb_id"]), without_secrets(settings)
+            text = yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True)
             write_text(self.path / "config.yaml", text)
-            yield text
+            yield
         finally:
             lock.release()
 
@@ -158,13 +130,10 @@ class RunFolder:
         with error_context(f"cannot write {self._metrics}"), self._metrics.open("ab") as file:
             file.write(json.dumps(row).encode() + b"\n")
 
-    def flush_metrics(self) -> None:
-        with error_context(f"cannot write {self._metrics}"):
-            flush(self._metrics)
-
-    def drop_metrics_after(self, step: int) -> int:
-        """Drop the rows of steps that will be done again, and damaged ones. Count the others."""
+    def reopen_after(self, step: int) -> int:
+        """Drop any summary, the rows of later steps, and damaged rows. Count the other rows."""
         with error_context(f"cannot rewrite {self._metrics}"):
+            (self.path / "summary.json").unlink(missing_ok=True)
             self._metrics.touch()
             lines = self._metrics.read_bytes().splitlines(keepends=True)
         kept = [line for line in lines if _step_of(line) <= step]

@@ -11,8 +11,8 @@ from typing import Any
 
 from PIL.Image import Image
 
-from deepinv.callbacks.base import Callback, Job, Row
 from deepinv.errors import warn
+from deepinv.events.job import Job, Observer, Row
 from deepinv.images.gallery import Gallery, shared
 from deepinv.privacy import shareable_settings
 from deepinv.reporting.report import Report
@@ -55,7 +55,7 @@ def _control_scores(summary: Mapping[str, Any]) -> dict[str, float]:
     return {f"controls/{name}": score for name, score in scores.items() if score is not None}
 
 
-class WandbLogger(Callback):
+class WandbLogger(Observer):
     """Sends the logged rows and pictures to wandb, from rank 0. Call ``finish`` to close it.
 
     wandb takes each step once, in order. Whenever the run is opened, it gets the rows of
@@ -73,7 +73,7 @@ class WandbLogger(Callback):
         self.location: str | None = None
 
     def on_start(self, job: Job) -> None:
-        mode = self._config.wandb.mode
+        mode: str = self._config.wandb.mode
         self._job, self._mode = job, os.environ.get("WANDB_MODE", mode) if mode == "auto" else mode
         if job.context.world.is_main and self._mode != "disabled":
             self._is_used, self._logging_raises = True, logging.raiseExceptions
@@ -95,7 +95,7 @@ class WandbLogger(Callback):
         start: dict[str, Any] = options.model_dump(include={"entity", "name", "group"})
         start["project"] = options.project or usual.project or "deepinv"
         start |= {"dir": self._folder.path, "id": self._folder.wandb_id, "resume": "allow"}
-        start["config"] = shareable_settings(self._config.model_dump(mode="json", by_alias=True))
+        start["config"] = shareable_settings(self._folder.settings)
         start["settings"] = settings
         if self._mode != "offline":
             try:
@@ -162,8 +162,10 @@ class WandbLogger(Callback):
             gallery = self._job.gallery if row is rows[-1] else None
             self._send(int(row["step"]), row, self._pictures(gallery))
 
-    def on_metrics(self, row: Row, gallery: Gallery | None) -> None:
+    def on_step(self, row: Row | None, gallery: Gallery | None) -> None:
         """The last step's row waits for ``finish``, which adds the report's charts to it."""
+        if row is None:
+            return
         if self._run is not None and self._next <= row["step"] < self._job.steps:
             with self._guarded():
                 self._send(int(row["step"]), row, self._pictures(gallery))

@@ -10,17 +10,9 @@ from deepinv.execution.context import Context
 from deepinv.images.noise import GREY
 from deepinv.images.views import Jitter, RandomDistortion, Roll, View
 from deepinv.models.image_model import ImageModel
-from deepinv.options import (
-    DistillOptions,
-    GeneratorRecipe,
-    InversionOptions,
-    JobOptions,
-    PyramidRecipe,
-    Recipe,
-)
+from deepinv.options import InversionOptions, Recipe, Settings, ViewOptions
 from deepinv.statistics.batches import BatchStatistics, RunningMoments
 from deepinv.statistics.layers import find_layers
-from deepinv.synthesis.automatic import for_size, schedule_of, with_optimizer
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.generator import GeneratorSource
@@ -36,27 +28,31 @@ from deepinv.synthesis.loss_builder import (
     try_out,
 )
 from deepinv.synthesis.pixels import PixelSource, PyramidSource
-from deepinv.synthesis.schedule import Schedule
+from deepinv.synthesis.schedule import Schedule, Size
 from deepinv.synthesis.teacher import AnySize, accept_sizes, fastest_copy, free_position_embeddings
 from deepinv.torch_internals import BatchNormBase
 
-_CPU_ACTIVATIONS = 6 * 10**9  # bytes
 _BORROWED = 0.625  # the weight of a prior's statistics, which only roughly fit the model's images
-_REPAID = 20_000  # steps for each image size
+
+
+def schedule_of(recipe: Recipe, size: Size) -> Schedule:
+    """The sizes at which the model sees images of ``size``."""
+    is_staged = recipe.source != "generator"
+    return Schedule(size, recipe.stages, recipe.min_size) if is_staged else Schedule(size)
 
 
 def _source(
     recipe: Recipe,
-    task: DistillOptions | InversionOptions,
+    task: ViewOptions,
     batch_size: int,
     model: ImageModel,
     context: Context,
 ) -> tuple[ImageSource, View]:
     size = model.input_size
-    if isinstance(recipe, GeneratorRecipe):
+    if recipe.source == "generator":
         keywords = recipe.model_dump(include={"width", "lr", "latent_lr", "meta_lr"})
         return GeneratorSource(size, batch_size, context, **keywords), Jitter(task.shift, task.flip)
-    if isinstance(recipe, PyramidRecipe):
+    if recipe.source == "pixels":
         reaches = recipe.model_dump(include={"zoom", "rotation", "colour", "noise"})
         keywords = {name: reach * freedom(size[1:]) for name, reach in reaches.items()}
         # Models of small images are trained on crops with black padding. Unless the views have
@@ -81,7 +77,7 @@ def _any_size(model: ImageModel, schedule: Schedule, context: Context) -> AnySiz
 
 
 def largest_micro_batch(
-    model: ImageModel, batch_size: int, context: Context, cpu_bytes: int = _CPU_ACTIVATIONS
+    model: ImageModel, batch_size: int, context: Context, cpu_bytes: int
 ) -> int | None:
     """How many images at a time, if a rank's share of a batch would take too much memory."""
     if math.prod(model.input_size[1:]) < 200**2:
@@ -103,42 +99,18 @@ def largest_micro_batch(
     return None if each * count <= budget else max(1, budget // 2 // each)
 
 
-def _compiles(
-    choice: bool | str,
-    task: DistillOptions | InversionOptions,
-    recipe: Recipe,
-    schedule: Schedule,
-    context: Context,
-) -> bool:
-    """``auto`` counts steps and not seconds, so that a job runs the same code on every start."""
-    if choice != "auto":
-        return bool(choice)
-    if isinstance(task, InversionOptions):
-        steps = task.steps * math.ceil(task.images / task.batch_size)
-    else:
-        rounds = task.images / recipe.batch_size if task.images else task.steps / recipe.every
-        steps = recipe.steps * math.ceil(rounds)
-    return context.world.device.type == "cpu" and steps >= _REPAID * len(set(schedule.sizes()))
-
-
 def build_optimizer(
-    model: ImageModel,
-    task: DistillOptions | InversionOptions,
-    options: JobOptions,
-    context: Context,
-    guidance: Guidance,
+    model: ImageModel, plan: Settings, context: Context, guidance: Guidance
 ) -> ImageOptimizer:
-    """The optimiser for ``options.synthesis``, on a copy of ``model``. All ranks call this."""
-    statistics, compile = options.statistics, options.compile
-    assert isinstance(options.synthesis, Recipe)
-    basis = guidance.basis(model)
-    recipe = for_size(with_optimizer(options.synthesis, basis), model.input_size[1:])
+    """The optimiser for ``plan.synthesis``, on a copy of ``model``. All ranks call this."""
+    task, recipe, statistics = plan.task_as(ViewOptions), plan.synthesis, plan.statistics
+    basis, micro_batch = guidance.basis(model), getattr(task, "micro_batch", None)
     targets, student, group = guidance.targets, guidance.student, context.group
     model = fastest_copy(guidance.guided(model), model.input_size, context.precision)
     free_position_embeddings(model)
     prepare_convolutions(model, context.precision)
     batch_size = task.batch_size if isinstance(task, InversionOptions) else recipe.batch_size
-    schedule = schedule_of(recipe, model.input_size[1:], basis)
+    schedule = schedule_of(recipe, model.input_size[1:])
     resizer = _any_size(model, schedule, context)
     teacher: nn.Module = resizer
     with context.world.sync_errors():
@@ -150,7 +122,6 @@ def build_optimizer(
             f"{setting('statistics_carry')}={statistics.carry} needs "
             f"{setting('statistics_scope')}=global"
         )
-    micro_batch = task.micro_batch or largest_micro_batch(model, batch_size, context)
     if (micro_batch or group.size > 1) and any(
         isinstance(layer, BatchNormBase) and layer.running_mean is None for layer in model.modules()
     ):
@@ -173,9 +144,8 @@ def build_optimizer(
     rival = None if student is None else AnySize(student, schedule.size)
     terms = built_in_terms(recipe.terms, model, teacher, rival) | own
     priors = built_in_priors(recipe.terms, model)
-    # A user's term may differentiate the logits, which a compiled graph does not allow.
-    if not (own and compile == "auto") and _compiles(compile, task, recipe, schedule, context):
-        teacher = CompiledTeacher(teacher, recorder, cuda_graphs=compile == "cuda_graphs")
+    if plan.compile:
+        teacher = CompiledTeacher(teacher, recorder, cuda_graphs=plan.compile == "cuda_graphs")
     objective = SynthesisLoss(
         teacher,
         recorder,

@@ -11,9 +11,9 @@ from deepinv.execution.rng import RngKey
 from deepinv.images.noise import pink_noise
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.outputs import Output
-from deepinv.options import JobOptions
+from deepinv.options import Settings
 from deepinv.statistics.layers import has_statistics
-from deepinv.statistics.targets import Targets, check_targets, read_targets, target_tensors
+from deepinv.statistics.targets import Targets, check_targets, read_targets
 from deepinv.synthesis.loss_terms import Term
 from deepinv.synthesis.teacher import AnySize
 from deepinv.torch_internals import child_table, replace_tables
@@ -83,14 +83,17 @@ class Guidance:
     @classmethod
     def of(
         cls,
-        model: ImageModel,
-        options: JobOptions,
-        prior: ImageModel | None = None,
-        student: ImageModel | None = None,
+        networks: Mapping[str, ImageModel],
+        plan: Settings,
+        targets: Targets | None,
+        terms: Mapping[str, tuple[float, Term]] | None,
     ) -> "Guidance":
-        targets = read_targets(options.statistics.targets)
-        check_targets(model.network, targets)
-        return cls(targets, prior, student)
+        """``targets`` and ``terms`` are the caller's own. A student in training is left out."""
+        is_read = plan.task.name not in ("ntk", "pretrain")
+        targets = targets or read_targets(plan.statistics.targets if is_read else None)
+        check_targets(networks["model"].network, targets)
+        student = None if plan.task.name == "distill" else networks.get("student")
+        return cls(targets, networks.get("prior"), student, terms or {})
 
     def basis(self, model: ImageModel) -> str | None:
         """What chiefly shapes the images: ``statistics``, ``prior`` or ``classes``."""
@@ -114,8 +117,3 @@ class Guidance:
         if self.basis(model) == "statistics":
             return model
         return GuidedModel(model, PixelStatistics(model.input_size).to(model.mean).eval())
-
-    def inputs(self) -> dict[str, list[Tensor]]:
-        """By argument, what must not change before a job resumes."""
-        models = {"prior": self.prior, "student": self.student}
-        return target_tensors(self.targets) | {k: v.tensors() for k, v in models.items() if v}

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Job, StepMetrics
 from deepinv.distributed.group import even_batches
 from deepinv.errors import UserError, setting, warn
 from deepinv.evaluation.image_evaluator import ImageEvaluator
+from deepinv.events.job import Job, StepMetrics
 from deepinv.execution.context import Context
 from deepinv.execution.state import Blob, State, Stateful
 from deepinv.images.folders import to_uint8
@@ -18,8 +18,7 @@ from deepinv.images.gallery import Gallery
 from deepinv.images.noise import noise_images
 from deepinv.models.class_names import class_index
 from deepinv.models.image_model import ImageModel
-from deepinv.options import AutomaticRecipe, InversionOptions, JobOptions, Recipe
-from deepinv.synthesis.automatic import with_steps
+from deepinv.options import InversionOptions, Settings
 from deepinv.synthesis.builder import build_optimizer
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.image_optimizer import SyntheticBatch
@@ -57,17 +56,16 @@ class Inversion:
     def __init__(
         self,
         model: ImageModel,
-        task: InversionOptions,
-        options: JobOptions,
+        plan: Settings,
         context: Context,
         guidance: Guidance,
         verifier: ImageModel | None = None,
     ) -> None:
-        if isinstance(options.synthesis, AutomaticRecipe):
-            raise UserError(f"{setting('synthesis')}=auto is for distillation")
-        if not isinstance(options.synthesis, Recipe):
+        task = plan.task_as(InversionOptions)
+        if not plan.synthesis.is_optimised:
             raise UserError(
-                f"{setting('synthesis')}=folder makes no images, and this job needs new ones"
+                f"{setting('synthesis')}={plan.synthesis.source} makes no images, and this job "
+                "needs new ones"
             )
         order = _class_order(task, model.classes, context)
         if guidance.basis(model) is None:
@@ -76,15 +74,14 @@ class Inversion:
                 f"images. Borrow another network's statistics with {setting('prior')}=, or give "
                 f"measured ones as {setting('statistics_targets')}"
             )
-        task = with_steps(task, guidance.basis(model))
-        optimizer = build_optimizer(model, task, options, context, guidance)
+        optimizer = build_optimizer(model, plan, context, guidance)
         self._runner = SynthesisRunner(optimizer, order, task.steps)
         self._spans = even_batches(task.images, task.batch_size)
         self._model, self._context, self._task = model, context, task
         self.steps = task.steps * len(self._spans)
         self.batch_size = task.images / len(self._spans)
         shard = context.group.shard_sizes(task.batch_size)[0]
-        self.most = min(options.eval.batch_size, optimizer.loss_fn.micro_batch or shard)
+        self.most = min(plan.eval.batch_size, optimizer.loss_fn.micro_batch or shard)
         self.evaluator = partial(
             ImageEvaluator,
             guidance.guided(model),
@@ -112,31 +109,30 @@ class Inversion:
         for name, part in self._parts.items():
             part.load_state_dict(state[name])
 
-    def run(self, job: Job, store: Callable[[range, SyntheticBatch], None]) -> None:
-        """Make the batches that are still missing. ``store`` gets each, with its numbers."""
+    def run(self, job: Job, store: Callable[[range, Tensor, Tensor], None]) -> None:
+        """Make the batches that are still missing. ``store`` gets each, with its labels."""
         warn_of_idle_gpus(self._task, self._context)
-        callbacks = job.callbacks
-        callbacks.on_state("inversion", self)
+        job.track("inversion", self)
         gallery = job.gallery or Gallery(self._model.classes, is_synthetic=True)
-        with closing(self._runner.optimizer), callbacks.around_loop():
+        with closing(self._runner.optimizer), job.loop():
             for span in self._spans[self._runner.batches :]:
-                batch = self._runner.next_batch(span, callbacks)
-                store(span, batch)
+                batch = self._runner.next_batch(span, job)
+                store(span, batch.images, batch.labels)
                 metrics = self._measure(span, batch, gallery)
                 done = self._runner.batches * self._task.steps
-                callbacks.on_step(done, lambda _, metrics=metrics: metrics, log=True)  # type: ignore[misc]
-                callbacks.on_safe_point(done, force=done == self.steps)
+                job.step(done, lambda _, metrics=metrics: metrics, log=True)  # type: ignore[misc]
+                job.safe_point(done, force=done == self.steps)
 
     def run_aside(self, job: Job, name: str) -> Tensor:
         """All images as bytes, made between two steps of ``job`` and saved under ``name``."""
-        self._name, callbacks = name, job.callbacks
-        callbacks.on_state(name, self)
-        with closing(self._runner.optimizer), callbacks.around_loop():
+        self._name = name
+        job.track(name, self)
+        with closing(self._runner.optimizer), job.loop():
             for span in self._spans[self._runner.batches :]:
-                batch = self._runner.next_batch(span, callbacks, inside=job.done + 1)
+                batch = self._runner.next_batch(span, job, inside=job.done + 1)
                 self.kept.append(to_uint8(batch.images).cpu())
                 self._measure(span, batch, Gallery(self._model.classes))
-                callbacks.on_safe_point(job.done, ends_step=False, force=True)
+                job.safe_point(job.done, ends_step=False, force=True)
         return torch.cat(self.kept)
 
     def _measure(self, span: range, batch: SyntheticBatch, gallery: Gallery) -> StepMetrics:

@@ -1,11 +1,11 @@
-"""Drive synthesis batch by batch, and tell the callbacks of each step. Every job uses this."""
+"""Drive synthesis batch by batch, and tell the job of each step. Every job uses this."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Callback, StepMetrics
+from deepinv.events.job import Job, StepMetrics
 from deepinv.synthesis.image_optimizer import ImageOptimizer, SyntheticBatch
 from deepinv.synthesis.loss import Losses
 
@@ -23,9 +23,7 @@ class SynthesisRunner:
         self.batches = 0
         self.metrics: dict[str, Tensor | float] = {}
 
-    def next_batch(
-        self, span: range, callbacks: Callback, inside: int | None = None
-    ) -> SyntheticBatch:
+    def next_batch(self, span: range, job: Job, inside: int | None = None) -> SyntheticBatch:
         """Make or finish the images with the numbers in ``span``. Every rank must call this.
 
         Its steps are the job's own, unless they run ``inside`` a step of a student's training.
@@ -42,14 +40,14 @@ class SynthesisRunner:
 
         def on_step(step: int, losses: Losses) -> None:
             number = self.batches * self._steps + step + 1 if inside is None else inside
-            callbacks.on_losses(number, named(losses))
+            job.losses(number, named(losses))
             if step + 1 == self._steps:
-                callbacks.on_sync()
+                job.check_losses()
             elif inside is None:
-                callbacks.on_step(number, lambda _: StepMetrics(metrics(losses)))
-                callbacks.on_safe_point(number)
+                job.step(number, lambda _: StepMetrics(metrics(losses)))
+                job.safe_point(number)
             else:
-                callbacks.on_safe_point(inside - 1, ends_step=False)
+                job.safe_point(inside - 1, ends_step=False)
 
         labels = torch.tensor([self._classes[index % len(self._classes)] for index in span])
         batch = self.optimizer.run(self.batches, labels, self._steps, on_step)

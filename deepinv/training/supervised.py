@@ -6,8 +6,8 @@ from functools import lru_cache, partial
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.callbacks.base import Job, StepMetrics
 from deepinv.evaluation.accuracy import Score
+from deepinv.events.job import Job, StepMetrics
 from deepinv.execution.precision import to_device
 from deepinv.images.datasets import Images
 from deepinv.images.gallery import Gallery
@@ -28,7 +28,7 @@ def train_supervised(
     evaluate: Callable[[], Score],
 ) -> Score:
     """Train ``model`` in place, and return its last score. Every rank must call this."""
-    context, callbacks, labels, size = job.context, job.callbacks, data.labels, options.batch_size
+    context, labels, size = job.context, data.labels, options.batch_size
     shard, share = context.group.shard(size), context.group.share(size)
     trainer = Trainer(set_training_mode(model), example_images(model, context), context, options)
     scores: list[Score] = []
@@ -47,8 +47,8 @@ def train_supervised(
             values |= scores[0].metrics()
         return StepMetrics(values, gallery)
 
-    callbacks.on_state("trainer", trainer)
-    with callbacks.around_loop():
+    job.track("trainer", trainer)
+    with job.loop():
         for step in range(trainer.done, options.steps):
             rng, positions = context.begin("pretrain", step), range(step * size, (step + 1) * size)
             chosen = [order(i // len(labels))[i % len(labels)] for i in positions[shard]]
@@ -59,7 +59,7 @@ def train_supervised(
             targets = to_device(labels[chosen], logits.device)
             loss = F.cross_entropy(logits, targets, reduction="sum") * share
             trainer.update(loss)
-            callbacks.on_losses(step + 1, {"class": loss})
-            callbacks.on_step(step + 1, partial(metrics, loss, [] if step else chosen))
-            callbacks.on_safe_point(step + 1, force=step + 1 == options.steps)
+            job.losses(step + 1, {"class": loss})
+            job.step(step + 1, partial(metrics, loss, [] if step else chosen))
+            job.safe_point(step + 1, force=step + 1 == options.steps)
     return scores[0] if scores else evaluate()

@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 
-from deepinv.callbacks.base import Callback, Job
+from deepinv.events.job import Callback, Job
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.image_providers import PinkNoiseProvider
 from deepinv.compression.post_training import PostTrainingQuantization

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from deepinv.callbacks.non_finite_check import NonFiniteCheck
+from deepinv.events.non_finite_check import NonFiniteCheck
 from tests import kinds, resuming
 from tests.commands import INVERT, SMALL, shared_figures, summary, train
 from tests.reference import close

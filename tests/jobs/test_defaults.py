@@ -7,7 +7,7 @@ import torch
 
 import deepinv
 from deepinv.jobs.arguments import resolve_arguments
-from deepinv.options import DistillRequest, InversionRequest, JobOptions, QuantizeOptions
+from deepinv.options import DistillRequest, InversionRequest, Settings, QuantizeOptions
 from tests import reference
 from tests.commands import ROOT, composed
 
@@ -42,7 +42,7 @@ def test_keywords_resolve_as_overrides_do(schema, task, student, keywords, overr
     arguments = resolve_arguments(schema, task, keywords, student)
     config = composed(f"task={task}", *overrides.split())
     assert arguments.task.model_dump() == config.task.model_dump(exclude={"name"})
-    assert arguments.options.model_dump() == config.model_dump(include=set(JobOptions.model_fields))
+    assert arguments.options.model_dump() == config.model_dump(include=set(Settings.model_fields))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from deepinv.callbacks.base import Callback
+from deepinv.events.job import Callback
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 from deepinv.runs import checkpoint_manager

@@ -1,40 +1,66 @@
 """The student's training loop, on the images of any provider."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from deepinv.callbacks.base import Job, StepMetrics
 from deepinv.compression.distillation.head_refit import batches_for, find_head, refit_head
 from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.loss import DistillationLoss
-from deepinv.compression.distillation.student_state import StudentState
-from deepinv.compression.image_providers import ImageProvider, views_of
+from deepinv.compression.image_providers import ImageProvider
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.derivatives.jvp import penalty_obstacle
 from deepinv.distributed.collectives import all_gather_objects
+from deepinv.distributed.group import Group
 from deepinv.errors import oom_hint, setting, warn
+from deepinv.events.job import Job, StepMetrics
 from deepinv.execution.context import Context
 from deepinv.execution.rng import RngKey
+from deepinv.execution.state import PerRank, State, rank_metrics
 from deepinv.images.noise import example_images
-from deepinv.images.views import jitter, on_backdrops, random_crops, tinted
+from deepinv.images.views import jitter, on_backdrops, tinted
 from deepinv.models.image_model import ImageModel
-from deepinv.models.weights.channel_plan import Plan
+from deepinv.models.weights.channel_plan import Plan, plans_of
 from deepinv.modules.batchnorm_folding import with_folded_batchnorm
 from deepinv.modules.outputs import Output, all_values
-from deepinv.options import DistillOptions, JvpOptions
+from deepinv.options import JvpOptions, StudentTraining
 from deepinv.synthesis.teacher import fastest_copy
+from deepinv.training.trainer import Trainer
+from deepinv.training.training_mode import set_training_mode
+
+
+def student_view(task: StudentTraining, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
+    """Nothing here interpolates: a student of blurred images fails on sharp ones."""
+    images = jitter(images, rng, shard, shift=task.shift, flip=task.flip)
+    return tinted(images, rng, shard, task.colour)
+
+
+@dataclass
+class _Progress:
+    """What a checkpoint holds of a student. ``terms`` are this rank's latest losses."""
+
+    trainer: Trainer
+    group: Group
+    terms: dict[str, Tensor | float] = field(default_factory=dict)
+
+    def state_dict(self) -> State:
+        terms = PerRank({name: float(term) for name, term in self.terms.items()})
+        return {"trainer": self.trainer.state_dict(), "terms": terms}
+
+    def load_state_dict(self, state: State) -> None:
+        self.trainer.load_state_dict(state["trainer"])
+        self.terms = rank_metrics(state["terms"], self.group)
 
 
 @dataclass(frozen=True)
 class Distiller:
-    """Knowledge distillation from ``teacher``. With a ``pruner``, the student is cut first."""
+    """Distillation from ``teacher``. With a ``pruner``, the student is one it has cut."""
 
     teacher: ImageModel
     pruner: Pruner | None
-    task: DistillOptions
+    task: StudentTraining
     jvp: JvpOptions
     context: Context
 
@@ -52,16 +78,13 @@ class Distiller:
         Its steps follow the job's ``first_step``. ``metrics`` gets this rank's latest values, and
         whether to evaluate. A ``control`` has none: its steps are not the job's.
         """
-        task, context, callbacks = self.task, self.context, job.callbacks
-        state = StudentState(student, context, task, self.pruner)
-        callbacks.on_state(f"{control} student".strip(), state)
-        is_cut_now = self.pruner is not None and state.trainer is None
-        if self.pruner is not None and is_cut_now:
-            self._prune(self.pruner, state, provider, job, first_step)
-        trainer = state.trainer or state.start()
-        loss_fn, share = self._loss(student, state.plan), context.group.share(task.batch_size)
+        task, context = self.task, self.context
+        plan = plans_of(student.network)[-1] if self.pruner else {}
+        state = _Progress(trainer := self._trainer(student, plan), context.group)
+        job.track(f"{control} student".strip(), state)
+        loss_fn, share = self._loss(student, plan), context.group.share(task.batch_size)
         if loss_fn.features and not self.pruner:
-            callbacks.on_state(f"{control} hints".strip(), loss_fn.features)
+            job.track(f"{control} hints".strip(), loss_fn.features)
 
         def logged(evaluates: bool) -> StepMetrics:
             assert metrics is not None
@@ -69,9 +92,7 @@ class Distiller:
             values = {"loss": sum(losses.values()), **losses}
             return metrics(values | {"batch_fidelity": self._fidelity(*outputs)}, evaluates)
 
-        with callbacks.around_loop():
-            if is_cut_now:
-                callbacks.on_safe_point(first_step, force=True)
+        with job.loop():
             for step in range(trainer.done, task.steps):
                 provider.refill(step)
                 with oom_hint(setting("batch_size")):
@@ -80,29 +101,22 @@ class Distiller:
                         loss, terms, outputs = loss_fn(trainer.parallel, images, tangent, share)
                     trainer.update(loss)
                 state.terms |= terms
-                callbacks.on_losses(number := first_step + step + 1, terms, control)
+                job.losses(number := first_step + step + 1, terms, control)
                 if step + 1 == task.steps and loss_fn.features and not self.pruner:
                     self._refit_head(student, loss_fn.teacher, provider)
                 if metrics is not None:
-                    callbacks.on_step(number, logged)
-                callbacks.on_safe_point(number, force=step + 1 == task.steps)
+                    job.step(number, logged)
+                job.safe_point(number, force=step + 1 == task.steps)
 
-    def _prune(
-        self, pruner: Pruner, state: StudentState, provider: ImageProvider, job: Job, step: int
-    ) -> None:
-        """Cut and refit the student, or go on with that, after ``step`` of the job."""
-        fitted, held_back = (
-            views_of(provider, view, self.teacher, self.context, name)
-            for view, name in ((self._view, "calibration"), (self._crop, "damage"))
-        )
-        if not state.plan:
-            state.cut(pruner.choose(fitted, held_back, job.progress))
-        refits = pruner.refits(state.student, state.plan, fitted)[state.refitted :]
-        with job.callbacks.around_loop():
-            for refit in job.progress("refitting layers", refits):
-                job.callbacks.on_safe_point(step, ends_step=False, force=not state.refitted)
-                refit()
-                state.refitted += 1
+    def _trainer(self, student: ImageModel, plan: Plan) -> Trainer:
+        if self.pruner is None:
+            set_training_mode(student)
+        else:  # its BatchNorm statistics are of real images, so they stay
+            for name in self.pruner.fixed_layers(plan):
+                student.network.get_submodule(name).requires_grad_(False)
+            student.eval()
+        task, example = self.task, example_images(student, self.context)
+        return Trainer(student.with_all_outputs(), example, self.context, task, task.optimizer)
 
     def _refit_head(self, student: ImageModel, teacher: nn.Module, provider: ImageProvider) -> None:
         """On the batches that would have followed the last step."""
@@ -127,14 +141,6 @@ class Distiller:
         counts = self.teacher.kind.agreement(outputs, targets).double().sum(0).cpu()
         ranks = all_gather_objects(counts, self.context.world.host_group)
         return float(self.teacher.kind.fidelity(torch.stack(ranks).sum(0)).nan_to_num(0))
-
-    def _view(self, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
-        """Nothing here interpolates: a student of blurred images fails on sharp ones."""
-        images = jitter(images, rng, shard, shift=self.task.shift, flip=self.task.flip)
-        return tinted(images, rng, shard, self.task.colour)
-
-    def _crop(self, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
-        return random_crops(images, rng, shard, flip=self.task.flip, tint=self.task.colour)
 
     def _loss(self, student: ImageModel, plan: Plan) -> DistillationLoss:
         task, jvp, example = self.task, self.jvp, example_images(student, self.context)
@@ -187,7 +193,7 @@ class Distiller:
         rng, shard = context.begin("student", step), context.group.shard(task.batch_size)
 
         def view(name: str) -> Tensor:
-            return self._view(provider.sample(rng.at(name), shard), rng.at(name), shard)
+            return student_view(task, provider.sample(rng.at(name), shard), rng.at(name), shard)
 
         images = view("first")
         if task.mix:

@@ -13,7 +13,7 @@ from deepinv.compression.least_squares import WIDEST, Regression
 from deepinv.compression.pruning.layers import watching
 from deepinv.distributed.group import Group
 from deepinv.modules.copies import frozen
-from deepinv.options import DistillOptions
+from deepinv.options import StudentTraining
 
 _ROWS_PER_WEIGHT, _MOST_OF_TRAINING = 40, 0.1
 _DAMPING = 1e-4
@@ -36,7 +36,7 @@ def find_head(student: nn.Module, example: Tensor) -> nn.Linear | None:
     return head if is_free and is_output and head.in_features < WIDEST else None
 
 
-def batches_for(head: nn.Linear, task: DistillOptions) -> int:
+def batches_for(head: nn.Linear, task: StudentTraining) -> int:
     """How many batches fit ``head`` well, or 0 if they would add much to the training."""
     count = -(-_ROWS_PER_WEIGHT * head.in_features // task.batch_size)
     return count if count <= _MOST_OF_TRAINING * task.steps else 0

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deepinv.callbacks.base import Progress, silently
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.least_squares import Views, gram_hint
 from deepinv.compression.pruning.allocation import allocate, macs_after
@@ -29,6 +28,7 @@ from deepinv.distributed.collectives import all_reduce_sum, broadcast_object
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context, setting
 from deepinv.evaluation.cost import count_macs
+from deepinv.events.job import Progress, silently
 from deepinv.models.weights.channel_plan import Plan, apply_plan, computed_weights
 from deepinv.modules.copies import faithful_copy
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.callbacks.base import Job
 from deepinv.compression.quantization.calibration import Calibration
 from deepinv.compression.quantization.equalization import (
     Equalizer,
@@ -29,6 +28,7 @@ from deepinv.compression.quantization.ranges import (
 from deepinv.compression.quantization.targets import Target
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError
+from deepinv.events.job import Job
 from deepinv.execution.state import State
 
 Measure = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
@@ -139,7 +139,7 @@ class Planner:
             streams, observed = stream_factors(graph, self._ranges(graph, calibration))
             free, paid = self._candidates(graph, observed)
             found.update(streams=streams, free=free, paid=paid, trials={})
-            job.callbacks.on_safe_point(job.done, ends_step=False, force=True)
+            job.safe_point(job.done, ends_step=False, force=True)
         self._streams, self._trials = found["streams"], found["trials"]
         self._free = {name: Grid(*one) for name, one in found["free"].items()}
         self._paid = [(name, Grid(*one)) for name, one in found["paid"]]
@@ -165,7 +165,7 @@ class Planner:
             _, quantized = quantize_activations(self._graph, placement, grids, self._target)
             self._trials[key] = self._meter(quantized)
             is_due = len(self._trials) % _TRIALS_PER_SAVE == 0
-            self._job.callbacks.on_safe_point(self._job.done, ends_step=False, force=is_due)
+            self._job.safe_point(self._job.done, ends_step=False, force=is_due)
         return Damage(*self._trials[key])
 
     def _candidates(

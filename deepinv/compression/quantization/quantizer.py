@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from deepinv.callbacks.base import Job
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.quantization import inspection
 from deepinv.compression.quantization.calibration import Calibration, Sample
@@ -22,6 +21,7 @@ from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.weights import fit_weights
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting
+from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.state import DictState
 from deepinv.models.onnx.export import simplify
@@ -131,15 +131,15 @@ class Quantizer:
         checksum = zlib.crc32(repr([*structure, *sorted(graph.excluded)]).encode())
         name = f"quantizer-{control or 'own'}-{checksum:08x}"
         state = DictState[Any](search={}, plan=None, layers=[])
-        job.callbacks.on_state(name, state)
+        job.track(name, state)
         release_freed_memory()
         calibration = Calibration(graph, sample, world, effort=4 if self._weight_bits == 4 else 1)
         if state["plan"] is None:
             found = state["search"]
             planner = Planner(graph, target, self._weight_bits, calibration, measure, job, found)
-            with job.callbacks.around_loop():
+            with job.loop():
                 state.update(plan=planner.plan(), search={})
-                job.callbacks.on_safe_point(job.done, ends_step=False, force=True)
+                job.safe_point(job.done, ends_step=False, force=True)
         plan, placer = state["plan"], Placer(graph, target.fuses_outputs)
         sites, placement = placer.place().sites, placer.place(plan["in_float"])
         grids = {tensor: Grid(*one) for tensor, one in plan["grids"].items()}

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.callbacks.base import Job
 from deepinv.compression.least_squares import (
     WIDEST,
     Regression,
@@ -23,6 +22,7 @@ from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.qdq import input_scales
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
+from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.state import Blob, State
 
@@ -140,7 +140,7 @@ def fit_weights(
     for index, layer in job.progress("passing finished layers", numbered[:done]):
         if _is_fitted(layer) and done < len(layers):
             deque(activations.samples(index, layer), maxlen=0)
-    with job.callbacks.around_loop():
+    with job.loop():
         for index, layer in job.progress("fitting layers", numbered[done:]):
             with gram_hint(layer.name, layer.width):
                 samples, own_bits = activations.samples(index, layer), bits.get(layer.name)
@@ -151,6 +151,6 @@ def fit_weights(
             matrix, grid = broadcast_object(own, world.group)
             layer.store(matrix)
             finished.append({"matrix": Blob(f"{name}-{index}", layer.matrix), "grid": grid})
-            job.callbacks.on_safe_point(job.done, ends_step=False)
+            job.safe_point(job.done, ends_step=False)
     pairs = zip(layers, finished, strict=True)
     return {layer.name: QParams(*saved["grid"]) for layer, saved in pairs if saved["grid"]}

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import torch
 
-from deepinv.callbacks.base import Callback, Job
+from deepinv.events.job import Callback, Job
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World

@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 
-from deepinv.callbacks.base import Callback
+from deepinv.events.job import Callback
 from deepinv.compression.quantization import calibration, graph, planning, weights
 from deepinv.compression.quantization.calibration import ActivationCache
 from deepinv.distributed.group import Group

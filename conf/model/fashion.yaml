@@ -1,3 +1,0 @@
-source: fashion
-name: teacher
-pretrained: true

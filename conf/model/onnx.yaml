@@ -1,2 +1,0 @@
-source: onnx
-pretrained: true

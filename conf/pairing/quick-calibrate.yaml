@@ -1,2 +1,0 @@
-# @package _global_
-task: { images: 64, steps: 20 }

@@ -1,3 +1,0 @@
-# @package _global_
-task: { effort: 0.25 }
-eval: { holdout: 16 }

@@ -1,2 +1,0 @@
-# @package _global_
-task: { effort: 0.25 }

@@ -1,2 +1,0 @@
-source: timm
-pretrained: true

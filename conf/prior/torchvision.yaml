@@ -1,2 +1,0 @@
-source: torchvision
-pretrained: true

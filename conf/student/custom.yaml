@@ -1,2 +1,0 @@
-source: custom
-pretrained: false

@@ -1,3 +1,0 @@
-source: fashion
-name: student
-pretrained: false

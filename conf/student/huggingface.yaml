@@ -1,2 +1,0 @@
-source: huggingface
-pretrained: false

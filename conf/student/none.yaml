@@ -1,2 +1,0 @@
-source: none
-pretrained: false

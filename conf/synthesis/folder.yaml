@@ -1,2 +1,0 @@
-source: folder
-data: null # the run folder of a task=invert, whose images stand in for synthesis

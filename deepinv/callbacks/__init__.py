@@ -1,1 +1,0 @@
-"""What watches a job without shaping its result: progress, metrics and sanity checks."""

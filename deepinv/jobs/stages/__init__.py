@@ -1,0 +1,1 @@
+"""The stages of a job. The one called ``name`` is the class ``Name`` in ``name.py``."""

@@ -1,0 +1,71 @@
+"""The images that a compression learns from or calibrates on, and those of its controls."""
+
+from deepinv.compression.baselines import Baselines
+from deepinv.compression.image_providers import (
+    ImageProvider,
+    PinkNoiseProvider,
+    TensorProvider,
+    folder_provider,
+)
+from deepinv.compression.synthetic_providers import CalibrationProvider, ReplayProvider
+from deepinv.errors import setting, warn
+from deepinv.events.job import Job
+from deepinv.jobs.stage import OWN, Stage, State
+from deepinv.modules.copies import faithful_copy
+from deepinv.options import CompressionOptions, DistillOptions, InversionOptions
+
+
+def pink_noise_provider(state: State) -> ImageProvider:
+    warn(
+        "the model has neither BatchNorm statistics nor classes, so its images are 1/f noise. "
+        f"{setting('prior')}= borrows another network's statistics"
+    )
+    return PinkNoiseProvider(state.original, state.context)
+
+
+class Images(Stage):
+    """Fills ``state.images``, and ``state.models`` with what each compression starts from."""
+
+    def __init__(self, state: State) -> None:
+        super().__init__(state)
+        plan, task = state.plan, state.plan.task_as(CompressionOptions)
+        state.baselines = baselines = Baselines.of(state.original, plan, state.context)
+        start = state.networks["student"] if task.name == "distill" else state.original
+        for name in (OWN, *baselines.reruns):
+            state.models[name] = faithful_copy(start) if plan.training else start
+        own = baselines.own or self._provider()
+        state.cleanup.callback(own.close)
+        state.images = {OWN: own, **baselines.reruns}
+        for provider in state.images.values():
+            state.inputs |= provider.inputs()
+        self.steps, self.batch_size = own.steps, own.batch_size
+        state.summary |= {"image_source": own.source, "control": task.control}
+        state.lines["images"] = f"from {own.source}" + " (a control)" * (task.control != "none")
+
+    def _provider(self) -> ImageProvider:
+        state, plan = self.state, self.state.plan
+        model, context, source = state.original, state.context, plan.synthesis.source
+        with context.world.sync_errors():
+            if state.given_images is not None:
+                return TensorProvider(state.given_images, model, context)
+            if source == "folder":
+                return folder_provider(plan.synthesis, model, context)
+        if source == "pink":
+            return pink_noise_provider(state)
+        if isinstance(plan.task, DistillOptions):
+            return ReplayProvider(model, state.models[OWN], plan, context, state.guidance)
+        return CalibrationProvider(model, plan, context, state.guidance)
+
+    def seconds(self) -> float:
+        state, task, recipe = self.state, self.state.plan.task, self.state.plan.synthesis
+        if not recipe.is_optimised:
+            return 0.0
+        if isinstance(task, InversionOptions):
+            return state.synthesis_seconds(recipe, task.images, task.steps)
+        seconds = state.synthesis_seconds(recipe, state.images[OWN].made, recipe.steps)
+        watched = state.forward_seconds("student") if recipe.terms.disagreement.weight else 0
+        return seconds * (1 + watched / state.forward_seconds())
+
+    def run(self, job: Job) -> None:
+        self.state.images[OWN].prepare(job)
+        self.state.gaps = self.state.images[OWN].gaps()

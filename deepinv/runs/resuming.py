@@ -1,0 +1,92 @@
+"""Decide whether a command goes on with the job that its run folder holds, and on which plan."""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from deepinv.errors import UserError, error_context
+from deepinv.options import ROLES, Key, Settings, Tree, leaves, nested, section_of, validated
+from deepinv.privacy import is_hidden, without_secrets
+from deepinv.runs.config import Config
+from deepinv.runs.migration import migrated_settings
+
+# These only run or watch a job in another way.
+_FREE = ["log_every", "eval", "task.micro_batch", "share_real_images", "dry_run"]
+# These say which job it is, or name code to run. A saved value never replaces the command's.
+_IDENTITY = [*ROLES, "task.name", "task.stages", "task.ratio", "task.control", "task.data"]
+_IDENTITY += ["task.classes", "seed", "controls", "synthesis.data", "statistics.targets"]
+
+
+def _comparable(plan: Settings) -> dict[Key, Any]:
+    return {
+        key: without_secrets(str(one.resolve()) if isinstance(one, Path) else one, ".".join(key))
+        for key, one in leaves(plan.given())
+    }
+
+
+def differences(saved: Settings, plan: Settings, given: Collection[Key]) -> dict[Key, str]:
+    """The keys that make ``plan`` another job, each with the text ``key=value (was saved)``."""
+    old, new, free = _comparable(saved), _comparable(plan), list(_FREE)
+    free += ["compile"] * (("compile",) not in given)  # these two follow the hardware
+    if ("precision",) not in given and saved.precision in ("fp32", "bf16"):
+        free.append("precision")
+    keys = [key for key in old | new if not section_of(key, free)]
+    if plan.controls and ("task", "data") not in new:
+        keys.append(("eval", "data"))  # the real control learns from it
+    changed = [key for key in keys if old.get(key) != new.get(key)]
+    for decisive in (("task", "name"), ("synthesis", "recipe")):  # many other keys follow these
+        changed = [decisive] if decisive in changed and decisive in given else changed
+    return {
+        key: f"{'.'.join(key)}={new.get(key, 'null')} (was {old.get(key, 'null')})"
+        for key in changed
+        if not (is_hidden(old.get(key)) or is_hidden(new.get(key)))
+    }
+
+
+def _refuse(folder: Path, changes: Collection[str]) -> None:
+    if changes:
+        raise UserError(
+            f"output_dir={folder} holds a job with other settings: {', '.join(changes)}. Set them "
+            "back, or choose another folder"
+        )
+
+
+def resumed_plan(
+    plan: Settings,
+    config: Config,
+    typed: Collection[str],
+    saved_settings: Tree,
+    resolve: Callable[[Settings], Settings],
+    *,
+    is_same_version: bool,
+) -> Settings:
+    """The plan of the job that is in ``output_dir``. A command for any other job is refused.
+
+    Another version may have other defaults. Its job keeps the values that it began with, and only
+    the keys that are ``typed`` in the command must agree.
+    """
+    folder, given = config.output_dir or Path(), set(dict(leaves(config.given())))
+    with error_context(f"cannot read {folder / 'config.yaml'}"):
+        saved_config = validated(Config, migrated_settings(saved_settings, plan, given))
+    request = validated(Settings, saved_config.split()[0])
+    name = "prune" if request.student.source == "pruned" else request.task.name
+    if plan.task.name not in (name, request.task.name):
+        _refuse(folder, [f"task.name={plan.task.name} (was {name})"])
+    saved = resolve(request)
+    changes, kept, new = differences(saved, plan, given), saved.given(), dict(leaves(plan.given()))
+    own_terms = {
+        *(saved.synthesis.terms.model_extra or ()),
+        *(plan.synthesis.terms.model_extra or ()),
+    }
+    asked = [*_IDENTITY, "eval.data", *(f"synthesis.terms.{name}" for name in own_terms)]
+    asked += [f"{key}.recipe" if key == "synthesis" else key for key in typed if key != "task"]
+    _refuse(
+        folder, [text for k, text in changes.items() if is_same_version or section_of(k, asked)]
+    )
+    if not changes:
+        return plan
+    print(
+        f"Keeping the settings that the job began with, in place of {', '.join(changes.values())}."
+    )
+    values = {key: one for key, one in new.items() if key not in changes}
+    return validated(Settings, nested(values | {k: v for k, v in leaves(kept) if k in changes}))
