@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,18 @@ import hydra
 import yaml
 from omegaconf import OmegaConf
 
-from deepinv.defaults import conf_folder
+from deepinv.cli.arguments import for_hydra, typed_keys
+from deepinv.cli.choices import checked, register_choices
 from deepinv.distributed.launch import join
 from deepinv.execution.context import Context
 from deepinv.execution.precision import Precision
 from deepinv.execution.rng import RngKey
+from deepinv.jobs.networks import load_networks
+from deepinv.jobs.plan import outline, resolve
 from deepinv.models.image_model import ImageModel
-from deepinv.runs.config import Config, parse, with_eval_data
-from deepinv.runs.model_builders import build_model
+from deepinv.options import Settings, conf_folder, merged, validated
+from deepinv.runs.config import Config
+from deepinv.synthesis.guidance import Guidance
 
 _LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
@@ -54,25 +58,29 @@ def seconds_per_step(run: dict[str, Any]) -> float:
     return sum(spans) / (rows[-1]["step"] - 1)
 
 
-@contextmanager
-def opened(folder: Path) -> Iterator[tuple[Config, ImageModel, Context]]:
-    """The settings and model of a job that this process has just run."""
-    config = parse(yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8")))
-    with _context(config) as context:
-        yield with_eval_data(config), build_model(config.model, context).eval(), context
+Opened = tuple[Settings, dict[str, ImageModel], Context]
 
 
-@contextmanager
-def composed(*overrides: str) -> Iterator[tuple[Config, Context]]:
-    """The settings that a command line gives."""
+def opened(folder: Path, **changes: Any) -> AbstractContextManager[Opened]:
+    """The plan and the networks, by role, of a job that this process has just run."""
+    saved = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+    return _planned(validated(Config, merged(saved, changes)), "fp32")
+
+
+def composed(*overrides: str, precision: str = "fp32") -> AbstractContextManager[Opened]:
+    """The same for a command line."""
+    register_choices()
     with hydra.initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        settings = hydra.compose("config", list(overrides))
-    config = parse(OmegaConf.to_container(settings, resolve=True))
-    with _context(config) as context:
-        yield config, context
+        settings = hydra.compose("config", for_hydra(list(overrides), "."))
+    tree = OmegaConf.to_container(settings, resolve=True)
+    return _planned(checked(tree, typed_keys(overrides)), precision)
 
 
 @contextmanager
-def _context(config: Config) -> Iterator[Context]:
-    with join() as world:
-        yield Context(world, Precision("fp32", world.device), RngKey(config.seed))
+def _planned(config: Config, precision: str) -> Iterator[Opened]:
+    with join() as world, ExitStack() as cleanup:
+        context = Context(world, Precision(precision, world.device), RngKey(config.seed))
+        plan = outline(validated(Settings, config.split()[0]), (), world.device, is_double=False)
+        networks = load_networks(plan, {}, context, cleanup)
+        guidance = Guidance.of(networks.by_role, plan, None, None)
+        yield resolve(plan, networks, guidance, context, False)[0], networks.by_role, context

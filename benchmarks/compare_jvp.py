@@ -15,7 +15,6 @@ from benchmarking import job, opened, seconds_per_step
 
 from deepinv.images.datasets import batches
 from deepinv.images.loading import read_eval_images
-from deepinv.runs.model_builders import build_student
 
 KINDS, SEEDS, NOISES = ("none", "norm", "match"), (0, 1, 2), (0.0, 0.3, 0.6)
 
@@ -23,9 +22,9 @@ KINDS, SEEDS, NOISES = ("none", "norm", "match"), (0, 1, 2), (0.0, 0.3, 0.6)
 @torch.no_grad()
 def accuracies(folder: Path) -> list[float]:
     """With Gaussian noise of each of ``NOISES`` standard deviations of the data, not clipped."""
-    with opened(folder) as (config, teacher, context):
-        options = config.student.model_copy(update={"weights": folder / "student.safetensors"})
-        student = build_student(options, teacher, context).eval()
+    weights = {"weights": folder / "student.safetensors"}
+    with opened(folder, student=weights) as (config, networks, context):
+        teacher, student = networks["model"], networks["student"].eval()
         data = read_eval_images(config.eval.data, teacher, context)
         assert data is not None, "eval.data is needed"
         generator, correct = torch.Generator().manual_seed(0), torch.zeros(len(NOISES))

@@ -14,7 +14,7 @@ from benchmarking import job, opened
 from safetensors import safe_open
 
 import deepinv
-from deepinv.runs.config import QuantizeConfig
+from deepinv.options import QuantizeOptions
 
 
 def main() -> None:
@@ -33,8 +33,9 @@ def main() -> None:
         (row["step"] - before) / row["throughput/steps_per_second"]
         for before, row in zip(steps, made, strict=False)
     )
-    with opened(folder) as (config, model, context):
-        assert isinstance(config.task, QuantizeConfig)
+    with opened(folder) as (config, networks, context):
+        model = networks["model"]
+        assert isinstance(config.task, QuantizeOptions)
         arguments = [options.name, config.task.images, file]
         script = Path(__file__).with_name("mct_images.py")
         subprocess.run([options.python, script, *map(str, arguments)], check=True)

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.func import functional_call, jacrev, vmap
 
 import deepinv
-from deepinv.runs.model_builders import build_model
 
 Contenders = dict[str, Callable[[], Tensor]]
 
@@ -71,10 +70,10 @@ def main() -> None:
     options = parser.parse_args()
     print("| model | method | ms | peak MB | times faster | relative difference |")
     print("| --- " * 6 + "|")
-    with composed(*options.overrides) as (config, context):
+    with composed("task=ntk", *options.overrides) as (_, networks, context):
         layers = nn.Linear(784, 1000), nn.ReLU(), nn.Linear(1000, 1000), nn.ReLU()
         mlp = context.place(nn.Sequential(*layers, nn.Linear(1000, 10)))
-        model = build_model(config.model, context).eval().requires_grad_()
+        model = networks["model"].requires_grad_()
         for name, one, size in (("MLP", mlp, (784,)), ("model", model, model.input_size)):
             x = context.precision.place(torch.rand(options.samples, *size))
             compare(name, one, x, options.rounds)

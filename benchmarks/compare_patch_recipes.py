@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv.images.loading import read_images
-from deepinv.runs.model_builders import build_verifier
 from deepinv.synthesis.loss_terms import Batch
 
 TRIAL_STEPS, BINS, PAIRS_ACROSS = 16, 16, 49
@@ -65,10 +64,11 @@ def sparse_vit(name: str) -> nn.Module:
 @torch.no_grad()
 def judge(folder: Path) -> tuple[float, float]:
     """The verifier's accuracy, and its mean probability of the target class."""
-    with opened(folder) as (config, model, context):
+    with opened(folder) as (_, networks, context):
+        model = networks["model"]
         data = read_images("images", folder, "t10k", model, context)
         images = context.precision.from_uint8(data.read(range(len(data.labels))))
-        verifier = build_verifier(config, model, context) or model
+        verifier = networks.get("verifier", model)
         chances = verifier.eval()(images).softmax(1).cpu()
     right = (chances.argmax(1) == data.labels).float()
     return 100 * float(right.mean()), float(chances.gather(1, data.labels[:, None]).mean())

@@ -82,7 +82,8 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     run = parser.parse_args().run
     os.environ["NNCF_CI"] = "1"  # no telemetry
-    with opened(run) as (config, model, context):
+    with opened(run) as (config, networks, context):
+        model = networks["model"]
         data = read_eval_images(config.eval.data, model, context)
         assert data is not None
         images = (data.read(range(len(data.labels))) / 255).contiguous()

@@ -15,7 +15,6 @@ from torch.nn import functional as F
 
 from deepinv.evaluation.class_metrics import ClassMetrics
 from deepinv.images.loading import read_images
-from deepinv.runs.model_builders import build_verifier
 
 TRIAL_STEPS = 30
 
@@ -28,8 +27,9 @@ def closest_pair(images: Tensor) -> float:
 
 
 def judge(folder: Path) -> tuple[float, float]:
-    with opened(folder) as (config, model, context):
-        verifier = build_verifier(config, model, context) or model
+    with opened(folder) as (_, networks, context):
+        model = networks["model"]
+        verifier = networks.get("verifier", model)
         data = read_images("images", folder, "t10k", model, context)
         images = context.precision.from_uint8(data.read(range(len(data.labels))))
         running = ClassMetrics(verifier)

@@ -18,14 +18,13 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import deepinv
-from deepinv.compression.holdout import Holdout
-from deepinv.evaluation.fidelity import measure_agreement
+from deepinv.evaluation.fidelity import estimate_fidelity, measure_agreement
+from deepinv.evaluation.verdict import Evidence, decide
 from deepinv.images.datasets import batches
 from deepinv.images.loading import read_eval_images
-from deepinv.jobs.comparison import Comparison
 from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.export import OnnxModule
-from deepinv.runs.config import QuantizeConfig
+from deepinv.options import QuantizeOptions
 
 
 def saved_images(folder: Path, name: str) -> Tensor:
@@ -62,20 +61,28 @@ def main() -> None:
     options = parser.parse_args()
     print("| model | points lost | real fidelity | estimated fidelity | verdict without data |")
     print("| --- " * 5 + "|")
-    with opened(options.run) as (config, model, context):
-        assert isinstance(config.task, QuantizeConfig)
+    with opened(options.run) as (config, networks, context):
+        model = networks["model"]
+        assert isinstance(config.task, QuantizeOptions)
         real = read_eval_images(config.eval.data, model, context)
         assert real is not None
-        blind = Comparison(model, None, config.task, config.eval, context, is_smaller=False)
-        holdout = Holdout(saved_images(options.run, "holdout"), None)
+        holdout = saved_images(options.run, "holdout")
         for name, variant in variants(model, options):
-            evidence = blind.evidence(variant, holdout)
+            fidelity = estimate_fidelity(
+                variant, model, holdout, context, flip=config.task.flip, batch_size=16
+            )
+            verdict = decide(
+                Evidence(fidelity, None, None, None),
+                tolerance=3.0,
+                passing_fidelity=model.kind.passing_fidelity,
+                min_fidelity=config.task.min_fidelity,
+            )
             truth = measure_agreement(variant, model, batches(real, 50, context), context)
             assert truth.accuracy is not None and truth.reference_accuracy is not None
             print(
                 f"| {name} | {truth.reference_accuracy - truth.accuracy:.1f} | "
-                f"{truth.fidelity:.1f} | {evidence.fidelity:.1f} | "
-                f"{'pass' if blind.verdict(evidence).passed else 'fail'} |",
+                f"{truth.fidelity:.1f} | {fidelity:.1f} | "
+                f"{'pass' if verdict.passed else 'fail'} |",
                 flush=True,
             )
 

@@ -21,11 +21,10 @@ from deepinv import FeatureStatistics, convert_sync_batchnorm, jvp_penalty
 from deepinv.distributed.machine import claim_device
 from deepinv.execution.allocator import retain_freed_memory
 from deepinv.execution.context import Context
-from deepinv.execution.precision import Precision, fastest_format
+from deepinv.execution.precision import fastest_format
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
-from deepinv.runs import config
-from deepinv.runs.model_builders import build_model
+from deepinv.options import Settings
 from deepinv.synthesis.builder import build_optimizer
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.schedule import StepInfo
@@ -39,7 +38,7 @@ MODELS = [
 ]
 
 
-def published(model: ImageModel, settings: config.Config, context: Context, batch: int) -> Step:
+def published(model: ImageModel, settings: Settings, context: Context, batch: int) -> Step:
     """Each hook permutes, copies and takes ``var``. The weights are not frozen, and all is NCHW."""
     network, gaps = model.network.to(memory_format=torch.contiguous_format), []  # type: ignore[call-overload]
 
@@ -69,7 +68,7 @@ def published(model: ImageModel, settings: config.Config, context: Context, batc
 
 
 def bare(
-    model: ImageModel, settings: config.Config, context: Context, batch: int, record: bool = False
+    model: ImageModel, settings: Settings, context: Context, batch: int, record: bool = False
 ) -> Step:
     """Forward and input gradient of the frozen, channels-last network, and nothing else."""
     network = model.network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -88,10 +87,9 @@ def bare(
     return step
 
 
-def synthesis(model: ImageModel, settings: config.Config, context: Context, batch: int) -> Step:
+def synthesis(model: ImageModel, settings: Settings, context: Context, batch: int) -> Step:
     """A step of ``task=invert`` at full size: rendering, views, all terms and the update."""
-    assert isinstance(settings.task, config.InvertConfig)
-    loop = build_optimizer(model, settings.task, settings, context, Guidance())
+    loop = build_optimizer(model, settings, context, Guidance())
     labels = torch.arange(batch) % len(model.classes)
     loop.begin(0, batch)
     return partial(loop.step, 0, labels, StepInfo(250, 500, range(500), model.input_size[1:]))
@@ -110,9 +108,9 @@ CONTENDERS: dict[str, tuple[Callable[..., Step], bool]] = {
 def prepare(name: str, precision: str, overrides: list[str], batch: int, stack: ExitStack) -> Step:
     build, keeps = CONTENDERS[name]
     sizes = [f"task.batch_size={batch}", f"task.images={batch}", "task.steps=500"]
-    settings, context = stack.enter_context(composed("task=invert", *sizes, *overrides))
-    context = Context(context.world, Precision(precision, context.world.device), context.rng)
-    model = build_model(settings.model, context)
+    job = composed("task=invert", *sizes, *overrides, precision=precision)
+    settings, networks, context = stack.enter_context(job)
+    model = networks["model"]
     if not (settings.model.pretrained or settings.model.weights):
         with torch.no_grad():  # gives it statistics to match
             model.train()(context.precision.place(torch.rand(batch, *model.input_size)))

@@ -18,20 +18,21 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from deepinv.cli import entry as cli
-from deepinv.cli.config_files import reading_config_files
+from deepinv.cli.arguments import for_hydra, typed_keys
+from deepinv.cli.choices import checked, register_choices
 from deepinv.compression.least_squares import Views
-from deepinv.defaults import conf_folder
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.execution.context import Context
 from deepinv.execution.precision import Precision
 from deepinv.execution.rng import RngKey
 from deepinv.images.idx import LabelledImages, read_idx
+from deepinv.jobs.networks import load_networks
+from deepinv.jobs.plan import outline, resolve
 from deepinv.models import fashion
+from deepinv.options import Settings, conf_folder, validated
 from deepinv.reporting.report import Report
-from deepinv.runs.config import parse
 from deepinv.synthesis import builder
-from deepinv.synthesis.automatic import with_steps
 from deepinv.synthesis.guidance import Guidance
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -63,7 +64,7 @@ def no_exports():
     """Jobs write an empty ``student.pt2``, and no ``student.onnx``."""
     with (
         mock.patch("deepinv.models.program.export_program", return_value=b""),
-        mock.patch("deepinv.jobs.student_costs.in_onnx_runtime", return_value=({}, None)),
+        mock.patch("deepinv.jobs.stages.export.in_onnx_runtime", return_value=({}, None)),
     ):
         yield
 
@@ -170,8 +171,45 @@ def write_idx(path, values):
 
 @cache
 def composed(*overrides):
-    with reading_config_files(), initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        return parse(OmegaConf.to_container(compose("config", list(overrides)), resolve=True))
+    """The request that a command line makes."""
+    register_choices()
+    with initialize_config_dir(str(conf_folder()), version_base="1.3"):
+        settings = compose("config", for_hydra(list(overrides), "."))
+    return checked(OmegaConf.to_container(settings, resolve=True), typed_keys(overrides))
+
+
+def request_of(*overrides):
+    return validated(Settings, composed(*overrides).split()[0])
+
+
+def _loaded(request, context, modules):
+    is_double = context.precision.name == "fp64"
+    outlined = outline(request, modules, context.world.device, is_double=is_double)
+    with ExitStack() as cleanup:
+        return outlined, load_networks(outlined, modules, context, cleanup)
+
+
+def networks_of(*overrides, context=None):
+    """The networks of a command line, by role."""
+    return _loaded(request_of(*overrides), context or cpu_context(), {})[1].by_role
+
+
+def built_model(*overrides, context=None):
+    """The model of a command line, which need not be trained."""
+    return networks_of("task=ntk", *overrides, context=context)["model"]
+
+
+def resolved(request, context=None, **modules):
+    """The plan, and the keys that it leaves out."""
+    context = context or cpu_context()
+    outlined, networks = _loaded(request, context, modules)
+    guidance = Guidance.of(networks.by_role, outlined, None, None)
+    return resolve(outlined, networks, guidance, context, has_tensor=False)
+
+
+def planned(*overrides, **options):
+    """The plan of a command line. ``model=`` and the other roles may be modules."""
+    return resolved(request_of(*overrides), **options)[0]
 
 
 def views(images):
@@ -203,10 +241,8 @@ def check_autocast(folder, name, overrides):
 
 
 def synthesis_of(context, *overrides):
-    config = composed(*overrides)
     model = context.place(fashion.build("teacher").eval())
-    task = with_steps(config.task, "statistics")
-    return builder.build_optimizer(model, task, config, context, Guidance())
+    return builder.build_optimizer(model, planned(*overrides, context=context), context, Guidance())
 
 
 def save(path, image=None, **options):

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from deepinv.jobs.session import unspecified_model
 from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.wrapping import wrap
+from deepinv.options import ModelOptions
 from tests.commands import cpu_context
 from tests.reference import trained
 
@@ -55,7 +55,7 @@ class Ending(nn.Module):
 
 def wrapped(network, info=None, **changes):
     info = info or NetworkInfo(network, (3, 8, 12), [0.5], [0.25])
-    return wrap("model", info, unspecified_model().model_copy(update=changes), cpu_context()).eval()
+    return wrap("model", info, ModelOptions().model_copy(update=changes), cpu_context()).eval()
 
 
 def build(form="logits", width=8, norm="batch"):

@@ -3,15 +3,16 @@
 import inspect
 import json
 from operator import attrgetter
-from types import SimpleNamespace
 
 import pytest
 import yaml
 
 import deepinv
-from deepinv.compression.distillation.budget import with_recipe
-from deepinv.runs.config import parse
-from tests.commands import ROOT, composed
+from deepinv.options import Settings, validated
+from deepinv.runs.config import Config
+from deepinv.runs.migration import migrated_settings
+from tests.commands import ROOT, composed, planned, resolved
+from tests.networks import network
 
 FILES = ROOT / "tests" / "files"
 INTERFACE = json.loads((FILES / "interface-0.2.json").read_text())
@@ -31,7 +32,7 @@ def test_a_released_call_still_binds(name):
 
 @pytest.mark.parametrize("choice", INTERFACE["keys"])
 def test_a_released_config_group_still_has_its_keys(choice):
-    settings = composed(*choice.split()).model_dump(by_alias=True)
+    settings = composed(*choice.split()).model_dump(by_alias=True, warnings=False)
     for key in INTERFACE["keys"][choice]:
         section = settings
         for part in key.split("."):
@@ -40,8 +41,10 @@ def test_a_released_config_group_still_has_its_keys(choice):
 
 
 def test_the_settings_of_the_first_release_still_parse():
-    settings = parse(yaml.safe_load((FILES / "config-0.1.yaml").read_text()))
-    assert (settings.synthesis.source, settings.verifier) == ("generator", None)
+    saved = yaml.safe_load((FILES / "config-0.1.yaml").read_text())
+    settings = validated(Config, migrated_settings(saved, planned(), set()))
+    settings = resolved(validated(Settings, settings.split()[0]))[0]
+    assert settings.synthesis.source == "generator"
     assert settings.synthesis.terms.statistics.layers == "sum"
     assert (settings.task.optimizer, settings.task.feature_weight) == ("adamw", 0)
 
@@ -58,6 +61,6 @@ def test_the_settings_of_the_first_release_still_parse():
     ],
 )
 def test_a_released_command_reaches_the_recipe_of_any_teacher(command, source, key, value):
-    teacher = SimpleNamespace(input_size=(3, 224, 224))
-    recipe = with_recipe(composed(*command.split()), teacher).synthesis
+    teacher = network(2, size=(3, 224, 224))
+    recipe = planned(*command.split(), model=teacher, student=teacher).synthesis
     assert (recipe.source, getattr(recipe, key)) == (source, value)

@@ -3,7 +3,6 @@
 import pytest
 import yaml
 
-from deepinv.runs.config import parse
 from tests.commands import train
 
 TEXT = "# @package _global_\n# é\ndefaults:\n  - override /task: invert\ntask:\n  steps: 17\n"
@@ -19,17 +18,17 @@ def settings_of(content, tmp_path):
     "content",
     [
         TEXT.encode("utf-8-sig"),
-        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r\n").encode(),
         f"# my run\n{TEXT}".encode(),
         TEXT.partition("\n")[2].encode(),
         f"{TEXT}wandb:\n  # name: mine\nsynthesis:\n  terms:\n".encode(),
     ],
-    ids=["byte-order mark", "utf-16", "comment first", "no header", "empty sections"],
+    ids=["byte-order mark", "windows", "comment first", "no header", "empty sections"],
 )
 def test_it_reads_as_the_plain_one(content, tmp_path, capsys):
     train(tmp_path, *settings_of(content, tmp_path), "--cfg=job")
-    task = parse(yaml.safe_load(capsys.readouterr().out)).task
-    assert (task.name, task.steps) == ("invert", 17)
+    task = yaml.safe_load(capsys.readouterr().out)["task"]
+    assert (task["name"], task["steps"]) == ("invert", 17)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import onnx
 import pytest
 import torch
 
-from deepinv.events.job import Callback, Job
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.image_providers import PinkNoiseProvider
 from deepinv.compression.post_training import PostTrainingQuantization
@@ -14,14 +13,15 @@ from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import find_layers
 from deepinv.errors import UserError
 from deepinv.evaluation.cost import count_macs
-from deepinv.jobs.session import unspecified_model
+from deepinv.events.job import Job
 from deepinv.models import fashion
 from deepinv.models.onnx.export import Level, open_session
 from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.weights.channel_plan import apply_plan
 from deepinv.models.wrapping import wrap
 from deepinv.modules.copies import faithful_copy
-from tests.commands import composed, cpu_context, views
+from deepinv.options import ModelOptions
+from tests.commands import cpu_context, planned, views
 from tests.compression.quantization.graphs import GRAPHS, error, fit
 from tests.reference import trained
 
@@ -92,7 +92,7 @@ def test_a_node_without_weights_reads_floats_and_some_layer_must_be_left():
 
 def wrapped(network, size=(3, 16, 16)):
     info = NetworkInfo(trained(network).float(), size, [0.5], [0.25])
-    return wrap("model", info, unspecified_model(), cpu_context()).eval().requires_grad_(False)
+    return wrap("model", info, ModelOptions(), cpu_context()).eval().requires_grad_(False)
 
 
 def small_resnet():
@@ -117,8 +117,9 @@ def small_vit():
 )
 def test_quantization_finds_modules_by_their_own_names(build, exclude, count):
     model, context = build(), cpu_context()
-    method = PostTrainingQuantization(model, composed("task=quantize").task, context, exclude)
-    job = Job("fit", 1, 1, context, Callback(), {})
+    plan = planned("task=quantize")
+    method = PostTrainingQuantization(model, plan.task, context, exclude)
+    job = Job(plan, context, 1)
     quantized, figures = method.fit(PinkNoiseProvider(model, context), job)
     graph = Graph.of(onnx.load_from_string(quantized.file))
     in_float = [one.name.partition("network.")[2] for one in find_layers(graph)]

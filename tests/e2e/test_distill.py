@@ -10,18 +10,18 @@ import yaml
 from PIL import Image
 from safetensors.torch import load_file
 
-from deepinv.defaults import conf_folder
 from deepinv.images.idx import read_idx
 from deepinv.models import fashion
 from deepinv.models.onnx.export import OnnxModule
 from deepinv.models.weights.loading import load_weights
-from deepinv.runs.config import parse
+from deepinv.options import conf_folder
 from tests.commands import (
     SMALL,
     check_autocast,
     composed,
     launch,
     metrics,
+    planned,
     shared_figures,
     summary,
     train,
@@ -73,11 +73,11 @@ def test_the_run_folder_and_the_terminal(eight_ranks):
         assert all(row[f"loss/{term}"] != 0 for term in TERMS if term != "disagreement")
         assert row["loss"] == pytest.approx(sum(row[f"loss/{term}"] for term in TERMS[3:]))
         gaps = [value for name, value in row.items() if name.startswith("gap/")]
-        weight = composed("synthesis=generator").synthesis.terms.statistics.weight
+        weight = planned("synthesis=generator").synthesis.terms.statistics.weight
         assert weight * sum(gaps) == pytest.approx(row["loss/statistics"])
         assert len({row[f"replica/{rank}/statistics"] for rank in range(5)}) == 5
     assert summary(folder).items() >= {"format_version": 1, "world_size": 8}.items()
-    assert parse(yaml.safe_load((folder / "config.yaml").read_text())).task.steps == 4
+    assert yaml.safe_load((folder / "config.yaml").read_text())["task"]["steps"] == 4
     assert Image.open(folder / "grid.png").width > 28
     assert len(re.findall(r"^step \d/4 ", result.stdout, re.MULTILINE)) == 4
     assert re.search("^plan: synthesise .* train for 4 steps of 7", result.stdout, re.MULTILINE)

@@ -21,7 +21,7 @@ from PIL import Image
 
 import deepinv
 from deepinv.images.gallery import Gallery
-from deepinv.reporting.output import JobOutput
+from deepinv.jobs.result import Result
 from deepinv.reporting.report import Report
 from tests import tiny
 from tests.commands import INVERT, ROOT, SMALL, metrics, save, summary, train
@@ -174,7 +174,7 @@ def test_a_resumed_gallery_and_the_offline_segments(is_released, home, server, c
     words = [*job(home, "pretrain"), "wandb.mode=offline", "task.steps=3", "log_every=1"]
     with (
         mock.patch.object(Gallery, "state_dict", as_released if is_released else state_dict),
-        mock.patch.object(JobOutput, "save_files", side_effect=Killed),
+        mock.patch.object(Result, "save_files", side_effect=Killed),
         pytest.raises(Killed),
     ):
         train(run, *words, f"share_real_images={is_released}")

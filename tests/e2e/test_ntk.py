@@ -12,9 +12,16 @@ from safetensors.torch import load_file
 
 from deepinv.execution.precision import Precision
 from deepinv.images.idx import read_idx
-from deepinv.runs.model_builders import build_model
 from tests import reference
-from tests.commands import INVERT, SMALL, composed, cpu_context, saved_images, summary, train
+from tests.commands import (
+    INVERT,
+    SMALL,
+    built_model,
+    cpu_context,
+    saved_images,
+    summary,
+    train,
+)
 from tests.reference import close
 from tests.resuming import cut_off
 from tests.tiny import TEACHER
@@ -23,7 +30,7 @@ NTK = ["task=ntk", "task.images=5", "task.classes=[7,2]", "precision=fp64"]
 
 
 def expected_kernel(pixels, kind):
-    model = build_model(composed().model, cpu_context("fp64")).eval().requires_grad_()
+    model = built_model(context=cpu_context("fp64")).eval().requires_grad_()
     return reference.ntk(model, pixels.double() / 255, None, kind, lambda f, x: f(x)[:, [7, 2]])
 
 

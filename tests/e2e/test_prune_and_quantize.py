@@ -12,7 +12,7 @@ import deepinv
 from deepinv.models.onnx.export import OnnxModule
 from deepinv.synthesis.runner import SynthesisRunner
 from tests import tiny
-from tests.commands import composed, metrics, shared_figures, summary, train
+from tests.commands import metrics, planned, shared_figures, summary, train
 from tests.reference import close, relative_error
 
 BOTH = ["task=quantize", "student=pruned", "student.ratio=0.3", *tiny.TEACHER, "precision=fp64"]
@@ -90,7 +90,7 @@ def test_given_images_serve_both_and_each_control_is_pruned_on_its_own(tmp_path)
 
 def test_the_recipe_is_that_of_pruning_unless_one_is_chosen():
     def recipe(command):
-        return composed(*command.split()).synthesis
+        return planned(*command.split()).synthesis
 
     assert recipe("task=quantize student=pruned") == recipe("student=pruned")
     assert recipe("task=quantize student=pruned synthesis=calibration") == recipe("task=quantize")

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file
 
-from deepinv import defaults
+from deepinv.options import recipes
 from deepinv.runs.checkpoint_files import CheckpointFiles, decode
 from tests.commands import ROOT, metrics, train
 from tests.reference import close
@@ -43,14 +43,9 @@ def test_a_pruning_that_trained_all_layers_goes_on_by_todays_method(tmp_path, ca
 
 
 @pytest.fixture
-def new_defaults(tmp_path, monkeypatch):
-    """A later version, in which an inversion has another shift and learning rate."""
-    package = tmp_path / "later" / "deepinv"
-    conf = shutil.copytree(defaults.conf_folder(), package / "conf")
-    for name, key in (("task/invert", "shift"), ("synthesis/pixels", "lr")):
-        path = conf / f"{name}.yaml"
-        path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {key: 0.25}))
-    monkeypatch.setattr(defaults, "__file__", str(package / "defaults.py"))
+def new_defaults(monkeypatch):
+    """A later version, in which an inversion has another learning rate."""
+    monkeypatch.setitem(recipes()["pixels"], "lr", 0.25)
 
 
 def test_a_run_goes_on_with_the_defaults_that_it_began_with(new_defaults, tmp_path, capsys):
@@ -61,7 +56,7 @@ def test_a_run_goes_on_with_the_defaults_that_it_began_with(new_defaults, tmp_pa
             train(copy, *expected["overrides"], typed)
         assert "holds a job with other settings" in capsys.readouterr().err
     train(copy, *expected["overrides"])
-    assert "task.shift=0.25 (was 0.1)" in capsys.readouterr().out
+    assert "synthesis.lr=0.25 (was 0.15)" in capsys.readouterr().out
     close([row["loss"] for row in metrics(copy)], expected["losses"], 1e-6)
     train(copy, *expected["overrides"])
     assert "Already finished" in capsys.readouterr().out

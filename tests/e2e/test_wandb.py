@@ -12,8 +12,8 @@ from unittest import mock
 import psutil
 import pytest
 
-from deepinv.reporting.output import JobOutput
-from deepinv.runs.folder_logger import FolderLogger
+from deepinv.jobs.result import Result
+from deepinv.runs.run_folder import RunFolder
 from tests.commands import INVERT, SMALL, metrics, summary, train
 from tests.faults import STUDENT
 from tests.tiny import TEACHER
@@ -36,14 +36,14 @@ def losses(rows, step):
 
 
 def at_row(step, *actions):
-    write = FolderLogger.on_metrics
+    write = RunFolder.append_metrics
 
-    def on_metrics(self, row, gallery):
+    def append_metrics(self, row):
         for action in actions if row["step"] == step else ():
             action()
-        write(self, row, gallery)
+        write(self, row)
 
-    return mock.patch.object(FolderLogger, "on_metrics", on_metrics)
+    return mock.patch.object(RunFolder, "append_metrics", append_metrics)
 
 
 def stop_the_service():
@@ -99,7 +99,7 @@ def test_a_resume_after_the_last_step(server, tmp_path):
     run, overrides = tmp_path / "run", [*SMALL, *TEACHER, *STUDENT, "wandb.mode=online"]
     overrides += ["synthesis.width=2", "task.steps=1", "wandb.artifacts=true"]
     with (
-        mock.patch.object(JobOutput, "save_files", side_effect=SystemExit(9)),
+        mock.patch.object(Result, "save_files", side_effect=SystemExit(9)),
         pytest.raises(SystemExit, match="9"),
     ):
         train(run, *overrides)

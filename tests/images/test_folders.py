@@ -13,9 +13,8 @@ from deepinv.images.labels import folder_name, match_folders
 from deepinv.images.loading import read_eval_images, read_images
 from deepinv.models.image_model import ImageModel
 from deepinv.models.sources.preprocessing import Framing
-from deepinv.runs.model_builders import build_model
 from tests import kinds
-from tests.commands import composed, cpu_context, save
+from tests.commands import built_model, cpu_context, save
 from tests.reference import close
 
 CLASSES = ["tench", "crane", "Crème brûlée", "T-shirt/top", "crane", "sea lion"]
@@ -127,8 +126,7 @@ def test_a_class_file_with_wordnet_ids(tmp_path, folders):
         name = name.ljust(9, "0") if name[0] == "n" else name
         save(tmp_path / name / "a.png", Image.new("L", (12, 8), label))
     source = "model=custom", "model.factory=tests.kinds:build", *kinds.OVERRIDES
-    config = composed(*source, f"model.classes={tmp_path}/synsets.txt")
-    model = build_model(config.model, cpu_context())
+    model = built_model(*source, f"model.classes={tmp_path}/synsets.txt")
     assert model.classes == ("tench, Tinca tinca", "cock", "hen", "kite")
     data = read_eval_images(tmp_path, model, cpu_context())
     assert data.read([0, 1])[:, 0, 0, 0].tolist() == data.labels.tolist() == [0, 1]

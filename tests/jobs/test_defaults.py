@@ -6,43 +6,32 @@ import pytest
 import torch
 
 import deepinv
-from deepinv.jobs.arguments import resolve_arguments
-from deepinv.options import DistillRequest, InversionRequest, Settings, QuantizeOptions
 from tests import reference
-from tests.commands import ROOT, composed
+from tests.commands import ROOT, composed, no_exports, planned
 
 FED = {"input_size": (2, 6, 6), "mean": 0.5, "std": 0.25}
 
 
 @pytest.mark.parametrize(
-    ("schema", "task", "student", "keywords", "overrides"),
+    ("task", "keywords", "overrides"),
     [
-        (InversionRequest, "invert", None, {}, ""),
-        (QuantizeOptions, "quantize", None, {}, ""),
-        (QuantizeOptions, "quantize", "pruned", {}, "student=pruned"),
+        ("invert", {}, ""),
+        ("quantize", {}, ""),
+        ("quantize", {"ratio": 0.3}, "student=pruned"),
+        ("quantize", {"ratio": 0.3, "synthesis": "pixels"}, "student=pruned synthesis=pixels"),
+        ("distill", {}, ""),
+        ("prune", {}, ""),
         (
-            QuantizeOptions,
-            "quantize",
-            "pruned",
-            {"synthesis": "pixels"},
-            "student=pruned synthesis=pixels",
-        ),
-        (DistillRequest, "distill", None, {}, ""),
-        (DistillRequest, "distill", "pruned", {}, "student=pruned"),
-        (
-            DistillRequest,
             "distill",
-            None,
             {"synthesis": "calibration", "synthesis_lr": 0.5, "jvp": {"every": 2}, "mix": 0.1},
             "synthesis=calibration synthesis.lr=0.5 jvp.every=2 task.mix=0.1",
         ),
     ],
 )
-def test_keywords_resolve_as_overrides_do(schema, task, student, keywords, overrides):
-    arguments = resolve_arguments(schema, task, keywords, student)
-    config = composed(f"task={task}", *overrides.split())
-    assert arguments.task.model_dump() == config.task.model_dump(exclude={"name"})
-    assert arguments.options.model_dump() == config.model_dump(include=set(Settings.model_fields))
+def test_keywords_resolve_as_overrides_do(task, keywords, overrides):
+    plan = planned(f"task={task}", "dry_run=true", *overrides.split())
+    with no_exports():
+        assert deepinv.run(task, dry_run=True, **keywords).plan == plan.given("json")
 
 
 @pytest.mark.parametrize(
@@ -55,12 +44,8 @@ def test_keywords_resolve_as_overrides_do(schema, task, student, keywords, overr
     ],
 )
 def test_four_bit_weights_get_more_synthesis_unless_it_is_given(keywords, expected):
-    overrides = [f"task.{key}={value}" for key, value in keywords.items()]
-    for task in (
-        resolve_arguments(QuantizeOptions, "quantize", keywords).task,
-        composed("task=quantize", *overrides).task,
-    ):
-        assert (task.images, task.steps) == expected
+    task = planned("task=quantize", *(f"task.{k}={v}" for k, v in keywords.items())).task
+    assert (task.images, task.steps) == expected
 
 
 @pytest.mark.parametrize(
@@ -90,7 +75,7 @@ def test_only_the_application_spells_a_key_of_the_command_line():
     keys = {
         f"{k}.{key}"
         for task in ("distill", "quantize")
-        for k, v in composed(f"task={task}").model_dump().items()
+        for k, v in composed(f"task={task}").model_dump(warnings=False).items()
         if isinstance(v, dict)
         for key in v
     }

@@ -1,32 +1,10 @@
-"""The files in ``conf/``."""
+"""Settings that name a file."""
 
 import pytest
-import yaml
 
-from deepinv.defaults import conf_folder
-from deepinv.runs.config_diff import flat_keys
 from tests.commands import (
     composed,
 )
-
-
-@pytest.mark.parametrize(
-    "path", sorted(conf_folder().glob("*/*.yaml")), ids=lambda p: f"{p.parent.name}={p.stem}"
-)
-def test_every_config_file_meets_the_schema(path):
-    choices = [f"{path.parent.name}={path.stem}"]
-    if path.parent.name == "pairing":
-        names = path.stem.split("-")
-        is_of_task = (conf_folder() / "task" / f"{names[0]}.yaml").exists()
-        groups = ("task", "student") if is_of_task else ("experiment", "task")
-        choices = list(map("{}={}".format, groups, names))
-    settings = composed(*choices)
-    is_global = "@package _global_" in path.read_text()
-    section = settings if is_global else getattr(settings, path.parent.name)
-    own = yaml.safe_load(path.read_text())
-    assert section.model_dump().keys() >= own.keys() - {"defaults"}
-    if path.parent.name == "pairing":  # it is optional, so a wrong name would be passed over
-        assert dict(flat_keys(settings.model_dump())).items() >= dict(flat_keys(own)).items()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

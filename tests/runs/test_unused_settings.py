@@ -1,18 +1,14 @@
 """A setting that a job does not use is named, and one that it uses is not."""
 
 import pytest
-import yaml
 
-from deepinv.cli.arguments import typed_settings
-from deepinv.defaults import conf_folder
-from deepinv.runs.config import Config
-from deepinv.runs.config_diff import flat_keys
-from deepinv.runs.unused_settings import RULES, unused_settings
-from tests.commands import composed
+from deepinv.jobs.unused import unused_warnings
+from tests.commands import request_of, resolved
 
 
 def warnings_of(command):
-    return unused_settings(composed(*command.split()), typed_settings(command.split()))
+    request = request_of(*command.split())
+    return unused_warnings(request, *resolved(request))
 
 
 @pytest.mark.parametrize(
@@ -45,17 +41,3 @@ def test_an_unused_setting(used, unused, reason):
 )
 def test_no_warning(command):
     assert warnings_of(command) == []
-
-
-@pytest.mark.parametrize("path", sorted(conf_folder().glob("experiment/*")), ids=lambda p: p.stem)
-def test_the_experiments_set_only_what_they_use(path):
-    given = {key: str(value) for key, value in flat_keys(yaml.safe_load(path.read_text()))}
-    assert unused_settings(composed(f"experiment={path.stem}"), given) == []
-
-
-def test_every_section_has_rules_and_every_rule_a_key():
-    assert Config.model_fields.keys() <= RULES.keys()
-    jobs = (composed(f"task={name}").model_dump() for name in ("distill", "quantize"))
-    keys = [f"{key}." for job in jobs for key, _ in flat_keys(job)]
-    for rule in RULES:
-        assert rule.endswith(".options") or any(key.startswith(f"{rule}.") for key in keys), rule

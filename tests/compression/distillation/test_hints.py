@@ -5,14 +5,13 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from deepinv.compression.distillation.budget import planned
 from deepinv.compression.distillation.hints import HintLoss, as_map, last_maps
 from deepinv.compression.distillation.inheritance import inherit_weights
 from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.distributed.group import Group
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import apply_plan
-from tests.commands import composed
+from tests.commands import planned
 from tests.reference import close, randn, trained
 
 
@@ -118,7 +117,7 @@ def test_a_student_inherits_the_layers_that_fit_unless_they_are_frozen():
 def test_the_length_follows_the_size_and_the_classes_unless_it_is_given():
     def steps(side, classes, *overrides):
         teacher = network(2, size=(3, side, side), classes=["class"] * classes)
-        return planned(composed(*overrides).task, teacher, None).steps
+        return planned("task=distill", *overrides, model=teacher, student=teacher).task.steps
 
     assert steps(28, 10) < steps(32, 10) < steps(32, 100) < steps(224, 100)
     assert steps(224, 100, "task.steps=7") == steps(32, 10, "experiment=quick", "task.steps=7") == 7

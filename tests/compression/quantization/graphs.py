@@ -8,14 +8,15 @@ import numpy as np
 import onnx
 import torch
 
-from deepinv.events.job import Callback, Job
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
+from deepinv.events.job import Job
 from deepinv.execution.context import Context
 from deepinv.execution.precision import Precision
 from deepinv.execution.rng import RngKey
 from deepinv.models.onnx.export import OnnxModule, open_session
+from deepinv.options import QuantizeOptions, Settings
 
 
 def build(body, outputs="float[N,?] y", batch="N", opset=21, **constants):
@@ -151,7 +152,8 @@ def fit(model, bits=8, target="generic", group=None, callback=None, device="cpu"
     world = World(group or Group(), torch.device(device))
     quantizer = Quantizer(model, weight_bits=bits, target=target, exclude=exclude)
     context = Context(world, Precision.resolve("fp32", world.device, allow_half=False), RngKey(0))
-    return quantizer.fit(sample, measure, Job("fit", 1, 1, context, callback or Callback(), {}))
+    job = Job(Settings(task=QuantizeOptions()), context, 1, [callback] if callback else [])
+    return quantizer.fit(sample, measure, job)
 
 
 @cache

@@ -8,12 +8,12 @@ import onnx
 import pytest
 import torch
 
-from deepinv.events.job import Callback
 from deepinv.compression.quantization import calibration, graph, planning, weights
 from deepinv.compression.quantization.calibration import ActivationCache
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.errors import memory_hint
+from deepinv.events.job import Observer
 from deepinv.runs.checkpoint_files import CheckpointFiles, decode, encode
 from tests.compression.quantization import graphs
 from tests.compression.quantization.graphs import GRAPHS, build, far_from_zero, fit, fitted
@@ -23,7 +23,7 @@ class Killed(BaseException):
     pass
 
 
-class Interrupter(Callback):
+class Interrupter(Observer):
     """Saves at each safe point after the search, and kills the fit after ``saves`` of them."""
 
     def __init__(self, folder, saves=None):

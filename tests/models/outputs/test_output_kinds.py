@@ -13,9 +13,8 @@ from deepinv.models.outputs.multilabel import Multilabel
 from deepinv.models.outputs.raw import Raw
 from deepinv.models.outputs.segmentation import Segmentation
 from deepinv.models.sources.metadata import network_info
-from deepinv.runs.model_builders import build_model
 from tests import kinds
-from tests.commands import composed, cpu_context, no_exports
+from tests.commands import built_model, no_exports
 from tests.kinds import wrapped
 from tests.reference import close, gradients, randn
 
@@ -197,8 +196,10 @@ def test_the_target_pulls_towards_its_class(kind, channels):
 )
 def test_torchvision_models_load_by_name(name, kind):
     pytest.importorskip("torchvision")
-    config = composed("model=torchvision", f"model.name={name}", "model.pretrained=false")
-    assert build_model(config.model, cpu_context()).kind.name == kind
+    assert (
+        built_model("model=torchvision", f"model.name={name}", "model.pretrained=false").kind.name
+        == kind
+    )
 
 
 @pytest.mark.slow
@@ -212,13 +213,12 @@ def test_a_hugging_face_detector_loads_by_name(tmp_path):
     }
     config = transformers.YolosConfig(**sizes, image_size=[32, 32], num_detection_tokens=3)
     transformers.YolosForObjectDetection(config).save_pretrained(tmp_path)
-    config = composed(
+    model = built_model(
         "model=huggingface",
         f"model.name={tmp_path}",
         *kinds.OVERRIDES,
         "model.input_size=[3,32,32]",
     )
-    model = build_model(config.model, cpu_context())
     assert list(model(torch.rand(2, 3, 32, 32))) == ["logits", "pred_boxes"]
 
 
@@ -232,7 +232,6 @@ def test_detr_loads_with_its_processor(tmp_path):
     transformers.DetrForObjectDetection(config).save_pretrained(tmp_path)
     size = {"shortest_edge": 64, "longest_edge": 96}
     transformers.DetrImageProcessor(size=size).save_pretrained(tmp_path)
-    config = composed("model=huggingface", f"model.name={tmp_path}")
-    model = build_model(config.model, cpu_context())
+    model = built_model("model=huggingface", f"model.name={tmp_path}")
     assert (model.input_size, model.kind.name) == ((3, 64, 64), "raw")
     assert model(torch.rand(2, 3, 64, 64))["pred_boxes"].shape == (2, 3, 4)

@@ -8,12 +8,11 @@ from torch import nn
 
 from deepinv.errors import UserError
 from deepinv.images.folders import ImageFolder
-from deepinv.jobs.session import unspecified_model
 from deepinv.models.sources.metadata import NetworkInfo, huggingface_info, network_info
 from deepinv.models.sources.preprocessing import measure_transform
 from deepinv.models.wrapping import wrap, wrap_verifier
-from deepinv.runs.model_builders import build_model
-from tests.commands import composed, cpu_context
+from deepinv.options import ModelOptions
+from tests.commands import built_model, cpu_context
 from tests.reference import close
 
 
@@ -30,7 +29,7 @@ def pooling():
 
 
 def wrapped(info, **changes):
-    return wrap("model", info, unspecified_model().model_copy(update=changes), cpu_context())
+    return wrap("model", info, ModelOptions().model_copy(update=changes), cpu_context())
 
 
 def fed(model, photo):
@@ -106,8 +105,7 @@ def test_timm(photo, mode):
 @pytest.mark.slow
 def test_torchvision(photo):
     models = pytest.importorskip("torchvision").models
-    config = composed("model=torchvision", "model.name=squeezenet1_1", "model.pretrained=false")
-    model = build_model(config.model, cpu_context())
+    model = built_model("model=torchvision", "model.name=squeezenet1_1", "model.pretrained=false")
     steps = models.get_model_weights("squeezenet1_1").DEFAULT.transforms()
     check_feeding(model, photo, steps(Image.open(photo)))
     assert model.framing.crop == 224 / 256
@@ -138,7 +136,7 @@ def test_colours_that_no_mean_and_std_give_are_refused(change):
         wrapped(info)
     model = wrapped(info, input_size=(3, 8, 8), mean=[0.5], std=[0.5])
     with pytest.raises(UserError, match="cannot be reproduced"):
-        wrap_verifier(info, unspecified_model(), model, cpu_context())
+        wrap_verifier(info, ModelOptions(), model, cpu_context())
 
 
 @pytest.mark.parametrize(

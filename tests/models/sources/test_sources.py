@@ -9,9 +9,16 @@ import torch
 
 from deepinv.errors import UserError
 from deepinv.models.weights.loading import save_weights
-from deepinv.runs.model_builders import build_model, build_prior, build_student, build_verifier
 from tests import kinds
-from tests.commands import SMALL, composed, cpu_context, metrics, shared_figures, summary, train
+from tests.commands import (
+    SMALL,
+    built_model,
+    metrics,
+    networks_of,
+    shared_figures,
+    summary,
+    train,
+)
 from tests.reference import close, trained
 
 FACTORY = """
@@ -40,11 +47,6 @@ class Net(nn.Sequential):
 """
 
 
-def built(*overrides):
-    config = composed(*overrides)
-    return build_model(config.model, cpu_context())
-
-
 @pytest.fixture
 def custom(tmp_path, monkeypatch):
     """Overrides for a two-class teacher on one-channel, non-square images."""
@@ -53,14 +55,17 @@ def custom(tmp_path, monkeypatch):
     (tmp_path / "my_net.py").write_text(FACTORY)
     overrides = ["model=custom", f"model.factory={tmp_path}/my_net.py:Net"]
     overrides += ["model.input_size=[1,9,14]", "model.mean=[0.5]", "model.std=[0.25]"]
-    save_weights(trained(built(*overrides).network), tmp_path / "net.safetensors")
+    save_weights(trained(built_model(*overrides).network), tmp_path / "net.safetensors")
     student = ["student=custom", f"student.factory={tmp_path}/my_net.py:Net"]
     return [*overrides, f"model.weights={tmp_path}/net.safetensors", *student]
 
 
 @pytest.mark.parametrize("form", ["tuple", "dict", "single", "object"])
 def test_logits_in_any_form(custom, form):
-    model, plain = built(*custom, f"+model.options.form={form}").eval(), built(*custom).eval()
+    model, plain = (
+        built_model(*custom, f"+model.options.form={form}").eval(),
+        built_model(*custom).eval(),
+    )
     assert model.classes == ("0", "1")
     for count in (1, 7, 43):
         images = torch.rand(count, 1, 9, 14)
@@ -70,7 +75,7 @@ def test_logits_in_any_form(custom, form):
 def test_a_factory_in_a_module_of_the_working_folder(custom, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sys.path.remove(str(tmp_path))
-    model = built(*custom, "model.factory=my_net:Net", "model.classes=[cat,dog]")
+    model = built_model(*custom, "model.factory=my_net:Net", "model.classes=[cat,dog]")
     assert model.classes == ("cat", "dog")
 
 
@@ -118,15 +123,14 @@ def test_a_missing_package_is_named(refused, monkeypatch, source, package):
 )
 def test_metadata_of_named_architectures(source, name):
     pytest.importorskip(source)
-    model = built(f"model={source}", f"model.name={name}", "model.pretrained=false")
+    model = built_model(f"model={source}", f"model.name={name}", "model.pretrained=false")
     assert (model.input_size, model.classes[1]) == ((3, 224, 224), "goldfish")
     close(model.std.flatten().tolist(), [0.229, 0.224, 0.225], 1e-6)
 
 
 def test_a_named_student_is_sized_for_its_teacher():
     pytest.importorskip("timm")
-    config, teacher = composed("student=timm", "student.name=test_resnet"), built()
-    student = build_student(config.student, teacher, cpu_context())
+    teacher, student = networks_of("student=timm", "student.name=test_resnet").values()
     assert student(torch.rand(2, 1, 28, 28)).shape == (2, 10)
     close((student.mean, student.std), (teacher.mean, teacher.std), 0)
 
@@ -140,16 +144,18 @@ def test_a_huggingface_folder(tmp_path):
     network.save_pretrained(tmp_path / "hub")
     steps = {"size": {"shortest_edge": 20}, "image_mean": [0.5] * 3, "image_std": [0.25] * 3}
     (tmp_path / "hub" / "preprocessor_config.json").write_text(json.dumps(steps))
-    model = built("model=huggingface", f"model.name={tmp_path}/hub").eval()
+    model = built_model("model=huggingface", f"model.name={tmp_path}/hub").eval()
     assert (model.input_size, model.classes) == ((3, 20, 20), ("cat", "dog"))
     images = torch.rand(2, 3, 20, 20)
     close(model(images), network((images - 0.5) / 0.25).logits, 1e-6)
     network.resnet.save_pretrained(tmp_path / "headless")
     (tmp_path / "headless" / "preprocessor_config.json").write_text(json.dumps(steps))
-    assert built("model=huggingface", f"model.name={tmp_path}/headless").kind.name == "embedding"
+    assert (
+        built_model("model=huggingface", f"model.name={tmp_path}/headless").kind.name == "embedding"
+    )
     shutil.copy(tmp_path / "hub" / "config.json", tmp_path / "headless")
     with pytest.raises(UserError, match="not a whole ResNetForImageClassification"):
-        built("model=huggingface", f"model.name={tmp_path}/headless")
+        built_model("model=huggingface", f"model.name={tmp_path}/headless")
 
 
 def save_version(folder, seed, **options):
@@ -187,7 +193,7 @@ def test_config_weights_and_processor_come_from_one_place(tmp_path, way):
     if way == "weights":
         save_weights(expected, folder / "own.safetensors")
         typed.append(f"model.weights={folder}/own.safetensors")
-    model = built("model=huggingface", f"model.name={name}", *typed)
+    model = built_model("model=huggingface", f"model.name={name}", *typed)
     assert (model.input_size, model.classes) == ((3, 22, 22), ("cat 2", "dog"))
     close(list(model.network.parameters()), list(expected.parameters()), 0)
 
@@ -195,7 +201,7 @@ def test_config_weights_and_processor_come_from_one_place(tmp_path, way):
 def test_a_misspelt_huggingface_option_is_refused(tmp_path):
     save_version(tmp_path, 1)
     with pytest.raises(UserError, match="sub_folder"):
-        built("model=huggingface", f"model.name={tmp_path}", "+model.options.sub_folder=v2")
+        built_model("model=huggingface", f"model.name={tmp_path}", "+model.options.sub_folder=v2")
 
 
 @pytest.mark.parametrize("pretrained", [True, False])
@@ -204,39 +210,41 @@ def test_any_huggingface_head_is_kept(tmp_path, pretrained):
     config = transformers.Swin2SRConfig(embed_dim=4, depths=[1], num_heads=[1], window_size=2)
     transformers.Swin2SRForImageSuperResolution(config).save_pretrained(tmp_path)
     source = ["model=huggingface", f"model.name={tmp_path}", f"model.pretrained={pretrained}"]
-    network = built(*source, *kinds.OVERRIDES).network
+    network = built_model(*source, *kinds.OVERRIDES).network
     assert network(torch.rand(1, 3, 8, 12)).reconstruction.shape == (1, 3, 16, 24)
 
 
 def test_own_weights_do_not_take_the_architectures_class_names(tmp_path):
     pytest.importorskip("timm")
     named = ["model=timm", "model.name=test_resnet", "model.input_size=[3,32,32]"]
-    save_weights(built(*named, "model.pretrained=false").network, tmp_path / "net.safetensors")
-    assert built(*named, f"model.weights={tmp_path}/net.safetensors").classes[:2] == ("0", "1")
+    save_weights(
+        built_model(*named, "model.pretrained=false").network, tmp_path / "net.safetensors"
+    )
+    assert built_model(*named, f"model.weights={tmp_path}/net.safetensors").classes[:2] == (
+        "0",
+        "1",
+    )
 
 
 @pytest.mark.parametrize("role", ["model", "student", "verifier", "prior"])
 def test_every_role_can_choose_its_weights(tmp_path, capsys, role):
-    sets = {name: trained(built().network, seed).state_dict() for seed, name in enumerate("ab")}
+    sets = {
+        name: trained(built_model().network, seed).state_dict() for seed, name in enumerate("ab")
+    }
     torch.save(sets, tmp_path / "net.pt")
     chosen = [f"{role}=fashion", f"{role}.name=teacher", f"{role}.weights={tmp_path}/net.pt"]
-    build = {
-        "model": lambda config, _, context: build_model(config.model, context),
-        "student": lambda config, *more: build_student(config.student, *more),
-        "verifier": build_verifier,
-        "prior": build_prior,
-    }[role]
-    model = build(composed(*chosen, f"{role}.weights_key=b"), built(), cpu_context())
+    chosen.insert(0, "task=distill" if role == "student" else "task=invert")
+    model = networks_of(*chosen, f"{role}.weights_key=b")[role]
     close(model.network.head.weight.double(), sets["b"]["head.weight"].double(), 1e-6)
     assert "took the weights under b" in capsys.readouterr().err
     with pytest.raises(UserError, match=f"Choose one with {role}.weights_key"):
-        build(composed(*chosen), built(), cpu_context())
+        networks_of(*chosen)
     with pytest.raises(UserError, match=f"needs a checkpoint as {role}.weights"):
-        build(composed(*chosen[:2], f"{role}.weights_key=b"), built(), cpu_context())
+        networks_of(*chosen[:3], f"{role}.weights_key=b")
 
 
 def test_the_summary_says_which_weights_were_taken(tmp_path):
-    state = built().network.state_dict()
+    state = built_model().network.state_dict()
     torch.save({"state_dict": state, "state_dict_ema": state}, tmp_path / "net.pt")
     invert = ["task=invert", "task.images=2", "task.steps=1"]
     train(tmp_path / "run", *invert, f"model.weights={tmp_path}/net.pt")
@@ -254,7 +262,7 @@ def test_the_summary_says_which_weights_were_taken(tmp_path):
     ],
 )
 def test_a_damaged_tensor_is_named_before_any_work(tmp_path, refused, key, value, fault):
-    state = built().network.state_dict()
+    state = built_model().network.state_dict()
     state[key][1] = value
     torch.save(state, tmp_path / "net.pt")
     refused(f"model: {key} is {fault}", f"model.weights={tmp_path}/net.pt")
