@@ -26,8 +26,9 @@ from deepinv.synthesis.runner import SynthesisRunner
 
 
 def pool_capacity(task: DistillOptions, recipe: Recipe) -> int:
-    made = math.ceil(task.steps / recipe.every) * recipe.batch_size
-    return task.fixed_images or min(task.pool_size, made)
+    if task.fixed_images:
+        return task.fixed_images
+    return min(task.pool_size, math.ceil(task.steps / recipe.every) * recipe.batch_size)
 
 
 def _check_memory(key: str, images: int, size: int, share: float, remedy: str) -> None:
