@@ -39,12 +39,12 @@ hydra:
         deepinv task=invert                    see what it remembers
 
       Tasks
-        task=distill     train a student on synthetic images (the default)
-        task=prune       remove channels: task.ratio=0.3 is the share of the model's work to cut
-        task=invert      write labelled images
+        task=distill     train a smaller network on synthetic images (the default)
+        task=prune       remove channels: task.ratio=0.3 cuts 30% of the model's arithmetic
+        task=invert      write labelled images that the model takes for its training data
         task=quantize    write an ONNX model with task.weight_bits=8 or 4
           task.ratio=0.3                       prune it first, on the same images
-          'task.exclude=[head,layer2.*]'       keep these layers as they are
+          'task.exclude=[head,layer2.*]'       keep these layers as they are, also in pruning
         task=calibrate   write a calibration set for another toolchain
         task=inspect     measure how far the images in task.data are from the model's statistics
         task=ntk         compute the tangent kernel on the images in task.data
@@ -59,20 +59,23 @@ hydra:
         model=onnx model.weights=net.onnx 'model.mean=[0]' 'model.std=[1]' model.channel_order=bgr
         model.weights_key=ema        one of several sets of weights in the checkpoint
         model.classes=labels.txt     the names of its classes, one on each line
+        --config-dir my_conf model=my_net      read these keys from my_conf/model/my_net.yaml
 
       Common settings
         output_dir=runs/a      the results go here, by default under outputs/. Open report.html
                                The same command with the same folder resumes a stopped job
         dry_run=true           check the model, print the plan and its time, and write nothing
-        task.steps=N           more steps, better results. A distillation's default follows the model
+        task.effort=2          twice the usual work, for a better result
         experiment=quick       a first look, with a quarter of the work
-        task.images=N          how many to make, for invert and quantize
+        task.steps=N           the exact number of steps
+        task.images=N          how many images to make
         task.micro_batch=N     less memory in synthesis, with the same result
         eval.data=photos/      real images, for scoring only
         seed=N                 precision=auto|fp32|bf16            wandb.mode=auto|offline|disabled
-      A setting that the job has no use for gets a warning.
+      The plan is your settings, with the others chosen to suit the model. What you give always
+      wins, and a setting that the job has no use for gets a warning.
 
       More
-        deepinv task=invert --cfg job      print every setting of a job, and stop
+        deepinv task=invert --cfg job      list every key of a task, and stop
         deepinv --multirun seed=0,1,2      a sweep, as one wandb group
         The manual is README.md and docs/ in the source.

@@ -33,6 +33,8 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     for code in EXAMPLES[page]:
         for package in set(re.findall(r"^import (nncf|timm)", code, re.MULTILINE)):
             pytest.importorskip(package)
+        if file := re.match(r"# (\w+\.py)\n", code):  # later examples name it
+            (tmp_path / file[1]).write_text(code)
         exec(code, scope)
         if "result = deepinv." in code:
             assert scope["result"].summary["verdict"] in ("pass", "fail")
