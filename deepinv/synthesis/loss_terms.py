@@ -1,7 +1,6 @@
 """The terms of the synthesis loss that look at the model's answer, image by image.
 
-To add a term, write its function here, list it in ``loss_builder.py``, and give it options in
-``LossOptions`` and a weight in ``conf/synthesis/``.
+To add a term, write its function and name it in ``conf/recipes.yaml``: see docs/architecture.md.
 """
 
 import math
