@@ -51,7 +51,11 @@ class PostTrainingQuantization:
             nodes = {_own_name(name): name for name in names if _own_name(name) != name}
             exclude = [nodes[name] for name in excluded_names(exclude, list(nodes))]
         self._quantizer = Quantizer(
-            self._source.graph, weight_bits=task.weight_bits, target=task.target, exclude=exclude
+            self._source.graph,
+            weight_bits=task.weight_bits,
+            target=task.target,
+            exclude=exclude,
+            feed=self._source.inputs,
         )
         release_freed_memory()
 

@@ -20,7 +20,7 @@ _NODES_AT_ONCE = 64
 def live_tensors(graph: Graph) -> list[list[str]]:
     """Before each node and after the last, the tensors that are made and will still be read."""
     live: set[str] = set(graph.outputs)
-    made, result = {graph.input, *graph.producers()}, []
+    made, result = {*graph.inputs, *graph.producers()}, []
     for node in reversed(graph.nodes):
         live = live.difference(node.output) | made.intersection(reads(node))
         result.append(sorted(live))
@@ -67,10 +67,11 @@ class Calibration:
     """
 
     def __init__(self, graph: Graph, sample: Sample, world: World, effort: int = 1) -> None:
-        self.world, self._sample, self._input = world, sample, graph.input
-        fixed = max(graph.shell.graph.input[0].type.tensor_type.shape.dim[0].dim_value, 0)
+        self.world, self._sample, self._feed = world, sample, graph.feed
+        fixed = graph.feed.batch
         self.batch_size = fixed or 1
         sizes, self.float_tensors = _survey(graph, self.batch(0))
+        self.sizes = sizes
         layers = find_layers(graph)
         work = sum(sizes[layer.output] / 4 * layer.width for layer in layers)
         observed = sum(sizes[layer.node.input[0]] + sizes[layer.output] for layer in layers)
@@ -98,9 +99,11 @@ class Calibration:
         group = self.world.group
         return range(group.rank * self.batch_size, count, group.size * self.batch_size)
 
+    def views(self, start: int, stream: str) -> Tensor:
+        return self._sample(stream, slice(start, start + self.batch_size)).cpu()
+
     def batch(self, start: int, stream: str = "fit") -> Values:
-        views = self._sample(stream, slice(start, start + self.batch_size))
-        return {self._input: views.detach().float().cpu().contiguous().numpy()}
+        return self._feed(self.views(start, stream))
 
     def batches(self, stream: str, count: int) -> Iterator[Values]:
         """This rank's batches of the first ``count`` views of ``stream``."""

@@ -111,7 +111,7 @@ def equalize(graph: Graph, factors: Mapping[str, Array], sites: Collection[str] 
         Equalizer(graph, {*sites, *factors}),
     )
     added = {name: equalizer.apply(name, one) for name, one in factors.items()}
-    nodes = added.get(graph.input, [])
+    nodes = [one for name in graph.inputs for one in added.get(name, ())]
     for node, names in zip(graph.nodes, outputs, strict=True):
         nodes += [node, *(one for name in names for one in added.get(name, ()))]
     graph.nodes = nodes

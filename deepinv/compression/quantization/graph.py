@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
 from deepinv.execution.allocator import release_freed_memory
-from deepinv.models.onnx.export import open_session
+from deepinv.models.onnx.runtime import Feed, open_session
 
 Array = NDArray[Any]
 Values = dict[str, Array]
 
+_ABOUT = "doc_string", "domain", "model_version"
 _GROWTH = 2**28  # bytes. The results that are kept leave holes that later ones do not fit into
 
 
@@ -60,10 +61,11 @@ class Graph:
     nodes: list[NodeProto]
     constants: Values
     shell: onnx.ModelProto
+    feed: Feed
     excluded: frozenset[str] = frozenset()  # the nodes that must stay as they are, in float
 
     @classmethod
-    def of(cls, model: onnx.ModelProto) -> "Graph":
+    def of(cls, model: onnx.ModelProto, feed: Feed | None = None) -> "Graph":
         """``model``, in which every node has a name of its own."""
         nodes, taken = copy.deepcopy(list(model.graph.node)), set()
         for index, node in enumerate(nodes):
@@ -78,16 +80,22 @@ class Graph:
             ir_version=model.ir_version,
             functions=model.functions,
             producer_name="deepinv",
+            **{key: getattr(model, key) for key in _ABOUT if model.HasField(key)},
         )
         shell.metadata_props.extend(model.metadata_props)
-        return cls(nodes, constants, shell)
+        return cls(nodes, constants, shell, feed or Feed.of(model.graph))
 
     def copy(self) -> "Graph":
         return replace(self, nodes=copy.deepcopy(self.nodes), constants=dict(self.constants))
 
     @property
     def input(self) -> str:
-        return self.shell.graph.input[0].name
+        """The one that takes images."""
+        return self.feed.name
+
+    @property
+    def inputs(self) -> list[str]:
+        return [one.name for one in self.shell.graph.input]
 
     @property
     def outputs(self) -> list[str]:

@@ -1,6 +1,6 @@
 """Describe and check a finished graph."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,7 +13,8 @@ from deepinv.compression.quantization.layers import find_layers
 from deepinv.compression.quantization.planning import relative_error
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.errors import UserError
-from deepinv.models.onnx.export import Level, OnnxModule
+from deepinv.models.onnx.runtime import Level, OnnxModule
+from deepinv.modules.outputs import tensors_of
 
 _VIEWS = 8
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
@@ -58,20 +59,19 @@ def layer_errors(quantized: Graph, reference: Graph, calibration: Calibration) -
     return {layer.name: error for layer, error in zip(layers, errors, strict=True)}
 
 
-def _outputs(module: OnnxModule, batches: Sequence[Tensor]) -> list[Tensor]:
-    results = [[y] if isinstance(y, Tensor) else y for y in map(module, batches)]
-    return [torch.cat([one.flatten() for one in parts]) for parts in zip(*results, strict=True)]
-
-
 def check_file(file: bytes, reference: Graph, calibration: Calibration) -> None:
     """Compare the file in fused integer kernels with the same file run node by node.
 
     They round a little differently, but must be about as close to each other as to float.
     """
-    starts = range(0, _VIEWS, calibration.batch_size)
-    batches = [torch.from_numpy(calibration.batch(i, "check")[reference.input]) for i in starts]
-    expected = _outputs(OnnxModule(reference.model().SerializeToString()), batches)
-    stepwise = _outputs(OnnxModule(file, Level.ORT_DISABLE_ALL), batches)
-    gap = relative_error(_outputs(OnnxModule(file), batches), stepwise)
+    batches = [calibration.views(i, "check") for i in range(0, _VIEWS, calibration.batch_size)]
+
+    def outputs(one: bytes, level: Any = Level.ORT_ENABLE_ALL) -> list[Tensor]:
+        results = map(tensors_of, map(OnnxModule(one, level, reference.feed), batches))
+        return [torch.cat([y.flatten() for y in parts]) for parts in zip(*results, strict=True)]
+
+    expected = outputs(reference.model().SerializeToString())
+    stepwise = outputs(file, Level.ORT_DISABLE_ALL)
+    gap = relative_error(outputs(file), stepwise)
     if not gap <= 0.02 + 2 * relative_error(stepwise, expected):
         raise UserError(f"optimising the quantized file changes its outputs by {gap:.0%}")

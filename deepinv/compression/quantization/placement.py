@@ -74,14 +74,15 @@ class Placer:
             if is_stream or node.op_type in _NORMALIZATIONS:
                 self._streams.update(node.input)
 
-    def _after_rectifier(self, name: str) -> str:
+    def after_rectifier(self, name: str) -> str:
+        """The tensor, or the result of a Relu or Clip that a kernel would fuse with it."""
         readers = self._readers[name]
         is_fused = len(readers) == 1 and readers[0].op_type in ("Relu", "Clip")
         return readers[0].output[0] if is_fused else name
 
     def _output(self, layer: Layer) -> str | None:
         """The tensor that the layer's integer kernel writes, if it must write integers."""
-        name = self._after_rectifier(layer.output)
+        name = self.after_rectifier(layer.output)
         if self._exact & {name, layer.output}:
             return None
         is_feature = name in self._before_layers and name not in self._streams
@@ -113,7 +114,7 @@ class Placer:
         for node in self._graph.nodes:
             is_integer = all(name in sites and sites[name].is_shared for name in node.input)
             if is_integer and node.op_type in ("Add", "MaxPool", "AveragePool"):
-                name = self._after_rectifier(node.output[0])
+                name = self.after_rectifier(node.output[0])
                 if name in sites:
                     sites[name] = sites[name]._replace(is_shared=True)
         for name in self._exact & sites.keys():

@@ -25,7 +25,7 @@ from deepinv.compression.quantization.ranges import (
     observe,
     plain_grid,
 )
-from deepinv.compression.quantization.targets import Target
+from deepinv.compression.quantization.targets.rules import Target
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError
 from deepinv.events.job import Job
@@ -125,6 +125,7 @@ class Planner:
     def __init__(
         self,
         graph: Graph,
+        placer: Placer,
         target: Target,
         weight_bits: int,
         calibration: Calibration,
@@ -133,7 +134,7 @@ class Planner:
         found: State,
     ) -> None:
         self._target, self._weight_bits, self._job = target, weight_bits, job
-        self._placer = Placer(graph, target.fuses_outputs)
+        self._placer = placer
         self._placement = self._placer.place()
         if not found:
             streams, observed = stream_factors(graph, self._ranges(graph, calibration))

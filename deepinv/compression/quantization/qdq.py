@@ -11,7 +11,7 @@ from deepinv.compression.quantization.graph import Array, Graph, rewire
 from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.placement import Placement
 from deepinv.compression.quantization.ranges import Grid
-from deepinv.compression.quantization.targets import Target
+from deepinv.compression.quantization.targets.rules import Target
 
 
 def _node(kind: str, inputs: list[str], output: str, **attributes: int) -> NodeProto:
@@ -67,8 +67,11 @@ def _dequantized(graph: Graph, name: str, scale: Array, kind: type, axis: int) -
     return _node("DequantizeLinear", inputs, name, axis=axis)
 
 
-def _weight_nodes(layer: Layer, grid: QParams) -> list[NodeProto]:
-    """4-bit codes are widened to INT8 by constant nodes, which runtimes fold as they load."""
+def _weight_nodes(layer: Layer, grid: QParams, is_folded: bool) -> list[NodeProto]:
+    """4-bit codes are widened to INT8 by constant nodes, which runtimes fold as they load.
+
+    If the layer ``is_folded``, such nodes take its codes all the way to float.
+    """
     constants, name, nodes = layer.graph.constants, layer.node.input[1], []
     shape = [-1 if axis == layer.axis else 1 for axis in range(layer.weight.ndim)]
     scale = grid.scale.float().numpy().reshape(shape)
@@ -81,6 +84,11 @@ def _weight_nodes(layer: Layer, grid: QParams) -> list[NodeProto]:
         constants[f"{name}/packed"], constants[f"{name}/offset"] = packed, zero
         nodes.append(_node("Cast", [f"{name}/packed"], f"{name}/wide", to=TensorProto.INT8))
         nodes.append(_node("Sub", [f"{name}/wide", f"{name}/offset"], f"{name}/codes"))
+    if is_folded:
+        del constants[name]
+        constants[f"{name}/scale"] = scale
+        nodes.append(_node("Cast", [f"{name}/codes"], f"{name}/float", to=TensorProto.FLOAT))
+        return [*nodes, _node("Mul", [f"{name}/float", f"{name}/scale"], name)]
     return [*nodes, _dequantized(layer.graph, name, scale.ravel(), np.int8, layer.axis)]
 
 
@@ -92,7 +100,8 @@ def quantize_weights(graph: Graph, grids: Mapping[str, QParams], target: Target)
         if layer.name not in grids:
             continue
         name, has_bias_input = layer.bias_name, layer.node.op_type in ("Conv", "Gemm")
-        before[layer.name] = _weight_nodes(layer, grids[layer.name])
+        is_folded = target.folds_float_layers and layer.name not in steps
+        before[layer.name] = _weight_nodes(layer, grids[layer.name], is_folded)
         if name and has_bias_input and target.fuses_outputs and layer.name in steps:
             scale = grids[layer.name].scale.float().numpy().ravel() * np.float32(steps[layer.name])
             codes = np.rint(graph.constants[name].astype(np.float64) / scale)

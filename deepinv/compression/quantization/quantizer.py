@@ -1,4 +1,4 @@
-"""Post-training quantization (PTQ) of a float ONNX graph with one input."""
+"""Post-training quantization (PTQ) of a float ONNX graph."""
 
 import zlib
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from deepinv.compression.quantization.placement import Placement, Placer
 from deepinv.compression.quantization.planning import Measure, Planner
 from deepinv.compression.quantization.qdq import quantize_activations, quantize_weights
 from deepinv.compression.quantization.ranges import Grid
+from deepinv.compression.quantization.rewrites import tidy
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.weights import fit_weights
 from deepinv.distributed.collectives import broadcast_object
@@ -25,7 +26,10 @@ from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.state import DictState
 from deepinv.models.onnx.export import simplify
+from deepinv.models.onnx.opsets import OLDEST, opset_of
+from deepinv.models.onnx.runtime import Feed
 
+OLDEST_OPSETS = {8: OLDEST, 4: 21}  # by the weights' bits
 _SMALL_LAYER = 0.01  # of all weights
 _QUANTIZED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "QLinearConv"}
 
@@ -47,16 +51,10 @@ class Quantized(NamedTuple):
     convolutions: tuple[int, int]
 
 
-def _prepared(model: onnx.ModelProto) -> Graph:
+def _prepared(model: onnx.ModelProto, weight_bits: int, feed: Feed | None) -> Graph:
     if any(node.op_type in _QUANTIZED for node in model.graph.node):
         raise UserError("the graph is already quantized")
-    graph = Graph.of(simplify(model))
-    inputs = graph.shell.graph.input
-    if len(inputs) != 1:
-        raise UserError(f"the graph has {len(inputs)} inputs, not one")
-    kind = inputs[0].type.tensor_type
-    if kind.elem_type != onnx.TensorProto.FLOAT or not kind.shape.dim:
-        raise UserError(f"the graph's input, {graph.input}, is not a batch of float32 tensors")
+    graph = Graph.of(simplify(model, max(opset_of(model), OLDEST_OPSETS[weight_bits])), feed)
     normalize_layers(graph)
     layers = find_layers(graph)
     if not layers:
@@ -65,6 +63,14 @@ def _prepared(model: onnx.ModelProto) -> Graph:
         if not np.isfinite(layer.matrix().numpy()).all():
             raise UserError(f"the weights of {layer.name} are not finite")
     return graph
+
+
+def _beside_images(graph: Graph) -> set[str]:
+    """The nodes that see only the other inputs, whose one value would give them no range."""
+    reached = {graph.input}
+    for node in graph.nodes:
+        reached.update(node.output if reached.intersection(reads(node)) else ())
+    return {node.name for node in graph.nodes if not reached.intersection(node.output)}
 
 
 def _last_layers(graph: Graph) -> list[str]:
@@ -86,34 +92,45 @@ class Quantizer:
     """
 
     def __init__(
-        self, graph: onnx.ModelProto, *, weight_bits: int, target: str, exclude: Sequence[str] = ()
+        self,
+        graph: onnx.ModelProto,
+        *,
+        weight_bits: int,
+        target: str,
+        exclude: Sequence[str] = (),
+        feed: Feed | None = None,
     ) -> None:
         if target not in TARGETS:
-            raise UserError(f"{setting('target')} must be {' or '.join(TARGETS)}, not {target}")
+            raise UserError(
+                f"{setting('target')} must be one of {', '.join(TARGETS)}, not {target}"
+            )
         self._target, self._weight_bits = TARGETS[target], weight_bits
         if weight_bits not in self._target.weight_bits:
             allowed = " or ".join(map(str, self._target.weight_bits))
             raise UserError(f"{setting('weight_bits')} must be {allowed} for the {target} target")
-        self._graph = _prepared(graph)
+        self._graph = _prepared(graph, weight_bits, feed)
         self._graph.excluded = excluded_names(exclude, [node.name for node in self._graph.nodes])
+        tidy(self._graph)
+        self._graph.excluded |= _beside_images(self._graph)
         if not find_layers(self._graph):
             raise UserError(f"{setting('exclude')} leaves no layer to quantize")
 
-    def _bits(self, placement: Placement) -> dict[str, int]:
-        """The bits of each grid. A small layer that runs in float keeps its weights in float.
+    def _bits(self, placer: Placer, placement: Placement) -> dict[str, int]:
+        """The bits of each grid. A small layer that is too sensitive keeps its weights in float.
 
         The first, the last and the depthwise layers are small and sensitive, and never get 4 bits.
         """
         layers, bits = find_layers(self._graph, with_excluded=True), {}
         small = _SMALL_LAYER * sum(layer.weight.size for layer in layers)
         ends = (layers[0].name, *_last_layers(self._graph)) if len(layers) > 2 else ()
+        wanted = {layer.name for layer in placer.layers}
         for layer in find_layers(self._graph):
-            if layer.name not in placement.layers and layer.weight.size < small:
+            if layer.name in wanted - placement.layers and layer.weight.size < small:
                 continue
             if layer.is_depthwise:
                 bits[layer.name] = 8
             elif self._weight_bits == 8 or layer.name in ends:
-                bits[layer.name] = self._target.dense_bits
+                bits[layer.name] = self._target.dense_bits if layer.name in wanted else 8
             else:
                 bits[layer.name] = self._weight_bits
         return bits
@@ -134,19 +151,24 @@ class Quantizer:
         job.track(name, state)
         release_freed_memory()
         calibration = Calibration(graph, sample, world, effort=4 if self._weight_bits == 4 else 1)
+        placer = target.placer(graph, calibration.sizes)
+        if not placer.layers:
+            state["plan"] = {"stream_factors": {}, "grids": {}, "in_float": []}
         if state["plan"] is None:
             found = state["search"]
-            planner = Planner(graph, target, self._weight_bits, calibration, measure, job, found)
+            planner = Planner(
+                graph, placer, target, self._weight_bits, calibration, measure, job, found
+            )
             with job.loop():
                 state.update(plan=planner.plan(), search={})
                 job.safe_point(job.done, ends_step=False, force=True)
-        plan, placer = state["plan"], Placer(graph, target.fuses_outputs)
+        plan = state["plan"]
         sites, placement = placer.place().sites, placer.place(plan["in_float"])
         grids = {tensor: Grid(*one) for tensor, one in plan["grids"].items()}
         reference, quantized = quantize_activations(
             equalize_streams(graph, plan["stream_factors"]), placement, grids, target
         )
-        bits = self._bits(placement)
+        bits = self._bits(placer, placement)
         weight_grids = fit_weights(
             quantized, reference, bits, calibration, state["layers"], name, job
         )

@@ -1,105 +1,28 @@
-"""Float ONNX graphs, exported from PyTorch or tidied from a file, and ONNX Runtime to run them.
-
-This is the one module that imports ONNX Runtime, whose telemetry must be off before it loads.
-"""
+"""Float ONNX graphs, exported from PyTorch or tidied from a file."""
 
 import copy
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import onnx
 import torch
-from onnx import version_converter
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from deepinv.errors import UserError, error_context
 from deepinv.files import temporary_folder
+from deepinv.models.onnx.opsets import OLDEST, all_graphs, oldest_opset, opset_of, with_opset
+from deepinv.models.onnx.runtime import Feed, Level, OnnxModule, open_session, true_inputs
 from deepinv.models.program import quiet_exporter
 from deepinv.modules.copies import portable
+from deepinv.modules.outputs import tensors_of
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime
-
-OPSET, _IR_VERSION = 21, 10  # the first with 4-bit types
+_EXPORTED_OPSET = 18  # the oldest that PyTorch's exporter writes
 # The folders of an absolute path. Labels such as /m/01g317 are none.
 _FOLDERS = re.compile(r"""(?<![\w:/.])(/[^\s/'"]{3,}|[A-Za-z]:|\\\\\w+)[/\\]([^\n/\\'",]*[/\\])*""")
-Level = onnxruntime.GraphOptimizationLevel
-
-
-def open_session(
-    file: bytes,
-    level: Any = Level.ORT_ENABLE_ALL,
-    *,
-    simulate: bool = False,
-    save_as: Path | None = None,
-) -> Any:
-    """A session on the CPU. To ``simulate``, it fuses no quantizers, and hoards no memory."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level, options.log_severity_level = level, 4
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
-    options.enable_cpu_mem_arena = not simulate
-    options.optimized_model_filepath = str(save_as or "")
-    # In a saved graph, this fusion would wrap a transformer's linear layers in reshapes.
-    disabled = ["MatMulAddFusion"] if save_as and level == Level.ORT_ENABLE_BASIC else []
-    return onnxruntime.InferenceSession(
-        file, options, ["CPUExecutionProvider"], disabled_optimizers=disabled
-    )
-
-
-class OnnxModule(nn.Module):
-    """An ONNX model of one input, on the CPU, as a module that takes any number of images."""
-
-    def __init__(self, file: bytes, level: Any = Level.ORT_ENABLE_ALL) -> None:
-        super().__init__()
-        self.file, self.session = file, open_session(file, level)
-        inputs = self.session.get_inputs()
-        if len(inputs) != 1:
-            raise UserError(f"the graph has {len(inputs)} inputs, not one")
-        self._input, batch = inputs[0].name, next(iter(inputs[0].shape), None)
-        self._fixed_batch = batch if isinstance(batch, int) and batch > 0 else None
-
-    def _run(self, images: Tensor) -> list[Tensor]:
-        missing = (self._fixed_batch or len(images)) - len(images)
-        padded = torch.cat((images, images[[0] * missing])) if missing else images
-        outputs = self.session.run(None, {self._input: padded.contiguous().numpy()})
-        return [torch.from_numpy(one[: len(images)] if missing else one) for one in outputs]
-
-    def forward(self, images: Tensor) -> Any:
-        """A tensor if the graph has one output, and otherwise a tuple."""
-        batches = images.detach().float().cpu().split(self._fixed_batch or len(images))
-        outputs = [
-            (parts[0] if len(parts) == 1 else torch.cat(torch.atleast_1d(parts))).to(images.device)
-            for parts in zip(*map(self._run, batches), strict=True)
-        ]
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-def _all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _all_graphs(attribute.g)
-
-
-def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy at ``OPSET`` or later, in which no initializer can be overridden as an input."""
-    model = copy.deepcopy(model)
-    constants = {one.name for one in model.graph.initializer}
-    inputs = [one for one in model.graph.input if one.name not in constants]
-    del model.graph.input[:], model.graph.value_info[:]
-    model.graph.input.extend(inputs)
-    model.ir_version = max(model.ir_version, _IR_VERSION)
-    if any(one.domain in ("", "ai.onnx") and one.version < OPSET for one in model.opset_import):
-        return version_converter.convert_version(model, OPSET)
-    return model
 
 
 def _drop_notes(part: Any) -> None:
@@ -116,7 +39,7 @@ def _clean(model: onnx.ModelProto) -> None:
 
     The model's own metadata may hold class names that a deployment reads, so it only loses paths.
     """
-    domains = {"", *(node.domain for graph in _all_graphs(model.graph) for node in graph.node)}
+    domains = {"", *(node.domain for graph in all_graphs(model.graph) for node in graph.node)}
     opsets = [one for one in model.opset_import if one.domain in domains]
     del model.opset_import[:]
     model.opset_import.extend(opsets)
@@ -128,16 +51,36 @@ def _clean(model: onnx.ModelProto) -> None:
         entry.value = _FOLDERS.sub("", entry.value)
 
 
-def simplify(graph: onnx.ModelProto) -> onnx.ModelProto:
-    """``graph`` at opset 21, with BatchNorm and constants folded, and its inputs and outputs."""
-    with error_context("the ONNX graph cannot be loaded"), temporary_folder() as folder:
-        upgraded, path = _upgraded(graph), folder / "folded.onnx"
+def fold_constants(model: onnx.ModelProto, *, with_norms: bool = True) -> onnx.ModelProto:
+    """``model`` with its constants computed, and BatchNorm merged into convolutions if asked."""
+    model, inputs = copy.deepcopy(model), true_inputs(model.graph)
+    graph = model.graph
+    del graph.input[:], graph.value_info[:]
+    graph.input.extend(inputs)
+    # The first would wrap a transformer's linear layers in reshapes.
+    without = [
+        "MatMulAddFusion",
+        *([] if with_norms else ["ConvBNFusion", "MatMul_BatchNormalization_Fusion"]),
+    ]
+    with temporary_folder() as folder:
+        file, path = model.SerializeToString(), folder / "folded.onnx"
         # The basic level keeps to standard operators.
-        open_session(upgraded.SerializeToString(), Level.ORT_ENABLE_BASIC, save_as=path)
+        open_session(file, Level.ORT_ENABLE_BASIC, save_as=path, without=without)
         folded = onnx.load(path)
-    declared = {one.name: one for one in graph.graph.output}
-    for output in folded.graph.output:
-        output.CopyFrom(declared[output.name])
+    folded.ir_version = model.ir_version
+    return folded
+
+
+def simplify(graph: onnx.ModelProto, opset: int | None = None) -> onnx.ModelProto:
+    """``graph`` with BatchNorm and constants folded, and with the same inputs and outputs.
+
+    By default it keeps its opset, unless that is too old to be quantized.
+    """
+    with error_context("the ONNX graph cannot be loaded"):
+        folded = fold_constants(with_opset(graph, opset or max(opset_of(graph), OLDEST)))
+    declared = {one.name: one for one in (*graph.graph.input, *graph.graph.output)}
+    for value in (*folded.graph.input, *folded.graph.output):
+        value.CopyFrom(declared[value.name])
     _clean(folded)
     return folded
 
@@ -158,7 +101,7 @@ def _name_layers(graph: onnx.GraphProto) -> None:
 def _name_weights(graph: onnx.GraphProto) -> None:
     """Call the transposed weights of linear layers, which the exporter numbers, by their layer."""
     constants = {one.name: one for one in graph.initializer}
-    uses = Counter(k for one in _all_graphs(graph) for node in one.node for k in node.input)
+    uses = Counter(k for one in all_graphs(graph) for node in one.node for k in node.input)
     for node in graph.node:
         old, new = node.input[-1] if node.op_type == "MatMul" else "", f"{node.name}.weight"
         if old in constants and uses[old] == 1 and new not in uses:
@@ -169,7 +112,7 @@ def _name_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
     """The exporter would let a name such as ``mean`` clash with that of an inner tensor."""
     new = {name: f"{name}/inner" for name in names}
     new |= {one.name: name for one, name in zip(graph.output, names, strict=False)}
-    for part in _all_graphs(graph):
+    for part in all_graphs(graph):
         for value in (*part.output, *part.value_info, *part.initializer):
             value.name = new.get(value.name, value.name)
         for tensors in (one for node in part.node for one in (node.input, node.output)):
@@ -177,7 +120,7 @@ def _name_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
 
 
 def _export(
-    model: nn.Module, images: Tensor, output_names: Sequence[str], is_dynamic: bool
+    model: nn.Module, images: Tensor, output_names: Sequence[str], axes: dict[int, str]
 ) -> onnx.ModelProto:
     with quiet_exporter():
         try:
@@ -186,8 +129,8 @@ def _export(
                 (images,),
                 input_names=["images"],
                 output_names=[f"{name}/output" for name in output_names],
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},) if is_dynamic else None,
-                opset_version=OPSET,
+                dynamic_shapes=(axes,) if axes else None,
+                opset_version=_EXPORTED_OPSET,
                 dynamo=True,
                 verbose=False,
             )
@@ -200,34 +143,67 @@ def _export(
     exported = program.model_proto
     _name_outputs(exported.graph, output_names)
     _name_layers(exported.graph)
-    simple = simplify(exported)
-    _name_weights(simple.graph)
-    return simple
+    return exported
 
 
-def _check(graph: onnx.ModelProto, model: nn.Module, batches: Sequence[Tensor]) -> None:
-    with error_context("the exported graph differs from the model"), torch.no_grad():
-        runner = OnnxModule(graph.SerializeToString())
+@torch.no_grad()
+def check_graph(
+    graph: onnx.ModelProto,
+    original: Callable[[Tensor], Any],
+    batches: Sequence[Tensor],
+    feed: Feed | None = None,
+) -> None:
+    """Refuse a ``graph`` whose outputs are not the ``original``'s."""
+    with error_context("the exported graph differs from the model"):
+        runner = OnnxModule(graph.SerializeToString(), feed=feed)
         for batch in batches:
-            both = [[y] if isinstance(y, Tensor) else y for y in (runner(batch), model(batch))]
-            for exported, reference in zip(*both, strict=True):
-                limit = 1e-3 * (1 + float(reference.float().nan_to_num(0, 0, 0).abs().max()))
-                torch.testing.assert_close(exported, reference, rtol=0, atol=limit)
+            pairs = zip(tensors_of(runner(batch)), tensors_of(original(batch)), strict=True)
+            for own, true in pairs:
+                limit = 1e-3 * (1 + float(true.float().nan_to_num(0, 0, 0).abs().max()))
+                torch.testing.assert_close(own, true, rtol=0, atol=limit)
+
+
+@torch.no_grad()
+def _other_sizes(model: nn.Module, image: Tensor) -> list[Tensor]:
+    """The image at those of a few other sizes that ``model`` takes, an odd one among them."""
+    height, width = image.shape[2:]
+    taken = []
+    for size in (height + 32, width + 64), (height + 7, width + 3):
+        with suppress(Exception):  # a model may raise anything at a size it was not built for
+            model(resized := F.interpolate(image, size))
+            taken.append(resized)
+    return taken
 
 
 def export_graph(
-    model: nn.Module, images: Tensor, output_names: Sequence[str] = ("logits",)
+    model: nn.Module,
+    images: Tensor,
+    output_names: Sequence[str] = ("logits",),
+    opset: int | None = None,
 ) -> onnx.ModelProto:
     """The simplified graph of ``model``, checked against it on ``images``.
 
-    It takes any batch size if the model allows that, and otherwise one image at a time.
+    Its batch, height and width are free as far as the model and the exporter allow. By default it
+    has the oldest opset that serves.
     """
     model, images = portable(model), images.cpu().float()
     several = images if len(images) > 1 else torch.cat((images, images))
-    try:
-        graph = _export(model, several, output_names, is_dynamic=True)
-        _check(graph, model, (several, images[:1]))
-    except UserError:
-        graph = _export(model, images[:1], output_names, is_dynamic=False)
-        _check(graph, model, images[:2].split(1))
-    return graph
+
+    def attempt(axes: dict[int, str], *batches: Tensor) -> onnx.ModelProto:
+        exported = _export(model, batches[0], output_names, axes)
+        for version in [opset] if opset else sorted({oldest_opset(exported), _EXPORTED_OPSET}):
+            try:
+                check_graph(graph := simplify(exported, version), model, batches)
+                break
+            except UserError:
+                if version in (opset, _EXPORTED_OPSET):
+                    raise
+        _name_weights(graph.graph)
+        return graph
+
+    if resized := _other_sizes(model, images[:1]):
+        with suppress(UserError):
+            return attempt({0: "batch", 2: "height", 3: "width"}, several, *resized)
+    with suppress(UserError):
+        return attempt({0: "batch"}, several, images[:1])
+    return attempt({}, *images[:2].split(1))

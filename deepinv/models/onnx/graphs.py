@@ -9,8 +9,9 @@ from torch import Tensor
 
 from deepinv.errors import error_context
 from deepinv.models.image_model import ImageModel, ModelBase
-from deepinv.models.onnx.export import OnnxModule, export_graph, simplify
+from deepinv.models.onnx.export import check_graph, export_graph, simplify
 from deepinv.models.onnx.network import OnnxNetwork
+from deepinv.models.onnx.runtime import Feed, OnnxModule
 from deepinv.models.outputs.reading import Outputs
 from deepinv.models.outputs.structure import with_tensors
 from deepinv.modules.outputs import tensors_of
@@ -28,14 +29,17 @@ class ModelGraph:
     That of a PyTorch model takes RGB images in [0, 1], and the user's own file keeps its input.
     """
 
-    def __init__(self, model: ImageModel, example: Tensor) -> None:
+    def __init__(self, model: ImageModel, example: Tensor, opset: int | None = None) -> None:
         self._model, self.outputs = model, replace(model.outputs, sources=None)
-        if isinstance(model.network, OnnxNetwork):
-            self.graph = simplify(onnx.load_from_string(model.network.file))
+        if isinstance(network := model.network, OnnxNetwork):
+            self.graph = simplify(onnx.load_from_string(network.file), opset)
+            self.inputs = network.runtime.feed
+            check_graph(self.graph, network.runtime, [self.feed(example[:1])], self.inputs)
             return
         with error_context("the model cannot be exported to ONNX"):
             flat = model.returning(Outputs.as_tuple)
-            self.graph = export_graph(flat, example, _output_names(self.outputs))
+            self.graph = export_graph(flat, example, _output_names(self.outputs), opset)
+        self.inputs = Feed.of(self.graph.graph)
 
     def feed(self, images: Tensor) -> Tensor:
         if isinstance(network := self._model.network, OnnxNetwork):
@@ -52,7 +56,7 @@ class RuntimeModel(ModelBase):
 
     def __init__(self, file: bytes, source: ModelGraph) -> None:
         super().__init__(source.outputs)
-        self.file, self.runtime, self._source = file, OnnxModule(file), source
+        self.file, self.runtime, self._source = file, OnnxModule(file, feed=source.inputs), source
 
     def run(self, images: Tensor) -> Any:
         return self._source.assemble(tensors_of(self.runtime(self._source.feed(images))))

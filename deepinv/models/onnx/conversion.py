@@ -1,0 +1,163 @@
+"""A differentiable PyTorch twin of an ONNX graph, through onnx2torch, and its check."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import ModelProto, helper, numpy_helper
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from deepinv.errors import UserError, error_context
+from deepinv.execution.precision import exact_fp32
+from deepinv.imports import import_optional
+from deepinv.models.onnx.export import fold_constants
+from deepinv.models.onnx.opsets import OLDEST, describe, expanded, opset_of, with_opset
+from deepinv.models.onnx.runtime import Feed, OnnxModule, in_batches, true_inputs
+from deepinv.modules.copies import recording_outputs
+from deepinv.modules.outputs import tensors_of
+
+_NEWEST = 17  # that onnx2torch knows
+
+
+class _SamePadding:
+    """A forward pre-hook that pads as ``auto_pad`` does, which depends on the image's size."""
+
+    def __init__(self, is_upper: bool) -> None:
+        self.is_upper = is_upper
+
+    def __call__(self, layer: Any, inputs: tuple[Tensor]) -> Tensor:
+        x, pads = inputs[0], []
+        settings = np.broadcast(x.shape[2:], layer.kernel_size, layer.stride, layer.dilation)
+        for size, kernel, stride, dilation in settings:
+            total = int(max((kernel - 1) * dilation - (size - 1) % stride, 0))
+            pads[:0] = (total // 2, total - total // 2)[:: 1 if self.is_upper else -1]
+        return F.pad(x, pads, value=0 if hasattr(layer, "weight") else -torch.inf)
+
+
+def _respell(model: ModelProto) -> dict[str, _SamePadding]:
+    """Avoid the forms that onnx2torch lacks. Gives the padding that is owed, by output."""
+    paddings, graph = {}, model.graph
+    for node in graph.node:
+        for option in list(node.attribute) if node.op_type in ("Conv", "MaxPool") else ():
+            if option.name == "auto_pad" and option.s.startswith(b"SAME"):
+                paddings[node.output[0]] = _SamePadding(option.s == b"SAME_UPPER")
+                node.attribute.remove(option)
+        for index, name in enumerate(node.input) if node.op_type == "Clip" else ():
+            if not name:
+                node.input[index] = f"{node.output[0]}/bound_{index}"
+                bound = np.array(-np.inf if index == 1 else np.inf, np.float32)
+                graph.initializer.append(numpy_helper.from_array(bound, node.input[index]))
+    return paddings
+
+
+def _converted(model: ModelProto) -> tuple[nn.Module, ModelProto]:
+    """The module, and the graph whose nodes its layers are."""
+    onnx2torch = import_optional("onnx2torch")
+    version = min(max(opset_of(model), OLDEST), _NEWEST)
+    model, unknown = with_opset(model, version), set()
+    for node in model.graph.node:
+        try:
+            onnx2torch.node_converters.get_converter(node.op_type, version, node.domain)
+        except NotImplementedError:
+            unknown.add(node.op_type)
+    model = expanded(model, unknown) if unknown else model
+    spelled = copy.deepcopy(model)
+    paddings = _respell(spelled)
+    try:
+        module = onnx2torch.convert(spelled, attach_onnx_mapping=True)
+    except Exception:
+        graph = onnx2torch.onnx_graph.OnnxGraph(onnx.shape_inference.infer_shapes(spelled).graph)
+        for node, twin in zip(spelled.graph.node, graph.nodes.values(), strict=True):
+            with error_context(f"onnx2torch cannot convert {describe(node)}"):
+                find = onnx2torch.node_converters.get_converter
+                find(node.op_type, version, node.domain)(twin, graph)
+        raise
+    for output, layer in _layers(module).items():
+        if output in paddings:
+            layer.register_forward_pre_hook(paddings[output])
+    return module.eval().requires_grad_(False), model
+
+
+def _layers(module: nn.Module) -> dict[str, nn.Module]:
+    """By the name of their node's first output."""
+    layers: list[Any] = [one for one in module.children() if hasattr(one, "onnx_mapping")]
+    return {layer.onnx_mapping.outputs[0]: layer for layer in layers}
+
+
+def convert(model: ModelProto) -> tuple[nn.Module, ModelProto]:
+    """The graph as it is if that converts, so that layers keep their names, or else folded."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with suppress(Exception):
+            return _converted(model)
+        folded = fold_constants(with_opset(model, max(opset_of(model), OLDEST)), with_norms=False)
+        for index, node in enumerate(folded.graph.node):  # onnx2torch's own names can clash
+            node.name = f"{node.name or node.op_type}:{index}"
+        return _converted(folded)
+
+
+def call(module: nn.Module, inputs: Sequence[str], feed: Feed, images: Tensor, size: int) -> Any:
+    """The converted ``module``'s outputs, in batches of ``size``. It takes ``inputs`` in order."""
+
+    def run(batch: Tensor) -> list[Tensor]:
+        others = {k: torch.from_numpy(x) for k, x in feed.other_values(len(batch)).items()}
+        values = {
+            k: x.to(batch if x.is_floating_point() else batch.device) for k, x in others.items()
+        }
+        return tensors_of(module(*(values.get(name, batch) for name in inputs)))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="onnx2torch")
+        return in_batches(run, images, size)
+
+
+def _are_close(outputs: Any, expected: Any) -> bool:
+    """Channel by channel, on the second axis and on the last, so that boxes hide no scores."""
+    for own, true in zip(tensors_of(outputs), tensors_of(expected), strict=True):
+        if own.shape != true.shape:
+            return False
+        if true.is_floating_point() and true.numel():
+            x, y = (
+                torch.atleast_2d(k.detach().cpu().double().nan_to_num(0, 0, 0)) for k in (own, true)
+            )
+            for axis in (1, -1):
+                error, size = (
+                    k.movedim(axis, 0).flatten(1).square().mean(1).sqrt() for k in (x - y, y)
+                )
+                least = size.quantile(0.1, interpolation="lower")  # a logit may be 0 by chance
+                if (error > 5e-3 * size.clamp(min=least) + 1e-5).any():
+                    return False
+    return True
+
+
+@exact_fp32()
+def checked_batch(module: nn.Module, model: ModelProto, runtime: OnnxModule, x: Tensor) -> int:
+    """The batch size at which ``module`` gives ONNX Runtime's outputs and a gradient, or 0 for any.
+
+    If there is none, the error names the first node at fault.
+    """
+    inputs, feed = [one.name for one in true_inputs(model.graph)], runtime.feed
+    expected, x = runtime(x), x.detach().requires_grad_()
+    for size in (0, feed.batch or 1):  # a reshape may assume the file's own batch
+        with suppress(Exception), torch.enable_grad():
+            if _are_close(outputs := call(module, inputs, feed, x, size), expected):
+                torch.autograd.grad(sum(one.sum() for one in tensors_of(outputs)), x)  # type: ignore[arg-type]
+                return size
+    x, layers = x.detach()[[0] * size], _layers(module)
+    with recording_outputs(layers) as seen, suppress(Exception):
+        call(module, inputs, feed, x, size)
+    probe = copy.deepcopy(model)
+    del probe.graph.output[:]
+    probe.graph.output.extend(map(helper.make_empty_tensor_value_info, layers))
+    values = OnnxModule(probe.SerializeToString(), feed=feed).session.run(None, feed(x))
+    nodes = {node.output[0]: node for node in model.graph.node}
+    for name, value in zip(layers, values, strict=True):
+        if name not in seen or not _are_close(tensors_of(seen[name])[0], torch.as_tensor(value)):
+            raise UserError(f"in PyTorch, {describe(nodes[name])} does not do what it does in ONNX")
+    raise UserError("in PyTorch, its outputs differ from ONNX Runtime's or have no gradient")
