@@ -190,7 +190,8 @@ class Planner:
             grid = equalized_grid(seen, site, is_symmetric, strength)
             gains[name] = noise(seen, plain) - noise(seen, grid)
             if gains[name] > noise(seen, plain) / 4 and equalizer.is_possible(name, site.axis):
-                (free if equalizer.is_free(name, site.axis) else paid)[name] = grid
+                is_fused = self._target.fuses_factors and not site.is_shared
+                (free if is_fused or equalizer.is_free(name, site.axis) else paid)[name] = grid
         return free, sorted(paid.items(), key=lambda item: -gains[item[0]])
 
     def _equalized(self, in_float: Sequence[str] = ()) -> tuple[dict[str, Grid], Damage]:
@@ -224,11 +225,14 @@ class Planner:
             if damage.error <= SLIGHT_ERROR or damage.loss >= 0.75 * before:
                 continue
             before = damage.loss
-            for name in self._suspects(grids, in_float, damage):
-                if len(self._placer.place([*in_float, name]).layers) >= fewest:
-                    trial = self._damage(grids, [*in_float, name])
+            suspects = self._suspects(grids, in_float, damage)
+            # Neighbours may each be ruinous alone, so that only their leaving together helps.
+            for names in (*([name] for name in suspects), *(suspects[:k] for k in (2, 3, 4))):
+                more = list(dict.fromkeys([*in_float, *names]))
+                if more != in_float and len(self._placer.place(more).layers) >= fewest:
+                    trial = self._damage(grids, more)
                     if _is_worth_it(trial, damage):
-                        damage, in_float = trial, [*in_float, name]
+                        damage, in_float = trial, more
         if in_float and damage.error > SLIGHT_ERROR:
             revised, trial = self._equalized(in_float)
             if _is_worth_it(trial, damage):

@@ -108,4 +108,5 @@ def quantize_weights(graph: Graph, grids: Mapping[str, QParams], target: Target)
             graph.constants[f"{name}/codes"] = codes.clip(-(2**30), 2**30).astype(np.int32)
             before[layer.name].append(_dequantized(graph, name, scale, np.int32, 0))
     graph.nodes = [one for node in graph.nodes for one in (*before.get(node.name, ()), node)]
+    target.finish(graph)
     return graph

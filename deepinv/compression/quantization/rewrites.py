@@ -31,7 +31,10 @@ def _fold_scales(graph: Graph) -> set[str]:
             (node, (value,)), matrix = found, layer.matrix()
             if layer.bias_name not in graph.constants or value.ndim > len(per_channel):
                 break
-            if value.size > 1 and (1,) * (len(per_channel) - value.ndim) + value.shape != per_channel:
+            if (
+                value.size > 1
+                and (1,) * (len(per_channel) - value.ndim) + value.shape != per_channel
+            ):
                 break
             rows = torch.tensor(value).flatten().expand(per_channel[1]).reshape(layer.groups, -1, 1)
             if node.op_type == "Mul":
@@ -60,7 +63,9 @@ def _fuse_hard_swish(graph: Graph) -> set[str]:
         quotient = product and x in product[0].input and chains.after(product[0].output[0], "Div")
         if clip and product and quotient and _are(quotient[1], 6):
             if quotient[0].input[1] in graph.constants:
-                gate = helper.make_node("HardSigmoid", [x], clip[0].output, clip[0].name, alpha=1 / 6)
+                gate = helper.make_node(
+                    "HardSigmoid", [x], clip[0].output, clip[0].name, alpha=1 / 6
+                )
                 clip[0].CopyFrom(gate)
                 product[0].output[0] = quotient[0].output[0]
                 gone |= {add.name, quotient[0].name}

@@ -18,11 +18,20 @@ from deepinv.execution.precision import exact_fp32
 from deepinv.imports import import_optional
 from deepinv.models.onnx.export import fold_constants
 from deepinv.models.onnx.opsets import OLDEST, describe, expanded, opset_of, with_opset
-from deepinv.models.onnx.runtime import Feed, OnnxModule, in_batches, true_inputs
+from deepinv.models.onnx.runtime import (
+    Feed,
+    Level,
+    OnnxModule,
+    in_batches,
+    open_session,
+    true_inputs,
+)
+from deepinv.models.outputs.channels import channel_error
 from deepinv.modules.copies import recording_outputs
 from deepinv.modules.outputs import tensors_of
 
 _NEWEST = 17  # that onnx2torch knows
+_LARGEST_ERROR = 0.05  # as a share of what differs between images of noise, which is little
 
 
 class _SamePadding:
@@ -117,47 +126,39 @@ def call(module: nn.Module, inputs: Sequence[str], feed: Feed, images: Tensor, s
         return in_batches(run, images, size)
 
 
-def _are_close(outputs: Any, expected: Any) -> bool:
-    """Channel by channel, on the second axis and on the last, so that boxes hide no scores."""
-    for own, true in zip(tensors_of(outputs), tensors_of(expected), strict=True):
-        if own.shape != true.shape:
-            return False
-        if true.is_floating_point() and true.numel():
-            x, y = (
-                torch.atleast_2d(k.detach().cpu().double().nan_to_num(0, 0, 0)) for k in (own, true)
-            )
-            for axis in (1, -1):
-                error, size = (
-                    k.movedim(axis, 0).flatten(1).square().mean(1).sqrt() for k in (x - y, y)
-                )
-                least = size.quantile(0.1, interpolation="lower")  # a logit may be 0 by chance
-                if (error > 5e-3 * size.clamp(min=least) + 1e-5).any():
-                    return False
-    return True
+def _check_nodes(module: nn.Module, model: ModelProto, feed: Feed, x: Tensor) -> None:
+    """Node by node, since on noise the outputs may be too faint to show a fault."""
+    inputs, layers = [one.name for one in true_inputs(model.graph)], _layers(module)
+    with recording_outputs(layers) as seen, suppress(Exception):
+        call(module, inputs, feed, x, 0)
+    probe = copy.deepcopy(model)
+    del probe.graph.output[:]
+    probe.graph.output.extend(map(helper.make_empty_tensor_value_info, layers))
+    values = open_session(probe.SerializeToString(), Level.ORT_DISABLE_ALL).run(None, feed(x))
+    nodes = {node.output[0]: node for node in model.graph.node}
+    for name, value in zip(layers, values, strict=True):
+        if name in seen:
+            pair = tensors_of(seen[name])[0], torch.as_tensor(value)
+            own, true = (one.cpu().float().nan_to_num(0, 0, 0).flatten() for one in pair)
+            limit = 0.01 * true.norm() + 1e-5 * len(true) ** 0.5
+            if own.shape == true.shape and (own - true).norm() <= limit:
+                continue
+        raise UserError(f"in PyTorch, {describe(nodes[name])} differs from ONNX Runtime's")
 
 
 @exact_fp32()
 def checked_batch(module: nn.Module, model: ModelProto, runtime: OnnxModule, x: Tensor) -> int:
-    """The batch size at which ``module`` gives ONNX Runtime's outputs and a gradient, or 0 for any.
+    """The batch size at which ``module`` gives ONNX Runtime's outputs, or 0 for any.
 
     If there is none, the error names the first node at fault.
     """
     inputs, feed = [one.name for one in true_inputs(model.graph)], runtime.feed
-    expected, x = runtime(x), x.detach().requires_grad_()
-    for size in (0, feed.batch or 1):  # a reshape may assume the file's own batch
-        with suppress(Exception), torch.enable_grad():
-            if _are_close(outputs := call(module, inputs, feed, x, size), expected):
-                torch.autograd.grad(sum(one.sum() for one in tensors_of(outputs)), x)  # type: ignore[arg-type]
-                return size
-    x, layers = x.detach()[[0] * size], _layers(module)
-    with recording_outputs(layers) as seen, suppress(Exception):
-        call(module, inputs, feed, x, size)
-    probe = copy.deepcopy(model)
-    del probe.graph.output[:]
-    probe.graph.output.extend(map(helper.make_empty_tensor_value_info, layers))
-    values = OnnxModule(probe.SerializeToString(), feed=feed).session.run(None, feed(x))
-    nodes = {node.output[0]: node for node in model.graph.node}
-    for name, value in zip(layers, values, strict=True):
-        if name not in seen or not _are_close(tensors_of(seen[name])[0], torch.as_tensor(value)):
-            raise UserError(f"in PyTorch, {describe(nodes[name])} does not do what it does in ONNX")
-    raise UserError("in PyTorch, its outputs differ from ONNX Runtime's or have no gradient")
+    with torch.no_grad():
+        _check_nodes(module, model, feed, x[[0] * (feed.batch or 1)])
+        expected = tensors_of(runtime(x))
+        for size in (0, feed.batch or 1):  # a reshape may assume the file's own batch
+            with suppress(RuntimeError, ValueError, IndexError):
+                outputs = tensors_of(call(module, inputs, feed, x, size))
+                if channel_error(outputs, expected) < _LARGEST_ERROR:
+                    return size
+    raise UserError("in PyTorch, its outputs differ from ONNX Runtime's")

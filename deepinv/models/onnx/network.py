@@ -16,6 +16,10 @@ from deepinv.models.onnx.runtime import Feed, OnnxModule, true_inputs
 from deepinv.modules.outputs import tensors_of
 
 
+class NoGradient(UserError, RuntimeError):
+    """A ``RuntimeError`` too, as PyTorch's is for an operator without a derivative."""
+
+
 class _WithoutGradient(torch.autograd.Function):
     """Ties an output to the images, so that a backward pass says why it cannot go on."""
 
@@ -26,7 +30,7 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        raise UserError(f"this job needs gradients, and the ONNX file has none: {ctx.reason}")
+        raise NoGradient(f"this job needs gradients, and the ONNX file has none: {ctx.reason}")
 
 
 class OnnxNetwork(nn.Module):

@@ -8,6 +8,9 @@ every machine writes the same file.
 
 from collections.abc import Mapping
 
+import numpy as np
+from onnx import TensorProto, helper
+
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import Layer
 from deepinv.compression.quantization.placement import Placer
@@ -52,4 +55,19 @@ def _faster_layers(graph: Graph, placer: Placer, sizes: Mapping[str, float]) -> 
     return [one for k, one in layers.items() if k in kernels and is_faster(blocks[f"node {k}"])]
 
 
-RULES = generic.RULES._replace(integer_layers=_faster_layers, folds_float_layers=True)
+def _narrow_indices(graph: Graph) -> None:
+    """Tables of indices, as of an adaptive pool, can outweigh INT8 weights. A Cast folds too."""
+    for name, value in list(graph.constants.items()):
+        if value.dtype == np.int64 and value.size > 256 and np.abs(value).max() < 2**15:
+            is_byte = value.min() >= 0 and value.max() < 256
+            graph.constants[f"{name}/narrow"] = graph.constants.pop(name).astype(
+                "u1" if is_byte else "i2"
+            )
+            graph.nodes.insert(
+                0, helper.make_node("Cast", [f"{name}/narrow"], [name], to=TensorProto.INT64)
+            )
+
+
+RULES = generic.RULES._replace(
+    integer_layers=_faster_layers, folds_float_layers=True, finish=_narrow_indices
+)

@@ -16,6 +16,8 @@ class Target(NamedTuple):
     ``dense_bits``: the bits that 8-bit weights may use outside depthwise convolutions.
     ``integer_layers``: those that should compute in integers, given each tensor's bytes per image.
     ``folds_float_layers``: the others store their weights in a form that loads as float.
+    ``fuses_factors``: a Mul before a quantizer costs no time, so equalisation is free.
+    ``finish``: last edits to the finished graph, which keep its function.
     """
 
     is_symmetric: bool
@@ -24,6 +26,8 @@ class Target(NamedTuple):
     weight_bits: tuple[int, ...]
     integer_layers: Callable[[Graph, Placer, Mapping[str, float]], list[Layer]] | None = None
     folds_float_layers: bool = False
+    fuses_factors: bool = False
+    finish: Callable[[Graph], None] = lambda _: None
 
     def placer(self, graph: Graph, sizes: Mapping[str, float]) -> Placer:
         placer = Placer(graph, self.fuses_outputs)
