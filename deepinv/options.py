@@ -109,6 +109,10 @@ def _is_recipe(name: str) -> str:
     return name
 
 
+def _as_list(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _callable_name(value: Any) -> str:
     return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
 
@@ -175,6 +179,8 @@ class ModelOptions(Options):
     ] = None
     resize: Annotated[Literal["crop", "stretch"] | None, AnyCase] = None  # how photographs fit
     crop: Annotated[Share, Field(gt=0)] | None = None  # the central share of them that is kept
+    # For an ONNX file with more inputs than the images: each one's value for one image, by name.
+    inputs: dict[str, Annotated[Any, BeforeValidator(_as_list)]] | None = None
 
 
 class NetworkOptions(ModelOptions):
@@ -243,6 +249,9 @@ class CompressionOptions(Task):
     min_fidelity: Annotated[Weight, Field(le=100)] | None = None  # below it, the job exits with 3
     control: Literal["none", "noise", "pink", "real"] = "none"  # use those images instead
     data: Location | None = None  # real images for the real control
+    own_images: Location | None = None  # a folder of a few unlabelled ones, to use beside the rest
+    # Of the ONNX file. By default that of the model's own file, or else the oldest that serves.
+    opset: Annotated[int, Field(strict=True, ge=13, le=26)] | None = None
 
 
 class DistillOptions(CompressionOptions, StudentTraining):
@@ -265,7 +274,9 @@ class QuantizeOptions(CompressionOptions, InversionOptions):
     name: Literal["quantize"] = "quantize"
     weight_bits: Literal[4, 8] = 8  # the first and the last layer always keep 8
     activation_bits: Literal[8] = 8
-    target: Annotated[Literal["generic", "tensorrt"], AnyCase] = "generic"
+    target: Annotated[Literal["generic", "onnxruntime", "openvino", "tensorrt"], AnyCase] = (
+        "generic"
+    )
     recovery: StudentTraining = StudentTraining()  # the training after a cut by ratio
 
 

@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from deepinv.privacy import HIDDEN, is_secret, masked
 
 _FOLDER = re.compile(r"\+*output_dir=")
-_PATH_KEY = re.compile(r"\+*(output_dir|\w+\.(data|weights|targets|factory|metric))")
+_PATH_KEY = re.compile(r"\+*(output_dir|\w+\.(data|own_images|weights|targets|factory|metric))")
 
 
 def _is_override(word: str) -> bool:

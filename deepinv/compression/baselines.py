@@ -45,6 +45,22 @@ def _unseen(scored: Images, seen: Images, context: Context) -> Images:
     return Subset(scored, [index for index, one in enumerate(prints) if one not in known])
 
 
+def _without_own(
+    scored: Images | None, own: Images, options: Settings, context: Context
+) -> Images | None:
+    name, data = setting("own_images"), setting("eval_data")
+    if (control := options.task_as(CompressionOptions).control) != "none":
+        raise UserError(f"{setting('control')}={control} uses no other images, so drop {name}")
+    rest = None if scored is None else _unseen(scored, own, context)
+    if scored is None or rest is None or len(rest.labels) == len(scored.labels):
+        return scored
+    shared = f"{len(scored.labels) - len(rest.labels)} image(s) in {data} are also in {name}"
+    if options.eval.metric is not None or not len(rest.labels):  # a metric reads the whole folder
+        raise UserError(f"{shared}, which must not be scored. Give other images as {data}")
+    warn(f"{shared}, and are not scored")
+    return rest
+
+
 def _some(data: Images, most: int | None, context: Context) -> Images:
     if most is None or most >= len(data.labels):
         return data
@@ -79,8 +95,10 @@ class Baselines:
     common: Images | None = None
 
     @classmethod
-    def of(cls, model: ImageModel, options: Settings, context: Context) -> "Baselines":
-        """Every rank must call this, outside ``sync_errors``."""
+    def of(
+        cls, model: ImageModel, options: Settings, context: Context, users: Images | None = None
+    ) -> "Baselines":
+        """Every rank must call this, outside ``sync_errors``. The ``users`` own are not scored."""
         task = options.task_as(CompressionOptions)
         most = count if isinstance(count := getattr(task, "images", None), int) else None
         _check(task, options)
@@ -91,6 +109,8 @@ class Baselines:
                 real = read_images("data", task.data, "train", model, context, labelled=False)
             elif options.controls and folder and has_idx_files(folder, "train"):
                 real = read_images("eval_data", folder, "train", model, context)
+        if users is not None:
+            scored = common = _without_own(scored, users, options, context)
         if real is not None:
             real = _some(real, most, context)
         elif options.controls and scored is not None and (half := len(scored.labels) // 2):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -124,22 +125,26 @@ class StoredProvider(ImageProvider):
         return gallery_as_seen(self._data, self._model, self._precision, self._is_synthetic)
 
 
+def _check_tensor(name: str, images: Tensor, model: ImageModel) -> None:
+    if images.shape[1:] != model.input_size or not len(images):
+        raise UserError(
+            f"{name} has shape {tuple(images.shape)}, and the model takes one or more of size "
+            f"{model.input_size}"
+        )
+    if not (images.is_floating_point() and images.min() >= 0 and images.max() <= 1):
+        raise UserError(
+            f"{name} holds {images.dtype} from {images.min():.3g} to {images.max():.3g}. Give "
+            "floats in [0, 1], before any normalisation"
+        )
+
+
 class TensorProvider(ImageProvider):
     """The caller's own images, as they are."""
 
     source = "tensor"
 
     def __init__(self, images: Tensor, model: ImageModel, context: Context) -> None:
-        if images.shape[1:] != model.input_size or not len(images):
-            raise UserError(
-                f"images has shape {tuple(images.shape)}, and the model takes one or more of size "
-                f"{model.input_size}"
-            )
-        if not (images.is_floating_point() and images.min() >= 0 and images.max() <= 1):
-            raise UserError(
-                f"images holds {images.dtype} from {images.min():.3g} to {images.max():.3g}. Give "
-                "floats in [0, 1], before any normalisation"
-            )
+        _check_tensor("images", images, model)
         self._images, self._model, self._precision = images.detach(), model, context.precision
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
@@ -149,6 +154,38 @@ class TensorProvider(ImageProvider):
         pixels = to_uint8(self._images[:: math.ceil(len(self._images) / 24)])
         data = LabelledImages(pixels, torch.full([len(pixels)], -1))
         return gallery_as_seen(data, self._model, self._precision)
+
+
+def read_own_images(given: Tensor | Path, model: ImageModel, context: Context) -> Images:
+    if isinstance(given, Path):
+        return read_images("own_images", given, "train", model, context, labelled=False)
+    _check_tensor("own_images", given, model)
+    return LabelledImages(to_uint8(given.detach()).cpu(), torch.full([len(given)], -1))
+
+
+class MixedProvider(ImageProvider):
+    """The images of ``rest``, with the user's ``own`` in the place of up to a quarter of them.
+
+    Its gallery, which a report or wandb may show, has none of the user's own.
+    """
+
+    def __init__(
+        self, rest: ImageProvider, own: Images, model: ImageModel, context: Context
+    ) -> None:
+        self._rest, self._own = rest, StoredProvider(own, model, context, "own_images")
+        self._share = min(1 / 4, len(own.labels) / 32)  # a very few would be learnt by heart
+        self.source = f"{rest.source}, and {len(own.labels):,} of your own"
+        self.steps, self.batch_size, self.made = rest.steps, rest.batch_size, rest.made
+        for name in ("prepare", "refill", "metrics", "gaps", "gallery", "close"):
+            setattr(self, name, getattr(rest, name))
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        images, own = self._rest.sample(rng, shard), self._own.sample(rng.at("own"), shard)
+        is_own = rng.at("is own").uniform(shard) < self._share
+        return own.to(images).where(is_own.to(images.device).view(-1, 1, 1, 1), images)
+
+    def inputs(self) -> dict[str, list[Tensor]]:
+        return self._rest.inputs() | self._own.inputs()
 
 
 def folder_provider(options: Recipe, model: ImageModel, context: Context) -> ImageProvider:

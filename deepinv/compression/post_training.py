@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
 from torch import Tensor
 
 from deepinv.compression.exclusion import excluded_names
@@ -18,6 +19,7 @@ from deepinv.images.views import occluded, random_crops
 from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.onnx.network import OnnxNetwork
+from deepinv.models.onnx.opsets import opset_of
 from deepinv.models.outputs.reading import AllOutputs
 from deepinv.modules.outputs import all_values, tensors_of
 from deepinv.options import QuantizeOptions
@@ -45,7 +47,7 @@ class PostTrainingQuantization:
         exclude: Sequence[str] = (),
     ) -> None:
         self._model, self._task, self._context, self._exclude = model, task, context, exclude
-        self._source = ModelGraph(model, example_images(model, context))
+        self._source = ModelGraph(model, example_images(model, context), task.opset)
         if not isinstance(model.network, OnnxNetwork):
             names = [node.name for node in self._source.graph.graph.node]
             nodes = {_own_name(name): name for name in names if _own_name(name) != name}
@@ -100,6 +102,7 @@ class PostTrainingQuantization:
         )
         return quantized, {
             "target": self._task.target,
+            "opset": opset_of(onnx.load_from_string(result.file)),
             "weight_bits": self._task.weight_bits,
             "activation_bits": self._task.activation_bits,
             "layer_bits": result.layer_bits,

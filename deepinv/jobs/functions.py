@@ -1,6 +1,7 @@
 """The Python functions named after tasks. Each is ``run``, with its usual arguments spelled out."""
 
 from collections.abc import Callable, Mapping, Sequence
+from os import PathLike
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -12,10 +13,11 @@ from deepinv.jobs.result import Result
 from deepinv.options import LossOptions
 from deepinv.statistics.moments import Moments
 
+Source = nn.Module | str | PathLike[str]  # a path is that of an ONNX file
 PerChannel = Sequence[float] | Tensor | float | None
 
 
-def _run(task: str, model: nn.Module, **settings: Any) -> Result:
+def _run(task: str, model: Source, **settings: Any) -> Result:
     """``run`` would take the bundled networks in the place of ``None``."""
     for role, module in (("model", model), ("student", settings.get("student", model))):
         if module is None:
@@ -24,7 +26,7 @@ def _run(task: str, model: nn.Module, **settings: Any) -> Result:
 
 
 def invert(
-    model: nn.Module,
+    model: Source,
     count: int,
     *,
     input_size: Sequence[int] | None = None,
@@ -46,7 +48,7 @@ def invert(
     """Recover ``count`` images from a model's BatchNorm statistics and classes (Yin et al. 2020).
 
     Args:
-        model: A network of normalised images, plain or wrapped, in any mode.
+        model: A network of normalised images, plain or wrapped, in any mode, or an ONNX file.
         input_size: Channels, height and width.
         mean, std: Its normalisation of images in [0, 1], for each channel or for all. A timm or
             Hugging Face model brings these three itself.
@@ -95,7 +97,7 @@ def invert(
     return result.images, result.labels
 
 
-def calibrate(model: nn.Module, images: int | None = None, **settings: Any) -> Result:
+def calibrate(model: Source, images: int | None = None, **settings: Any) -> Result:
     """Synthesise a calibration set for another quantization toolchain.
 
     ``result.images`` are in [0, 1]. ``result.save(folder)`` writes them as PNG files, and as
@@ -106,7 +108,7 @@ def calibrate(model: nn.Module, images: int | None = None, **settings: Any) -> R
 
 
 def quantize(
-    model: nn.Module,
+    model: Source,
     *,
     weight_bits: int | None = None,
     images: int | Tensor | None = None,
@@ -116,12 +118,12 @@ def quantize(
     """Quantize ``model`` to an INT8 ONNX model, calibrated on images that it synthesises.
 
     Args:
-        model: A network, or the ``model`` of an earlier result.
+        model: A network, the path of an ONNX file, or the ``model`` of an earlier result.
         weight_bits: 8, the default, or 4.
         images: How many to synthesise, or a tensor of images in [0, 1] to use as it is.
         ratio: If given, the model is first pruned by it as in ``prune``, on the same images.
         **settings: As for ``run``: for example ``input_size``, ``mean`` and ``std`` as for
-            ``invert``, ``target``, ``exclude`` and ``eval_data``.
+            ``invert``, ``target``, ``exclude``, ``own_images`` and ``eval_data``.
 
     Example:
         >>> import torch
@@ -148,7 +150,7 @@ def prune(
 
 
 def distill(
-    teacher: nn.Module,
+    teacher: Source,
     student: nn.Module,
     *,
     steps: int | None = None,

@@ -93,7 +93,7 @@ def _built(
     ends = (None, None) if pretrained else (len(classes) or None, size[0] if size else None)
     context.rng.at("weights", role).seed_torch(context.world.device)
     with error_context(f"{role}.{key}={name}"):
-        info = SOURCES[own.source](Request(name, pretrained, own.options, *ends))
+        info = SOURCES[own.source](Request(name, pretrained, own.options, *ends, own.inputs))
     if own.weights and is_checkpoint:
         load_weights(info.network, own.weights, trust=own.trust_pickle, key=own.weights_key)
     if own.source == "torchvision" and is_detector(info.network):

@@ -1,10 +1,12 @@
 """Run any job: load its networks, resolve its plan, and go through the plan's stages."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
+from pathlib import Path
 from textwrap import TextWrapper
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 
 from deepinv.distributed.group import Group, ProcessGroup
 from deepinv.distributed.launch import World
-from deepinv.errors import collecting_warnings, error_context, setting, warn
+from deepinv.errors import UserError, collecting_warnings, error_context, setting, warn
 from deepinv.events.job import Job, Observer, StepMetrics
 from deepinv.events.progress_bar import ProgressBar
 from deepinv.execution.allocator import retain_freed_memory
@@ -27,7 +29,15 @@ from deepinv.jobs.plan import outline, resolve
 from deepinv.jobs.result import Result
 from deepinv.jobs.stage import OWN, Stage, State
 from deepinv.jobs.unused import SECTIONS, check_request, name_of, unused_warnings
-from deepinv.options import ModelOptions, Settings, Tree, leaves, merged, validated
+from deepinv.options import (
+    CompressionOptions,
+    ModelOptions,
+    Settings,
+    Tree,
+    leaves,
+    merged,
+    validated,
+)
 from deepinv.privacy import without_secrets
 from deepinv.reporting.report import Report
 from deepinv.statistics.layers import device_of
@@ -35,7 +45,7 @@ from deepinv.statistics.moments import Moments
 from deepinv.statistics.targets import target_tensors
 from deepinv.synthesis.guidance import Guidance
 
-Network = nn.Module | Mapping[str, Any] | None
+Network = nn.Module | str | os.PathLike[str] | Mapping[str, Any] | None
 
 
 def run(
@@ -46,6 +56,7 @@ def run(
     verifier: Network = None,
     prior: Network = None,
     images: int | str | Tensor | None = None,
+    own_images: str | os.PathLike[str] | Tensor | None = None,
     targets: Mapping[str, Moments] | None = None,
     terms: Mapping[str, tuple[float, Callable[[Any], Tensor]]] | None = None,
     process_group: "ProcessGroup | None" = None,
@@ -62,9 +73,12 @@ def run(
 
     Args:
         task: Its name, or a dict of the task's settings with the key ``name``.
-        model, student, verifier, prior: Each a module, plain or wrapped and in any mode, or a dict
-            of settings such as ``{"source": "timm", "name": "resnet18"}``.
+        model, student, verifier, prior: Each a module, plain or wrapped and in any mode, the path
+            of an ONNX file, or a dict of settings such as
+            ``{"source": "timm", "name": "resnet18"}``.
         images: How many to synthesise, or a tensor of images in [0, 1] to use as it is.
+        own_images: A few of your unlabelled images, as a folder or as such a tensor, for a
+            compression to use beside the synthetic ones.
         targets: Moments by layer name, to match in place of the running statistics.
         terms: Loss terms to add to the synthesis, as ``(weight, function)`` by name.
         process_group: The ranks that share the work. By default the model's own group, or all.
@@ -77,11 +91,18 @@ def run(
     """
     roles = {"model": model, "student": student, "verifier": verifier, "prior": prior}
     sections = {role: one for role, one in roles.items() if isinstance(one, Mapping)}
+    for role, one in roles.items():
+        if isinstance(one, os.PathLike) or (isinstance(one, str) and Path(one).suffix):
+            sections[role] = {"source": "onnx", "weights": one}
     modules = {
         k: checked_module(k, v) for k, v in roles.items() if v is not None and k not in sections
     }
     tensor = images if isinstance(images, Tensor) else None
-    request = _request(task, settings | sections | {"images": images if tensor is None else None})
+    given = {"images": images, "own_images": own_images}
+    settings |= {key: one for key, one in given.items() if not isinstance(one, Tensor)}
+    request = _request(task, settings | sections)
+    if isinstance(own_images, Tensor) and not isinstance(request.task, CompressionOptions):
+        raise UserError(f"own_images is for compressions, and not for task={request.task.name}")
     check_request(request, tensor is not None)
     world = _world(model, process_group, sync)
     weights = modules["model"].parameters() if "model" in modules else ()
@@ -105,6 +126,7 @@ def run(
         for observer in observers:
             plan = observer.on_plan(plan, lambda saved: resolved(saved)[0], world)
         state = State(plan, context, networks.by_role, guidance, tensor, cleanup)
+        state.own_images = own_images if isinstance(own_images, Tensor) else None
         state.inputs |= target_tensors(guidance.targets)
         watchers = [*observers, *[ProgressBar(sys.stderr)] * progress]
         return _run_stages(state, watchers, warnings, keep_images)
@@ -194,6 +216,7 @@ def _plan_text(state: State, stages: Sequence[Stage]) -> str:
     source = state.summary.get("image_source")
     reading = f"{model.name}: input {size}, output read as {model.kind.name}"
     lines.append(f"{reading}; images from {source}" if source else reading)
+    lines += [f"It has no gradient, because {model.no_gradient}"] if model.no_gradient else []
     return "\n".join([*lines, f"Estimated time: {_duration(sum(one.seconds() for one in stages))}"])
 
 
@@ -218,6 +241,7 @@ def _run_stages(
     plan, context = state.plan, state.context
     stages = [_stage(entry, state) for entry in plan.task.stages]
     result = Result(plan.given("json"), rank=context.group.rank)
+    result.sources = [one.absolute() for k in state.networks if (one := getattr(plan, k).weights)]
     if plan.dry_run:
         for message in warnings:
             warn(message)

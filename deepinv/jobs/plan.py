@@ -261,7 +261,12 @@ def resolve(
     outlined: Settings, networks: Networks, guidance: Guidance, context: Context, has_tensor: bool
 ) -> tuple[Settings, dict[str, str]]:
     """The plan, and for each key or section that it leaves out the setting that makes it idle."""
-    model = networks.model
+    model, name = networks.model, outlined.task.name
+    if model.no_gradient and name in ("invert", "inspect", "ntk"):
+        raise UserError(
+            f"task={name} needs {model.name} in PyTorch, but {model.no_gradient}. The file can "
+            "still be quantized"
+        )
     readings = {
         role: _reading(one, getattr(outlined, role).scale) for role, one in networks.by_role.items()
     }

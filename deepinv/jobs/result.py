@@ -37,6 +37,7 @@ class Result:
     files: Mapping[str, Writer] = field(default_factory=dict)
     classes: tuple[str, ...] | None = None  # the folders that the images are saved in, if any
     rank: int = 0
+    sources: list[Path] = field(default_factory=list)  # the files that the networks came from
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -45,7 +46,8 @@ class Result:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the result's files, ``summary.json`` and ``report.html``, over any of those names.
 
-        It does not communicate, so one rank may call it, or all.
+        It refuses to replace a file that a network came from. It does not communicate, so one rank
+        may call it, or all.
         """
         folder = Path(folder).expanduser()
         self.save_files(folder)
@@ -60,6 +62,9 @@ class Result:
     def save_files(self, folder: Path) -> None:
         if (report := self.report) is None:
             raise UserError("a dry run has no result to save")
+        for path in (folder / name for name in self.files):
+            if path.exists() and any(one.exists() and path.samefile(one) for one in self.sources):
+                raise UserError(f"saving would overwrite the source, {path}. Choose another folder")
         write_images(folder / "images", to_uint8(self.images), self.labels, 0, self.classes)
         for name, writer in self.files.items():
             self._write(folder / name, writer)

@@ -40,6 +40,7 @@ class State:
     given_images: Tensor | None
     cleanup: ExitStack
     inputs: dict[str, list[Tensor]] = field(default_factory=dict)  # must not change on a resume
+    own_images: Tensor | None = None  # the caller's, unless they are the folder in the plan
 
     # A compression has one entry in each of these under OWN, and one for each control.
     images: dict[str, ImageProvider] = field(default_factory=dict)

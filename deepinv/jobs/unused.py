@@ -13,6 +13,7 @@ from deepinv.options import (
     Key,
     ModelOptions,
     NetworkOptions,
+    QuantizeOptions,
     Recipe,
     Settings,
     leaves,
@@ -80,6 +81,7 @@ def unused_keys(plan: Settings, roles: Collection[str]) -> dict[str, str]:
         unless(source not in ("custom", "onnx"), role, source, f"{role}.name")
         unless(source == "custom", role, source, f"{role}.factory")
         unless(source not in ("onnx", "pruned"), role, source, f"{role}.options")
+        unless(source == "onnx", role, source, f"{role}.inputs")
         fed = (f"{role}.{key}" for key in ModelOptions.model_fields)
         unless(source != "pruned", role, source, *fed)
         file = f"{role}.weights"
@@ -135,5 +137,7 @@ def check_request(request: Settings, has_tensor: bool) -> None:
         "folder" in (recipe.recipe, recipe.source) or getattr(task, "control", "") != "none"
     ):
         raise UserError("images is a tensor, so neither a control nor a folder can replace it")
+    if isinstance(task, QuantizeOptions) and task.weight_bits == 4 and (task.opset or 21) < 21:
+        raise UserError(f"{setting('opset')}={task.opset} has no 4-bit type, which came with 21")
     if recipe.source == "tensor" and not has_tensor:
         raise UserError(f"{setting('synthesis_source')}=tensor needs a tensor as images, in Python")

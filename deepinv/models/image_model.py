@@ -92,6 +92,11 @@ class ImageModel(ModelBase):
         """The spread of its training images: ``std``, unless that only undoes a scale of 255."""
         return torch.where(self.std < 0.02, 0.25, self.std)
 
+    @property
+    def no_gradient(self) -> str | None:
+        """Why the network has no gradient, if it is an ONNX file that has none."""
+        return getattr(self.network, "no_gradient", None)
+
     def measured(self) -> nn.Module:
         """The module whose layers hold the statistics that synthesis matches."""
         return self.network

@@ -97,6 +97,8 @@ class Guidance:
 
     def basis(self, model: ImageModel) -> str | None:
         """What chiefly shapes the images: ``statistics``, ``prior`` or ``classes``."""
+        if model.no_gradient:
+            return None
         if self.targets or has_statistics(model.network):
             return "statistics"
         if self.prior is not None:

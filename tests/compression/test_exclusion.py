@@ -15,7 +15,7 @@ from deepinv.errors import UserError
 from deepinv.evaluation.cost import count_macs
 from deepinv.events.job import Job
 from deepinv.models import fashion
-from deepinv.models.onnx.export import Level, open_session
+from deepinv.models.onnx.runtime import Level, open_session
 from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.weights.channel_plan import apply_plan
 from deepinv.models.wrapping import wrap

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from PIL import Image
 
 import deepinv
-from deepinv.models.onnx.export import OnnxModule
+from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.modules.outputs import all_values
 from deepinv.statistics.targets import load_moments
 from tests import kinds, reference

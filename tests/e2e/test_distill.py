@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from deepinv.images.idx import read_idx
 from deepinv.models import fashion
-from deepinv.models.onnx.export import OnnxModule
+from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.models.weights.loading import load_weights
 from deepinv.options import conf_folder
 from tests.commands import (

@@ -12,7 +12,7 @@ from torch import nn
 
 import deepinv
 from deepinv.imports import resolve
-from deepinv.models.onnx.export import OnnxModule
+from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.models.outputs.structure import named_tensors, plain_tree
 from deepinv.modules.outputs import tensors_of
 from deepinv.torch_internals import pytree

@@ -14,7 +14,7 @@ from torch import nn
 
 import deepinv
 from deepinv.execution.rng import RngKey
-from deepinv.models.onnx.export import OnnxModule
+from deepinv.models.onnx.runtime import OnnxModule
 from tests import faults, tiny
 from tests.commands import ROOT, no_exports, summary, train
 from tests.ranks import subgroups

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import deepinv
-from deepinv.models.onnx.export import OnnxModule
+from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.synthesis.runner import SynthesisRunner
 from tests import tiny
 from tests.commands import metrics, planned, shared_figures, summary, train

@@ -1,4 +1,4 @@
-"""Rewrite what exporters spell out, so that quantizers are placed as they are for the short form."""
+"""Shorten what exporters spell out, so that quantizers are placed around whole operations."""
 
 import numpy as np
 import torch
@@ -61,14 +61,16 @@ def _fuse_hard_swish(graph: Graph) -> set[str]:
         clip = chains.after(add.output[0], "Clip")
         product = clip and _are(clip[1], 0, 6) and chains.after(clip[0].output[0], "Mul")
         quotient = product and x in product[0].input and chains.after(product[0].output[0], "Div")
-        if clip and product and quotient and _are(quotient[1], 6):
-            if quotient[0].input[1] in graph.constants:
-                gate = helper.make_node(
-                    "HardSigmoid", [x], clip[0].output, clip[0].name, alpha=1 / 6
-                )
-                clip[0].CopyFrom(gate)
-                product[0].output[0] = quotient[0].output[0]
-                gone |= {add.name, quotient[0].name}
+        if (
+            clip
+            and product
+            and quotient
+            and _are([graph.constants.get(quotient[0].input[1], np.zeros(0))], 6)
+        ):
+            gate = helper.make_node("HardSigmoid", [x], clip[0].output, clip[0].name, alpha=1 / 6)
+            clip[0].CopyFrom(gate)
+            product[0].output[0] = quotient[0].output[0]
+            gone |= {add.name, quotient[0].name}
     return gone
 
 

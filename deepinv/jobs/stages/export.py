@@ -1,5 +1,6 @@
 """The files of a compression, and what its result costs beside the original."""
 
+import math
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from deepinv.distributed.collectives import broadcast_object
-from deepinv.errors import UserError, error_context, warn
+from deepinv.errors import UserError, error_context, setting, warn
 from deepinv.evaluation.cost import count_macs, latencies
 from deepinv.events.job import Job
 from deepinv.images.noise import example_images
@@ -17,18 +18,19 @@ from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.weights.loading import save_weights
 from deepinv.modules.copies import frozen
+from deepinv.options import CompressionOptions
 
 _COUNT, _MILLISECONDS = "{:,}".format, "{:.2f} ms".format
 
 
 def in_onnx_runtime(
-    models: dict[str, ImageModel], example: Tensor
+    models: dict[str, ImageModel], example: Tensor, opset: int | None = None
 ) -> tuple[dict[str, float], bytes | None]:
     """The latency of each model that can be exported, and the file of the ``student``."""
     runnable = {}
     for role, model in models.items():
         try:
-            source = ModelGraph(model, example)
+            source = ModelGraph(model, example, opset if role == "student" else None)
             runnable[role] = RuntimeModel(source.graph.SerializeToString(), source)
         except UserError as error:  # the trained weights are worth saving without it
             warn(f"the {role} has no ONNX file, since {error}")
@@ -69,7 +71,8 @@ class Export(Stage):
         with frozen(student):
             costs["macs"] = {role: count_macs(model, example) for role, model in models.items()}
             if not self._is_quantized:
-                costs["onnx_latency_ms"], file = in_onnx_runtime(models, example)
+                opset = state.plan.task_as(CompressionOptions).opset
+                costs["onnx_latency_ms"], file = in_onnx_runtime(models, example, opset)
                 times = latencies(list(models.values()), example[:1])
                 costs["latency_ms"] = dict(zip(models, times, strict=True))
         prefixes = {"student": "", "teacher": f"{state.original_name}_"}
@@ -120,14 +123,15 @@ class Export(Stage):
                 before, after = ("n/a" if one is None else form(one) for one in values)
                 rows.append((title, before, after))
         own, usual = summary.get(deployed), summary.get(f"{original}_{deployed}")
-        if own is None or usual is None or own <= usual:
+        target = summary.get("target")
+        # A file for another runtime says little here, and one that computes in float is as fast.
+        margin = {"openvino": math.inf, "tensorrt": math.inf, "onnxruntime": 1.1}.get(
+            target or "", 1
+        )
+        if own is None or usual is None or own <= margin * usual:
             return rows, None
-        what = (
-            "file is slower than float"
-            if self._is_quantized
-            else "student is slower than the original"
-        )
-        return rows, (
-            f"the {what} here, at {own:.2f} against {usual:.2f} ms. Time it on the processor and "
-            "runtime that you deploy on, or keep the original"
-        )
+        what = "file is slower than float" if target else "student is slower than the original"
+        advice = "Time it on the processor and runtime that you deploy on, or keep the original"
+        if target == "generic":
+            advice = f"{setting('target')}=onnxruntime writes a file that is not. {advice}"
+        return rows, f"the {what} here, at {own:.2f} against {usual:.2f} ms. {advice}"

@@ -3,9 +3,11 @@
 from deepinv.compression.baselines import Baselines
 from deepinv.compression.image_providers import (
     ImageProvider,
+    MixedProvider,
     PinkNoiseProvider,
     TensorProvider,
     folder_provider,
+    read_own_images,
 )
 from deepinv.compression.synthetic_providers import CalibrationProvider, ReplayProvider
 from deepinv.errors import setting, warn
@@ -29,12 +31,18 @@ class Images(Stage):
     def __init__(self, state: State) -> None:
         super().__init__(state)
         plan, task = state.plan, state.plan.task_as(CompressionOptions)
-        state.baselines = baselines = Baselines.of(state.original, plan, state.context)
+        given = task.own_images if state.own_images is None else state.own_images
+        with state.context.world.sync_errors():
+            users = None if given is None else read_own_images(given, state.original, state.context)
+        state.baselines = baselines = Baselines.of(state.original, plan, state.context, users)
         start = state.networks["student"] if task.name == "distill" else state.original
         for name in (OWN, *baselines.reruns):
             state.models[name] = faithful_copy(start) if plan.training else start
         own = baselines.own or self._provider()
         state.cleanup.callback(own.close)
+        if users is not None:
+            own = MixedProvider(own, users, state.original, state.context)
+            state.summary["own_images"] = len(users.labels)
         state.images = {OWN: own, **baselines.reruns}
         for provider in state.images.values():
             state.inputs |= provider.inputs()

@@ -143,7 +143,7 @@ def _check_nodes(module: nn.Module, model: ModelProto, feed: Feed, x: Tensor) ->
             limit = 0.01 * true.norm() + 1e-5 * len(true) ** 0.5
             if own.shape == true.shape and (own - true).norm() <= limit:
                 continue
-        raise UserError(f"in PyTorch, {describe(nodes[name])} differs from ONNX Runtime's")
+        raise UserError(f"onnx2torch does not reproduce {describe(nodes[name])}")
 
 
 @exact_fp32()
@@ -161,4 +161,4 @@ def checked_batch(module: nn.Module, model: ModelProto, runtime: OnnxModule, x: 
                 outputs = tensors_of(call(module, inputs, feed, x, size))
                 if channel_error(outputs, expected) < _LARGEST_ERROR:
                     return size
-    raise UserError("in PyTorch, its outputs differ from ONNX Runtime's")
+    raise UserError("onnx2torch does not reproduce its outputs")

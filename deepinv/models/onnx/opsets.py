@@ -44,6 +44,10 @@ def expanded(model: ModelProto, operators: Collection[str]) -> ModelProto:
     for names in (operators, ["CastLike"]):  # which most definitions use
         if any(node.op_type in names for node in _standard_nodes(model)):
             typed, chosen = onnx.shape_inference.infer_shapes(model), [("", k) for k in names]
+            typed.graph.value_info.extend(  # which the inliner needs of constants too
+                helper.make_tensor_value_info(one.name, one.data_type, one.dims)
+                for one in typed.graph.initializer
+            )
             model = inliner.inline_selected_functions(typed, chosen, inline_schema_functions=True)
     return model
 

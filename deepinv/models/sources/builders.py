@@ -32,6 +32,7 @@ class Request:
     options: Mapping[str, Any]
     classes: int | None = None
     channels: int | None = None
+    inputs: Mapping[str, Any] | None = None  # values for an ONNX file's other inputs
 
     def keywords(self, **ends: int | None) -> dict[str, Any]:
         return {**{key: size for key, size in ends.items() if size is not None}, **self.options}
@@ -113,8 +114,10 @@ def _huggingface(request: Request) -> NetworkInfo:
 def _onnx(request: Request) -> NetworkInfo:
     from deepinv.models.onnx.network import OnnxNetwork  # it loads ONNX Runtime
 
-    network = OnnxNetwork(Path(request.name))
-    return NetworkInfo(network, network.input_size)
+    network = OnnxNetwork(Path(request.name), request.inputs)
+    info = NetworkInfo(network, network.input_size)
+    is_raw = network.runtime.feed.dtype.kind in "iu" and network.runtime.feed.dtype != "int8"
+    return info._replace(mean=[0], std=[1], scale=255) if is_raw else info
 
 
 def _custom(request: Request) -> NetworkInfo:

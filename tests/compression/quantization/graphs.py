@@ -15,7 +15,7 @@ from deepinv.events.job import Job
 from deepinv.execution.context import Context
 from deepinv.execution.precision import Precision
 from deepinv.execution.rng import RngKey
-from deepinv.models.onnx.export import OnnxModule, open_session
+from deepinv.models.onnx.runtime import OnnxModule, open_session
 from deepinv.options import QuantizeOptions, Settings
 
 

@@ -7,6 +7,7 @@ import pytest
 from deepinv.compression.quantization import planning
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.quantizer import Quantizer
+from deepinv.compression.quantization.targets import TARGETS
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 from deepinv.errors import UserError
@@ -19,11 +20,13 @@ from tests.compression.quantization.graphs import (
     fitted,
     mobile,
 )
+from tests.vendor import FILES
 
 
 @pytest.mark.parametrize("name", GRAPHS)
 @pytest.mark.parametrize(
-    ("bits", "target", "limit"), [(8, "generic", 0.07), (8, "tensorrt", 0.07), (4, "generic", 0.25)]
+    ("bits", "target", "limit"),
+    [*((8, target, 0.07) for target in TARGETS), (4, "generic", 0.25), (4, "onnxruntime", 0.25)],
 )
 def test_a_file_is_a_valid_drop_in_close_to_float(name, bits, target, limit):
     model, result = GRAPHS[name](), fitted(name, bits, target)
@@ -31,10 +34,29 @@ def test_a_file_is_a_valid_drop_in_close_to_float(name, bits, target, limit):
     onnx.checker.check_model(quantized, full_check=True)
     assert quantized.graph.input == model.graph.input
     assert quantized.graph.output == model.graph.output
-    assert [(one.domain, one.version) for one in quantized.opset_import] == [("", 21)]
+    opset = 13 if name == "detector" and bits == 8 else 21
+    assert [(one.domain, one.version) for one in quantized.opset_import] == [("", opset)]
     assert 0 < error(result.file, model) < limit
-    assert result.convolutions[0] == result.convolutions[1]
+    assert result.convolutions[0] == result.convolutions[1] or target == "onnxruntime"
     assert len(result.layer_errors) == len(result.layer_bits)
+
+
+@pytest.mark.parametrize("name", [k for k in FILES if k != "faint_sigmoid"])
+def test_what_onnx_runtime_runs_is_quantized_in_the_oldest_form_that_serves(name):
+    model = FILES[name]()
+    quantized = onnx.load_from_string(file := fit(model).file)
+    onnx.checker.check_model(quantized)
+    assert 0 < error(file, model) < 0.07
+    assert quantized.graph.input == model.graph.input
+    assert quantized.metadata_props == model.metadata_props
+    opset = max(model.opset_import[0].version, 13)
+    assert quantized.opset_import[0].version == opset
+    assert quantized.ir_version == {13: 7, 18: 8, 20: 9, 21: 10}[opset]
+
+
+def test_a_scale_and_a_hard_swish_that_are_spelled_out_cost_no_more_than_the_short_form():
+    operators = fit(FILES["weights_in_nodes"]()).float_operators
+    assert sorted(operators.values()) == ["HardSigmoid", "Mul"]
 
 
 def test_the_first_last_and_depthwise_layers_keep_eight_bits():
@@ -129,14 +151,14 @@ def two_inputs():
     [
         (lambda: build("y = Flatten(x)"), {}, "no convolution or linear layer"),
         (lambda: build("y = Unheard(x)"), {}, "cannot be loaded.*Unheard"),
-        (two_inputs, {}, "2 inputs"),
+        (two_inputs, {}, "the graph takes z"),
         (lambda: onnx.load_from_string(fitted("mobile").file), {}, "already quantized"),
         (
             lambda: build("a = Conv(x, w) y = Flatten(a)", w=np.full((2, 3, 1, 1), np.nan)),
             {},
             "weights of a are not finite",
         ),
-        (mobile, {"target": "npu"}, "generic or tensorrt"),
+        (mobile, {"target": "npu"}, "one of generic, onnxruntime"),
         (mobile, {"weight_bits": 6}, "4 or 8"),
         (mobile, {"weight_bits": 4, "target": "tensorrt"}, "must be 8 for the tensorrt"),
     ],

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from deepinv.compression.quantization.graph import Graph, attributes
-from deepinv.models.onnx.export import OnnxModule
-from tests.compression.quantization.graphs import GRAPHS, fitted, kernels, sample
+from deepinv.models.onnx.runtime import OnnxModule
+from tests.compression.quantization.graphs import GRAPHS, build, error, fit, fitted, kernels, sample
 
 
 def layers_of(file):
@@ -73,11 +73,38 @@ def test_onnx_runtime_runs_a_transformers_linear_layers_in_integers(tmp_path):
     assert kernels(fitted("transformer").file, tmp_path)["MatMulIntegerToFloat"] == 6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("bits", [8, 4])
+def test_for_onnx_runtime_a_mobile_network_loads_as_the_float_one_does(bits, tmp_path):
+    result = fitted("mobile", bits, "onnxruntime")
+    assert max(result.layer_bits.values()) == 8
+    assert kernels(result.file, tmp_path) == kernels(
+        GRAPHS["mobile"]().SerializeToString(), tmp_path
+    )
+
+
+def test_for_onnx_runtime_only_a_block_that_pays_for_its_border_is_in_integers(tmp_path):
+    chain = " ".join(
+        f"t{i + 1} = Conv<pads=[1,1,1,1]>(r{i}, w) r{i + 1} = Relu(t{i + 1})" for i in range(4)
+    )
+    model = build(
+        f"a = Conv(x, wa) r0 = HardSwish(a) {chain} e = Conv(r4, we) f = Flatten(e) "
+        "y = Gather<axis=1>(f, table)",
+        **{"wa": (64, 3, 1, 1), "w": (64, 64, 3, 3), "we": (8, 64, 1, 1), "table": np.arange(300)},
+    )
+    result = fit(model, target="onnxruntime")
+    fused = kernels(result.file, tmp_path)
+    assert (fused["QLinearConv"], fused["Cast"], result.convolutions) == (4, 0, (4, 6))
+    assert onnx.TensorProto.INT64 not in {
+        one.data_type for one in onnx.load_from_string(result.file).graph.initializer
+    }
+    assert error(result.file, model) < 0.07
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bits", "target"), [(8, "generic"), (4, "generic"), (8, "openvino")])
 @pytest.mark.parametrize("name", ["residual", "mobile"])
-def test_openvino_runs_the_convolutions_in_integers(name, bits):
-    core, result = pytest.importorskip("openvino").Core(), fitted(name, bits)
+def test_openvino_runs_the_convolutions_in_integers(name, bits, target):
+    core, result = pytest.importorskip("openvino").Core(), fitted(name, bits, target)
     model = core.read_model(result.file)
     model.reshape([4, 3, 8, 8])
     compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
@@ -85,6 +112,7 @@ def test_openvino_runs_the_convolutions_in_integers(name, bits):
     kinds = [(one["layerType"].astype(str), one["runtimePrecision"].astype(str)) for one in notes]
     precisions = [precision for kind, precision in kinds if kind == "Convolution"]
     assert len(precisions) == result.convolutions[1] and set(precisions) <= {"u8", "i8"}
+    assert target != "openvino" or "HardSigmoid" not in dict(kinds)  # it is fused
     images = sample("test", slice(0, 4))
     expected = OnnxModule(result.file)(images)
     assert (

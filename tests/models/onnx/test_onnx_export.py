@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from deepinv.errors import UserError
-from deepinv.models.onnx.export import OnnxModule, export_graph, simplify
+from deepinv.models.onnx.export import export_graph, simplify
+from deepinv.models.onnx.runtime import OnnxModule
 from tests.commands import ROOT
 from tests.compression.quantization.graphs import build, detector, sample
+from tests.vendor import FILES
 
 
 class TwoHeads(nn.Module):
@@ -54,6 +56,34 @@ def test_a_model_for_one_image_is_exported_with_a_fixed_batch():
     torch.testing.assert_close(OnnxModule(graph.SerializeToString())(images), expected)
 
 
+@pytest.mark.slow
+def test_a_fully_convolutional_model_has_free_axes_and_the_oldest_opset_that_serves():
+    layers = nn.Conv2d(3, 4, 3, 2), nn.GELU(), nn.Upsample(scale_factor=2), nn.Conv2d(4, 3, 1)
+    model, images = nn.Sequential(*layers).eval(), torch.rand(1, 3, 13, 22)
+    graph = export_graph(model, sample("test", slice(0, 2)))
+    axes = graph.graph.input[0].type.tensor_type.shape.dim
+    assert [one.dim_param for one in axes] == ["batch", "", "height", "width"]
+    assert (graph.opset_import[0].version, graph.ir_version) == (13, 7)
+    torch.testing.assert_close(OnnxModule(graph.SerializeToString())(images), model(images))
+
+
+@pytest.mark.parametrize(
+    ("name", "opset"), [("gelu", 13), ("split", 17), ("group_norm", 18), ("yolo_style", 19)]
+)
+def test_a_graph_keeps_its_function_at_another_opset(name, opset):
+    model, images = FILES[name](), sample("test", slice(0, 3))
+    onnx.checker.check_model(moved := simplify(model, opset), full_check=True)
+    assert moved.opset_import[0].version == opset
+    outputs = (OnnxModule(one.SerializeToString())(images) for one in (moved, model))
+    torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_node_that_an_older_opset_lacks_is_named():
+    model = build('y = Resize<antialias=1, mode="linear">(x, , half)', half=[1, 1, 0.5, 0.5])
+    with pytest.raises(UserError, match="opset 17 has no form of the Resize node y"):
+        simplify(model, 17)
+
+
 def opset_nine():
     model = build(
         """a = Conv(x, w)  n = BatchNormalization(a, gain, shift, shift, gain)
@@ -74,7 +104,7 @@ def test_a_vendors_file_keeps_its_interface_and_its_function(make, norms):
     model, images = make(), sample("test", slice(0, 3))
     simple = simplify(model)
     onnx.checker.check_model(simple, full_check=True)
-    assert [(one.domain, one.version) for one in simple.opset_import] == [("", 21)]
+    assert [(one.domain, one.version) for one in simple.opset_import] == [("", 13)]
     assert list(simple.graph.input) == model.graph.input[:1]
     assert simple.graph.output == model.graph.output
     assert sum(one.op_type == "BatchNormalization" for one in simple.graph.node) == norms
@@ -113,7 +143,7 @@ def test_telemetry_is_off_before_onnx_runtime_is_imported():
 def test_no_other_module_imports_onnx_runtime():
     texts = {path.name: path.read_text() for path in (ROOT / "deepinv").rglob("*.py")}
     phrases = "import onnxruntime", "from onnxruntime"
-    assert [k for k, text in texts.items() if any(one in text for one in phrases)] == ["export.py"]
+    assert [k for k, text in texts.items() if any(one in text for one in phrases)] == ["runtime.py"]
 
 
 def test_a_vendors_notes_lose_their_paths_and_its_labels_stay():

@@ -1,0 +1,63 @@
+"""Jobs on ONNX files."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import deepinv
+from deepinv.errors import UserError
+from deepinv.models.onnx.runtime import open_session
+from tests.commands import summary, train
+from tests.vendor import FILES, bytes_and_a_factor
+
+SHORT = {"images": 8, "steps": 2, "eval_holdout": 8, "progress": False}
+
+
+def saved(folder, model, name="net.onnx"):
+    onnx.save(model, folder / name)
+    return folder / name
+
+
+def test_a_file_without_a_gradient_is_quantized_and_says_why_it_cannot_be_inverted(
+    tmp_path, capsys
+):
+    path = saved(tmp_path, FILES["space_to_depth"](), "model.onnx")
+    before = path.read_bytes()
+    result = deepinv.quantize(str(path), mean=0, std=1, opset=17, **SHORT | {"progress": True})
+    assert "It has no gradient, because" in capsys.readouterr().err
+    assert result.summary["opset"] == 17 and result.summary["logit_error"] < 0.05
+    with pytest.raises(UserError, match="would overwrite the source"):
+        result.save(tmp_path)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+    with pytest.raises(UserError, match="the SpaceToDepth node b"):
+        deepinv.invert(path, 2, mean=0, std=1)
+
+
+def test_bytes_and_a_second_input_stay_inputs_of_the_file(tmp_path):
+    model = bytes_and_a_factor()
+    words = ["model=onnx", f"model.weights={saved(tmp_path, model)}", "model.inputs={factor:2}"]
+    train(tmp_path / "run", "task=quantize", "task.images=16", "task.steps=2", *words)
+    quantized = onnx.load(tmp_path / "run/model.onnx")
+    assert quantized.graph.input == model.graph.input
+    assert summary(tmp_path / "run")["opset"] == 13
+    pixels = np.random.default_rng(0).integers(64, 192, (2, 3, 8, 8), np.uint8)
+    values = {"x": pixels, "factor": np.array([[0.5], [7]], np.float32)}
+    own, true = (
+        open_session(k.SerializeToString()).run(None, values)[0] for k in (quantized, model)
+    )
+    assert np.linalg.norm(own - true) < 0.05 * np.linalg.norm(true)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"scale": 1, "mean": 0, "std": 1}, "takes uint8, but"),
+        ({"mean": 128, "std": 1}, "takes uint8, but"),
+        ({"weight_bits": 4, "opset": 17}, "opset=17 has no 4-bit type"),
+    ],
+)
+def test_settings_that_do_not_fit_the_file_are_refused(tmp_path, settings, message):
+    path = saved(tmp_path, bytes_and_a_factor())
+    with pytest.raises(UserError, match=message):
+        deepinv.quantize(path, inputs={"factor": torch.ones(1)}, **settings)
