@@ -45,7 +45,6 @@ hydra:
         task=quantize    write an ONNX model with task.weight_bits=8 or 4
           task.ratio=0.3                       prune it first, on the same images
           'task.exclude=[head,layer2.*]'       keep these layers as they are, also in pruning
-          'task.exclude=[head,layer2.*]'       keep these layers as they are
           task.target=onnxruntime              or openvino: a file that is fast in that runtime
         task=calibrate   write a calibration set for another toolchain
         task=inspect     measure how far the images in task.data are from the model's statistics
@@ -72,7 +71,6 @@ hydra:
         task.steps=N           the exact number of steps
         task.images=N          how many images to make
         task.own_images=DIR    a few of your unlabelled images, to use beside the synthetic ones
-        task.images=N          how many to make, for invert and quantize
         task.micro_batch=N     less memory in synthesis, with the same result
         eval.data=photos/      real images, for scoring only
         seed=N                 precision=auto|fp32|bf16            wandb.mode=auto|offline|disabled

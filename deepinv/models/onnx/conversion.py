@@ -41,7 +41,7 @@ class _SamePadding:
         self.is_upper = is_upper
 
     def __call__(self, layer: Any, inputs: tuple[Tensor]) -> Tensor:
-        x, pads = inputs[0], []
+        x, pads = inputs[0], list[int]()
         settings = np.broadcast(x.shape[2:], layer.kernel_size, layer.stride, layer.dilation)
         for size, kernel, stride, dilation in settings:
             total = int(max((kernel - 1) * dilation - (size - 1) % stride, 0))
