@@ -1,90 +1,131 @@
-"""The verdict without data, against what models really lose. Some are spoiled on purpose.
+"""The verdict without data, against what compressed models really lose.
 
-    python benchmarks/compare_verdicts.py RUN [--bits 8 6 4] [--ratios 0.1 0.5]
+    python benchmarks/compare_verdicts.py DATA CACHE [--models resnet20 ...] [--seeds 5]
 
-RUN is a finished task=quantize of a classifier with labelled eval.data, and still has its
-checkpoint, which holds the held-back images. ``--bits`` rounds the weights to the nearest value,
-and ``--ratios`` prunes on the run's own images, with 30 steps of recovery.
+DATA holds the images and models that docs/results.md lists. CACHE keeps the trained models, the
+jobs' results, the held-back images and every measurement, so a second run only decides again.
+Empty it after changing how images are drawn or compared.
 """
 
 import argparse
-import copy
-from collections.abc import Iterator
+import json
+from collections import Counter
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
-from benchmarking import opened
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from safetensors.torch import load_file, save_file
+from spoiling import variant
+from verdict_models import FIRST_HALF, SECOND_HALF, Places, Subject
 
-import deepinv
-from deepinv.evaluation.fidelity import estimate_fidelity, measure_agreement
+from deepinv.compression.holdout import drawn_set
+from deepinv.distributed.launch import World
+from deepinv.evaluation.fidelity import Agreement, Comparison, Interval
 from deepinv.evaluation.verdict import Evidence, decide
-from deepinv.images.datasets import batches
-from deepinv.images.loading import read_eval_images
-from deepinv.models.image_model import ImageModel
-from deepinv.models.onnx.export import OnnxModule
-from deepinv.options import QuantizeOptions
+from deepinv.execution.allocator import retain_freed_memory
+from deepinv.execution.context import Context
+from deepinv.execution.precision import Precision
+from deepinv.execution.rng import RngKey
+from deepinv.images.idx import LabelledImages
+
+# A result is good if it loses less than the first, and bad if it loses more than the second.
+LIMITS = {"points": (1, 5), "% of AP": (3, 10), "% of overlap": (3, 10), "dB": (0.2, 1)}
+RESULTS = {
+    "resnet20": "quantize-8 round-6 round-4 round-3.5 thin-30 thin-50 clip-100 clip-50 clip-30 "
+    "prune-15 prune-40",
+    "mobilenetv3": "default-8 round-9 round-8 round-7 round-6.5 thin-5 clip-100 clip-80 clip-60",
+    "fastestdet": "round-8 round-6 round-5 thin-10 clip-100 clip-30",
+    "fastestdet-folded": "quantize-8 round-7 round-5",
+    "espnetv2": "round-8 round-6 round-5 clip-50",
+    "denoiser": "quantize-8 round-6 round-5 round-4 thin-10 thin-30 clip-50 clip-20 prune-20 "
+    "prune-60",
+    "yolov8-style": "quantize-8 round-5 round-4 round-3 round-2.5 thin-30 thin-50 clip-50 clip-25 "
+    "prune-10 prune-50",
+    "ocr-recogniser": "round-10 round-8 round-6",
+    "fashion": "quantize-8 round-5 round-4 round-3 round-2 thin-30 thin-70 clip-50 clip-15 "
+    "prune-20 prune-80 student-10 student-500",
+    "fashion-folded": "default-8 round-5 round-3 round-2",
+    "resnet18": "round-8 round-6 round-4 clip-30",
+    "vit-small": "round-8 round-6 round-4 thin-40",
+    "denoiser-without-norm": "default-8 round-7 round-6 round-4 thin-10 thin-40 clip-30 prune-50",
+    "yolov5-style": "quantize-8 round-6 round-4 round-2.5 thin-20 thin-50 clip-25 prune-10",
+    "ocr-detector": "round-8 round-6 round-4",
+    "ocr-angle": "round-8 round-6 round-4 round-3",
+}
 
 
-def saved_images(folder: Path, name: str) -> Tensor:
-    paths = sorted(folder.glob(f"checkpoint/block-{name}-*"))
-    return torch.cat([load_file(path)["values"] for path in paths])
+def comparison(subject: Subject, at: Places, seed: int) -> Comparison:
+    """On the held-back images of a job with that seed."""
+    context, path = replace(at.context, rng=RngKey(seed)), at.cache / f"held-back-{seed}"
+    if not path.exists():
+        save_file({"images": drawn_set(subject.model, 32, context, "held-back").images}, path)
+    data = LabelledImages(load_file(path)["images"], torch.full([32], -1))
+    return Comparison(subject.model, data, context, 32, held_back=True)
 
 
-@torch.no_grad()
-def rounded(model: ImageModel, bits: int) -> nn.Module:
-    twin = copy.deepcopy(model)
-    for weight in (one for one in twin.parameters() if one.ndim > 1):
-        rows = weight.view(len(weight), -1)
-        step = rows.abs().amax(1, keepdim=True).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
-        rows.copy_((rows / step).round() * step)
-    return twin
+def remembered(path: Path, measure: Any) -> Any:
+    if not path.exists():
+        path.write_text(json.dumps(measure()))
+    return json.loads(path.read_text())
 
 
-def variants(model: ImageModel, options: argparse.Namespace) -> Iterator[tuple[str, nn.Module]]:
-    for path in sorted(options.run.rglob("model.onnx")):
-        yield str(path.relative_to(options.run)), OnnxModule(path.read_bytes())
-    for bits in options.bits:
-        yield f"weights rounded to {bits} bits", rounded(model, bits)
-    for ratio in options.ratios:
-        images = saved_images(options.run, "images") / 255
-        result = deepinv.prune(model, ratio=ratio, images=images, steps=30, lr=1e-4, eval_holdout=0)
-        yield f"pruned by {ratio:.0%}", result.model
+def judged(name: str, at: Places, seeds: int) -> list[tuple[str, str, list[str]]]:
+    """For each result of one model: its name, how good it really is, and each seed's verdict."""
+    subject, rows = (FIRST_HALF | SECOND_HALF)[name](at), []
+    model, compare = subject.model, cache(lambda seed: comparison(subject, at, seed))
+    before = remembered(at.cache / "original.score", lambda: subject.score(model.for_user()))
+    for how in RESULTS[name].split():
+        result = cache(lambda how=how: variant(how, model, at.cache))
+        after = remembered(
+            at.cache / f"{how}.score", lambda r=result: subject.score(r().for_user())
+        )
+        lost = 100 * (1 - after / before) if "%" in subject.unit else before - after
+        good, bad = LIMITS[subject.unit]
+        truth = "good" if lost < good else "bad" if lost > bad else "between"
+        answers, estimates = list[str](), []
+        for seed in range(seeds):
+            path = at.cache / f"{how}-{seed}.json"
+            saved = remembered(path, lambda r=result, seed=seed: compare(seed)(r())[:5])
+            seen = Agreement._make(
+                [Interval(*one) for one in saved[:3]] + saved[3:] + [None, None, ()]
+            )
+            evidence = Evidence(seen, is_new_student=how.startswith("student"))
+            answers.append(decide(evidence, model.kind, tolerance=3).answer)
+            estimates.append((seen.fidelity.value, seen.error.value))
+        fidelities, errors = (sorted(one) for one in zip(*estimates, strict=True))
+        print(
+            f"| {name} | {how} | {lost:.2f} {subject.unit} | {truth} "
+            f"| {fidelities[0]:.1f} to {fidelities[-1]:.1f} | {errors[0]:.2f} to {errors[-1]:.2f} "
+            f"| {', '.join(f'{n} {answer}' for answer, n in Counter(answers).items())} |",
+            flush=True,
+        )
+        rows.append((how, truth, answers))
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    parser.add_argument("--bits", type=int, nargs="*", default=[])
-    parser.add_argument("--ratios", type=float, nargs="*", default=[])
-    options = parser.parse_args()
-    print("| model | points lost | real fidelity | estimated fidelity | verdict without data |")
-    print("| --- " * 5 + "|")
-    with opened(options.run) as (config, networks, context):
-        model = networks["model"]
-        assert isinstance(config.task, QuantizeOptions)
-        real = read_eval_images(config.eval.data, model, context)
-        assert real is not None
-        holdout = saved_images(options.run, "holdout")
-        for name, variant in variants(model, options):
-            fidelity = estimate_fidelity(
-                variant, model, holdout, context, flip=config.task.flip, batch_size=16
-            )
-            verdict = decide(
-                Evidence(fidelity, None, None, None),
-                tolerance=3.0,
-                passing_fidelity=model.kind.passing_fidelity,
-                min_fidelity=config.task.min_fidelity,
-            )
-            truth = measure_agreement(variant, model, batches(real, 50, context), context)
-            assert truth.accuracy is not None and truth.reference_accuracy is not None
-            print(
-                f"| {name} | {truth.reference_accuracy - truth.accuracy:.1f} | "
-                f"{truth.fidelity:.1f} | {fidelity:.1f} | "
-                f"{'pass' if verdict.passed else 'fail'} |",
-                flush=True,
-            )
+    parser.add_argument("data", type=Path)
+    parser.add_argument("cache", type=Path)
+    parser.add_argument("--models", nargs="*", default=list(RESULTS), choices=list(RESULTS))
+    parser.add_argument("--seeds", type=int, default=5)
+    options, cpu = parser.parse_args(), torch.device("cpu")
+    context = Context(World.of(None, False, cpu), Precision("fp32", cpu), RngKey(0))
+    for title, half in (("first", FIRST_HALF), ("second", SECOND_HALF)):
+        print("| model | change | lost | truth | estimate | channel error | verdicts |")
+        print("| --- " * 7 + "|")
+        rows = []
+        for name in (name for name in options.models if name in half):
+            (folder := options.cache / name).mkdir(parents=True, exist_ok=True)
+            with torch.no_grad(), retain_freed_memory(cpu):
+                rows += judged(name, Places(options.data, folder, context), options.seeds)
+        print(f"\nThe {title} half has {len(rows)} results.")
+        for truth in ("good", "between", "bad"):
+            own = [answers for _, one, answers in rows if one == truth]
+            print(f"{len(own)} {truth}: {dict(Counter(one for each in own for one in each))}")
+        print(f"{sum({'pass', 'fail'} <= set(row[2]) for row in rows)} both pass and fail\n")
 
 
 if __name__ == "__main__":

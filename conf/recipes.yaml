@@ -28,7 +28,7 @@ pixels:
   warmup_rounds: 0
   batch_size: 64
 
-# For calibration, and for the held-back images of every verdict.
+# For calibration.
 calibration:
   extends: pixels
   lr: 0.2
@@ -37,7 +37,7 @@ calibration:
   start: 1.0
   window: 0.0
   vary_small: false
-  # The verdict needs a model to be about as sure of full-size crops as it is of photographs.
+  # A model should be about as sure of full-size crops as it is of photographs.
   stages: [[0.5, 0.65], [0.72, 0.2], [1.0, 0.15]]
   zoom: 0.4
   terms:

@@ -356,7 +356,7 @@ class Recipe(Options):
 
     recipe: Annotated[str, AfterValidator(_is_recipe)] = AUTO
     # The plan chooses tensor for the caller's images, and pink if nothing could shape any.
-    source: Literal["pixels", "generator", "plain_pixels", "folder", "tensor", "pink"] = AUTO
+    source: Literal["pixels", "generator", "plain_pixels", "folder", "tensor", "drawn"] = AUTO
     data: Location | None = None  # for folder: the run folder of a task=invert
     lr: Positive = AUTO
     terms: LossOptions = LossOptions.model_validate({})

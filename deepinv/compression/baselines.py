@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
-
 from deepinv.compression.image_providers import (
     ImageProvider,
     NoiseProvider,
@@ -15,12 +13,12 @@ from deepinv.compression.image_providers import (
 )
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, setting, warn
-from deepinv.evaluation.fidelity import measure_agreement
+from deepinv.evaluation.fidelity import Comparison
 from deepinv.execution.context import Context
-from deepinv.images.datasets import Images, Subset, batches
+from deepinv.images.datasets import Images, Subset
 from deepinv.images.idx import has_idx_files
 from deepinv.images.loading import read_eval_images, read_images
-from deepinv.models.image_model import ImageModel
+from deepinv.models.image_model import ImageModel, ModelBase
 from deepinv.options import (
     CompressionOptions,
     EvalOptions,
@@ -139,7 +137,7 @@ class Baselines:
 
     def compare(
         self,
-        models: Mapping[str, nn.Module],
+        models: Mapping[str, ModelBase],
         reference: ImageModel,
         context: Context,
         options: EvalOptions,
@@ -153,17 +151,16 @@ class Baselines:
                 "controls": f"in controls/, and not scored for lack of {setting('eval_data')}"
             }
         count, entries, texts = len(self.common.labels), {}, []
+        comparison = Comparison(reference, self.common, context, options.batch_size)
         for name, model in models.items():
-            real = measure_agreement(
-                model, reference, batches(self.common, options.batch_size, context), context
-            )
+            real = comparison(model)
             entries[name] = {
                 "accuracy": real.accuracy,
                 "eval_images": count,
-                "real_fidelity": real.fidelity,
+                "real_fidelity": real.fidelity.value,
             }
             texts.append(
-                f"{name} fidelity {real.fidelity:.1f}"
+                f"{name} fidelity {real.fidelity.value:.1f}"
                 if real.accuracy is None
                 else f"{name} {real.accuracy:.2f}%"
             )

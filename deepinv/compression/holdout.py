@@ -1,82 +1,52 @@
-"""Synthetic images that no fit, range or choice of a compression has seen."""
+"""Sets of drawn and refined images, such as those that are held back for the verdict."""
 
-from dataclasses import replace
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from torch import Tensor
+import torch
 
-from deepinv.errors import setting
-from deepinv.events.job import Job
+from deepinv.distributed.collectives import all_gather_objects
+from deepinv.distributed.group import even_batches
+from deepinv.errors import oom_hint, setting
+from deepinv.execution.context import Context
+from deepinv.images.drawing import drawn_images
+from deepinv.images.folders import to_uint8
+from deepinv.images.idx import LabelledImages
+from deepinv.images.views import jitter
 from deepinv.models.image_model import ImageModel
-from deepinv.options import (
-    AUTO,
-    CalibrateOptions,
-    QuantizeOptions,
-    Recipe,
-    Settings,
-    TrainingOptions,
-    recipes,
-)
-from deepinv.synthesis.guidance import Guidance
-from deepinv.synthesis.inversion import Inversion
+from deepinv.statistics.targets import Targets
+from deepinv.synthesis.refinement import refined
+from deepinv.synthesis.teacher import fastest_copy
 
-# Images vouch if their gap is at most this share of white noise's, or without statistics to judge
-# by, if the model sees this percentage of them as their class.
-_WIDEST_GAP, _FEWEST_RECOGNISED = 0.5, 75.0
-_MANY_IMAGES, _STEPS = 512, 32
+_BATCH, _PIXELS = 16, 2**20
 
 
-class Holdout(NamedTuple):
-    """The images as bytes, if there are any, and why they cannot vouch for a result, if so."""
+def drawn_set(
+    model: ImageModel,
+    count: int,
+    context: Context,
+    stream: str,
+    *,
+    targets: Targets | None = None,
+    micro_batch: int | None = None,
+    progress: Callable[[str, Sequence[Any]], Iterable[Any]] = lambda _, items: items,
+) -> LabelledImages:
+    """``count`` images from the random ``stream`` of that name. Every rank must call this.
 
-    pixels: Tensor | None
-    doubt: str | None
-
-
-def doubt_of(inversion: Inversion, basis: str | None) -> str | None:
-    """Why the images of a finished ``inversion`` cannot stand in for real ones, if so."""
-    made, noise = inversion.synthetic.compute(), inversion.noise.compute()
-    if basis != "classes" and made["gap"] > _WIDEST_GAP * noise["gap"]:
-        return (
-            f"the images did not reach the statistics "
-            f"(gap {made['gap']:.2f}, noise {noise['gap']:.2f})"
-        )
-    if basis == "classes" and made["model_accuracy"] < _FEWEST_RECOGNISED:
-        return f"the model sees only {made['model_accuracy']:.0f}% of the images as their class"
-    return None
-
-
-def holdout_recipe() -> Recipe:
-    return Recipe(**recipes()["calibration"])
-
-
-def _lengths(plan: Settings) -> list[int]:
-    """The steps to try in turn: the usual ones, or fewer in a tiny job, and then a calibration's.
-
-    More than the usual ones make a model too sure of the images, so they are a last resort.
+    They take little time, so a resumed job makes them again.
     """
-    if isinstance(task := plan.task, QuantizeOptions):
-        first = _STEPS if task.images >= _MANY_IMAGES else min(_STEPS, task.steps)
-        return sorted({first, max(first, task.steps)})
-    rounds = 10 if plan.synthesis.steps == AUTO else plan.synthesis.steps
-    return [min(_STEPS, plan.task_as(TrainingOptions).steps * rounds)]
-
-
-def make_holdout(model: ImageModel, guidance: Guidance, job: Job) -> Holdout:
-    """With the calibration recipe and a seed of their own, whatever the job's images were."""
-    plan, count, basis = job.plan, job.plan.eval.holdout, guidance.basis(model)
-    if not count:
-        return Holdout(None, f"{setting('eval_holdout')}=0")
-    if basis is None:
-        return Holdout(None, "the model has neither statistics nor classes to make images from")
-    own = plan.task.model_dump(include={"micro_batch", "flip"})
-    context = replace(job.context, rng=job.context.rng.at("holdout"))
-    for attempt, steps in enumerate(_lengths(plan)):
-        job.say(f"synthesising {count} held-back images in {steps} steps")
-        task = CalibrateOptions(images=count, steps=steps, batch_size=16, shift=0.1, **own)
-        aside = Settings(task=task, synthesis=holdout_recipe(), eval=plan.eval, compile=False)
-        inversion = Inversion(model, aside, context, replace(guidance, student=None))
-        pixels = inversion.run_aside(job, f"{'longer-' * attempt}holdout-{count}")
-        if (doubt := doubt_of(inversion, basis)) is None:
-            break
-    return Holdout(pixels, doubt)
+    size, group, rng = model.input_size, context.group, context.rng.at(stream)
+    batch = max(1, min(micro_batch or _BATCH, _BATCH, _PIXELS // math.prod(size[1:])))
+    spans, made = list(even_batches(count, batch))[group.rank :: group.size], []
+    with context.world.sync_errors(), oom_hint(setting("micro_batch")):
+        model = fastest_copy(model, size, context.precision)
+        for span in progress(f"drawing {count} images ({stream})", spans):
+            shard = slice(span.start, span.stop)
+            images = context.precision.place(drawn_images(size, rng, shard))
+            images = refined(model, images, rng, shard, targets=targets)
+            # In the very place where it was refined, an image would favour the original.
+            images = jitter(images, rng.at("moved"), shard, shift=0.1, flip=False)
+            made.append((span.start, to_uint8(images).cpu()))
+    parts = dict(one for own in all_gather_objects(made, context.world.host_group) for one in own)
+    return LabelledImages(torch.cat([parts[k] for k in sorted(parts)]), torch.full([count], -1))

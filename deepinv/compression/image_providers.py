@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from deepinv.compression.holdout import drawn_set
 from deepinv.compression.least_squares import Views
 from deepinv.errors import UserError, setting, warn
 from deepinv.events.job import Job
@@ -101,6 +102,30 @@ class PinkNoiseProvider(ImageProvider):
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
         return self._precision.place(pink_noise(self._size, rng, shard))
+
+
+class DrawnProvider(ImageProvider):
+    """``count`` drawn images, for a model that offers nothing to synthesise from."""
+
+    source = "drawn shapes and strokes"
+
+    def __init__(self, model: ImageModel, count: int, context: Context) -> None:
+        self._model, self._count, self._context = model, count, context
+        warn(
+            "the model has neither BatchNorm statistics nor classes, so its images are "
+            f"{self.source}. {setting('prior')}= borrows another network's statistics"
+        )
+
+    def prepare(self, job: Job) -> None:
+        self.data = drawn_set(self._model, self._count, self._context, "own", progress=job.progress)
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        return self._context.precision.from_uint8(
+            self.data.images[rng.integers(shard, self._count)]
+        )
+
+    def gallery(self) -> Gallery:
+        return gallery_as_seen(self.data, self._model, self._context.precision, is_synthetic=True)
 
 
 class StoredProvider(ImageProvider):

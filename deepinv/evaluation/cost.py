@@ -1,6 +1,5 @@
 """What one image costs a model, and the processor on which that was measured."""
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 
@@ -25,15 +24,19 @@ def count_macs(model: nn.Module, images: Tensor) -> int:
 
 @torch.no_grad()
 def latencies(
-    models: Sequence[Callable[[Tensor], Output]], image: Tensor, turns: int = 31
+    models: Sequence[Callable[[Tensor], Output]], image: Tensor, turns: int = 101
 ) -> list[float]:
-    """Each model's median milliseconds for ``image``. They take turns, so all meet one load."""
+    """Each model's milliseconds for ``image``, in the fastest of its runs.
+
+    The models take turns, so all meet one load. Other work can only slow a run, so on a busy
+    machine a median would measure the machine.
+    """
     times: list[list[float]] = [[] for _ in models]
     for turn in range(turns):
-        if turn >= 5 and sum(map(sum, times)) > 10_000:  # a large model needs few turns
+        if turn >= 5 and sum(map(sum, times)) > (2_000 if turn >= 31 else 10_000):
             break
         for model, own in zip(models, times, strict=True):
             started = time.perf_counter()
             tensors_of(model(image))[0].cpu()
             own.append(1000 * (time.perf_counter() - started))
-    return [round(statistics.median(own), 3) for own in times]
+    return [round(min(own), 3) for own in times]

@@ -1,129 +1,211 @@
 """Fidelity: how closely a compressed model agrees with its original, from 0 to 100."""
 
 import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import oom_hint, setting
 from deepinv.execution.context import Context
-from deepinv.images.views import random_crops
-from deepinv.models.image_model import ImageModel
+from deepinv.execution.rng import RngKey
+from deepinv.images.datasets import Images, has_labels
+from deepinv.models.image_model import ImageModel, ModelBase
+from deepinv.models.outputs.channels import Channels
+from deepinv.models.outputs.kind import Shown
 from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import Output
 
-_PIXELS_AT_ONCE = 2**21
-# On real images, ResNet-20's two best logits were within 1 on 4%, and MobileNetV3's on 30%.
-_CLOSE_MARGIN, _CLOSE_CALLS_PER_DECADE = 1.0, 0.05
+_CPU_PIXELS = 2**19  # in a batch. On a CPU, more only take memory
+_SCALE_IMAGES, _SCALE_VALUES = 32, 2**26  # at most so many give the channels their scales
+_BUCKETS, _RESAMPLES, _TAIL = 64, 200, 0.05
+_EXAMPLES = 4
+# Beyond chance, the error on held-back images may be this factor away from that on real ones.
+_STAND_IN = 1.12
+
+
+class Interval(NamedTuple):
+    """A measured ``value``, and the range in which the true one lies nine times in ten."""
+
+    value: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Interval":
+        """From the measured value, followed by those of a bootstrap."""
+        value, ordered, tail = float(values[0]), values[1:].sort().values, int(_TAIL * _RESAMPLES)
+        return cls(value, min(value, float(ordered[tail])), max(value, float(ordered[-1 - tail])))
+
+    def text(self, digits: int = 1) -> str:
+        return f"{self.value:.{digits}f} ({self.low:.{digits}f} to {self.high:.{digits}f})"
+
+
+class Example(NamedTuple):
+    """An image as bytes, with what the original and the compressed model made of it."""
+
+    pixels: Tensor
+    before: Shown
+    after: Shown
 
 
 class Agreement(NamedTuple):
-    """The fidelity, and for labelled images the top-1 of the compressed model and the original.
+    """Two models on one set of ``images``.
 
-    ``close_calls`` is the share of images on which an original classifier nearly chose otherwise.
+    ``error`` is the channel error of the worst output, and ``side_error`` that of the worst beside
+    the main one. The original ``responds`` if enough images bring out something to compare.
     """
 
-    fidelity: float
-    accuracy: float | None
-    reference_accuracy: float | None
-    close_calls: float = 0.0
+    fidelity: Interval
+    error: Interval
+    side_error: Interval
+    images: int
+    responds: bool = True
+    accuracy: float | None = None
+    reference_accuracy: float | None = None
+    worst: tuple[Example, ...] = ()
 
 
-def _close_calls(model: ImageModel, output: Output) -> int:
-    if not model.kind.is_classifier:
-        return 0
-    best, second = model.kind.scores(output).topk(2).values.unbind(1)
-    return int((best - second < _CLOSE_MARGIN).sum())
+class _Answer(NamedTuple):
+    """A batch's main output as the kind reads it, and all its tensors for the channel error."""
+
+    main: Output
+    tensors: dict[str, Tensor]
 
 
-@torch.no_grad()
-def measure_agreement(
-    model: nn.Module,
-    reference: ImageModel,
-    batches: Iterable[tuple[Tensor, Tensor | None]],
-    context: Context,
-) -> Agreement:
-    """Over every rank's own ``batches`` of images and labels. Every rank must call this."""
-    counts, tally = [], torch.zeros(5, dtype=torch.long)
-    with frozen(model), frozen(reference), oom_hint(setting("eval_batch_size")):
-        for images, labels in batches:
-            if len(images):
-                outputs = model(images), reference(images)
-                counts.append(reference.kind.agreement(*outputs).double().sum(0).cpu())
-                tally[3:] += torch.tensor([_close_calls(reference, outputs[1]), len(images)])
-                if labels is not None and (labels >= 0).all():
-                    hits = [int((one.argmax(1) == labels).sum()) for one in outputs]
-                    tally[:3] += torch.tensor([*hits, len(labels)])
-    ranks = all_gather_objects((counts, tally), context.world.host_group)
-    total = torch.stack([one for own, _ in ranks for one in own]).sum(0)
-    *hits, labelled, close, seen = torch.stack([own for _, own in ranks]).sum(0).tolist()
-    accuracy, reference_accuracy = (100 * one / labelled if labelled else None for one in hits)
-    fidelity = float(reference.kind.fidelity(total).nan_to_num(0))
-    return Agreement(fidelity, accuracy, reference_accuracy, close / seen)
+def _answer(model: ModelBase, images: Tensor) -> _Answer:
+    output = model.run(images)
+    return _Answer(model.outputs.read(output), model.outputs.compared(output))
 
 
-def held_back_crops(
-    pixels: Tensor,
-    model: ImageModel,
-    context: Context,
-    *,
-    flip: bool,
-    batch_size: int,
-    blend: bool = False,
-) -> Iterator[tuple[Tensor, None]]:
-    """This rank's batches of crops of the images in ``pixels``, which are bytes.
+class Comparison:
+    """Compares models with ``reference`` on ``data``. Every rank must make the same calls.
 
-    Whole synthetic images are so clear that even a ruined model agrees on them. With ``blend``, up
-    to half of each crop comes from another image, which makes it less clear still.
-    """
-    area = math.prod(model.input_size[1:])
-    count = min(16 * len(pixels), max(len(pixels), model.kind.crops * 256**2 // max(area, 256**2)))
-    size, group = max(1, min(batch_size, _PIXELS_AT_ONCE // area)), context.group
-
-    def crops(span: slice, offset: int, name: str) -> Tensor:
-        chosen = pixels[(offset + torch.arange(span.start, span.stop)) % len(pixels)]
-        images = context.precision.from_uint8(chosen)
-        return random_crops(images, context.rng.at(name), span, flip=flip)
-
-    for start in range(group.rank * size, count, group.size * size):
-        span = slice(start, min(start + size, count))
-        images = crops(span, 0, "held-back crops")
-        if blend:
-            shares = context.precision.place(context.rng.at("held-back blend").uniform(span)) / 2
-            images = images.lerp(crops(span, 1, "blended crops"), shares.view(-1, 1, 1, 1))
-        yield images, None
-
-
-def estimate_fidelity(
-    model: nn.Module,
-    reference: ImageModel,
-    pixels: Tensor,
-    context: Context,
-    *,
-    flip: bool,
-    batch_size: int,
-) -> float:
-    """The fidelity on real images, from held-back ``pixels``. Every rank must call this.
-
-    A classifier that is sure of nearly every crop hides the damage. Blended crops then count for
-    the share that brings the close calls up to the fewest that real images would give.
+    On images that are ``held_back`` synthetic ones, the fidelity is an estimate of the real one.
     """
 
-    def measured(blend: bool) -> Agreement:
-        crops = held_back_crops(
-            pixels, reference, context, flip=flip, batch_size=batch_size, blend=blend
+    @torch.no_grad()
+    def __init__(
+        self,
+        reference: ImageModel,
+        data: Images,
+        context: Context,
+        batch_size: int,
+        *,
+        held_back: bool = False,
+    ) -> None:
+        self._reference, self._data, self._context = reference, data, context
+        self._is_held_back, self._count = held_back, len(data.labels)
+        if context.world.device.type == "cpu":
+            batch_size = min(batch_size, _CPU_PIXELS // math.prod(reference.input_size[1:]))
+        self._size = max(1, batch_size)
+        values = sum(math.prod(head.shape[1:]) for head in reference.outputs.heads.values())
+        most = min(_SCALE_IMAGES, max(4, _SCALE_VALUES // values))
+        chosen = range(0, self._count, -(-self._count // most))
+        with context.world.sync_errors(), frozen(reference), oom_hint(setting("eval_batch_size")):
+            answers = {
+                span: _answer(reference, context.precision.from_uint8(data.read(span)))
+                for span in self._split(chosen)
+            }
+        self._known, self._channels, self._varies = answers, {}, False
+        for name in next(iter(answers.values())).tensors:
+            y = torch.cat([one.tensors[name] for one in answers.values()])
+            self._channels[name] = Channels.of(y)
+            self._varies |= not torch.allclose(y, y[:1], 1e-5, 0)
+
+    def _split(self, indices: range) -> Iterator[range]:
+        return (indices[k : k + self._size] for k in range(0, len(indices), self._size))
+
+    def _tally(self, model: ModelBase) -> tuple[dict[Any, Tensor], list[Any]]:
+        """This rank's counts, summed into a few buckets of images, and its worst examples."""
+        kind, group = self._reference.kind, self._context.group
+        sums: dict[Any, Any] = defaultdict(int)
+        worst: list[tuple[tuple[float, float, int], Example]] = []
+        for span in list(self._split(range(self._count)))[group.rank :: group.size]:
+            images = self._context.precision.from_uint8(pixels := self._data.read(span))
+            own = _answer(model, images)
+            expected = self._known.get(span) or _answer(self._reference, images)
+            counts: dict[Any, Tensor] = {
+                ("channels", name): self._channels[name].counts(x, expected.tensors[name])
+                for name, x in own.tensors.items()
+            }
+            errors = torch.stack([self._channels[k].error(v).cpu() for (_, k), v in counts.items()])
+            fidelities = torch.zeros(len(span))
+            if (agreement := kind.agreement(own.main, expected.main)) is not None:
+                fidelities = kind.fidelity(agreement.double())
+                counts |= {"kind": agreement, "responses": ~fidelities.isnan()}
+            if has_labels(self._data) and kind.is_classifier:
+                chosen = torch.stack((own.main.argmax(1), expected.main.argmax(1)), 1)
+                counts["hits"] = chosen.cpu() == self._data.labels[list(span), None]
+            for key, one in (counts | {"images": torch.ones(len(span))}).items():
+                empty = torch.zeros(min(_BUCKETS, self._count), *one.shape[1:], dtype=torch.float64)
+                buckets = torch.tensor(span) % _BUCKETS
+                sums[key] = sums[key] + empty.index_add(0, buckets, one.cpu().double())
+            ranks = zip(
+                fidelities.nan_to_num(100).tolist(), (-errors.sum(0)).tolist(), span, strict=True
+            )
+            for rank in sorted(ranks)[:_EXAMPLES] if isinstance(own.main, Tensor) else ():
+                row = rank[2] - span.start
+                before, after = (kind.shown(one.main[row].cpu()) for one in (expected, own))
+                if before is not None and after is not None:
+                    worst.append((rank, Example(pixels[row].clone(), before, after)))
+            worst = sorted(worst, key=lambda one: one[0])[:_EXAMPLES]
+        return dict(sums), worst
+
+    @torch.no_grad()
+    def __call__(self, model: ModelBase) -> Agreement:
+        world, reference, count = self._context.world, self._reference, self._count
+        with (
+            world.sync_errors(),
+            frozen(model),
+            frozen(reference),
+            oom_hint(setting("eval_batch_size")),
+        ):
+            tally = self._tally(model)
+        ranks = all_gather_objects(tally, world.host_group)
+        sums: dict[Any, Any] = {k: sum(own.get(k, 0) for own, _ in ranks) for k in ranks[0][0]}
+        buckets = len(sums["images"])
+        draws = RngKey(0).generator().multinomial(buckets, [1 / buckets] * buckets, _RESAMPLES)
+        weights = torch.cat((torch.ones(1, buckets), torch.from_numpy(draws))).double()
+        weights /= (weights @ sums["images"])[:, None]
+        means = {key: torch.tensordot(weights, one, 1) for key, one in sums.items()}
+
+        names = [key[1] for key in means if isinstance(key, tuple)]
+        errors = {name: self._channels[name].error(means["channels", name]) for name in names}
+        others = [name for name in names if name in reference.outputs.others]
+        main = [name for name in names if name not in others]
+        factor = _STAND_IN if self._is_held_back else 1.0
+
+        def error_of(chosen: list[str]) -> Interval:
+            rows = [errors[name] for name in chosen] or [torch.zeros(len(weights))]
+            value, low, high = Interval.of(torch.stack(rows).amax(0))
+            return Interval(value, low / factor, high * factor)
+
+        kind, error = reference.kind, error_of(main)
+        if "kind" in means and not (self._is_held_back and kind.is_estimated_by_error):
+            value, low, high = Interval.of(kind.fidelity(means["kind"]).nan_to_num(100))
+            least = 1 / (factor * kind.harshness) if self._is_held_back else 1.0
+            fidelity = Interval(value, kind.scaled(low, factor), kind.scaled(high, least))
+        else:
+            fidelity = Interval(*map(kind.expected_fidelity, (error.value, error.high, error.low)))
+        if "kind" in means and not kind.is_classifier:
+            responds = float(sums["responses"].sum()) >= min(count / 8, 8)
+        else:
+            responds = True
+        if "kind" not in means:
+            responds = all(self._channels[k].responds(means["channels", k][0]) for k in main)
+        hits = (100 * sums["hits"].sum(0) / count).tolist() if "hits" in sums else (None, None)
+        worst = sorted((one for _, own in ranks for one in own), key=lambda one: one[0])
+        return Agreement(
+            fidelity,
+            error_of(names),
+            error_of(others),
+            count,
+            responds and (self._varies or not self._is_held_back),
+            hits[0],
+            hits[1],
+            tuple(example for _, example in worst[:_EXAMPLES]),
         )
-        return measure_agreement(model, reference, crops, context)
-
-    plain = measured(blend=False)
-    if not reference.kind.is_classifier:
-        return plain.fidelity
-    missing = _CLOSE_CALLS_PER_DECADE * math.log10(len(reference.classes)) - plain.close_calls
-    if missing <= 0:
-        return plain.fidelity
-    blended = measured(blend=True)
-    share = missing / max(blended.close_calls - plain.close_calls, missing)
-    return plain.fidelity + share * (blended.fidelity - plain.fidelity)

@@ -1,16 +1,25 @@
-"""Pass or fail: whether a compressed model can be trusted, by the best evidence that there is."""
+"""The verdict on a compressed model: ``pass``, ``fail``, or ``unverified`` if nothing can tell."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from deepinv.errors import setting
-from deepinv.evaluation.fidelity import Agreement
+from deepinv.evaluation.fidelity import Agreement, Interval
+from deepinv.models.outputs.kind import OutputKind
+
+# Whatever an output is taken to mean, a pass needs a channel error below the first of these. The
+# second fails. A new student fails on synthetic images only at the third.
+PASSING_ERROR, FAILING_ERROR, RUINOUS_ERROR = 0.5, 0.5, 0.85
+FEWEST_HELD_BACK = 8
+NEW_STUDENT = (
+    "a new student differs from its teacher far more on synthetic images than on real ones"
+)
 
 
 class Verdict(NamedTuple):
-    """Pass or fail, and the reason in words."""
+    """The answer, and the reason in words."""
 
-    passed: bool
+    answer: Literal["pass", "fail", "unverified"]
     reason: str
 
 
@@ -18,47 +27,91 @@ class Verdict(NamedTuple):
 class Evidence:
     """What is known of a compressed model.
 
-    ``fidelity`` is estimated from held-back synthetic images, and ``doubt`` says why those cannot
-    vouch for it. ``metric`` is the user's own score of the model and of its original.
+    ``metric`` is the user's own score of the model and of its original. ``trusts_labels`` says
+    whether the accuracy on ``real`` images may decide.
     """
 
-    fidelity: float | None
-    doubt: str | None
-    real: Agreement | None
-    metric: tuple[float, float] | None
+    held_back: Agreement | None = None
+    real: Agreement | None = None
+    metric: tuple[float, float] | None = None
+    trusts_labels: bool = False
+    is_new_student: bool = False
 
-    @property
-    def best_fidelity(self) -> float | None:
-        return self.fidelity if self.real is None else self.real.fidelity
+
+def _by_error(error: Interval, where: str) -> Verdict:
+    text = f"the worst group of output channels is off by {error.text(2)} of its spread on {where}"
+    if error.high <= PASSING_ERROR:
+        return Verdict("pass", text)
+    answer: Literal["fail", "unverified"] = "fail" if error.low > FAILING_ERROR else "unverified"
+    return Verdict(answer, f"{text}, and a pass needs at most {PASSING_ERROR:g}")
+
+
+def _both(first: Verdict, second: Verdict) -> Verdict:
+    """The worse of two, or the first of equals."""
+    return min(first, second, key=lambda one: ("fail", "unverified", "pass").index(one.answer))
+
+
+def _by_fidelity(seen: Agreement, mark: float, fewest: int, source: str) -> Verdict:
+    where = f"{seen.images:,} {source} image{'s' * (seen.images > 1)}"
+    text = f"fidelity is {seen.fidelity.text()} on {where}, and the mark is {mark:g}"
+    if not seen.responds:
+        own = Verdict("unverified", f"the original finds next to nothing in {where}")
+    elif seen.images < fewest:
+        return Verdict("unverified", f"{where} cannot tell, since it takes at least {fewest}")
+    elif seen.fidelity.low >= mark:
+        own = Verdict("pass", text)
+    elif seen.fidelity.high < mark:
+        own = Verdict("fail", text)
+    else:
+        own = Verdict("unverified", f"{text}, which is inside that interval")
+    return _both(own, _by_error(seen.error, where))
+
+
+def _without_data(evidence: Evidence, mark: float) -> Verdict:
+    if (seen := evidence.held_back) is None:
+        return Verdict("unverified", f"{setting('eval_holdout')}=0 leaves no images to check on")
+    if not evidence.is_new_student:
+        return _by_fidelity(seen, mark, FEWEST_HELD_BACK, "held-back synthetic")
+    if seen.images >= FEWEST_HELD_BACK and seen.error.low > RUINOUS_ERROR:
+        return _by_error(seen.error, "held-back synthetic images")
+    return Verdict("unverified", NEW_STUDENT)
+
+
+def _by_score(evidence: Evidence, kind: OutputKind, tolerance: float) -> Verdict | None:
+    """By the user's own metric, or else by accuracy, if either is known."""
+    if evidence.metric is not None:
+        score, before = evidence.metric
+        passes = before - score <= abs(before) * 2 * tolerance / 100
+        text = f"{setting('eval_metric')} went from {before:.4g} to {score:.4g}"
+        return Verdict("pass" if passes else "fail", f"{text}, and may lose {2 * tolerance:g}%")
+    real = evidence.real
+    if real is None or not evidence.trusts_labels or real.images < kind.fewest_images:
+        return None
+    assert real.accuracy is not None and real.reference_accuracy is not None
+    own = Verdict(
+        "pass" if real.reference_accuracy - real.accuracy <= tolerance else "fail",
+        f"accuracy on real images went from {real.reference_accuracy:.2f} to {real.accuracy:.2f}%, "
+        f"and may lose {tolerance:g} points",
+    )
+    return _both(own, _by_error(real.side_error, "real images"))
 
 
 def decide(
-    evidence: Evidence, *, tolerance: float, passing_fidelity: float, min_fidelity: float | None
+    evidence: Evidence, kind: OutputKind, *, tolerance: float, min_fidelity: float | None = None
 ) -> Verdict:
-    """Real scores overrule the estimate.
+    """By the best evidence that can tell: a score, then real images, then held-back ones.
 
     Accuracy may lose ``tolerance`` points, and the user's own score twice as many percent.
+    ``min_fidelity`` replaces the kind's mark, and must be met beside a score too.
     """
-    real, best = evidence.real, evidence.best_fidelity
-    if min_fidelity is not None and best is not None and best < min_fidelity:
-        return Verdict(
-            False, f"fidelity {best:.1f} is below {setting('min_fidelity')}={min_fidelity:g}"
-        )
-    if evidence.metric is not None:
-        score, reference = evidence.metric
-        passed = reference - score <= abs(reference) * 2 * tolerance / 100
-        text = f"{setting('eval_metric')} went from {reference:.4g} to {score:.4g}"
-        return Verdict(passed, f"{text}, and may lose {2 * tolerance:g}%")
-    if real is not None and real.accuracy is not None and real.reference_accuracy is not None:
-        change = f"from {real.reference_accuracy:.2f} to {real.accuracy:.2f}%"
-        text = f"accuracy on real images went {change}"
-        return Verdict(
-            real.reference_accuracy - real.accuracy <= tolerance,
-            f"{text}, and may lose {tolerance:g} points",
-        )
-    if real is None and evidence.doubt is not None:
-        return Verdict(False, f"nothing vouches for the result, since {evidence.doubt}")
-    assert best is not None
-    needed = passing_fidelity if min_fidelity is None else min_fidelity
-    source = "held-back synthetic images" if real is None else "real images"
-    return Verdict(best >= needed, f"fidelity is {best:.1f} on {source}, and {needed:g} passes")
+    mark = kind.passing_fidelity if min_fidelity is None else min_fidelity
+    verdict = _without_data(evidence, mark)
+    if (real := evidence.real) is not None:
+        measured = _by_fidelity(real, mark, kind.fewest_images, "real")
+        looks_good = real.fidelity.value >= mark and real.error.value <= PASSING_ERROR
+        # Real images that cannot tell leave it to the estimate, unless they lean the other way.
+        if measured.answer != "unverified" or verdict.answer != ("pass" if looks_good else "fail"):
+            verdict = measured
+    if (scored := _by_score(evidence, kind, tolerance)) is None:
+        return verdict
+    return scored if min_fidelity is None else _both(scored, verdict)

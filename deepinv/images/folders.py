@@ -133,6 +133,7 @@ class ImageFolder:
     labels: Tensor
     size: tuple[int, int, int]
     framing: Framing = field(default_factory=Framing)
+    folders: Sequence[str] = ()  # the names from which the labels come
 
     @classmethod
     def of(
@@ -145,7 +146,9 @@ class ImageFolder:
         """Images in the order of their classes, whatever the folders are called."""
         groups = sorted(zip(match(list(found)), found.values(), strict=True))
         labels = torch.tensor([label for label, paths in groups for _ in paths])
-        return cls([path for _, paths in groups for path in paths], labels, size, framing)
+        return cls(
+            [path for _, paths in groups for path in paths], labels, size, framing, list(found)
+        )
 
     def read(self, indices: Sequence[int]) -> Tensor:
         channels, height, width = self.size

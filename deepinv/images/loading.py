@@ -9,7 +9,7 @@ import torch
 
 from deepinv.errors import UserError, error_context, setting, warn
 from deepinv.execution.context import Context
-from deepinv.images.datasets import Images
+from deepinv.images.datasets import Images, Subset
 from deepinv.images.folders import MODES, ImageFolder, find_images
 from deepinv.images.idx import LabelledImages, has_idx_files, read_idx
 from deepinv.images.labels import match_folders, names_a_class
@@ -119,6 +119,14 @@ def read_images(
             for start in range(0, len(own), 64):
                 data.read(own[start : start + 64])
         return data
+
+
+def are_labels_guessed(data: Images, model: ImageModel) -> bool:
+    """Whether the class folders name no class, so that they were taken in sorted order."""
+    if isinstance(data, Subset):
+        return are_labels_guessed(data.whole, model)
+    names = ClassNames(model.classes)
+    return isinstance(data, ImageFolder) and not any(names_a_class(k, names) for k in data.folders)
 
 
 def read_eval_images(folder: Path | None, model: ImageModel, context: Context) -> Images | None:

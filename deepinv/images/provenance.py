@@ -7,7 +7,7 @@ from pathlib import Path
 import yaml
 
 from deepinv.errors import error_context
-from deepinv.images.datasets import Images
+from deepinv.images.datasets import Images, Subset
 from deepinv.images.folders import ImageFolder
 
 MEASURED_FOLDER = "a folder made with moments measured on images"
@@ -34,6 +34,14 @@ def are_synthetic(data: Images) -> bool:
     return all(re.fullmatch(r"\d{7}\.png", path.name) for path in data.paths) and all(
         run and (run / "checkpoint" / "run.json").is_file() for run in runs_behind(data.paths)
     )
+
+
+def has_synthetic(data: Images) -> bool:
+    """Whether a job of deepinv made any of the images."""
+    if isinstance(data, Subset):
+        return has_synthetic(data.whole)
+    paths = data.paths if isinstance(data, ImageFolder) else ()
+    return any(runs_behind(path for path in paths if re.fullmatch(r"\d{7}\.png", path.name)))
 
 
 def had_measured_targets(run: Path) -> bool:

@@ -260,6 +260,8 @@ def _run_stages(
         if is_watched:
             job.say(_plan_text(state, stages))
         for stage in stages:
+            stage.announce(job)
+        for stage in stages:
             job.batch_size = stage.batch_size or job.batch_size
             stage.run(job)
         if job.done < job.steps:

@@ -236,7 +236,7 @@ def _with_images(
     recipe = _recipe(plan, model, basis)
     plan = _filled(plan, synthesis=recipe)
     if has_tensor or (basis is None and plan.synthesis.is_optimised and task.name != "invert"):
-        source = {"source": "tensor" if has_tensor else "pink"}
+        source = {"source": "tensor" if has_tensor else "drawn"}
         plan = validated(Settings, merged(plan.given(), {"synthesis": source}))
     if plan.synthesis.is_optimised and any(
         AUTO in (term.weight, term.target)

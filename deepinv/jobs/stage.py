@@ -107,5 +107,8 @@ class Stage:
         """A rough estimate of its time."""
         return 0.0
 
+    def announce(self, job: Job) -> None:
+        """Say what the user should know before any stage runs."""
+
     def run(self, job: Job) -> None:
         raise NotImplementedError

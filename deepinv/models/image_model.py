@@ -78,6 +78,7 @@ class ImageModel(ModelBase):
         self.framing = framing or Framing()
         self.is_bgr, self.name = is_bgr, name or type(network).__name__
         self.is_kind_given = False
+        self.output_names = self.classes  # of classes, or of what a detector or recogniser finds
         self.wordnet_ids: Sequence[str] = ()  # of the classes, if the user gave them
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)

@@ -65,20 +65,30 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
     return {"input_size": tuple(size), **fed}
 
 
+def _probe_images(size: tuple[int, int, int]) -> torch.Tensor:
+    """A few images of coarse and fine blocks. A model answers all white noise alike."""
+    generator = torch.Generator().manual_seed(0)
+    images = torch.rand(6, *size, generator=generator) / 10
+    for cells, channels in ((2, 1), (5, size[0]), (16, 1)):
+        blocks = torch.rand(len(images), channels, cells, cells, generator=generator)
+        images += 0.3 * torch.nn.functional.interpolate(blocks, size[1:])
+    return (1.5 * images - 0.25).clamp(0, 1)
+
+
 @torch.no_grad()
 def _read_output(
     model: ImageModel, kinds: list[type[OutputKind]], context: Context
 ) -> tuple[int, bool]:
     """Run ``model``, and set its ``outputs``. Gives its classes' count, and if it is finite."""
-    noise = torch.rand(3, *model.input_size, generator=torch.Generator().manual_seed(0))
-    images = context.precision.place(noise[:2])
+    probes = context.precision.place(_probe_images(model.input_size))
+    images = probes[:2].clone()
     output = model.run(images)
     floats = [x for x in named_tensors(output).values() if x.is_floating_point()]
     if any(((x >= 0) & (x <= 1)).all() for x in floats):  # they may come from a sigmoid
         with torch.enable_grad():
             output = model.run(images.requires_grad_())
     kind = next(one for one in kinds if len(kinds) == 1 or one.recognises(output, images))
-    model.outputs = Outputs.of(kind, output, model.run(context.precision.place(noise)))
+    model.outputs = Outputs.of(kind, output, model.run(probes), probes)
     count = model.kind.scores(model.outputs.read(output)).shape[1] if kind.has_classes else 0
     return count, all(x.isfinite().all() for x in tensors_of(kind.select(output)))
 
@@ -100,6 +110,7 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
         raise UserError(
             f"{role} has {count} outputs, but {setting('class_names')} names {len(names)} classes"
         )
+    model.output_names = tuple(names)
     model.classes = tuple(names if len(names) == count else map(str, range(count))) or ("",)
     return model
 

@@ -21,6 +21,7 @@ from deepinv.events.job import Job, Row
 from deepinv.images.gallery import Gallery, shared
 from deepinv.images.provenance import MEASURED_FOLDER
 from deepinv.privacy import shareable_settings, shareable_text
+from deepinv.reporting.changes import Panel
 from deepinv.version import __version__
 
 FORMAT_VERSION = 1
@@ -35,10 +36,16 @@ def _embedded(picture: Image) -> str:
 
 
 class VerdictSection(NamedTuple):
-    """A compression's rows of (title, before, after), what to try if it fails, and any slowdown."""
+    """A compression's rows of (title, before, after), and what to do unless it passes.
+
+    ``measure`` says what fidelity is. ``changes`` shows the worst of the images from ``source``.
+    """
 
     table: list[tuple[str, str, str]]
     advice: str
+    measure: str
+    changes: list[tuple[Panel, ...]]
+    source: str
     slowdown: str | None = None
 
 
@@ -141,7 +148,8 @@ class Report:
         summary, verdict, lines = self.summary, self.verdict, []
         if verdict is not None:
             passed = summary["verdict"] == "pass"
-            lines = [f"Verdict: {'pass' if passed else 'FAIL'}: {summary['verdict_reason']}."]
+            answer = "pass" if passed else summary["verdict"].upper()
+            lines = [f"Verdict: {answer}: {summary['verdict_reason']}."]
             lines += [] if passed else [verdict.advice]
             if verdict.slowdown:
                 lines.insert(0 if passed else len(lines), f"Warning: {verdict.slowdown}.")

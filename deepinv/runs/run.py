@@ -171,10 +171,11 @@ def _save(result: Result, keeper: _FolderKeeper, wandb: WandbLogger) -> None:
 
 
 def _status(config: Config, folder: RunFolder) -> int:
-    """That of a finished job: 3 if it is not known to meet ``task.min_fidelity``, else 0."""
+    """That of a finished job: with ``task.min_fidelity``, 3 for anything but a pass."""
     summary, needed = folder.read_summary(), getattr(config.task, "min_fidelity", None)
     known = [summary[key] for key in ("real_fidelity", "fidelity") if summary.get(key) is not None]
-    return 0 if needed is None or (known and known[0] >= needed) else 3
+    passes = summary.get("verdict") == "pass" and needed is not None and known[:1] >= [needed]
+    return 0 if needed is None or passes else 3
 
 
 def run_command(config: Config, world: World, typed: Collection[str], command: str) -> int:

@@ -106,7 +106,7 @@ class Guidance:
         return "classes" if model.kind.has_classes or self.terms else None
 
     def source(self, model: ImageModel) -> str:
-        """The same in words, for the summary. With no basis, the images are 1/f noise."""
+        """The same in words, for the summary. With no basis, the images are drawn."""
         own = "the model's classes" if model.kind.has_classes else None
         own = "the model's statistics" if self.basis(model) == "statistics" else own
         borrowed = None if self.prior is None else f"the statistics of the prior {self.prior.name}"

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from deepinv.distributed.group import even_batches
@@ -97,11 +96,10 @@ class Inversion:
             "noise": self.noise,
         }
         self.kept: list[Tensor] = []
-        self._name = "images"
 
     def state_dict(self) -> State:
         parts = {name: part.state_dict() for name, part in self._parts.items()}
-        kept = [Blob(f"{self._name}-{i}", one.clone) for i, one in enumerate(self.kept)]
+        kept = [Blob(f"images-{i}", one.clone) for i, one in enumerate(self.kept)]
         return {"batches": self._runner.batches, "kept": kept, **parts}
 
     def load_state_dict(self, state: State) -> None:
@@ -122,18 +120,6 @@ class Inversion:
                 done = self._runner.batches * self._task.steps
                 job.step(done, lambda _, metrics=metrics: metrics, log=True)  # type: ignore[misc]
                 job.safe_point(done, force=done == self.steps)
-
-    def run_aside(self, job: Job, name: str) -> Tensor:
-        """All images as bytes, made between two steps of ``job`` and saved under ``name``."""
-        self._name = name
-        job.track(name, self)
-        with closing(self._runner.optimizer), job.loop():
-            for span in self._spans[self._runner.batches :]:
-                batch = self._runner.next_batch(span, job, inside=job.done + 1)
-                self.kept.append(to_uint8(batch.images).cpu())
-                self._measure(span, batch, Gallery(self._model.classes))
-                job.safe_point(job.done, ends_step=False, force=True)
-        return torch.cat(self.kept)
 
     def _measure(self, span: range, batch: SyntheticBatch, gallery: Gallery) -> StepMetrics:
         context, pixels = self._context, to_uint8(batch.images)

@@ -60,7 +60,7 @@ def check_kind(kind, scenes):
             result = job()
             assert result.summary["output"] == kind
             assert result.summary["macs"] < 0.71 * result.summary["teacher_macs"]
-            assert 0 <= result.summary["real_fidelity"] <= 100 >= result.summary["fidelity"] >= 0
+            assert 0 <= result.summary["real_fidelity"] <= 100
             if dist.is_initialized():
                 alone = job(sync=False)
                 close(result.model(x.double()), alone.model(x.double()), 1e-5)
@@ -218,7 +218,7 @@ def test_a_model_with_neither_statistics_nor_classes(refused, tmp_path):
         "prior=custom",
         "prior.factory=tests.kinds:build",
     )
-    assert summary(tmp_path / "noise")["image_source"] == "1/f noise"
+    assert summary(tmp_path / "noise")["image_source"] == "drawn shapes and strokes"
     assert "prior" in summary(tmp_path / "prior")["image_source"]
 
 

@@ -37,7 +37,7 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
             (tmp_path / file[1]).write_text(code)
         exec(code, scope)
         if "result = deepinv." in code:
-            assert scope["result"].summary["verdict"] in ("pass", "fail")
+            assert scope["result"].summary["verdict"] in ("pass", "fail", "unverified")
         elif ".backward()" in code and "\nassert " not in code:
             gradient = next(scope["model"].parameters()).grad
             assert torch.isfinite(gradient).all() and gradient.std() > 0

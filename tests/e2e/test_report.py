@@ -69,7 +69,12 @@ def test_the_report_of_each_task(tmp_path, idx_folder, task):
     assert (page["charts"], len(page["layers"])) == expected
     if task == "quantize":
         opening = ["teacher", f"Verdict: {summary(run)['verdict']}", "Results", "before", "after"]
-        assert page["order"][:7] == [*opening, "Error per layer", "What stayed in float"]
+        assert page["order"][:8] == [
+            *opening,
+            "What changed",
+            "Error per layer",
+            "What stayed in float",
+        ]
         assert page["order"][-2:] == ["Curves", "Settings"]
     forms = {"gap": "{:.3f}", "accuracy": "{:.2f}%", "effective_rank": "rank {:.1f}"}
     key = next(key for key in forms if key in summary(run))

@@ -1,90 +1,96 @@
 """The verdict of a whole job, with and without real images."""
 
-import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import deepinv
-from deepinv.compression import holdout
+from deepinv.images.folders import to_picture
+from deepinv.images.idx import read_idx
+from deepinv.jobs.stages import judge
 from deepinv.models import fashion
 from tests import tiny
-from tests.commands import no_exports, summary, train
+from tests.commands import no_exports, save, summary, train
 from tests.networks import teacher
-from tests.resuming import cut_off
 
-TINY = ["task=quantize", *tiny.TEACHER, "task.images=4", "task.steps=3", "eval.holdout=4"]
+TRAINED = ["model=custom", "model.factory=tests.networks:teacher", "model.input_size=[1,28,28]"]
+TRAINED += ["model.mean=[0]", "model.std=[1]"]
+ROUGH = ["task=quantize", "task.steps=3", "task.images=8"]
+FED = {"input_size": (1, 28, 28), "mean": fashion.MEAN, "std": fashion.STD, "progress": False}
+QUICK = FED | {"images": 8, "steps": 2, "eval_holdout": 0}
 
 
 @no_exports()
 def test_a_good_model_passes_and_a_ruined_one_fails_with_no_real_image():
-    short = {"images": 32, "steps": 100}
-    good = deepinv.quantize(teacher(), **short).summary
-    assert (good["verdict"], good["real_fidelity"]) == ("pass", None)
-    ruined = deepinv.prune(teacher(), ratio=0.9, images=64, steps=5, synthesis_steps=20)
-    assert ruined.summary["fidelity"] < 80 < good["fidelity"]
+    good = deepinv.quantize(teacher(), images=16, steps=20)
+    low, high = good.summary["fidelity_interval"]
+    assert (good.summary["verdict"], good.summary["real_fidelity"]) == ("pass", None)
+    ruined = deepinv.prune(teacher(), ratio=0.9, images=64, steps=5, synthesis_steps=5)
+    assert ruined.summary["fidelity"] < 92 < low < good.summary["fidelity"] < high
     assert repr(ruined).startswith("Verdict: FAIL: fidelity is")
     assert "a lower ratio" in repr(ruined)
-
-
-def test_images_that_missed_the_statistics_vouch_for_nothing_and_real_ones_overrule(
-    tmp_path, capsys
-):
-    model = [
-        "model.source=custom",
-        "model.factory=tests.networks:teacher",
-        "model.input_size=[1,28,28]",
-        "model.mean=[0]",
-        "model.std=[1]",
-    ]
-    rough = ["task=quantize", "task.steps=3", "task.images=8", "eval.holdout=8", *model]
-    train(tmp_path / "alone", *rough)
-    assert "did not reach the statistics" in summary(tmp_path / "alone")["verdict_reason"]
     assert (
-        capsys.readouterr().out.partition("Finished")[2].splitlines()[1].startswith("Verdict: FAIL")
+        ruined.report.html().partition('id="changes"')[2].partition("</table>")[0].count("<img")
+        == 12
     )
-    train(tmp_path / "scored", *rough, f"eval.data={fashion.TEST_IMAGES}")
-    figures = summary(tmp_path / "scored")
-    lost = figures["float_accuracy"] - figures["accuracy"]
-    assert figures["verdict"] == ("pass" if lost <= 3 else "fail")
-    assert "accuracy on real images" in figures["verdict_reason"]
+
+
+def test_a_folded_classifier_is_judged_on_its_merits(tmp_path):
+    torch.onnx.export(teacher(), (torch.rand(1, 1, 28, 28),), tmp_path / "a.onnx", dynamo=False)
+    fed = [f"model.weights={tmp_path / 'a.onnx'}", "model.mean=[0]", "model.std=[1]"]
+    train(tmp_path / "run", *ROUGH, "model=onnx", *fed, "eval.holdout=16", "task.min_fidelity=95")
+    assert summary(tmp_path / "run")["verdict"] == "pass"
+
+
+def test_a_new_student_gets_no_estimate_and_says_so_at_the_start(tmp_path, capsys):
+    short = ["task.steps=1", "synthesis.steps=1", "synthesis.batch_size=4", "task.min_fidelity=0"]
+    with pytest.raises(SystemExit, match=r"^3$"):
+        train(tmp_path, *TRAINED, *short, "eval.holdout=4")
+    before, _, after = capsys.readouterr().out.partition("Finished")
+    assert "cannot pass" in before and "30 or more real images" in before
+    assert "Verdict: UNVERIFIED" in after and summary(tmp_path)["fidelity"] is None
+
+
+def clothes(folder, name):
+    data = read_idx(fashion.TEST_IMAGES, "t10k")
+    for index, label in enumerate(data.labels[:100].tolist()):
+        save(folder / name(label) / f"{index}.png", to_picture(data.images[index]))
+    return folder
+
+
+def test_labels_on_which_the_original_is_at_chance_are_refused(tmp_path):
+    shifted = clothes(tmp_path, lambda label: str((label + 1) % 10))
+    with pytest.raises(ValueError, match=r"guessing gets 10%. Check the labels.*preprocessing"):
+        deepinv.quantize(fashion.teacher(), **QUICK, eval_data=shifted)
+
+
+def test_class_folders_in_an_assumed_order_leave_it_to_fidelity(tmp_path):
+    unnamed = clothes(tmp_path, lambda label: "kind " + "jihgfedcba"[label])
+    figures = deepinv.quantize(fashion.teacher(), **QUICK, eval_data=unnamed).summary
+    assert figures["verdict_reason"].startswith("fidelity is") and figures["accuracy"] < 20
+
+
+def test_synthetic_images_are_not_called_real_and_do_not_decide(tmp_path, capsys):
+    train(tmp_path / "made", *TRAINED, "task=invert", "task.images=40", "task.steps=1")
+    train(tmp_path / "run", *TRAINED, *ROUGH, f"eval.data={tmp_path / 'made'}")
+    figures = summary(tmp_path / "run")
+    assert (figures["verdict"], figures["real_fidelity"]) == ("unverified", None)
+    assert "fidelity on 40 synthetic images" in capsys.readouterr().out
 
 
 def test_the_held_back_images_are_new_and_change_nothing(monkeypatch):
-    made, run_aside, fed = (
-        [],
-        holdout.Inversion.run_aside,
-        {"input_size": (1, 28, 28), "mean": 0.3, "std": 0.4},
-    )
+    made, drawn_set, fed = [], judge.drawn_set, FED | {"steps": 3}
     monkeypatch.setattr(
-        holdout.Inversion, "run_aside", lambda *args: made.append(run_aside(*args)) or made[0]
+        judge, "drawn_set", lambda *args, **more: made.append(drawn_set(*args, **more)) or made[0]
     )
     files = [
-        deepinv.quantize(tiny.teacher(), **fed, images=4, steps=3, eval_holdout=count).model.file
+        deepinv.quantize(tiny.teacher(), **fed, images=4, eval_holdout=count).model.file
         for count in (4, 0)
     ]
     assert files[0] == files[1]
-    used = deepinv.invert(tiny.teacher(), 4, **fed, steps=3, synthesis="calibration")[0]
-    assert torch.cdist(made[0].flatten(1) / 255, used.flatten(1)).min() > 0.2
-
-
-@no_exports()
-@pytest.mark.parametrize(("doubt", "expected"), [(None, ["32"]), ("too rough", ["32", "34"])])
-def test_held_back_images_take_more_steps_only_if_they_must(
-    tmp_path, capsys, monkeypatch, doubt, expected
-):
-    monkeypatch.setattr(holdout, "doubt_of", lambda *_: doubt)
-    train(tmp_path, *TINY, "task.steps=34")
-    assert re.findall(r"held-back images in (\d+) steps", capsys.readouterr().out) == expected
-
-
-def test_a_job_resumes_among_its_held_back_images(tmp_path):
-    train(tmp_path / "whole", *TINY)
-    assert not cut_off(tmp_path / "pieces", TINY, 4)
-    train(tmp_path / "pieces", *TINY)
-    for key in ("fidelity", "verdict_reason"):
-        assert summary(tmp_path / "pieces")[key] == summary(tmp_path / "whole")[key]
+    used = deepinv.invert(tiny.teacher(), 4, **fed, synthesis="calibration")[0]
+    assert torch.cdist(made[0].images.flatten(1) / 255, used.flatten(1)).min() > 0.2
 
 
 def test_a_result_below_the_least_fidelity_is_saved_and_exits_with_3(tmp_path):
@@ -100,7 +106,8 @@ def test_a_result_below_the_least_fidelity_is_saved_and_exits_with_3(tmp_path):
         with pytest.raises(SystemExit, match=r"^3$"):
             train(tmp_path / "strict", *ruined, "task.min_fidelity=99")
     assert (tmp_path / "strict/student.safetensors").exists()
-    train(tmp_path / "lax", *ruined, "task.min_fidelity=1")
+    with pytest.raises(SystemExit, match=r"^3$"):  # its fidelity would do, but its accuracy fails
+        train(tmp_path / "lax", *ruined, "task.min_fidelity=1")
     assert summary(tmp_path / "lax")["verdict"] == "fail"
 
 

@@ -1,101 +1,202 @@
-"""The rules of the verdict, and the fidelity that it rests on."""
+"""The rules of the verdict, and the comparison that it rests on."""
 
-import math
+import time
 
 import pytest
 import torch
+from torch import nn
 
+from deepinv.compression.holdout import drawn_set
 from deepinv.distributed.group import Group
-from deepinv.evaluation.fidelity import (
-    Agreement,
-    estimate_fidelity,
-    held_back_crops,
-    measure_agreement,
-)
+from deepinv.evaluation.cost import latencies
+from deepinv.evaluation.fidelity import Agreement, Comparison, Interval
 from deepinv.evaluation.verdict import Evidence, decide
-from deepinv.images.views import random_crops
-from deepinv.models.image_model import ImageModel
-from tests import reference
+from deepinv.images.idx import LabelledImages
+from deepinv.models.outputs.classification import Classification
+from deepinv.reporting.changes import changes
+from tests import kinds
 from tests.commands import cpu_context
+from tests.reference import close
+
+
+def seen(fidelity, spread=1, error=0.1, images=100, accuracy=(None, None), side=0.0, responds=True):
+    own = Interval(fidelity, fidelity - spread, fidelity + spread)
+    errors = Interval(error, error, error), Interval(side, side, side)
+    return Agreement(own, *errors, images, responds, *accuracy)
+
+
+def labelled(fidelity, *accuracy, **more):
+    return Evidence(seen(99), seen(fidelity, accuracy=accuracy, **more), trusts_labels=True)
 
 
 @pytest.mark.parametrize(
-    ("evidence", "least", "passes", "reason"),
+    ("evidence", "least", "answer", "reason"),
     [
-        (Evidence(95, None, None, None), None, True, "held-back"),
-        (Evidence(85, None, None, None), None, False, "held-back"),
-        (Evidence(85, None, None, None), 80, True, "80 passes"),
-        (Evidence(100, "too rough", None, None), None, False, "too rough"),
-        (Evidence(None, "there are none", None, None), 0, False, "there are none"),
-        (Evidence(50, "too rough", Agreement(95, None, None), None), None, True, "real images"),
-        (Evidence(99, None, Agreement(70, None, None), None), None, False, "real images"),
-        (Evidence(50, None, Agreement(80, 79.5, 80), None), None, True, "accuracy"),
-        (Evidence(99, None, Agreement(92, 74, 80), None), None, False, "accuracy"),
-        (Evidence(99, None, Agreement(92, 80, 80), None), 95, False, "below min_fidelity"),
-        (Evidence(50, None, Agreement(50, None, None), (33, 34)), None, True, "eval_metric"),
-        (Evidence(99, None, Agreement(99, None, None), (-2, -1)), None, False, "eval_metric"),
+        (Evidence(seen(95)), None, "pass", "held-back"),
+        (Evidence(seen(85)), None, "fail", "85.0 (84.0 to 86.0)"),
+        (Evidence(seen(85)), 80, "pass", "the mark is 80"),
+        (Evidence(seen(93, 2)), None, "unverified", "inside that interval"),
+        (Evidence(seen(100, error=0.9)), None, "fail", "output channels"),
+        (Evidence(seen(100, responds=False)), None, "unverified", "next to nothing"),
+        (Evidence(seen(100, images=2)), None, "unverified", "at least 8"),
+        (Evidence(), 0, "unverified", "eval_holdout=0"),
+        (Evidence(seen(99), is_new_student=True), None, "unverified", "new student"),
+        (Evidence(seen(9, error=1), is_new_student=True), None, "fail", "output channels"),
+        (Evidence(seen(50), seen(95)), None, "pass", "real images"),
+        (Evidence(seen(99), seen(70)), None, "fail", "real images"),
+        (Evidence(seen(99), seen(100, images=3)), None, "pass", "held-back"),
+        (Evidence(seen(99), seen(90, 5)), None, "unverified", "real images"),
+        (Evidence(real=seen(100, images=3)), None, "unverified", "at least 30"),
+        (Evidence(real=seen(70, accuracy=(10, 10))), None, "fail", "fidelity"),
+        (labelled(80, 79.5, 80), None, "pass", "accuracy"),
+        (labelled(95, 74, 80), None, "fail", "accuracy"),
+        (labelled(99, 80, 80, side=1), None, "fail", "output channels"),
+        (labelled(92, 80, 80), 95, "fail", "the mark is 95"),
+        (Evidence(seen(50), seen(50), (33, 34)), None, "pass", "eval_metric"),
+        (Evidence(seen(99), seen(99), (-2, -1)), None, "fail", "eval_metric"),
     ],
 )
-def test_the_best_evidence_decides(evidence, least, passes, reason):
-    verdict = decide(evidence, tolerance=3, passing_fidelity=91, min_fidelity=least)
-    assert verdict.passed == passes
+def test_the_best_evidence_that_can_tell_decides(evidence, least, answer, reason):
+    verdict = decide(evidence, Classification(), tolerance=3, min_fidelity=least)
+    assert verdict.answer == answer
     assert reason in verdict.reason
 
 
-def check_fidelity(count, batch_size):
+def check_comparison(count, batch_size):
     context = cpu_context("fp64", Group.of())
+    original, other = (kinds.wrapped(kinds.build()).double() for _ in range(2))
+    held = drawn_set(original, count, context, "held-back").images
+    assert torch.equal(held, drawn_set(original, count, cpu_context("fp64"), "held-back").images)
+    y = original(held.double() / 255).detach()
+    for model, shift in ((original, 0), (other, y.std(0) * torch.tensor([1, 0, -0.5, 0]))):
+        model.network.body[-1].bias.data += shift - y.mean(0)
+    x, y = (model(held.double() / 255).argmax(1) for model in (other, original))
+    found = Comparison(original, LabelledImages(held, y), context, batch_size)(other)
+    expected = 100 * float((x == y).double().mean())
+    close(
+        [found.fidelity.value, found.accuracy, found.reference_accuracy], [expected, expected, 100]
+    )
+    assert 0 < found.fidelity.low < expected < found.fidelity.high <= 100
+    assert all(one.before != one.after for one in found.worst[:2])
+    alone = Comparison(original, LabelledImages(held, y), cpu_context("fp64"), 100)(other)
+    close([*found.fidelity, *found.error], [*alone.fidelity, *alone.error])
+
+
+@pytest.mark.parametrize(("count", "batch_size"), [(20, 64), (70, 9)])
+def test_a_comparison_is_that_of_one_pass_on_any_ranks(ranks, count, batch_size):
+    check_comparison(count, batch_size)
+    ranks.run(check_comparison, count, batch_size)
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def blurred(x):
+    return nn.functional.avg_pool2d(x, 3, 1, 1, count_include_pad=False)
+
+
+def boxes(x, gain=1.0, bias=-4):
+    """YOLOv8's layout: a box for each cell, with a score for each colour that is bright there."""
+    cells = torch.cartesian_prod(*[torch.arange(2.0, 32, 4)] * 2).T.expand(len(x), -1, -1)
+    colours = nn.functional.avg_pool2d(x, 4).flatten(2)
+    return torch.cat(
+        (cells + colours[:, :2], 5 + colours[:, 1:], gain * (3 * colours + bias).sigmoid()), 1
+    )
+
+
+def with_objectness(x, gain=1.0):
+    y = boxes(x).mT
+    return torch.cat((y[..., :4], gain * y[..., 4:5], y[..., 4:].softmax(2)), 2)
+
+
+def mask(x, gain=1.0):
+    return (gain * blurred(x).mean(1, keepdim=True) * 8 - 10).sigmoid()
+
+
+def shades(x, gain=1.0):
+    return (4 * blurred(x) * torch.tensor([gain, 1, 1]).view(3, 1, 1)).softmax(1)
+
+
+def letters(x, gain=1.0):
+    return (4 * x[:, :, 8, ::8].mT * torch.tensor([1.01, gain, 0.99])).softmax(2)
+
+
+def judged(function, result, **settings):
     original, other = (
-        ImageModel(reference.network(seed), (2, 5, 7), [0.5], [0.02], "abc").double().eval()
-        for seed in (0, 3)
+        kinds.wrapped(Function(one), input_size=(3, 32, 32), **settings)
+        for one in (function, function)
     )
-    other.network[-1].bias.data -= other(reference.randn(9, 2, 5, 7)).detach().mean(0)
-    pixels = torch.randint(256, (count, 2, 5, 7), generator=torch.Generator().manual_seed(0)).byte()
-    crops = held_back_crops(pixels, original, context, flip=True, batch_size=batch_size)
-    whole = random_crops(
-        pixels.repeat(16, 1, 1, 1).double() / 255,
-        context.rng.at("held-back crops"),
-        slice(0, 16 * count),
-        flip=True,
+    other.network.function = result
+    data = drawn_set(original, 32, cpu_context(), "held-back")
+    found = Comparison(original, data, cpu_context(), 16, held_back=True)(other)
+    return original.kind.name, found, decide(Evidence(found), original.kind, tolerance=3).answer
+
+
+@pytest.mark.parametrize(
+    ("function", "output", "kind"),
+    [
+        (boxes, "auto", "detection"),
+        (boxes, "raw", "raw"),
+        (lambda x, gain=1.0: boxes(x, gain).mT, "auto", "detection"),
+        (with_objectness, "auto", "detection"),
+        (lambda x, gain=1.0: x.lerp(blurred(x), gain), "auto", "image"),
+        (lambda x, gain=1.0: 9 - gain * blurred(x)[:, :1], "auto", "raw"),  # a depth is no mask
+        (mask, "auto", "segmentation"),
+        (shades, "auto", "segmentation"),
+        (letters, "sequence", "sequence"),
+        (lambda x, gain=1.0: x.mean((2, 3)) + 9 * gain, "auto", "classification"),  # a regressor
+    ],
+)
+def test_a_near_copy_passes_and_a_ruined_one_fails(function, output, kind):
+    name, _, answer = judged(function, lambda x: function(x, 1.0001), output=output)
+    assert (name, answer) == (kind, "pass")
+    _, found, answer = judged(function, lambda x: function(x, 0.0), output=output)
+    assert answer == "fail"
+    rows = changes(found.worst, ["a", "b", "c"])
+    assert len(rows) == 4 * (kind != "raw")
+    assert kind in ("raw", "classification") or rows[0][1] != rows[0][2]
+
+
+@pytest.mark.parametrize("output", ["detection", "raw"])
+def test_a_model_that_never_responds_is_unverified(output):
+    def silent(x):
+        return boxes(x, bias=-30)
+
+    assert judged(silent, lambda x: boxes(x, 0.0), output=output)[2] == "unverified"
+
+
+def test_a_segmenter_with_its_channels_last_is_judged_as_its_twin():
+    first = judged(shades, lambda x: shades(x, 0.9))
+    last = judged(lambda x: shades(x).movedim(1, 3), lambda x: shades(x, 0.9).movedim(1, 3))
+    assert first[0] == last[0] == "segmentation" and first[1].fidelity.value < 100
+    close([*first[1].fidelity, *first[1].error], [*last[1].fidelity, *last[1].error], 0.1)
+
+
+def test_the_loss_sees_scores_beside_boxes_in_pixels():
+    model = kinds.wrapped(Function(boxes), input_size=(3, 32, 32))
+    y = model(drawn_set(model, 8, cpu_context(), "own").images / 255)
+    lost, moved = (
+        torch.cat((y[:, :4] + move, gain * y[:, 4:]), 1) for move, gain in ((0, 0), (0.01, 1))
     )
-    expected = 100 * (original(whole).argmax(1) == other(whole).argmax(1)).double().mean().item()
-    assert 0 < expected < 100
-    reference.close(measure_agreement(other, original, crops, context).fidelity, expected)
+    losses = [model.outputs.loss((x, {}), (y, {}), 1.0).mean() for x in (lost, moved)]
+    assert losses[0] > 100 * losses[1] > 0
 
 
-@pytest.mark.parametrize(("count", "batch_size"), [(3, 64), (7, 5)])
-def test_fidelity_is_that_of_one_pass_on_any_ranks(ranks, count, batch_size):
-    check_fidelity(count, batch_size)
-    ranks.run(check_fidelity, count, batch_size)
+def test_latency_is_steady_when_most_runs_are_interrupted(monkeypatch):
+    clock, turns = [0.0], iter(range(10**6))
 
+    def model(seconds):
+        def run(image):
+            clock[0] += seconds + 0.007 * bool(next(turns) % 5)
+            return image
 
-def brightest_channel(gain, favour=0.0):
-    """A classifier of the mean colour, which favours the first class by so much brightness."""
-    head = torch.nn.Linear(3, 3).double()
-    head.weight.data, head.bias.data = gain * torch.eye(3).double(), torch.zeros(3).double()
-    head.bias.data[0] = gain * favour
-    network = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), head)
-    return ImageModel(network, (3, 4, 4), [0], [1], "rgb").double().eval()
+        return run
 
-
-def check_estimate(batch_size):
-    context = cpu_context("fp64", Group.of())
-    pixels = 255 * torch.eye(3).byte().repeat(4, 1)[..., None, None].expand(-1, -1, 4, 4)
-
-    def estimate(gain):
-        models = brightest_channel(gain, favour=0.5), brightest_channel(gain)
-        return estimate_fidelity(*models, pixels, context, flip=True, batch_size=batch_size)
-
-    # A crop of one colour leads by 1, and by 1 - 2 * share once it is blended with the next.
-    lead = 1 - context.rng.at("held-back blend").uniform(slice(0, 192)).double()
-    flipped = 100 * (lead[2::3] < 0.5).sum()  # blue, blended with the favoured red
-    close_calls, wanted = (10 * lead < 1).double().mean(), 0.05 * math.log10(3)
-    assert close_calls > wanted and flipped > 0
-    reference.close(estimate(gain=10), float(100 - wanted / close_calls * flipped / 192))
-    reference.close(estimate(gain=1e9), float(100 - flipped.double() / 192))
-    assert estimate(gain=0.5) == 100  # every crop is a close call, and none is blended
-
-
-@pytest.mark.parametrize("batch_size", [5, 64])
-def test_blended_crops_show_what_a_sure_model_hides(ranks, batch_size):
-    check_estimate(batch_size)
-    ranks.run(check_estimate, batch_size)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    assert latencies([model(0.00135), model(0.00192)], torch.zeros(1)) == [1.35, 1.92]

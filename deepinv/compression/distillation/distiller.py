@@ -22,6 +22,7 @@ from deepinv.execution.state import PerRank, State, rank_metrics
 from deepinv.images.noise import example_images
 from deepinv.images.views import jitter, on_backdrops, tinted
 from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.head import REGRESSION_WEIGHT
 from deepinv.models.weights.channel_plan import Plan, plans_of
 from deepinv.modules.batchnorm_folding import with_folded_batchnorm
 from deepinv.modules.outputs import Output, all_values
@@ -138,9 +139,14 @@ class Distiller:
     @torch.no_grad()
     def _fidelity(self, outputs: Output, targets: Output) -> float:
         """On the latest batch, which the student has only now learned from."""
-        counts = self.teacher.kind.agreement(outputs, targets).double().sum(0).cpu()
-        ranks = all_gather_objects(counts, self.context.world.host_group)
-        return float(self.teacher.kind.fidelity(torch.stack(ranks).sum(0)).nan_to_num(0))
+        kind, group = self.teacher.kind, self.context.world.host_group
+        if (counts := kind.agreement(outputs, targets)) is None:
+            squares = kind.distillation_loss(outputs, targets, 1.0).cpu() / REGRESSION_WEIGHT
+            return kind.expected_fidelity(
+                float(torch.cat(all_gather_objects(squares, group)).mean().sqrt())
+            )
+        ranks = all_gather_objects(counts.double().sum(0).cpu(), group)
+        return float(kind.fidelity(torch.stack(ranks).sum(0)).nan_to_num(100))
 
     def _loss(self, student: ImageModel, plan: Plan) -> DistillationLoss:
         task, jvp, example = self.task, self.jvp, example_images(student, self.context)

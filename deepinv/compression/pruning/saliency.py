@@ -2,7 +2,8 @@
 
 A random direction ``v`` in the output is pulled back to a gradient ``g`` at each layer. An error
 ``e`` there moves the output along ``v`` by ``<g, e>``, and the square of that is on average the
-squared error of the output. So every layer is measured at once, in time that is linear in depth.
+squared channel error of the output. So every layer is measured at once, in time that is linear in
+depth.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -17,10 +18,10 @@ from deepinv.compression.pruning.layers import TracedLayer, geometry, watching
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.execution.precision import to_device
 from deepinv.execution.rng import RngKey
+from deepinv.models.outputs.channels import Channels
 from deepinv.modules.outputs import tensors_of
 
 _CHUNKS = 32  # channels go in about so many rounds
-_LEAST_SIZE = 0.01  # of a channel, as a share of its tensor's
 
 
 class Saliency:
@@ -107,19 +108,6 @@ class Pullback(NamedTuple):
     images: int
 
 
-def typical_sizes(y: Tensor) -> Tensor:
-    """The root mean square of an output, which for a map varies along each axis but the batch.
-
-    A detector's boxes are far larger than its scores, and would otherwise hide all harm to them.
-    """
-    squares = y.square()
-    sizes = overall = squares.mean().sqrt().clamp(min=1e-30)
-    for axis in range(1, y.ndim) if y.ndim > 2 else ():
-        own = squares.mean([k for k in range(y.ndim) if k != axis], keepdim=True).sqrt()
-        sizes = sizes * (own / overall).clamp(min=_LEAST_SIZE)
-    return sizes
-
-
 def _pull_back(
     model: nn.Module, layers: Mapping[str, TracedLayer], images: Tensor, start: int
 ) -> dict[str, Pullback]:
@@ -135,8 +123,8 @@ def _pull_back(
         for index, y in enumerate(tensors_of(model(images.detach().requires_grad_()))):
             if y.requires_grad:
                 noise = RngKey(start).at(index).normal(slice(0, 1), y.shape)[0]
-                noise = to_device(noise, y.device, y.dtype) / y[:1].numel() ** 0.5
-                terms.append((y * noise / typical_sizes(y.detach())).sum())
+                weights = Channels.of(y).weights(y)
+                terms.append((y * to_device(noise, y.device, y.dtype) * weights).sum())
         gradients = torch.autograd.grad(terms, list(outputs.values()), materialize_grads=True)
     return {
         k: Pullback(inputs[k], one, len(images)) for k, one in zip(outputs, gradients, strict=True)

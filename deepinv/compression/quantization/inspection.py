@@ -1,5 +1,6 @@
 """Describe and check a finished graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from torch import Tensor
 from deepinv.compression.quantization.calibration import Calibration
 from deepinv.compression.quantization.graph import Graph, Probe
 from deepinv.compression.quantization.layers import find_layers
-from deepinv.compression.quantization.planning import relative_error
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.errors import UserError
 from deepinv.models.onnx.runtime import Level, OnnxModule
+from deepinv.models.outputs.channels import channel_error
 from deepinv.modules.outputs import tensors_of
 
 _VIEWS = 8
@@ -59,6 +60,12 @@ def layer_errors(quantized: Graph, reference: Graph, calibration: Calibration) -
     return {layer.name: error for layer, error in zip(layers, errors, strict=True)}
 
 
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    """As one batch, or as one column if their shapes differ."""
+    is_alike = parts[0].ndim > 0 and len({y.shape[1:] for y in parts}) == 1
+    return torch.cat([y if is_alike else y.flatten() for y in parts])
+
+
 def check_file(file: bytes, reference: Graph, calibration: Calibration) -> None:
     """Compare the file in fused integer kernels with the same file run node by node.
 
@@ -68,10 +75,10 @@ def check_file(file: bytes, reference: Graph, calibration: Calibration) -> None:
 
     def outputs(one: bytes, level: Any = Level.ORT_ENABLE_ALL) -> list[Tensor]:
         results = map(tensors_of, map(OnnxModule(one, level, reference.feed), batches))
-        return [torch.cat([y.flatten() for y in parts]) for parts in zip(*results, strict=True)]
+        return [_joined(parts) for parts in zip(*results, strict=True)]
 
     expected = outputs(reference.model().SerializeToString())
     stepwise = outputs(file, Level.ORT_DISABLE_ALL)
-    gap = relative_error(outputs(file), stepwise)
-    if not gap <= 0.02 + 2 * relative_error(stepwise, expected):
+    gap = channel_error(outputs(file), stepwise)
+    if not gap <= 0.02 + 2 * channel_error(stepwise, expected):
         raise UserError(f"optimising the quantized file changes its outputs by {gap:.0%}")

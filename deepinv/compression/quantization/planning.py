@@ -30,6 +30,7 @@ from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError
 from deepinv.events.job import Job
 from deepinv.execution.state import State
+from deepinv.models.outputs.channels import channel_error
 
 Measure = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
@@ -38,13 +39,13 @@ RANGE_VIEWS = {"plain": 64, "ranges": 64}
 DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
 COARSE_LINEAR_STRENGTH = 0.25  # 4-bit weights have less room for it than 8-bit tokens
 FLOAT_SHARE = 0.15  # of the layers, at most
-SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.06  # relative to the outputs' spread
+SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.06  # channel errors
 ROUNDS = 3
 _TRIALS_PER_SAVE = 8
 
 
 class Damage(NamedTuple):
-    """The mean loss of a graph, and its outputs' error relative to their spread."""
+    """The mean loss of a graph, and its outputs' channel error."""
 
     loss: float
     error: float
@@ -66,21 +67,9 @@ class DamageMeter:
         rows = []
         for outputs, expected in zip(self._outputs(graph), self._expected, strict=True):
             loss = float(self._measure(outputs, expected).float().mean())
-            rows.append((loss, relative_error(outputs, expected)))
+            rows.append((loss, channel_error(outputs, expected)))
         rows = sorted(row for part in all_gather_objects(rows, self._group) for row in part)
         return Damage(*torch.tensor(rows, dtype=torch.float64).mean(0).tolist())
-
-
-def relative_error(outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> float:
-    """The largest error among the float outputs, relative to that output's spread."""
-    errors = [0.0]
-    for output, expected in zip(outputs, reference, strict=True):
-        if expected.is_floating_point() and output.shape == expected.shape:
-            output, expected = output[expected.isfinite()], expected[expected.isfinite()]
-            spread = expected - expected.mean() if len(expected) > 1 else expected
-            error = (output - expected).norm() / spread.norm().clamp(min=1e-30)
-            errors.append(float(error.nan_to_num(torch.inf)))
-    return max(errors)
 
 
 def worst_tensors(

@@ -4,16 +4,32 @@ from functools import partial
 
 import torch
 
-from deepinv.compression.holdout import doubt_of
+from deepinv.compression.image_providers import DrawnProvider
 from deepinv.distributed.group import even_batches
 from deepinv.errors import setting, warn
 from deepinv.events.job import Job
 from deepinv.images.folders import write_array, write_list
 from deepinv.images.loading import check_channels
 from deepinv.jobs.stage import Stage, State
-from deepinv.jobs.stages.images import pink_noise_provider
 from deepinv.options import CalibrateOptions
 from deepinv.synthesis.inversion import Inversion
+
+# Images are good enough if their gap is at most this share of white noise's, or without statistics
+# to judge by, if the model sees this percentage of them as their class.
+_WIDEST_GAP, _FEWEST_RECOGNISED = 0.5, 75.0
+
+
+def _doubt_of(inversion: Inversion, basis: str | None) -> str | None:
+    """Why the images of a finished ``inversion`` cannot stand in for real ones, if so."""
+    made, noise = inversion.synthetic.compute(), inversion.noise.compute()
+    if basis != "classes" and made["gap"] > _WIDEST_GAP * noise["gap"]:
+        return (
+            f"the images did not reach the statistics "
+            f"(gap {made['gap']:.2f}, noise {noise['gap']:.2f})"
+        )
+    if basis == "classes" and made["model_accuracy"] < _FEWEST_RECOGNISED:
+        return f"the model sees only {made['model_accuracy']:.0f}% of the images as their class"
+    return None
 
 
 class Calibrate(Stage):
@@ -25,10 +41,10 @@ class Calibrate(Stage):
         self._task = task = plan.task_as(CalibrateOptions)
         check_channels(model.input_size)
         self._inversion, self.steps, self.batch_size = None, 1, task.images
-        if plan.synthesis.source != "pink":
+        if plan.synthesis.source != "drawn":
             self._inversion = Inversion(model, plan, state.context, state.guidance)
             self.steps, self.batch_size = self._inversion.steps, self._inversion.batch_size
-        source = state.guidance.source(model) if self._inversion else "1/f noise"
+        source = state.guidance.source(model) if self._inversion else DrawnProvider.source
         state.summary |= {"images": task.images, "layout": task.layout, "image_source": source}
         state.lines |= {
             "images": f"{task.images:,} from {source}, in images/ and listed in calibration.txt",
@@ -46,14 +62,15 @@ class Calibrate(Stage):
     def run(self, job: Job) -> None:
         state, task, inversion = self.state, self._task, self._inversion
         if inversion is None:
-            noise, rng = pink_noise_provider(state), state.context.rng.at("pink")
+            drawn = DrawnProvider(state.original, task.images, state.context)
+            drawn.prepare(job)
             for span in even_batches(task.images, task.batch_size):
-                images = noise.sample(rng, slice(span.start, span.stop))
+                images = state.context.precision.from_uint8(drawn.data.read(span))
                 job.deliver(span, images, torch.zeros(len(span), dtype=torch.long))
             state.summary["gap"] = None
             return
         inversion.run(job, job.deliver)
-        if doubt := doubt_of(inversion, state.guidance.basis(state.original)):
+        if doubt := _doubt_of(inversion, state.guidance.basis(state.original)):
             warn(f"{doubt}. Raise {setting('steps')}")
         made, control = inversion.synthetic.moments, inversion.noise.moments
         state.gaps = {"synthetic": made.gaps, "noise": control.gaps}

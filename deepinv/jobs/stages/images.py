@@ -1,28 +1,23 @@
 """The images that a compression learns from or calibrates on, and those of its controls."""
 
+import math
+
 from deepinv.compression.baselines import Baselines
 from deepinv.compression.image_providers import (
+    DrawnProvider,
     ImageProvider,
     MixedProvider,
-    PinkNoiseProvider,
     TensorProvider,
     folder_provider,
     read_own_images,
 )
 from deepinv.compression.synthetic_providers import CalibrationProvider, ReplayProvider
-from deepinv.errors import setting, warn
 from deepinv.events.job import Job
 from deepinv.jobs.stage import OWN, Stage, State
 from deepinv.modules.copies import faithful_copy
 from deepinv.options import CompressionOptions, DistillOptions, InversionOptions
 
-
-def pink_noise_provider(state: State) -> ImageProvider:
-    warn(
-        "the model has neither BatchNorm statistics nor classes, so its images are 1/f noise. "
-        f"{setting('prior')}= borrows another network's statistics"
-    )
-    return PinkNoiseProvider(state.original, state.context)
+_DRAWN_PIXELS = 2**25  # in the drawn images of a job that has no fixed number
 
 
 class Images(Stage):
@@ -58,8 +53,10 @@ class Images(Stage):
                 return TensorProvider(state.given_images, model, context)
             if source == "folder":
                 return folder_provider(plan.synthesis, model, context)
-        if source == "pink":
-            return pink_noise_provider(state)
+        if source == "drawn":
+            most = max(64, min(4096, _DRAWN_PIXELS // math.prod(model.input_size[1:])))
+            count = getattr(plan.task, "images", None)
+            return DrawnProvider(model, count if isinstance(count, int) else most, context)
         if isinstance(plan.task, DistillOptions):
             return ReplayProvider(model, state.models[OWN], plan, context, state.guidance)
         return CalibrationProvider(model, plan, context, state.guidance)

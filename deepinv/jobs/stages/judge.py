@@ -5,40 +5,89 @@ from typing import Any
 
 import torch
 
-from deepinv.compression.holdout import holdout_recipe, make_holdout
+from deepinv.compression.holdout import drawn_set
 from deepinv.distributed.collectives import broadcast_object
-from deepinv.errors import UserError, error_context, setting
-from deepinv.evaluation.fidelity import estimate_fidelity, measure_agreement
-from deepinv.evaluation.verdict import Evidence, decide
+from deepinv.errors import UserError, error_context, setting, warn
+from deepinv.evaluation.accuracy import score
+from deepinv.evaluation.fidelity import Agreement, Comparison
+from deepinv.evaluation.verdict import FEWEST_HELD_BACK, NEW_STUDENT, Evidence, Verdict, decide
 from deepinv.events.job import Job
-from deepinv.images.datasets import batches
+from deepinv.images.datasets import Images, Subset, has_labels
+from deepinv.images.loading import are_labels_guessed
+from deepinv.images.provenance import has_synthetic
 from deepinv.imports import resolve
 from deepinv.jobs.stage import OWN, Stage, State
 from deepinv.modules.copies import frozen
-from deepinv.options import CompressionOptions, ViewOptions
+from deepinv.options import CompressionOptions
+from deepinv.reporting.changes import changes
 from deepinv.reporting.report import VerdictSection
+from deepinv.synthesis.refinement import STEPS
 
-_CPU_PIXELS = 2**19  # in a batch. On a CPU, more only take memory
+_CHECKED_IMAGES = 128
 
 
 class Judge(Stage):
-    """Scores ``state.models``. The user's metric runs on the original at once, to show a fault."""
+    """Scores ``state.models``. The real evidence is checked at once, to show a fault early."""
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        if state.plan.eval.metric is not None and state.plan.eval.data is None:
+        options, data = state.plan.eval, state.baselines.eval_images
+        if options.metric is not None and options.data is None:
             raise UserError(f"{setting('eval_metric')} needs the images in {setting('eval_data')}")
+        self._task = state.plan.task_as(CompressionOptions)
+        self._is_new_student = self._task.name == "distill" and not self._task.ratio
+        self._is_real = data is not None and not has_synthetic(data)
+        self._trusts_labels = data is not None and self._is_real and self._check_labels(data)
         self._original_metric = self._metric(state.original)
 
     def seconds(self) -> float:
         state, real = self.state, self.state.baselines.eval_images
-        scored = 16 * state.plan.eval.holdout + (0 if real is None else len(real.labels))
-        made = state.synthesis_seconds(holdout_recipe(), state.plan.eval.holdout, 32)
-        return made + 2 * scored * state.forward_seconds()
+        passes = (3 * STEPS + 2) * state.plan.eval.holdout
+        return (passes + (0 if real is None else 2 * len(real.labels))) * state.forward_seconds()
+
+    def _check_labels(self, data: Images) -> bool:
+        """Whether accuracy may decide. Labels on which the original is at chance are refused."""
+        state, model = self.state, self.state.original
+        if not has_labels(data) or are_labels_guessed(data, model):
+            return False
+        some = Subset(
+            data, state.context.rng.permutation(len(data.labels))[:_CHECKED_IMAGES].tolist()
+        )
+        accuracy, count, _ = score(model, some, state.context, min(32, state.plan.eval.batch_size))
+        chance = 100 / len(model.classes)
+        noise = math.sqrt(chance * (100 - chance) / count)
+        if count < model.kind.fewest_images or accuracy is None:
+            return False
+        if accuracy > chance + max(2.5 * noise, (100 - chance) / 10):
+            return True
+        raise UserError(
+            f"the original gets {accuracy:.1f}% of {count} images in {setting('eval_data')} right, "
+            f"and guessing gets {chance:.3g}%. Check the labels, which count from 0, and the "
+            f"preprocessing: {setting('mean')}, {setting('std')} and {setting('channel_order')}. "
+            "Images in one folder need no labels"
+        )
+
+    def announce(self, job: Job) -> None:
+        state, options = self.state, self.state.plan.eval
+        if state.baselines.eval_images is not None and not self._is_real:
+            warn(
+                f"{setting('eval_data')} holds synthetic images, so it does not decide the verdict"
+            )
+        if not self._is_real and (self._is_new_student or options.holdout < FEWEST_HELD_BACK):
+            few = f"{setting('eval_holdout')} is below {FEWEST_HELD_BACK}"
+            cause = NEW_STUDENT if self._is_new_student else few
+            job.say(
+                f"The result cannot pass, and will be unverified at best: {cause}. {self._wish(0)}"
+            )
+
+    def _wish(self, given: int) -> str:
+        count = max(self.state.original.kind.fewest_images, 4 * given)
+        images = f"{count:,} or more real images, labelled or not"
+        return f"To check it, give {images}, as {setting('eval_data')}."
 
     def _metric(self, model: Any) -> float | None:
         """The user's own score of ``model``, which rank 0 computes."""
-        options, world, score = self.state.plan.eval, self.state.context.world, None
+        options, world, value = self.state.plan.eval, self.state.context.world, None
         if (metric := options.metric) is None:
             return None
         with (
@@ -49,47 +98,56 @@ class Judge(Stage):
         ):
             if world.is_main:
                 function = resolve(metric) if isinstance(metric, str) else metric
-                score = float(function(model.for_user(), options.data))
-        return broadcast_object(score, world.host_group)
+                value = float(function(model.for_user(), options.data))
+        return broadcast_object(value, world.host_group)
 
-    def _evidence(self, job: Job) -> Evidence:
-        state, plan, context = self.state, self.state.plan, self.state.context
-        model, original, size = state.models[OWN], state.original, plan.eval.batch_size
-        if context.world.device.type == "cpu":
-            size = max(1, min(size, _CPU_PIXELS // math.prod(original.input_size[1:])))
-        holdout, fidelity, real = make_holdout(original, state.guidance, job), None, None
-        if holdout.pixels is not None:
-            flip = plan.task_as(ViewOptions).flip
-            fidelity = estimate_fidelity(
-                model, original, holdout.pixels, context, flip=flip, batch_size=size
-            )
-        if (images := state.baselines.eval_images) is not None:
-            real = measure_agreement(model, original, batches(images, size, context), context)
-        score, before = self._metric(model), self._original_metric
-        metric = None if score is None or before is None else (score, before)
-        return Evidence(fidelity, holdout.doubt, real, metric)
+    def _compared(self, data: Images, *, held_back: bool) -> Agreement:
+        state, size = self.state, self.state.plan.eval.batch_size
+        comparison = Comparison(state.original, data, state.context, size, held_back=held_back)
+        return comparison(state.models[OWN])
 
     def run(self, job: Job) -> None:
-        state, plan, evidence = self.state, self.state.plan, self._evidence(job)
+        state, plan, held_back = self.state, self.state.plan, None
+        if plan.eval.holdout:
+            images = drawn_set(
+                state.original,
+                plan.eval.holdout,
+                state.context,
+                "held-back",
+                targets=state.guidance.targets,
+                micro_batch=getattr(plan.task, "micro_batch", None),
+                progress=job.progress,
+            )
+            held_back = self._compared(images, held_back=True)
+        data = state.baselines.eval_images
+        given = None if data is None else self._compared(data, held_back=False)
+        real = given if self._is_real else None
+        after, before = self._metric(state.models[OWN]), self._original_metric
+        metric = None if after is None or before is None else (after, before)
+        evidence = Evidence(
+            held_back, real, metric if real else None, self._trusts_labels, self._is_new_student
+        )
         verdict = decide(
             evidence,
+            state.original.kind,
             tolerance=5.0 if plan.training else 3.0,  # a smaller network may give up more
-            passing_fidelity=state.original.kind.passing_fidelity,
-            min_fidelity=plan.task_as(CompressionOptions).min_fidelity,
+            min_fidelity=self._task.min_fidelity,
         )
-        real, images = evidence.real, state.baselines.eval_images
-        score, before = evidence.metric or (None, None)
-        count = 0 if images is None else len(images.labels)
+        estimate = held_back.fidelity if held_back and not self._is_new_student else None
+        best = real or held_back
         figures = {
-            "verdict": "pass" if verdict.passed else "fail",
+            "verdict": verdict.answer,
             "verdict_reason": verdict.reason,
-            "fidelity": evidence.fidelity,
-            "real_fidelity": real and real.fidelity,
+            "fidelity": estimate and estimate.value,
+            "fidelity_interval": estimate and [estimate.low, estimate.high],
+            "real_fidelity": real and real.fidelity.value,
+            "real_fidelity_interval": real and [real.fidelity.low, real.fidelity.high],
+            "channel_error": best and min(best.error.value, 1e9),  # JSON has no infinity
             "accuracy": real and real.accuracy,
             f"{state.original_name}_accuracy": real and real.reference_accuracy,
-            "metric": score,
+            "metric": after,
             f"{state.original_name}_metric": before,
-            "eval_images": count,
+            "eval_images": real.images if real else 0,
         }
         models = {name or "synthetic": model for name, model in state.models.items()}
         controls, line = state.baselines.compare(models, state.original, state.context, plan.eval)
@@ -97,31 +155,31 @@ class Judge(Stage):
         state.lines |= line
         for key in ("accuracy", "fidelity"):
             state.last_row |= {} if figures[key] is None else {key: state.summary[key]}
-        state.verdict = VerdictSection(_table(evidence, count), _advice(evidence, state.remedies))
-
-
-def _table(evidence: Evidence, count: int) -> list[tuple[str, str, str]]:
-    """The rows on quality of the before-and-after table."""
-    rows, real, where = [], evidence.real, f"{count:,} real images"
-    if evidence.metric is not None:
-        rows.append(("your metric", f"{evidence.metric[1]:.4g}", f"{evidence.metric[0]:.4g}"))
-    if real is not None and real.accuracy is not None:
-        before, after = f"{real.reference_accuracy:.2f}%", f"{real.accuracy:.2f}%"
-        rows.append((f"accuracy on {where}", before, after))
-    if real is not None:
-        rows.append((f"fidelity on {where}", "100", f"{real.fidelity:.1f}"))
-    if evidence.fidelity is not None:
-        note = " (unreliable)" if evidence.doubt else ""
-        rows.append(("fidelity, estimated without data", "100", f"{evidence.fidelity:.1f}{note}"))
-    return rows
-
-
-def _advice(evidence: Evidence, remedies: list[str]) -> str:
-    """What to try after a failed verdict."""
-    if evidence.real is None and evidence.doubt is not None:
-        return (
-            f"Give some real images, labelled or not, as {setting('eval_data')}. Or make better "
-            f"synthetic ones, with more {setting('steps')} or a {setting('prior')}."
+        rows = [("your metric", f"{before:.4g}", f"{after:.4g}")] if metric else []
+        rows += self._rows(given) if given else []
+        rows += [("fidelity, estimated without data", "100", estimate.text())] if estimate else []
+        shown = real if real and plan.share_real_images else held_back
+        state.verdict = VerdictSection(
+            rows,
+            self._advice(verdict, real),
+            state.original.kind.measure,
+            changes(shown.worst, state.original.output_names) if shown else [],
+            "real" if shown is real else "held-back synthetic",
         )
-    check = f" Real images in {setting('eval_data')} would overrule this estimate."
-    return f"Try {', or '.join(remedies)}.{check if evidence.real is None else ''}"
+
+    def _rows(self, given: Agreement) -> list[tuple[str, str, str]]:
+        """The rows on ``eval.data`` of the before-and-after table."""
+        where = f"{given.images:,} {'real' if self._is_real else 'synthetic'} images"
+        rows = [(f"fidelity on {where}", "100", given.fidelity.text())]
+        if given.accuracy is not None:
+            before, after = f"{given.reference_accuracy:.2f}%", f"{given.accuracy:.2f}%"
+            rows.insert(0, (f"accuracy on {where}", before, after))
+        return rows
+
+    def _advice(self, verdict: Verdict, real: Agreement | None) -> str:
+        """What to do about a result that did not pass."""
+        if verdict.answer == "unverified":
+            is_close = real is not None and real.images >= self.state.original.kind.fewest_images
+            return self._wish(real.images if real and is_close else 0)
+        check = f" Real images in {setting('eval_data')} would overrule this estimate."
+        return f"Try {', or '.join(self.state.remedies)}.{check if real is None else ''}"

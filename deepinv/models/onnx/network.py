@@ -47,6 +47,7 @@ class OnnxNetwork(nn.Module):
         super().__init__()
         model = onnx.load(path.expanduser())
         self.path, self.file = path.expanduser().resolve(), model.SerializeToString()
+        self.metadata = {one.key: one.value for one in model.metadata_props}
         feed = Feed.of(model.graph, inputs)
         if len(shape := feed.shape) != 3:
             raise UserError(f"its input {feed.name} is not a batch of images, which has 4 axes")

@@ -50,12 +50,17 @@ class Channels:
 
         axis = max(range(1, y.ndim), key=unevenness, default=1)
         y = _along(y, axis)
-        is_score = (y.amin((0, 2)) >= 0) & (y.amax((0, 2)) <= 1) & (y.mean((0, 2)) < 0.1)
+        is_bounded = (y.amin((0, 2)) >= 0) & (y.amax((0, 2)) <= 1)
+        if y[:, 0].numel() < 8:  # so few values may lie there by chance
+            is_bounded = is_bounded & is_bounded.all()
+        is_score = is_bounded & (y.mean((0, 2)) < 0.1)
         squares = y.square().mean((0, 2))
         variance = y.var(0).mean(1) if len(y) > 1 else squares
         # A variance from few images may be low by chance, so like channels share theirs.
         usual = variance[~is_score].median().nan_to_num(0)
-        variance = torch.where(10 * variance > usual, variance.maximum(usual), variance)
+        freedom = max(1, (len(y) - 1) * y.shape[2])
+        reach = max(10, (1000 * y.shape[1]) ** (2 / freedom))
+        variance = torch.where(reach * variance > usual, variance.maximum(usual), variance)
         floor = least**2 * squares.clamp(max=1) + 1e-8 * squares + 1e-20
         return cls(axis, variance.maximum(floor).cpu(), is_score.cpu())
 
@@ -90,6 +95,10 @@ class Channels:
         worst = torch.maximum(_ALONE**2 * each.amax(-1), groups.amax(-1))
         return worst.sqrt().nan_to_num(torch.inf, torch.inf)
 
+    def responds(self, counts: Tensor) -> bool:
+        """Whether some score was high, if there are scores. Otherwise lost ones would not show."""
+        return not self.is_score.any() or bool(counts[self.is_score, 1].sum() > _FAINT / 4)
+
     def loss(self, output: Tensor, reference: Tensor) -> Tensor:
         """Each image's squared error, summed over the groups."""
         return self._squared_errors(self.counts(output, reference))[1].sum(-1)
@@ -114,7 +123,7 @@ def channel_error(outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> flo
         if y.is_floating_point() and y.numel():
             if x.shape != y.shape:
                 return torch.inf
-            x, y = torch.atleast_1d(x.detach().to(y.device), y)
+            x, y = torch.atleast_1d(x.detach().to(y.device), y.detach())
             channels = Channels.of(y)
             errors.append(float(channels.error(channels.counts(x, y).mean(0))))
     return max(errors)

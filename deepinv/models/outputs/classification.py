@@ -1,5 +1,6 @@
 """Classifiers."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,15 +9,17 @@ from torch.nn import functional as F
 
 from deepinv.errors import UserError
 from deepinv.models.outputs.head import divergence, two_sided
-from deepinv.models.outputs.kind import OutputKind
+from deepinv.models.outputs.kind import OutputKind, Shown
 from deepinv.models.outputs.structure import is_alone, main_tensor, rows
 
 
 class Classification(OutputKind):
     """One logit for each class. Fidelity is top-1 agreement."""
 
-    name, passing_fidelity, crops, precedence = "classification", 92.0, 512, 2
-    has_classes, is_classifier, onnx_name = True, True, "logits"
+    name, passing_fidelity, precedence = "classification", 92.0, 2
+    has_classes, takes_logits, is_classifier = True, True, True
+    measure, onnx_name = "the percentage of images that get the same class", "logits"
+    fewest_images, is_estimated_by_error, decades = 30, True, 1.0
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -24,6 +27,11 @@ class Classification(OutputKind):
         if (x := main_tensor(output)) is None:
             return False
         return (x.ndim == 2 or (is_alone(output) and x.shape[2:] == (1, 1))) and x.shape[1] > 1
+
+    def adapt(self, output: Tensor, images: Tensor) -> None:
+        """With more classes, more answers flip, and more flips are from one error to another."""
+        self.decades = max(1.0, math.log10(output.shape[1:].numel()))
+        self.passing_fidelity = round(93.5 - 1.5 * self.decades, 1)
 
     def shaped(self, output: Tensor) -> Tensor:
         output = output.flatten(1) if output.shape[2:] == (1, 1) else output
@@ -45,3 +53,10 @@ class Classification(OutputKind):
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         same = rows(two_sided(output).argmax(1) == two_sided(reference).argmax(1))
         return torch.stack((same.sum(1), torch.ones_like(same).sum(1)), 1)
+
+    def expected_fidelity(self, error: float) -> float:
+        """A curve through measured classifiers. Close calls flip first, and the rest near 1."""
+        return 100 * max(0.0, 1 - 0.17 * self.decades * error - 0.7 * error**4)
+
+    def shown(self, output: Tensor) -> Shown:
+        return Shown(labels=[int(output.argmax())])

@@ -16,6 +16,7 @@ class Embedding(OutputKind):
     """A vector that is compared by its direction. Fidelity is the mean cosine."""
 
     name, passing_fidelity, precedence, onnx_name = "embedding", 97.0, 2, "embedding"
+    measure = "the mean cosine of the two vectors, in percent"
     tensor_names = ("image_embeds", "pooler_output", "embedding", "logits")
 
     @classmethod

@@ -1,13 +1,14 @@
 """One tensor of a network's output, with the activation in which it ends, and its losses."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from deepinv.models.outputs.channels import Channels
 from deepinv.models.outputs.structure import rows
 from deepinv.modules.channels import upcast
 
@@ -19,6 +20,16 @@ _KEEPS_VALUES = re.compile(
 )
 
 
+def _sums_to_one(chances: Tensor, axis: int) -> bool:
+    is_whole = (chances.sum(axis) - 1).abs() < 1e-4
+    return bool(chances.shape[axis] > 1 and (chances >= 0).all() and is_whole.all())
+
+
+def class_axis(x: Tensor) -> int:
+    """The last axis if a softmax was taken along it, and otherwise 1."""
+    return -1 if x.ndim > 2 and (_sums_to_one(x, -1) or _sums_to_one(x.exp(), -1)) else 1
+
+
 def last_activation(x: Tensor) -> str | None:
     """``sigmoid``, ``softmax`` or ``log_softmax``. Only its graph can show a sigmoid."""
     node: Any = x.grad_fn
@@ -27,7 +38,7 @@ def last_activation(x: Tensor) -> str | None:
     if node is not None and node.name().startswith("Sigmoid") and 0 <= x.min() <= x.max() <= 1:
         return "sigmoid"
     for name, chances in (("softmax", x), ("log_softmax", x.exp())) if x.ndim > 1 else ():
-        if x.shape[1] > 1 and (chances >= 0).all() and ((chances.sum(1) - 1).abs() < 1e-4).all():
+        if _sums_to_one(chances, class_axis(x)):
             return name
     return None
 
@@ -52,15 +63,16 @@ def binary_divergence(student: Tensor, teacher: Tensor, temperature: float) -> T
 
 @dataclass(frozen=True)
 class Head:
-    """``shape`` is for two images. A float tensor with a row for each image has an ``energy``.
+    """``shape`` is for two images. A float tensor with a row for each image has ``channels``.
 
-    That is its mean square on noise.
+    A softmax in which it ends is along ``axis``.
     """
 
     name: str
     shape: tuple[int, ...] = ()
     ends_in: str | None = None
-    energy: float | None = None
+    axis: int = 1
+    channels: Channels | None = field(default=None, compare=False)
 
     def fits(self, other: "Head") -> bool:
         """Whether their shapes differ only by axes of size 1 that one of them lacks."""
@@ -82,13 +94,14 @@ class Head:
     def from_logits(self, x: Tensor) -> Tensor:
         if self.ends_in == "sigmoid":
             return x.sigmoid()
-        return getattr(x, self.ends_in)(1) if self.ends_in else x
+        return getattr(x, self.ends_in)(self.axis) if self.ends_in else x
 
     def loss(self, student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
         """Of logits. With no activation to tell what they mean, their values must match."""
         if self.ends_in:
             compare = binary_divergence if self.ends_in == "sigmoid" else divergence
+            if self.axis != 1:
+                student, teacher = student.movedim(-1, 1), teacher.movedim(-1, 1)
             return compare(student, teacher, temperature)
-        x, y = rows(student), rows(teacher)
-        size = y.square().mean(1) + (self.energy or 1.0)
-        return REGRESSION_WEIGHT * (x - y).square().mean(1) / size
+        assert self.channels is not None
+        return REGRESSION_WEIGHT * self.channels.loss(student, teacher)

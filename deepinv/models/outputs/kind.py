@@ -6,35 +6,51 @@ To add one, subclass ``OutputKind`` in a new file of this package.
 import importlib
 import pkgutil
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from deepinv.errors import UserError, setting
 from deepinv.models import outputs
+from deepinv.models.outputs.channels import Channels
+from deepinv.models.outputs.head import REGRESSION_WEIGHT
 from deepinv.models.outputs.structure import main_tensor, rows
-from deepinv.modules.outputs import Output
+from deepinv.modules.outputs import Output, tensors_of
+
+
+class Shown(NamedTuple):
+    """What a report shows of one image's output: the indices of classes, or something to draw."""
+
+    labels: list[int] | None = None
+    symbols: list[int] | None = None  # of a string
+    boxes: Tensor | None = None  # rows of corners, score and class
+    mask: Tensor | None = None  # each pixel's class
+    pixels: Tensor | None = None  # in [0, 1]
 
 
 class OutputKind:
     """The base of all kinds. Methods take whole batches, and return one row for each image.
 
-    ``energies`` has the mean square of each float tensor with such rows, by its position.
+    ``channels`` describes each float tensor with such rows, by its position.
     """
 
     name: str  # the value of model.output
     passing_fidelity: float  # the least with which a compressed model passes
-    crops = 128  # of held-back images, to estimate the fidelity
+    measure = "100 less the channel error in percent"  # what its fidelity is
+    fewest_images = 8  # real ones, that can tell whether a result passes
+    harshness = 1.0  # how many times more may differ on synthetic images than on real ones
+    is_estimated_by_error = False  # a count on synthetic images would be too harsh and too noisy
     precedence = 10  # among kinds that recognise one output, the highest is taken
     has_classes = False  # it holds logits, so that synthesis can aim at a class
+    takes_logits = False  # a last softmax or sigmoid is undone
     is_classifier = False  # each image has one class, so that labels and top-1 accuracy apply
     is_spatial = False  # its shape may change with the size of the images
     tensor_names: tuple[str, ...] = ("logits",)  # under which a network may return it
     onnx_name = "output"  # of a bare tensor in an exported file
 
-    def __init__(self, energies: Mapping[int, float] | None = None) -> None:
-        self.energies = energies or {}
+    def __init__(self, channels: Mapping[int, Channels] | None = None) -> None:
+        self.channels = channels or {}
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -50,6 +66,13 @@ class OutputKind:
             )
         return tensor
 
+    def adapt(self, output: Output, images: Tensor) -> None:
+        """Learn the layout from what was selected for a few ``images``, or refuse it."""
+
+    def counted(self, output: Output) -> list[Tensor]:
+        tensors = tensors_of(output)
+        return [tensors[index] for index in self.channels]
+
     def shaped(self, output: Output) -> Output:
         """What was selected, in the shape that the methods below take."""
         return output
@@ -63,15 +86,34 @@ class OutputKind:
         raise NotImplementedError
 
     def distillation_loss(self, student: Output, teacher: Output, temperature: float) -> Tensor:
-        raise NotImplementedError
+        """By default the squared channel error."""
+        triples = zip(
+            self.channels.values(), self.counted(student), self.counted(teacher), strict=True
+        )
+        return REGRESSION_WEIGHT * torch.stack([one.loss(x, y) for one, x, y in triples]).mean(0)
 
-    def agreement(self, output: Output, reference: Output) -> Tensor:
-        """Counts that can be summed over images, and that ``fidelity`` reads."""
-        raise NotImplementedError
+    def agreement(self, output: Output, reference: Output) -> Tensor | None:
+        """Counts that can be summed over images, and that ``fidelity`` reads.
+
+        With none, the channel error is the only measure.
+        """
+        return None
 
     def fidelity(self, counts: Tensor) -> Tensor:
-        """From 0 to 100. By default, the counts are those of agreements and of chances."""
-        return torch.where(counts[..., 1] > 0, 100 * counts[..., 0] / counts[..., 1], 100.0)
+        """From 0 to 100, or NaN with nothing to compare. By default, agreements over chances."""
+        return 100 * counts[..., 0] / counts[..., 1]
+
+    def expected_fidelity(self, error: float) -> float:
+        """The fidelity that goes with a channel error."""
+        return 100 * max(0.0, 1 - error)
+
+    def scaled(self, fidelity: float, factor: float) -> float:
+        """The fidelity of a model whose error is ``factor`` times as large."""
+        return max(0.0, 100 - factor * (100 - fidelity))
+
+    def shown(self, output: Output) -> Shown | None:
+        """For one image, without the axis of the batch."""
+        return None
 
 
 def kinds_for(name: str) -> list[type[OutputKind]]:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from deepinv.errors import setting, warn
 from deepinv.models.outputs.classification import Classification
 from deepinv.models.outputs.head import binary_divergence, last_activation, two_sided
-from deepinv.models.outputs.kind import OutputKind
+from deepinv.models.outputs.kind import OutputKind, Shown
 from deepinv.models.outputs.structure import is_alone, main_tensor
 from deepinv.modules.channels import upcast
 
@@ -20,8 +20,10 @@ class Multilabel(OutputKind):
     With a single logit it is the share of equal decisions.
     """
 
-    name, passing_fidelity, crops, precedence = "multilabel", 85.0, 512, 3
-    has_classes, onnx_name = True, "logits"
+    name, passing_fidelity, precedence = "multilabel", 85.0, 3
+    has_classes, takes_logits = True, True
+    measure, onnx_name = "the overlap of the labels that are given, in percent", "logits"
+    fewest_images = 30
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -54,3 +56,7 @@ class Multilabel(OutputKind):
             return Classification().agreement(output, reference)
         given, expected = output > 0, reference > 0
         return torch.stack(((given & expected).sum(1), (given | expected).sum(1)), 1).float()
+
+    def shown(self, output: Tensor) -> Shown:
+        given = (output > 0).long()
+        return Shown(labels=(given if len(given) == 1 else given.nonzero()[:, 0]).tolist())

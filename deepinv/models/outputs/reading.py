@@ -1,6 +1,5 @@
 """A network's outputs: read as logits for a job, and given back as the original returned them."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,8 +8,9 @@ import torch
 from torch import Tensor
 
 from deepinv.errors import UserError
+from deepinv.models.outputs.channels import Channels
 from deepinv.models.outputs.classification import Classification
-from deepinv.models.outputs.head import Head, last_activation
+from deepinv.models.outputs.head import Head, class_axis, last_activation
 from deepinv.models.outputs.kind import OutputKind
 from deepinv.models.outputs.structure import named_tensors, plain_tree, with_tensors
 from deepinv.modules.outputs import Output
@@ -39,27 +39,31 @@ class Outputs:
     sources: Mapping[str, Head] | None = None
 
     @classmethod
-    def of(cls, kind: type[OutputKind], output: Any, of_three: Any) -> "Outputs":
-        """From a network's ``output`` for two images, with its graph, and that for three."""
-        tensors, again, heads = named_tensors(output), named_tensors(of_three), {}
+    def of(cls, kind: type[OutputKind], output: Any, of_all: Any, images: Tensor) -> "Outputs":
+        """From a network's ``output`` for two ``images``, with its graph, and that for all."""
+        tensors, again, heads = named_tensors(output), named_tensors(of_all), {}
         names = {id(x): name for name, x in tensors.items()}
         main = pytree.tree_map_only(Tensor, lambda x: names.get(id(x)), kind.select(output))
         for name, x in tensors.items():
             heads[name] = head = Head(name, tuple(x.shape))
-            is_fixed = tensors.keys() == again.keys() and again[name].shape == (3, *x.shape[1:])
+            shape = (len(images), *x.shape[1:])
+            is_fixed = tensors.keys() == again.keys() and again[name].shape == shape
             if is_fixed and x.shape[:1] == (2,) and x.is_floating_point() and x.numel():
-                may_be_logits = kind.has_classes or name not in _names_in(main)
+                may_be_logits = kind.takes_logits or name not in _names_in(main)
                 ends_in = last_activation(x) if may_be_logits else None
-                energy = float(x.detach().double().square().mean())
-                heads[name] = replace(head, ends_in=ends_in, energy=energy)
-        energies = enumerate(heads[name].energy for name in _names_in(main))
-        if not (counted := {index: one for index, one in energies if one is not None}):
+                # A model may vary little on these few images, so its scales get a high floor.
+                is_usable = name in _names_in(main) or x.isfinite().all()
+                channels = Channels.of(again[name], least=0.1) if is_usable else None
+                heads[name] = replace(head, ends_in=ends_in, axis=class_axis(x), channels=channels)
+        described = enumerate(heads[name].channels for name in _names_in(main))
+        if not (counted := {index: one for index, one in described if one is not None}):
             raise UserError(
                 "none of its outputs is a float tensor with a row for each image. Give a detector "
                 "that ends before its non-maximum suppression"
             )
         form = with_tensors(output, {name: torch.empty(0) for name in tensors})
-        return cls(kind(counted), form, heads, main)
+        (own := kind(counted)).adapt(kind.select(of_all), images)
+        return cls(own, form, heads, main)
 
     def source(self, name: str) -> Head:
         return (self.sources or self.heads)[name]
@@ -68,8 +72,7 @@ class Outputs:
     def others(self) -> list[str]:
         """The outputs beside the main one that a loss can hold to the original's."""
         main = _names_in(self.main)
-        energies = {name: head.energy for name, head in self.heads.items() if name not in main}
-        return [name for name, one in energies.items() if one is not None and math.isfinite(one)]
+        return [name for name, head in self.heads.items() if head.channels and name not in main]
 
     def imitating(self, teacher: "Outputs") -> "Outputs":
         """These as a student's. Each of the teacher's gets the one of its name, or of its shape."""
@@ -102,6 +105,19 @@ class Outputs:
         tensors = named_tensors(output)
         return self.read(output), {name: self._logits(tensors, name) for name in self.others}
 
+    def compared(self, output: Any) -> dict[str, Tensor]:
+        """The tensors for the channel error: as the original returns them, but for a softmax.
+
+        That would hide every class except the likeliest, so it is undone.
+        """
+        tensors, found = named_tensors(self.as_original(output)), {}
+        for name, head in self.heads.items():
+            if head.channels is not None or name == self.main:
+                found[name] = x = head.reshaped(tensors[name])
+                if head.ends_in in ("softmax", "log_softmax"):
+                    found[name] = (x := head.to_logits(x)) - x.mean(head.axis, keepdim=True)
+        return found
+
     def loss(self, student: AllOutputs, teacher: AllOutputs, temperature: float) -> Tensor:
         """Each image's distillation loss, over all outputs."""
         main = self.heads[_names_in(self.main)[0]]
@@ -110,7 +126,7 @@ class Outputs:
         total = compare(student[0], teacher[0], temperature)
         for name, x in student[1].items():
             head = self.heads[name] if self.heads[name].ends_in else self.source(name)
-            head = replace(head, energy=self.heads[name].energy)
+            head = replace(head, channels=self.heads[name].channels)
             total = total + head.loss(x, teacher[1][name], temperature)
         return total
 

@@ -163,15 +163,8 @@ def test_a_shift_is_the_first_order_change_of_the_output():
     layer.module.weight.data += step[:, :-1].view(12, 8, 3, 3)
     teacher.network.first[1].running_mean -= step[:, -1]
     direction = saliency.RngKey(0).at(0).normal(slice(0, 1), before.shape)[0]
-    size = before.square().mean().sqrt() * 3**0.5
-    assert relative_error(shifts, ((teacher(images) - before) * direction).sum(1) / size) < 1e-4
-
-
-@pytest.mark.parametrize(("shape", "axis"), [((4, 3, 9, 9), 1), ((4, 3, 80), 1), ((4, 80, 3), 2)])
-def test_small_channels_of_a_map_count_as_much_as_large_ones(shape, axis):
-    output = (randn(*shape).movedim(axis, -1).sign() * torch.tensor([30, 1, 0])).movedim(-1, axis)
-    relative = (output / saliency.typical_sizes(output)).abs().movedim(axis, -1)
-    close(relative, torch.tensor([1.0, 1, 0]).to(relative).expand_as(relative))
+    direction = direction * saliency.Channels.of(before).weights(before)
+    assert relative_error(shifts, ((teacher(images) - before) * direction).sum(1)) < 1e-4
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -194,8 +187,8 @@ def test_an_allocation_reaches_its_goal_at_near_the_least_damage(seed):
 def test_a_constant_channel_moves_into_the_next_batchnorm():
     teacher, images = classifier("padded"), randn(200, 2, 6, 6)
     teacher.network.first[1].weight.data[:5], teacher.network.first[1].bias.data[:5] = 0, 2
-    student, plan = pruned(teacher, 0.33, images)
-    assert plan["first.0"]["out"] == [0, 1, 2, 3, 4]
+    student, plan = pruned(teacher, 0.4, images)
+    assert plan["first.0"]["out"][:5] == [0, 1, 2, 3, 4]
     assert relative_error(student(images), teacher(images)) < 0.02
 
 

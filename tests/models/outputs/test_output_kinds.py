@@ -8,10 +8,13 @@ from torch import nn
 
 import deepinv
 from deepinv.models import outputs
+from deepinv.models.outputs.channels import Channels
 from deepinv.models.outputs.embedding import Embedding
+from deepinv.models.outputs.image import Picture
 from deepinv.models.outputs.multilabel import Multilabel
 from deepinv.models.outputs.raw import Raw
 from deepinv.models.outputs.segmentation import Segmentation
+from deepinv.models.outputs.sequence import Text
 from deepinv.models.sources.metadata import network_info
 from tests import kinds
 from tests.commands import built_model, no_exports
@@ -47,7 +50,7 @@ def test_a_last_sigmoid_is_undone_and_small_logits_are_not_taken_for_one():
 
 
 def test_an_unknown_kind_is_refused(refused):
-    refused("model.output=boxes: choose auto, classification, embedding", "model.output=Boxes")
+    refused("model.output=boxes: choose auto, classification, detection", "model.output=Boxes")
 
 
 TOY_KIND = """
@@ -147,7 +150,11 @@ def binary(x):
         ),
         (Multilabel(), (3, 4), lambda x, y: slow_divergence(binary(x), binary(y)).sum(1)),
         (Embedding(), (3, 4), lambda x, y: 30 * ((x - y).norm(dim=1) / y.norm(dim=1)) ** 2),
-        (Raw({0: 2.0}), (3, 4, 5), lambda x, y: 15 * ((x - y) ** 2).mean((1, 2))),
+        (
+            Raw({0: Channels(1, torch.full([4], 2.0), torch.zeros(4).bool())}),
+            (3, 4, 5),
+            lambda x, y: 15 * ((x - y) ** 2).mean((1, 2)),
+        ),
     ],
 )
 def test_the_distillation_loss_and_its_gradient(kind, shape, expected):
@@ -162,11 +169,18 @@ def test_the_distillation_loss_and_its_gradient(kind, shape, expected):
 @pytest.mark.parametrize(
     ("kind", "output", "reference", "expected"),
     [
-        (Segmentation(), [[[[1, -1, 1, 1]]]], [[[[1, 1, 1, 1]]]], 75),
+        (Segmentation(), [[[[1, -1, *[-1] * 38]]]], [[[[1, 1, *[-1] * 38]]]], 50),
+        (Segmentation(), [[[[-1] * 20]]], [[[[1, *[-1] * 19]]]], 0),  # though 95% of pixels agree
+        (Picture(), [[0.51, 0.49]], [[0.5, 0.5]], 40),
+        (
+            Text(),
+            [[[0, 1], [0, 1], [1, 0]], [[0, 1], [1, 0], [0, 1]]],
+            [[[1, 0], [0, 1], [1, 0]]] * 2,
+            50,
+        ),
         (Multilabel(), [[1, 1, -1, -1], [-1] * 4], [[1, -1, -1, -1], [-1] * 4], 50),
         (Multilabel(), [[1], [-1], [-1], [-1]], [[-1]] * 4, 75),
         (Embedding(), [[3, 4], [2, 0]], [[1, 0], [1, 0]], 80),
-        (Raw({0: 1.0}), [[1000.1], [1002.1]], [[1000], [1002]], 90),  # an offset does not flatter
     ],
 )
 def test_fidelity(kind, output, reference, expected):

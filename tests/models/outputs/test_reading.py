@@ -112,9 +112,9 @@ def test_the_loss_covers_every_head_and_its_gradient():
     outputs = wrapped(Ending(lambda a, b: (a, b.softmax(1), b.sigmoid(), b))).outputs
     x, y = ([randn(5, 3, seed=seed + k).requires_grad_() for k in range(4)] for seed in (0, 4))
     found = outputs.loss(*((one[0], dict(zip("123", one[1:], strict=True))) for one in (x, y)), 2.0)
-    size = outputs.heads["3"].energy + (y[3] ** 2).mean(1)
+    size = outputs.heads["3"].channels.variance
     expected = slow_divergence(x[0], y[0]) + slow_divergence(x[1], y[1]) + slow_binary(x[2], y[2])
-    expected = expected + 30 * ((x[3] - y[3]) ** 2).mean(1) / size
+    expected = expected + 30 * ((x[3] - y[3]) ** 2 / size).mean(1)
     close(found, expected)
     close(gradients(found.sum(), x), gradients(expected.sum(), x))
 

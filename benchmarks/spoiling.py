@@ -1,0 +1,110 @@
+"""Compressed copies of a model for ``compare_verdicts.py``: spoiled cheaply, or made by a job."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+import deepinv
+from deepinv.execution.rng import RngKey
+from deepinv.images.drawing import drawn_images
+from deepinv.models.image_model import ImageModel, ModelBase
+from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
+from deepinv.models.onnx.network import OnnxNetwork
+from deepinv.models.onnx.runtime import OnnxModule
+from deepinv.synthesis.refinement import refined
+
+
+def rounded(bits: float, weight: Tensor) -> Tensor:
+    rows = weight.flatten(1)
+    step = rows.abs().amax(1, keepdim=True).clamp(min=1e-12) / (2 ** (bits - 1) - 1)
+    return ((rows / step).round() * step).view_as(weight)
+
+
+def thinned(percent: float, weight: Tensor) -> Tensor:
+    sizes = weight.flatten(1).abs()
+    return weight * (sizes >= sizes.quantile(percent / 100, 1, keepdim=True)).view_as(weight)
+
+
+def with_weights(change: Callable[[Tensor], Tensor], model: ImageModel) -> ModelBase:
+    """``change`` is applied to each convolution and linear layer."""
+    if not isinstance(model.network, OnnxNetwork):
+        twin = copy.deepcopy(model)
+        for layer in twin.modules():
+            if isinstance(layer, nn.Conv2d | nn.Linear):
+                layer.weight.data = change(layer.weight.data.contiguous())
+        return twin
+    source = ModelGraph(model, torch.rand(2, *model.input_size))
+    graph = copy.deepcopy(source.graph)
+    names = {one.input[1] for one in graph.graph.node if one.op_type in ("Conv", "Gemm")}
+    for one in (one for one in graph.graph.initializer if one.name in names):
+        weight = change(torch.tensor(onnx.numpy_helper.to_array(one)))
+        one.CopyFrom(onnx.numpy_helper.from_array(weight.numpy(), one.name))
+    return RuntimeModel(graph.SerializeToString(), source)
+
+
+def clipped(percent: float, model: ImageModel) -> ImageModel:
+    """Each layer's input is held to a share of its range on unrefined drawn images."""
+    twin, ranges = copy.deepcopy(model), dict[nn.Module, float]()
+
+    def clip(layer: nn.Module, args: tuple[Tensor]) -> Tensor:
+        reach = ranges.setdefault(layer, float(args[0].abs().max()))
+        return args[0].clamp(-reach * share, reach * share)
+
+    for layer in [one for one in twin.modules() if isinstance(one, nn.Conv2d | nn.Linear)][1:]:
+        layer.register_forward_pre_hook(clip)
+    share = 1.0
+    twin(drawn_images(model.input_size, RngKey(100), slice(0, 16)))
+    share = percent / 100
+    return twin
+
+
+class Saved(ModelBase):
+    """A job's ONNX file, which takes RGB images in [0, 1]."""
+
+    def __init__(self, file: bytes, model: ImageModel) -> None:
+        super().__init__(model.outputs)
+        self.runtime = OnnxModule(file)
+
+    def run(self, images: Tensor) -> Any:
+        return self.runtime(images)
+
+
+def job_result(name: str, amount: float, model: ImageModel, folder: Path) -> ModelBase:
+    """``amount`` is the bits, the percentage pruned, or a student's steps."""
+    if not folder.exists():
+        settings: dict[str, Any] = {"eval_holdout": 0, "progress": False}
+        if name == "default":
+            result = deepinv.quantize(model, **settings)
+        elif name == "student":
+            twin = copy.deepcopy(model)
+            for layer in twin.modules():
+                getattr(layer, "reset_parameters", lambda: None)()
+            twin.requires_grad_()
+            result = deepinv.distill(model, twin, steps=int(amount), jvp_kind="none", **settings)
+        else:  # on drawn images, which take less time than a job's own
+            rng, spans = RngKey(101), (slice(k, k + 16) for k in range(0, 64, 16))
+            parts = [refined(model, drawn_images(model.input_size, rng, k), rng, k) for k in spans]
+            own: dict[str, Any] = {"quantize": {"weight_bits": int(amount)}}
+            own["prune"] = {"ratio": amount / 100, "steps": 30, "lr": 1e-4, "jvp_kind": "none"}
+            result = getattr(deepinv, name)(model, images=torch.cat(parts), **own[name], **settings)
+        result.save(folder)
+    file = next(folder.glob("*.onnx")).read_bytes()
+    if isinstance(model.network, OnnxNetwork):
+        return RuntimeModel(file, ModelGraph(model, torch.rand(2, *model.input_size)))
+    return Saved(file, model)
+
+
+def variant(name: str, model: ImageModel, cache: Path) -> ModelBase:
+    """By a name such as ``round-6``, ``thin-20``, ``clip-50``, ``quantize-8`` or ``prune-30``."""
+    how, amount = name.split("-")
+    if change := {"round": rounded, "thin": thinned}.get(how):
+        return with_weights(partial(change, float(amount)), model)
+    if how == "clip":
+        return clipped(float(amount), model)
+    return job_result(how, float(amount), model, cache / name)

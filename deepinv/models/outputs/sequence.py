@@ -1,0 +1,37 @@
+"""Text recognisers that were trained with connectionist temporal classification (CTC)."""
+
+import torch
+from torch import Tensor
+
+from deepinv.errors import UserError
+from deepinv.models.outputs.head import divergence
+from deepinv.models.outputs.kind import OutputKind, Shown
+
+
+class Text(OutputKind):
+    """Logits of (images, steps, symbols). Fidelity is the share of equal decoded strings."""
+
+    name, passing_fidelity, is_spatial, takes_logits = "sequence", 92.0, True, True
+    measure, onnx_name = "the percentage of strings that are the same", "logits"
+    fewest_images, blank = 30, 0
+
+    def adapt(self, output: Tensor, images: Tensor) -> None:
+        """The blank is the first symbol or the last, whichever images without text bring out."""
+        if output.ndim != 3:
+            shape = tuple(output.shape)
+            raise UserError(f"its output has shape {shape}, not (images, steps, symbols)")
+        self.blank = 0 if output[..., 0].mean() >= output[..., -1].mean() else output.shape[2] - 1
+
+    def decoded(self, output: Tensor) -> list[int]:
+        """One image's best symbols, without repeats and blanks."""
+        return [one for one in output.argmax(1).unique_consecutive().tolist() if one != self.blank]
+
+    def distillation_loss(self, student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+        return divergence(student.mT, teacher.mT, temperature)
+
+    def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
+        pairs = zip(map(self.decoded, output), map(self.decoded, reference), strict=True)
+        return torch.tensor([(bool(x) and x == y, bool(x or y)) for x, y in pairs]).view(-1, 2)
+
+    def shown(self, output: Tensor) -> Shown:
+        return Shown(symbols=self.decoded(output))
