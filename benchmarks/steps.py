@@ -17,7 +17,7 @@ from timing import interleaved, interleaved_apart
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv import FeatureStatistics, convert_sync_batchnorm, jvp_penalty
+from deepinv import FeatureStatistics, convert_sync_batchnorm, jvp_penalty, record_statistics
 from deepinv.distributed.machine import claim_device
 from deepinv.execution.allocator import retain_freed_memory
 from deepinv.execution.context import Context
@@ -68,21 +68,25 @@ def published(model: ImageModel, settings: Settings, context: Context, batch: in
 
 
 def bare(
-    model: ImageModel, settings: Settings, context: Context, batch: int, record: bool = False
+    model: ImageModel, settings: Settings, context: Context, batch: int, record: str = ""
 ) -> Step:
     """Forward and input gradient of the frozen, channels-last network, and nothing else."""
     network = model.network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     images = context.precision.place(torch.randn(batch, *model.input_size))
     images = images.contiguous(memory_format=torch.channels_last).requires_grad_()
     labels = torch.arange(batch, device=images.device) % len(model.classes)
-    statistics = [FeatureStatistics(network)] if record else []
+    targets, classes = None, None
+    if record == "by class":
+        classes, data = torch.arange(batch) % 10, torch.randn(20, *model.input_size).to(images)
+        targets = record_statistics(network, [(data, torch.arange(20) % 10)], by_class=True)
+    statistics = [FeatureStatistics(network, targets=targets)] if record else []
 
     def step() -> None:
         with ExitStack() as stack:
             for block in (context.precision.autocast(), *statistics):
                 stack.enter_context(block)  # type: ignore[arg-type]
             loss = F.cross_entropy(network(images), labels)
-        torch.autograd.grad(sum((one.loss() for one in statistics), loss), images)
+        torch.autograd.grad(sum((one.loss(classes) for one in statistics), loss), images)
 
     return step
 
@@ -100,7 +104,8 @@ CONTENDERS: dict[str, tuple[Callable[..., Step], bool]] = {
     "published style": (published, False),
     "published style, our allocator": (published, True),
     "floor": (bare, True),
-    "`FeatureStatistics`": (partial(bare, record=True), True),
+    "`FeatureStatistics`": (partial(bare, record="whole"), True),
+    "`FeatureStatistics`, 10 classes": (partial(bare, record="by class"), True),
     "**synthesis step**": (synthesis, True),
 }
 

@@ -37,7 +37,7 @@ def _resident(field: str) -> int:
     return 1024 * int(found[0])
 
 
-def _peak(function: Callable[[], object], device: torch.device) -> int:
+def peak_memory(function: Callable[[], object], device: torch.device) -> int:
     """On the CPU this is resident memory, and needs Linux with glibc."""
     gc.collect()
     if device.type == "cuda":
@@ -66,7 +66,7 @@ def _in_turns(
 ) -> dict[Key, Cost]:
     for name in names:
         ask(name, _seconds)
-    peaks = {name: ask(name, _peak) for name in names}
+    peaks = {name: ask(name, peak_memory) for name in names}
     times: dict[Key, list[float]] = {name: [] for name in names}
     for _ in range(max(2, rounds)):
         for name in names:

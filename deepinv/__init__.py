@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 from deepinv.version import __version__ as __version__
 
 __all__ = [
+    "DriftMonitor",
     "FeatureStatistics",
     "Moments",
+    "Statistics",
     "SyncBatchNorm",
     "calibrate",
     "convert_sync_batchnorm",
@@ -17,11 +19,13 @@ __all__ = [
     "jvp",
     "jvp_penalty",
     "load_pruned",
+    "load_statistics",
     "ntk",
     "ntk_vector_product",
     "opaque",
     "prune",
     "quantize",
+    "record_statistics",
     "run",
 ]
 
@@ -37,6 +41,10 @@ _MODULES = {
     "load_pruned": "models.weights.loading",
     "Moments": "statistics.moments",
     "FeatureStatistics": "statistics.recorder",
+    "Statistics": "statistics.targets",
+    "load_statistics": "statistics.targets",
+    "record_statistics": "statistics.batches",
+    "DriftMonitor": "statistics.drift",
     "ntk": "tangent_kernel.kernel",
     "ntk_vector_product": "tangent_kernel.product",
 }
@@ -49,8 +57,11 @@ if TYPE_CHECKING:
     from deepinv.jobs.functions import calibrate, distill, invert, prune, quantize
     from deepinv.jobs.pipeline import run
     from deepinv.models.weights.loading import load_pruned
+    from deepinv.statistics.batches import record_statistics
+    from deepinv.statistics.drift import DriftMonitor
     from deepinv.statistics.moments import Moments
     from deepinv.statistics.recorder import FeatureStatistics
+    from deepinv.statistics.targets import Statistics, load_statistics
     from deepinv.tangent_kernel.kernel import ntk
     from deepinv.tangent_kernel.product import ntk_vector_product
 else:

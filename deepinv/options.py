@@ -294,6 +294,13 @@ class InspectOptions(Task):
     data: Location | None = None  # a folder of images. By default eval.data
     batch_size: BatchSize = 64
     micro_batch: Count | None = None
+    layers: list[str] | None = None  # names or globs. By default the normalisation layers
+    at: Literal["input", "output"] | None = None  # by default that of the targets, or the input
+    by_class: bool = False  # also save the moments of each class folder
+    reference: Location | None = None  # a folder of trusted images, for a verdict on drift
+    window: Count = 64  # the images in one test for drift
+    false_alarms: Annotated[float, Field(ge=1e-4, lt=1)] = 0.01  # their most, as a share
+    shuffle: bool = True  # false fills the windows in the order of the files' names
 
 
 class NtkOptions(Task):

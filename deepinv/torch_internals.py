@@ -8,8 +8,10 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
+from itertools import count
 from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, cast
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -84,6 +86,25 @@ def is_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
+_places = count()
+
+
+def numbering_replicas() -> AbstractContextManager[Any]:
+    """In this block, DataParallel's replicas are numbered as they are made: in batch order."""
+    replicate = nn.Module._replicate_for_data_parallel
+
+    def numbered(module: nn.Module) -> nn.Module:
+        vars(replica := replicate(module))["_place_in_batch"] = next(_places)
+        return replica
+
+    return mock.patch.object(nn.Module, "_replicate_for_data_parallel", numbered)
+
+
+def place_in_batch(module: nn.Module) -> int:
+    """The number of such a replica, or else one above all so far."""
+    return vars(module).get("_place_in_batch", next(_places))
+
+
 def replica_parameters(module: nn.Module) -> dict[str, Any]:
     """Its own parameters, also on a DataParallel replica, which hides them."""
     return vars(module).get("_former_parameters", module._parameters)
@@ -145,6 +166,7 @@ def in_dual_level() -> bool:
 # Kernels
 
 weight_norm_kernel = torch._weight_norm
+pack_sequence_kernel = torch._pack_padded_sequence
 
 
 def divide_all(tensors: Iterable[Tensor], divisor: int) -> None:
@@ -181,6 +203,12 @@ def recompile_limit(limit: int) -> AbstractContextManager[Any]:
 
 running_ddp = DistributedDataParallel._get_active_ddp_module  # the one whose forward is running
 ddp_running = methodcaller("_inside_ddp_forward")  # a block in which running_ddp gives this one
+
+
+def sharding_hooks(table: dict[int, Any]) -> dict[int, Any]:
+    """Those in a module's table of hooks through which ``fully_shard`` gathers its weights."""
+    package = "torch.distributed.fsdp._fully_shard"
+    return {k: v for k, v in table.items() if str(getattr(v, "__module__", "")).startswith(package)}
 
 
 def group_timeout(group: Any) -> timedelta:

@@ -10,14 +10,17 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import deepinv
 from deepinv.distributed.collectives import gather
-from deepinv.distributed.group import ALWAYS_COMMUNICATE
+from deepinv.distributed.group import ALWAYS_COMMUNICATE, Group
 from deepinv.distributed.launch import World, join
 from deepinv.errors import UserError
 
@@ -57,9 +60,81 @@ def parameter_jvp(model: nn.Module, x: Tensor, _: Tensor, sync: bool) -> tuple[T
     return deepinv.jvp_penalty(model, x, direction, sync=sync), slope
 
 
+def aimed(model: nn.Module, like: Tensor, sync: bool, **options: Any) -> deepinv.FeatureStatistics:
+    """At the convolutions' outputs, with class targets from data that the ranks share unevenly."""
+    data = torch.randn(12, 3, 6, 6, generator=torch.Generator().manual_seed(2)).to(like)
+    group = Group.of(sync=sync)
+    loader = list(zip(data.split(7), (torch.arange(12) % 2).split(7), strict=True))
+    own = loader[group.shard(len(loader))]
+    targets = deepinv.record_statistics(
+        model, own, layers="[03]", at="output", by_class=True, sync=sync
+    )
+    return deepinv.FeatureStatistics(model, targets=targets, sync=sync, **options)
+
+
+def labels_of(x: Tensor) -> Tensor:
+    return (x[:, 0, 0, 0] > 0).long()
+
+
+def by_class(model: nn.Module, x: Tensor, v: Tensor, sync: bool) -> tuple[Tensor, Tensor]:
+    stats = aimed(model, x, sync, carry=0.9)
+    with torch.no_grad(), stats.remembering(labels_of(v)):
+        model(v)
+    with stats:
+        output = model(x)
+    return stats.loss(labels_of(x)) + 0 * output.sum(), stats.sample_moments()["3"].var
+
+
+def micro_batches(model: nn.Module, x: Tensor, _: Tensor, sync: bool) -> tuple[Tensor, Tensor]:
+    """One process takes the whole batch at once. Each rank takes two parts, which may be empty."""
+    stats = aimed(model.eval(), x, sync)
+    if not sync and type(model) is nn.Sequential:
+        with stats:
+            output = model(x)
+        return stats.loss(labels_of(x)) + 0 * output.sum(), output
+    parts = x.tensor_split(2)
+    outputs, losses = zip(
+        *stats.micro_batches(model, parts, list(map(labels_of, parts))), strict=True
+    )
+    return sum(losses) + 0 * torch.cat(outputs).sum(), torch.cat(outputs)
+
+
+def drift(model: nn.Module, x: Tensor, v: Tensor, sync: bool) -> tuple[Tensor, Tensor]:
+    monitor = deepinv.DriftMonitor(model, [x + i * v for i in range(4)], 2, 0.1, sync=sync)
+    figures = [one.score / one.threshold for one in monitor.update(v)]
+    return x.new_tensor(figures).sum().requires_grad_(), x
+
+
+class Recurrent(nn.Module):
+    """Two inputs, and two blocks that can be sharded."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.body, self.lstm = network(device), nn.LSTM(2, 3, batch_first=True)
+        self.to(device, torch.float64)
+
+    def forward(self, x: Tensor, gain: Tensor) -> Tensor:
+        return self.lstm(self.body(x * gain).unflatten(1, (2, 2)))[0]
+
+
+def sharded_error(world: World, x: Tensor, v: Tensor, mine: slice) -> Tensor:
+    whole, model = (deepinv.convert_sync_batchnorm(Recurrent(world.device)) for _ in range(2))
+    mesh = init_device_mesh(world.device.type, (world.group.size,))
+    for block in (model.body, model.lstm, model):
+        fully_shard(block, mesh=mesh)
+    deepinv.jvp_penalty(whole, (x, v), (v, x), sync=False).backward()
+    deepinv.jvp_penalty(model, (x[mine], v[mine]), (v[mine], x[mine])).backward()
+    actual: list[Any] = [weight.grad for weight in model.parameters()]
+    expected: list[Any] = [weight.grad for weight in whole.parameters()]
+    return error([one.full_tensor() for one in actual], expected)
+
+
 CHECKS: dict[str, Check] = {
     "statistics, kl": partial(statistics, "kl"),
     "statistics, l2": partial(statistics, "l2"),
+    "statistics by class, recorded and carried": by_class,
+    "statistics in micro-batches": micro_batches,
+    "drift monitor": drift,
     "jvp penalty": penalty,
     "jvp in parameter space": parameter_jvp,
 }
@@ -94,6 +169,8 @@ def comparisons(world: World) -> Iterator[tuple[str, Tensor]]:
         actual = outcome(check, model, x[mine], v[mine], True)
         actual[0], expected[1] = gather(actual[0], group).mean(), expected[1][mine]
         yield f"{name}, on {group.size} rank(s)", error(actual, expected)
+    if group.communicates:
+        yield "jvp penalty with two inputs, an LSTM and FSDP2", sharded_error(world, x, v, mine)
     if device.type == "cuda":
         ids = [device.index, (device.index + 1) % torch.cuda.device_count()]
         for name, check in CHECKS.items():

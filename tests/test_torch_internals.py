@@ -185,6 +185,39 @@ def test_ddp(ranks):
     ranks.run(check_ddp)
 
 
+def test_numbered_replicas():
+    layer = nn.ReLU()
+    with private.numbering_replicas():
+        first, second = replicate(layer), replicate(layer)
+    places = [private.place_in_batch(one) for one in (second, first, layer, replicate(layer))]
+    assert places[1] < places[0] < places[2] < places[3]
+
+
+def test_packing_calls_its_kernel():
+    class Seeing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **kwargs or {})
+
+    seen = []
+    with Seeing():
+        nn.utils.rnn.pack_padded_sequence(torch.ones(2, 1, 1), [2])
+    assert private.pack_sequence_kernel in seen
+
+
+def check_sharding_hooks():
+    from torch.distributed.fsdp import fully_shard
+
+    layer = fully_shard(nn.Linear(3, 3))
+    layer.register_forward_hook(print)
+    for table in (private.pre_hook_table, private.post_hook_table):
+        assert len(private.sharding_hooks(table(layer))) == 1
+
+
+def test_sharding_hooks(ranks):
+    ranks.run(check_sharding_hooks)
+
+
 def test_every_name_has_a_test_here():
     source = Path(private.__file__).read_text()
     names = re.findall(r"^(?:def )?([A-Za-z]\w+)(?:\(|(?:: .*)? = )", source, re.MULTILINE)

@@ -11,6 +11,12 @@ from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 
 from deepinv.derivatives.mode import TrainableForwardMode, guard_stock_norms
+from deepinv.derivatives.sharding import (
+    is_sharded,
+    refuse_sharded,
+    share_parameters,
+    splitting_tangents,
+)
 from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, synchronize
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.ddp import tie
@@ -20,6 +26,7 @@ from deepinv.execution.global_modes import dual_level, eager
 from deepinv.modules.channels import upcast
 from deepinv.modules.copies import named_weights, own_buffers, shadow, shallow_copy
 from deepinv.modules.copy_checks import refusing_stray_writes
+from deepinv.modules.inputs import call, sample_count
 from deepinv.modules.outputs import leaves_of, tensors_of
 from deepinv.torch_internals import (
     COMPILED_CHILD,
@@ -31,7 +38,8 @@ from deepinv.torch_internals import (
     sequence_number,
 )
 
-Tangent = Tensor | Mapping[str, Tensor] | Sequence[Tensor]
+Inputs = Tensor | Mapping[str, Any] | Sequence[Any]
+Tangent = Inputs
 
 
 def _matched(tangent: Tensor, point: Tensor, what: str) -> Tensor:
@@ -47,10 +55,44 @@ def _matched(tangent: Tensor, point: Tensor, what: str) -> Tensor:
     return tangent.to(point)
 
 
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_floating_point()
+
+
+def _in_input_space(model: nn.Module, x: Any, tangent: Any) -> bool:
+    if isinstance(x, Tensor) or isinstance(tangent, Tensor):
+        return isinstance(tangent, Tensor)
+    if isinstance(x, Mapping) or isinstance(tangent, Mapping):
+        return (
+            isinstance(x, Mapping) and isinstance(tangent, Mapping) and any(k in x for k in tangent)
+        )
+    shapes = [getattr(one, "shape", None) for one in tangent]
+    fits_inputs = shapes == [getattr(one, "shape", None) for one in x]
+    return fits_inputs or shapes != [weight.shape for weight in model.parameters()]
+
+
+def _by_input(x: Any, tangent: Any, what: str = "the input") -> list[Tensor | None]:
+    """A direction in input space, with an entry for each tensor in ``x``."""
+    if tangent is None:
+        return [None] * len(tensors_of(x))
+    if isinstance(x, Tensor):
+        return [_matched(tangent, x, what)]
+    if isinstance(x, Mapping) and isinstance(tangent, Mapping) and tangent.keys() <= x.keys():
+        pairs = [(key, one, tangent.get(key)) for key, one in x.items()]
+    elif all(isinstance(one, tuple | list) for one in (x, tangent)) and len(x) == len(tangent):
+        pairs = [(index, *pair) for index, pair in enumerate(zip(x, tangent, strict=True))]
+    else:
+        raise ValueError(
+            f"the tangent of {what} must have its structure, with None for what stays fixed"
+        )
+    return [leaf for key, one, v in pairs for leaf in _by_input(one, v, f"{what}[{key!r}]")]
+
+
 def _by_parameter_name(
     model: nn.Module, tangent: Mapping[str, Tensor] | Sequence[Tensor]
 ) -> dict[str, Tensor]:
     """A direction in parameter space, with one entry for each parameter that it moves."""
+    refuse_sharded(model, "a jvp in parameter space")
     weights = named_weights(model)
     first_names: dict[int, str] = {}
     for name, weight in weights.items():
@@ -77,7 +119,7 @@ def _by_parameter_name(
     return directions
 
 
-Transform = Callable[[Callable[..., Any], Tensor], Any]
+Transform = Callable[[Callable[..., Any], Any], Any]
 _SYNCHRONIZED = (nn.SyncBatchNorm, SyncBatchNorm)
 
 
@@ -89,14 +131,23 @@ class Transformed(nn.Module):
         self.model = model
         vars(self)["transform"] = transform  # not as a child, even if it is a module
 
-    def forward(self, x: Tensor) -> Any:
-        transform: Any = self.transform
-        return self.model(x) if transform is None else transform(self.model, x)
+    def forward(self, x: Inputs) -> Any:
+        model, transform = self.model, vars(self)["transform"]
+        if isinstance(x, Tensor):
+            return model(x) if transform is None else transform(model, x)
+
+        def function(*args: Any, **kwargs: Any) -> Any:
+            if len(args) != 1 or kwargs:
+                return model(*args, **kwargs)
+            return call(model.function if isinstance(model, _Function) else model, args[0])
+
+        return function(x) if transform is None else transform(function, x)
 
 
 class _DualPass(nn.Module):
-    """Maps ``(x, tangent)`` to ``(output, output tangent)``, and lets no dual tensor out.
+    """Maps the input's tensors and their tangents to ``(output, output tangent)``.
 
+    It lets no dual tensor out. ``like`` is the whole input, which gives the tensors their places.
     It is a module, and parameter directions are its buffers, so that DataParallel can
     replicate it with both. With ``constant``, the model's parameters get no gradient.
     """
@@ -104,6 +155,7 @@ class _DualPass(nn.Module):
     def __init__(
         self,
         model: nn.Module,
+        like: Inputs,
         directions: dict[str, Tensor],
         transform: Transform | None,
         process_group: "ProcessGroup | None",
@@ -112,24 +164,31 @@ class _DualPass(nn.Module):
     ) -> None:
         super().__init__()
         self.model = model
+        self.like = like
         self.names = list(directions)
         for index, direction in enumerate(directions.values()):
             self.register_buffer(f"direction{index}", direction)
         self.options = (transform, process_group, sync, constant)
 
-    def forward(self, x: Tensor, tangent: Tensor | None) -> tuple[Any, Any]:
+    def forward(self, *tensors: Any) -> tuple[Any, Any]:
         transform, process_group, sync, constant = self.options
+        points, slopes = list(tensors[: len(tensors) // 2]), tensors[len(tensors) // 2 :]
         # A transform may differentiate by its x, even under no_grad.
         keeps_graph, is_differentiable = torch.is_grad_enabled(), transform is not None
-        needs_leaf = is_differentiable and x.is_floating_point() and not x.requires_grad
-        leaf = x = x.detach().clone().requires_grad_() if needs_leaf else x
+        leaves = set()
+        for index, x in enumerate(points):
+            if is_differentiable and _is_float(x) and not x.requires_grad:
+                points[index] = x.detach().clone().requires_grad_()
+                leaves.add(id(points[index]))
+        sharded = is_sharded(self.model)
         with (
             dual_level.hold(),
             eager.hold(),
             torch.set_grad_enabled(keeps_graph or is_differentiable),
+            splitting_tangents(self.model) if sharded else nullcontext(),
         ):
             weights = named_weights(self.model)
-            swaps = {id(one): one.detach() for one in weights.values() if constant}
+            swaps = {id(one): one.detach() for one in weights.values() if constant and not sharded}
             for index, name in enumerate(self.names):
                 direction = getattr(self, f"direction{index}")
                 swaps[id(weights[name])] = forward_ad.make_dual(weights[name], direction)
@@ -139,19 +198,26 @@ class _DualPass(nn.Module):
             as_asked = sync and process_group is None
             if swaps or not all(as_asked and isinstance(one, SyncBatchNorm) for one in synced):
                 model = shadow(model, swaps)
+                if sharded:
+                    share_parameters(self.model, model.get_submodule("model"))
                 guard = refusing_stray_writes(self.model, model.get_submodule("model"))
                 for layer in model.modules():
                     if isinstance(layer, _SYNCHRONIZED):
                         group = layer.process_group or process_group
                         synchronize(layer, group, sync and getattr(layer, "sync", True))
             first_node = sequence_number()
-            inputs = [x, tangent, *weights.values(), *self.buffers(recurse=False)]
+            inputs = [*points, *slopes, *weights.values(), *self.buffers(recurse=False)]
             # Copies, because a model may overwrite its input.
-            x = x.clone() if tangent is None else forward_ad.make_dual(x.clone(), tangent.clone())
+            duals = (
+                x.clone() if slope is None else forward_ad.make_dual(x.clone(), slope.clone())
+                for x, slope in zip(points, slopes, strict=True)
+            )
+            whole = pytree.tree_map_only(Tensor, lambda _: next(duals), self.like)
             with guard, TrainableForwardMode(swaps):
-                output = model.forward(x)
-            values, tangents = _unpack(output, needs_tangent=tangent is not None and x.numel() > 0)
-        if not keeps_graph or (needs_leaf and leaves_of((values, tangents)) <= {id(leaf)}):
+                output = model.forward(whole)
+            moves = any(slope is not None and slope.numel() for slope in slopes)
+            values, tangents = _unpack(output, needs_tangent=moves)
+        if not keeps_graph or (leaves and leaves_of((values, tangents)) <= leaves):
             return pytree.tree_map_only(Tensor, Tensor.detach, (values, tangents))
         guard_stock_norms(values, tangents, inputs, first_node)
         return values, tangents
@@ -191,9 +257,18 @@ def as_module(model: Callable[..., Any]) -> nn.Module:
     return model if isinstance(model, nn.Module) else _Function(model)
 
 
+def _requires_grad(tree: Any) -> bool:
+    return any(x.requires_grad for x in tensors_of(tree))
+
+
+def _plain(x: Any) -> Any:
+    """A mapping that is no dict, such as a tokenizer's output, as one."""
+    return dict(x) if isinstance(x, Mapping) and not tensors_of(x) else x
+
+
 def push_forward(
     model: Callable[..., Any],
-    x: Tensor,
+    x: Inputs,
     tangent: Tangent,
     transform: Transform | None,
     process_group: "ProcessGroup | None",
@@ -212,11 +287,22 @@ def push_forward(
     inner = wrapper.get_submodule("module") if is_parallel else wrapper
     if any(isinstance(module, torch.jit.ScriptModule) for module in inner.modules()):
         raise ValueError("a jvp cannot see into TorchScript modules. Pass the eager model")
-    if isinstance(tangent, Tensor):
-        inputs, directions = (x, _matched(tangent, x, "the input")), {}
+    if _in_input_space(inner, x, tangent):
+        slopes, directions = _by_input(x, tangent), {}
     else:
-        inputs, directions = (x, None), _by_parameter_name(inner, tangent)  # type: ignore[assignment]
-    dual_pass = _DualPass(inner, directions, transform, process_group, sync, constant)
+        slopes, directions = _by_input(x, None), _by_parameter_name(inner, tangent)  # type: ignore[arg-type]
+    inputs = *tensors_of(x), *slopes
+    if (
+        constant
+        and is_sharded(inner)
+        and _requires_grad(inputs)
+        and _requires_grad([*inner.parameters()])
+    ):
+        raise ValueError(
+            "a sharded teacher would get gradients along with the input. Call "
+            "teacher.requires_grad_(False)"
+        )
+    dual_pass = _DualPass(inner, x, directions, transform, process_group, sync, constant)
 
     if isinstance(wrapper, nn.DataParallel):
         parallel = shallow_copy(wrapper)
@@ -242,7 +328,7 @@ def _under_ddp(ddp: DistributedDataParallel, dual_pass: _DualPass, inputs: Any) 
 
 def jvp(
     model: Callable[..., Any],
-    x: Tensor,
+    x: Inputs,
     tangent: Tangent,
     *,
     transform: Transform | None = None,
@@ -257,11 +343,13 @@ def jvp(
     an empty shard.
 
     Args:
-        model: A module, plain or wrapped in DDP, DataParallel or ``torch.compile``.
-        x: The batch.
-        tangent: A tensor like ``x``, for a direction in input space. For one in parameter space,
-            a dict by the unwrapped model's parameter names, in which missing ones stay fixed, or
-            a sequence in ``parameters()`` order.
+        model: A module, plain or wrapped in DDP, DataParallel or ``torch.compile``, or sharded by
+            ``fully_shard``.
+        x: The batch. A tuple or dict is passed as several arguments if ``forward`` takes them,
+            and otherwise as one.
+        tangent: A direction in input space is like ``x``, with ``None`` for inputs that stay
+            fixed. One in parameter space is a dict by the unwrapped model's parameter names, in
+            which missing ones stay fixed, or a sequence in ``parameters()`` order.
         transform: ``transform(f, x)`` returns the quantity to differentiate, where ``f`` maps a
             batch to the model's output. Its ``x`` requires grad.
         process_group: The ranks for SyncBatchNorm layers that name none; by default all.
@@ -274,7 +362,7 @@ def jvp(
         >>> slope.item()
         6.0
     """
-    return push_forward(model, x, tangent, transform, process_group, sync)
+    return push_forward(model, _plain(x), tangent, transform, process_group, sync)
 
 
 def _floats(tree: Any) -> list[Tensor]:
@@ -283,7 +371,7 @@ def _floats(tree: Any) -> list[Tensor]:
 
 def jvp_penalty(
     model: Callable[..., Any],
-    x: Tensor,
+    x: Inputs,
     tangent: Tangent | None = None,
     *,
     teacher: Callable[..., Any] | None = None,
@@ -303,8 +391,9 @@ def jvp_penalty(
     Args:
         model: As in ``jvp``. The penalty covers every floating-point tensor that it returns.
         x: This rank's shard of the batch.
-        tangent: The direction ``v``, as in ``jvp``. By default it is standard normal, which
-            makes the expectation the squared Frobenius norm of the input Jacobian.
+        tangent: The direction ``v``, as in ``jvp``. By default it is standard normal for every
+            floating-point input, which makes the expectation the squared Frobenius norm of the
+            input Jacobian.
         teacher: A model whose Jacobian is the target. Its parameters get no gradient.
         transform: As in ``jvp``; applied to the teacher too.
         generator: The source of the default tangent.
@@ -319,11 +408,20 @@ def jvp_penalty(
         >>> jvp_penalty(model, torch.zeros(4, 2), torch.ones(4, 2)).item()
         36.0
     """
+    x = _plain(x)
+    samples = sample_count(x)
+
+    def drawn(like: Any) -> Tensor | None:
+        if not _is_float(like):
+            return None
+        device = like.device if generator is None else generator.device
+        return torch.randn(like.shape, generator=generator, dtype=like.dtype, device=device)
+
     if tangent is None:
-        _matched(x, x, "the input")  # refuses integers
-        device = x.device if generator is None else generator.device
-        tangent = torch.randn(x.shape, generator=generator, dtype=x.dtype, device=device)
-    if teacher is not None and not isinstance(tangent, Tensor):
+        if not _floats(x):
+            _matched(first := tensors_of(x)[0], first, "the input")  # refuses integers
+        tangent = pytree.tree_map(drawn, x)
+    if teacher is not None and not _in_input_space(as_module(model), x, tangent):
         raise ValueError("a teacher needs a tangent in input space: its parameters are its own")
     options = (transform, process_group, sync)
     output, output_tangent = push_forward(model, x, tangent, *options)
@@ -333,14 +431,14 @@ def jvp_penalty(
         shapes, expected = ([tuple(one.shape) for one in side] for side in (slopes, goals))
         if shapes != expected:
             raise ValueError(f"the model's outputs have shapes {shapes}, the teacher's {expected}")
-        if isinstance(tangent, Tensor) and not (x.requires_grad or tangent.requires_grad):
+        if not _requires_grad((x, tangent)):
             goals = [goal.detach() for goal in goals]
         slopes = [slope - goal.to(slope) for slope, goal in zip(slopes, goals, strict=True)]
     # Empty sums of the outputs give a zero gradient to parameters that move only the values.
     sums = [slope.square().sum() for slope in slopes]
     total = torch.stack(sums + [value.flatten()[:0].sum() for value in _floats(output)]).sum()
     group = Group.of(process_group, sync, model)
-    count = gather(torch.full((1,), len(x), device=total.device), group).sum()
+    count = gather(torch.full((1,), samples, device=total.device), group).sum()
     penalty = total * group.size / count.clamp(min=1)
     return (output, penalty) if return_output else penalty
 

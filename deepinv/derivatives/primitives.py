@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, linalg
 from torch.nn import functional as F
 
+from deepinv.derivatives.recurrent import RECURRENT_FORMS
 from deepinv.derivatives.sync_batchnorm import batch_norm, functional_arguments, update_buffers
 from deepinv.modules.channels import per_channel, upcast
 from deepinv.torch_internals import weight_norm_kernel
@@ -293,3 +294,4 @@ _STOCK: dict[Callable[..., Tensor], tuple[Callable[..., Any], ...]] = {
     _with_l1(linalg.vector_norm, "ord"): (linalg.vector_norm,),
 }
 FORMS = {stock: form for form, functions in _STOCK.items() for stock in functions}
+FORMS |= RECURRENT_FORMS

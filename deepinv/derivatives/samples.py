@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from deepinv.derivatives.jvp import Tangent, Transform, Transformed, as_module, push_forward
 from deepinv.derivatives.mode import BACKWARD_PASSES, TrainableForwardMode
+from deepinv.derivatives.sharding import refuse_sharded
 from deepinv.execution.global_modes import eager
 from deepinv.execution.precision import no_tf32
 from deepinv.modules.copies import own_buffers, shadow, unwrap
@@ -114,6 +115,7 @@ class PerSample:
 
     def __init__(self, model: Callable[..., Any], transform: Transform | None, x: Tensor) -> None:
         module = unwrap(as_module(model))
+        refuse_sharded(module, "a Jacobian or a tangent kernel")
         for name, layer in module.named_modules():
             if isinstance(layer, torch.jit.ScriptModule):
                 raise ValueError("TorchScript modules are not supported. Pass the eager model")

@@ -1,6 +1,6 @@
 """Measure a set of images as it streams by: its gap per layer, and what models make of it."""
 
-from collections.abc import Mapping
+from contextlib import closing
 from statistics import fmean
 from typing import Any
 
@@ -10,29 +10,52 @@ from deepinv.evaluation.class_metrics import ClassMetrics
 from deepinv.execution.context import Context
 from deepinv.execution.state import PerRank, State
 from deepinv.models.image_model import ImageModel
-from deepinv.statistics.batches import RunningMoments
-from deepinv.statistics.moments import Moments
+from deepinv.modules.copies import named_layers
+from deepinv.statistics.batches import Meter, RunningGaps
+from deepinv.statistics.layers import has_running_statistics
+from deepinv.statistics.targets import Statistics, Targets
+
+
+def measured_layers(model: ImageModel, targets: Targets) -> list[str] | None:
+    """Those of recorded ``targets``, and of a prior. ``None`` leaves the choice to the recorder."""
+    if not Statistics.of(targets).at:
+        return None
+    layers = named_layers(model.measured())
+    return [
+        *targets,
+        *(k for k, v in layers if k.startswith("prior.") and has_running_statistics(v)),
+    ]
+
+
+def try_layers(model: ImageModel, per_sample: bool, **where: Any) -> None:
+    """Raise now what only a pass can show, such as a layer whose first axis is not the batch."""
+    with closing(Meter(model.network, per_sample=per_sample, **where)) as meter:
+        meter.run(model.normalise(model.mean.new_zeros(3, *model.input_size)))
+        if not meter.has_run:
+            raise ValueError("none of the layers runs when the model does")
+        if per_sample:
+            meter.samples(3)
 
 
 class ImageEvaluator:
     """The gap, accuracy and diversity of a set of images, added shard by shard on every rank.
 
-    The models must be in evaluation mode. They get ``most`` images at a time.
+    The models must be in evaluation mode. They get ``most`` images at a time. ``options`` are
+    those of ``FeatureStatistics``.
     """
 
     def __init__(
         self,
         model: ImageModel,
         verifier: ImageModel | None,
-        targets: Mapping[str, Moments],
+        targets: Targets,
         context: Context,
         *,
         most: int,
-        divergence: str = "kl",
+        **options: Any,
     ) -> None:
-        self.moments = RunningMoments(
-            model.measured(), context.group, targets, divergence=divergence
-        )
+        where = {"layers": measured_layers(model, targets), "targets": targets} | options
+        self.moments = RunningGaps(model.measured(), context.group, **where)
         self._model = ClassMetrics(model)
         self._verifier = None if verifier is None else ClassMetrics(verifier)
         self._group, self._most = context.group, most

@@ -67,6 +67,8 @@ def unused_keys(plan: Settings, roles: Collection[str]) -> dict[str, str]:
     only_if(not reads_data, "eval.batch_size", "task.effort")
     if reads_data:
         unless(False, "task.data", getattr(task, "data", None), "eval.data")
+    drift_keys = "task.window", "task.false_alarms", "task.shuffle"
+    unless(getattr(task, "reference", None), "task.reference", "null", *drift_keys)
     unless(ratio, "task.ratio", "null", "task.recovery")
     unless(plan.jvp.kind != "none", "jvp.kind", "none", "jvp.weight", "jvp.every")
 

@@ -24,8 +24,8 @@ def values_per_channel(x: Tensor) -> int:
 
 
 def per_channel(vector: Tensor, x: Tensor) -> Tensor:
-    """A vector of length C, shaped to broadcast against ``x``."""
-    return vector.view(-1, *[1] * (x.ndim - 2))
+    """A vector of length C, or one for each sample, shaped to broadcast against ``x``."""
+    return vector.view(*vector.shape, *[1] * (x.ndim - 2))
 
 
 def affine(x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor) -> Tensor:

@@ -63,6 +63,17 @@ def by_layer(gaps: Gaps, label: str) -> Image.Image:
     return _picture(figure)
 
 
+def by_window(scores: Sequence[float], threshold: float) -> Image.Image:
+    figure = Figure((11.1, 3.5), layout="constrained")
+    axes = figure.add_subplot(xlabel="window", ylabel="drift score", yscale="log")
+    axes.plot(range(1, len(scores) + 1), scores, marker=".", label="score")
+    axes.axhline(threshold, color="tab:red", linestyle="--", label="threshold")
+    axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    return _picture(figure)
+
+
 def heat_maps(kernels: Mapping[str, Tensor]) -> Image.Image:
     """Each kernel, scaled to a unit diagonal so that a few large gradients do not hide the rest."""
     figure = Figure((5.5 * len(kernels), 4.6), layout="constrained")

@@ -78,7 +78,7 @@ class Report:
         """Rank 0's figures, on every rank. ``gaps`` are by default the last ones logged."""
         options, model = job.plan, job.networks["model"]
         context, is_inherited = job.context, results.get("image_source") == MEASURED_FOLDER
-        is_measured = is_inherited or options.statistics.targets is not None
+        is_measured = is_inherited or "statistics_targets" in job.inputs
         settings = shareable_settings(options.given("json"))
         warnings = [*filter(None, [verdict and verdict.slowdown]), *collected_warnings()]
         summary = {

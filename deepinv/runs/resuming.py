@@ -16,6 +16,7 @@ _FREE = ["log_every", "eval", "task.micro_batch", "share_real_images", "dry_run"
 _IDENTITY = [*ROLES, "task.name", "task.stages", "task.ratio", "task.control", "task.data"]
 _IDENTITY += ["task.own_images"]
 _IDENTITY += ["task.classes", "seed", "controls", "synthesis.data", "statistics.targets"]
+_IDENTITY += ["task.reference"]
 
 
 def _comparable(plan: Settings) -> dict[Key, Any]:

@@ -1,1 +1,1 @@
-"""Per-channel moments of BatchNorm inputs, and their distance from a target."""
+"""Per-channel moments of a model's features, and their distance from a target."""

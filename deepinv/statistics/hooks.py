@@ -24,7 +24,7 @@ from deepinv.execution.global_modes import (
 )
 from deepinv.modules import channels
 from deepinv.statistics.layers import Layer, as_written
-from deepinv.statistics.moments import Moments, measure, plain_moments, pull_back
+from deepinv.statistics.moments import Moments, measure, plain_moments, pull_back, values_in
 from deepinv.statistics.normalised_input import Watch, finish, is_watched
 from deepinv.statistics.recording import Recording
 from deepinv.torch_internals import (
@@ -49,21 +49,21 @@ _KNOWN = {
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Any) -> tuple[Tensor, Tensor, Tensor]:
-        mean, var, ctx.offset = plain_moments(x)
+    def forward(ctx: Any, x: Tensor, layer: Any, per_sample: bool) -> tuple[Tensor, Tensor, Tensor]:
+        mean, var, ctx.offset = plain_moments(x, per_sample)
         constants = layer.running_mean, layer.running_var, layer.weight, layer.bias
         ctx.scale = channels.scale_and_shift(*constants, layer.eps)[0]
         ctx.save_for_backward(x, mean)
         return F.batch_norm(x, *constants, eps=layer.eps), mean, var
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *of_moments: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor, *of_moments: Tensor) -> tuple[Tensor, None, None]:
         x, mean = ctx.saved_tensors
         gradient = pull_back(x, mean, ctx.offset, *of_moments)
         scale = channels.per_channel(ctx.scale.to(x.dtype), x)
         if needs_primitives(grad) or is_batched(grad):
-            return gradient.addcmul(grad, scale), None
-        return gradient.addcmul_(grad, scale), None
+            return gradient.addcmul(grad, scale), None, None
+        return gradient.addcmul_(grad, scale), None, None
 
 
 class _Normalised:
@@ -102,13 +102,8 @@ def fits(module: nn.Module, x: Tensor, hook: object) -> bool:
     )
 
 
-def _measure_and_normalise(module: nn.Module, x: Tensor) -> tuple[_Normalised, Moments]:
-    output, mean, var = _Fused.apply(x, module)
-    return _Normalised(output), Moments(channels.values_per_channel(x), mean, var)
-
-
 class Hook:
-    """A forward pre-hook. Copying or saving a model leaves an orphan, which does nothing.
+    """A forward hook or pre-hook. Copying or saving a model leaves an orphan, which does nothing.
 
     Saved models name this class, so it keeps its name and its module.
     """
@@ -116,23 +111,31 @@ class Hook:
     def __init__(self, router: "Router | None" = None, layer: Layer | None = None) -> None:
         self.router, self.layer = router, layer
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.router is None or self.layer is None or not self.router.open:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], other: Any) -> Any:
+        """``other`` is the keyword arguments before a call, and the output after it."""
+        router, layer = self.router, self.layer
+        if router is None or layer is None or not router.open:
             return None
-        x = args[0] if args else kwargs[list(inspect.signature(self.layer.forward).parameters)[1]]
-        if self.layer.is_custom:
-            record = partial(self.router.measure, self.layer, module, x)
-            Watch(self.layer, module, x, record).start()
+        if layer.at == "output":
+            router.route(layer, module, other)
             return None
-        if len(args) == 1 and fits(module, x, self):
-            normalised, moments = _measure_and_normalise(module, self.layer.channels_first(x))
-            self.router.route(self.layer, module, x, moments)
-            return (normalised,), kwargs
-        self.router.route(self.layer, module, x)
+        x = args[0] if args else other.get(list(inspect.signature(layer.forward).parameters)[1])
+        if layer.is_custom:
+            Watch(layer, module, x, partial(router.measure, layer, module, x)).start()
+        elif len(args) == 1 and layer.view is None and fits(module, x, self):
+            output, mean, var = _Fused.apply(layer.channels_first(x), module, layer.per_sample)
+            router.route(layer, module, x, Moments(values_in(x, layer.per_sample), mean, var))
+            return (_Normalised(output),), other
+        else:
+            router.route(layer, module, x)
         return None
 
     def __reduce__(self) -> tuple[Callable[[], "Hook"], tuple[()]]:
         return Hook, ()
+
+
+def _own_hooks(table: dict[int, Any]) -> dict[int, Hook]:
+    return {key: hook for key, hook in table.items() if isinstance(hook, Hook)}
 
 
 def recorded_directly(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,11 +148,14 @@ def recorded_directly(forward: Callable[..., Any]) -> Callable[..., Any]:
             return forward(self, *args, **kwargs)
         output = None
         try:
-            for hook in [one for one in pre_hook_table(self).values() if isinstance(one, Hook)]:
+            for hook in _own_hooks(pre_hook_table(self)).values():
                 args, kwargs = hook(self, args, kwargs) or (args, kwargs)
-            return (output := forward(self, *args, **kwargs))
+            output = forward(self, *args, **kwargs)
         finally:
             finish(self, args, output)
+        for hook in _own_hooks(post_hook_table(self)).values():
+            hook(self, args, output)
+        return output
 
     vars(wrapper)["as_written"] = forward
     return wrapper
@@ -165,10 +171,11 @@ def seeing_direct_calls(kind: Any) -> SharedMode:
 
 def _remove_orphans(module: nn.Module) -> None:
     """Those of a copy, and ``finish`` once no ``Hook`` needs it."""
-    for key, hook in list(pre_hook_table(module).items()):
-        if isinstance(hook, Hook) and hook.router is None:
-            remove_pre_hook(module, key)
-    if not any(isinstance(hook, Hook) for hook in pre_hook_table(module).values()):
+    for table, remove in ((pre_hook_table, remove_pre_hook), (post_hook_table, remove_post_hook)):
+        for key, hook in _own_hooks(table(module)).items():
+            if hook.router is None:
+                remove(module, key)
+    if not _own_hooks(pre_hook_table(module)):
         for key in [key for key, hook in post_hook_table(module).items() if hook is finish]:
             remove_post_hook(module, key)
 
@@ -199,13 +206,16 @@ class Router:
             for key, layer in wanted.items():
                 if key not in self._hooked:
                     _remove_orphans(layer.module)
-                    hook = Hook(self, layer)
-                    handle = layer.module.register_forward_pre_hook(hook, with_kwargs=True)
-                    self._hooked[key] = handle
+                    hook, module = Hook(self, layer), layer.module
+                    self._hooked[key] = (
+                        module.register_forward_pre_hook(hook, with_kwargs=True)
+                        if layer.at == "input"
+                        else module.register_forward_hook(hook)
+                    )
                 if layer.is_custom and finish not in post_hook_table(layer.module).values():
                     layer.module.register_forward_hook(finish, prepend=True, always_call=True)
-                # Hooks that were added since may change the layer's input.
-                table = pre_hook_table(layer.module)
+                # Hooks that were added since may change the layer's input or output.
+                table = (pre_hook_table if layer.at == "input" else post_hook_table)(layer.module)
                 if not isinstance(next(reversed(table.values())), Hook):
                     table[self._hooked[key].id] = table.pop(self._hooked[key].id)
 
@@ -225,10 +235,10 @@ class Router:
     def measure(self, layer: Layer, module: nn.Module, x: Tensor, normalised: Tensor) -> None:
         """Count a call on ``x``, in which the layer normalised something else."""
         with outside_checkpoints():
-            self.route(layer, module, x, measure(normalised.clone()))
+            self.route(layer, module, x, measure(normalised.clone(), layer.per_sample))
 
     def route(
-        self, layer: Layer, module: nn.Module, x: Tensor, moments: Moments | None = None
+        self, layer: Layer, module: nn.Module, x: Any, moments: Moments | None = None
     ) -> None:
         """Record in this thread's own recordings or, if it has none, in those of the others."""
         thread, recordings = threading.current_thread(), self.open

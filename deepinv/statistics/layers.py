@@ -1,7 +1,9 @@
-"""Find a model's normalisation layers, and the channel axis of what they are given."""
+"""Choose the layers to measure, and find the channel axis of their inputs or outputs."""
 
-from collections.abc import Callable, Collection
+import fnmatch
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from types import MethodType
 from typing import Any
 
@@ -9,8 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.modules.copies import named_layers, shadow
-from deepinv.torch_internals import BatchNormBase, InstanceNormBase, replace_tables
+from deepinv.modules.outputs import tensors_of
+from deepinv.torch_internals import BatchNormBase, ConvBase, InstanceNormBase, replace_tables
 
+# The axis of the channels, or a function from what a layer takes or returns to (N, C, ...).
+View = int | Callable[[Any], Tensor]
+
+_TRANSFORMERS = nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.Transformer
+_STACKS = nn.TransformerEncoder, nn.TransformerDecoder
+_SEQUENTIAL = nn.RNNBase, nn.MultiheadAttention, *_TRANSFORMERS, *_STACKS
 _PLAIN_AUTHORS = ("torch", "torchvision", "timm", "transformers", "deepinv")
 
 
@@ -32,30 +41,75 @@ def has_statistics(model: nn.Module) -> bool:
 
 
 def is_sample_norm(module: nn.Module) -> bool:
-    """Whether it is GroupNorm, or LayerNorm over one axis. These count where they have a target."""
+    """Whether it is GroupNorm, or LayerNorm over one axis."""
     is_layer_norm = isinstance(module, nn.LayerNorm) and len(module.normalized_shape) == 1
     return is_layer_norm or isinstance(module, nn.GroupNorm)
 
 
+def _is_rms_norm(module: nn.Module) -> bool:
+    """PyTorch's over one axis, or one of the many that other libraries define."""
+    shape = getattr(getattr(module, "weight", None), "shape", ())
+    is_named_so = "rmsnorm" in type(module).__name__.lower()
+    return is_named_so and len(getattr(module, "normalized_shape", shape)) == 1
+
+
+def _is_channel_norm(module: nn.Module) -> bool:
+    """Whether it normalises its input, and says how many channels that has."""
+    return (
+        isinstance(module, BatchNormBase | InstanceNormBase)
+        or has_running_statistics(module)
+        or is_sample_norm(module)
+        or _is_rms_norm(module)
+    )
+
+
+def norm_layers(model: nn.Module) -> list[str]:
+    return [name for name, module in named_layers(model) if _is_channel_norm(module)]
+
+
 @dataclass(eq=False)
 class Layer:
-    """One layer of the original model. Its replicas and shadows run the same hook."""
+    """Where one layer of the model is measured. Its replicas and shadows run the same hook."""
 
     name: str
     module: nn.Module
+    at: str = "input"
+    view: View | None = None
+    per_sample: bool = False
     _axes: dict[int, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        module = self.module
+        is_batchnorm = isinstance(module, BatchNormBase) or has_running_statistics(module)
+        is_plain = self.at == "input" and self.view is None
+        # Whether what is measured is what a BatchNorm, LayerNorm or GroupNorm normalises.
+        self.is_norm_input = is_plain and (is_batchnorm or is_sample_norm(module))
 
     @property
     def channels(self) -> int:
+        """Their number, or 0 if only a call of the layer can tell."""
         layer: Any = self.module
-        if is_sample_norm(layer):
-            return getattr(layer, "num_channels", 0) or layer.normalized_shape[0]
-        return layer.num_features if layer.running_mean is None else layer.running_mean.numel()
+        side = "in" if self.at == "input" else "out"
+        if self.view is not None:
+            return 0
+        if has_running_statistics(layer):
+            return layer.running_mean.numel()
+        if _is_channel_norm(layer):
+            count = getattr(layer, "num_channels", 0) or getattr(layer, "num_features", 0)
+            return count or (getattr(layer, "normalized_shape", None) or layer.weight.shape)[0]
+        if isinstance(layer, nn.Linear | ConvBase) and not self._is_rewritten:
+            return getattr(layer, f"{side}_features", 0) or getattr(layer, f"{side}_channels", 0)
+        return 0
 
     @property
     def eps(self) -> float:
         # DETR's frozen layers keep 1e-5 inside their forward. With 0, a dead channel is infinite.
-        return float(getattr(self.module, "eps", 1e-5)) or 1e-12
+        eps = getattr(self.module, "eps", None)
+        return (float(eps) or 1e-12) if isinstance(eps, float | int | Tensor) else 1e-5
+
+    @property
+    def has_own_target(self) -> bool:
+        return self.is_norm_input and has_running_statistics(self.module)
 
     @property
     def forward(self) -> Callable[..., Any]:
@@ -63,13 +117,50 @@ class Layer:
         return as_written(getattr(self.module, "converted_from", type(self.module)).forward)
 
     @property
-    def is_custom(self) -> bool:
-        """Whether its ``forward`` might change the input before it normalises that."""
+    def _is_rewritten(self) -> bool:
         author = str(self.forward.__module__).partition(".")[0]
         return author not in _PLAIN_AUTHORS or "forward" in vars(self.module)
 
-    def channels_first(self, x: Tensor) -> Tensor:
-        """``x`` as (N, C, ...), safe to keep until the backward pass."""
+    @property
+    def is_custom(self) -> bool:
+        """Whether its ``forward`` might change the input before it normalises that."""
+        return self._is_rewritten and self.is_norm_input
+
+    def channels_first(self, value: Any) -> Tensor:
+        """The layer's input or output as (N, C, ...), safe to keep until the backward pass."""
+        if self.is_norm_input:
+            return self._as_normalised(value)
+        x = next(iter(tensors_of(self.view(value) if callable(self.view) else value)), None)
+        if x is None or not x.is_floating_point():
+            raise ValueError(
+                f"the {self.at} of layer {self.name!r} is no floating-point tensor. Choose "
+                "another layer, or give it a view"
+            )
+        x = x.reshape(x.numel(), 1) if x.ndim < 2 else x
+        x = x if callable(self.view) else self._arranged(x)
+        # The model may go on to overwrite it, as an in-place ReLU does.
+        return x.clone() if x.requires_grad and torch.is_grad_enabled() else x
+
+    def _arranged(self, x: Tensor) -> Tensor:
+        module = self.module
+        if isinstance(self.view, int):
+            if not 0 < abs(self.view) < x.ndim:
+                raise ValueError(
+                    f"view={self.view} is no axis of channels in the {self.at} of layer "
+                    f"{self.name!r}, which has shape {tuple(x.shape)}"
+                )
+            return x.movedim(self.view, 1)
+        if isinstance(module, _SEQUENTIAL) and x.ndim == 3:
+            flags = (one.batch_first for one in module.modules() if hasattr(one, "batch_first"))
+            return x.mT if next(flags, True) else x.permute(1, 2, 0)
+        if isinstance(module, nn.Linear | nn.Embedding):
+            return x.movedim(-1, 1)
+        is_stock = self.forward in map(as_written, (nn.LayerNorm.forward, nn.RMSNorm.forward))
+        if _is_rms_norm(module) or (isinstance(module, nn.LayerNorm) and is_sample_norm(module)):
+            return x.movedim(-1 if is_stock else self._axis(x), 1)
+        return x
+
+    def _as_normalised(self, x: Tensor) -> Tensor:
         author = self.forward.__module__.partition(".")[0]
         if isinstance(self.module, BatchNormBase) and author in ("torch", "timm", "deepinv"):
             if x.ndim < 2 or x.shape[1] != self.channels:
@@ -97,7 +188,7 @@ class Layer:
         shape[axis] = self.channels
         probe = torch.zeros(shape, dtype=x.dtype, device=device_of(self.module))
         twin = shadow(self.module, {}).eval()
-        replace_tables(twin, forward_pre_hooks={})
+        replace_tables(twin, forward_pre_hooks={}, forward_hooks={})
         try:
             with torch.no_grad():
                 twin.forward(probe)
@@ -108,7 +199,7 @@ class Layer:
     def _no_axis(self, x: Tensor) -> ValueError:
         return ValueError(
             f"cannot tell which axis holds the {self.channels} channels of layer {self.name!r} "
-            f"({type(self.module).__name__}) in its input of shape {tuple(x.shape)}"
+            f"({type(self.module).__name__}) in its {self.at} of shape {tuple(x.shape)}"
         )
 
 
@@ -136,33 +227,63 @@ def is_borrowed(layer: nn.Module, model: nn.Module) -> bool:
 
 
 def device_of(module: nn.Module) -> torch.device:
-    tensors = (*module.buffers(), *module.parameters())
-    return tensors[0].device if tensors else torch.device("cpu")
+    devices = (tensor.device for tensor in chain(module.buffers(), module.parameters()))
+    return next(devices, torch.device("cpu"))
 
 
-def find_layers(model: nn.Module, with_targets: Collection[str]) -> list[Layer]:
-    """Layers that have running statistics or a given target, each once, in the model's order."""
+def _matches(names: Collection[str], pattern: str, option: str) -> list[str]:
+    found = [pattern] if pattern in names else fnmatch.filter(filter(None, names), pattern)
+    if not found:
+        raise ValueError(
+            f"{option} names unknown layers: none matches {pattern!r}. Names are those of "
+            f"named_modules(), with no wrapper's prefix, such as {list(names)[1:6]}"
+        )
+    return found
+
+
+def views_by_name(model: nn.Module, view: View | Mapping[str, View] | None) -> dict[str, View]:
+    """From one view for all layers, or from views by name or glob, of which the last wins."""
+    if view is None:
+        return {}
+    names = dict(named_layers(model))
+    if not isinstance(view, Mapping):
+        return dict.fromkeys(names, view)
+    return {name: one for key, one in view.items() for name in _matches(names, key, "view")}
+
+
+def find_layers(
+    model: nn.Module, with_targets: Collection[str], patterns: Sequence[str] | None = None
+) -> dict[str, nn.Module]:
+    """The layers that ``patterns`` match, or else those with running statistics or a target.
+
+    Each comes once, in the model's order.
+    """
+    modules = dict(named_layers(model))
+    if unknown := [name for name in with_targets if name not in modules]:
+        raise ValueError(f"targets names unknown layers {unknown}")
+    if patterns is None:
+        chosen = {*with_targets, *(k for k, v in modules.items() if has_running_statistics(v))}
+    else:
+        chosen = {name for pattern in patterns for name in _matches(modules, pattern, "layers")}
     found: dict[nn.Module, str] = {}
-    untracked = False
-    for name, module in named_layers(model):
-        is_batchnorm = isinstance(module, BatchNormBase)
-        if has_running_statistics(module) or (
-            name in with_targets and (is_batchnorm or is_sample_norm(module))
-        ):
+    for name, module in modules.items():
+        if name in chosen:
             if isinstance(module, torch.jit.ScriptModule):
                 raise ValueError(
                     f"layer {name!r} is TorchScript, which runs no hooks. Pass the eager model"
                 )
             found.setdefault(module, name)
-        untracked |= is_batchnorm
     if found:
-        return [Layer(name, module) for module, name in found.items()]
-    if untracked:
+        return {name: module for module, name in found.items()}
+    if patterns is not None:
+        raise ValueError("there is no layer to measure. Name at least one in layers")
+    if any(isinstance(module, BatchNormBase) for module in modules.values()):
         raise ValueError(
             f"the BatchNorm layers of {type(model).__name__} keep no running statistics "
             "(track_running_stats=False). Pass moments measured on data as targets"
         )
     raise ValueError(
         f"{type(model).__name__} has no BatchNorm layer, so it holds no running statistics to "
-        "match. Use a model with BatchNorm, as it was before any folding into convolutions"
+        "match. Use a model with BatchNorm, as it was before any folding into convolutions, or "
+        "record targets on data with deepinv.record_statistics"
     )

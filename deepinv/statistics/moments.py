@@ -6,18 +6,44 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepinv.execution.global_modes import needs_primitives
+from deepinv.execution.global_modes import is_transformed, needs_primitives
 from deepinv.execution.precision import to_device
 from deepinv.modules import channels
 from deepinv.torch_internals import in_func_transform
 
+_LARGE_SAMPLE = 2**15  # values, which repay a call of the CPU's kernel for that sample alone
+
 
 class Moments(NamedTuple):
-    """The mean and biased variance of each channel, over ``count`` values per channel."""
+    """The mean and biased variance of each channel, over ``count`` values per channel.
+
+    Per-sample moments have a row for each sample. The sum ``a + b`` has the moments of the values
+    of both together.
+
+    Example:
+        >>> a, b = (Moments(2, torch.tensor([mean]), torch.ones(1)) for mean in (0.0, 4.0))
+        >>> a + b
+        Moments(count=4, mean=tensor([2.]), var=tensor([5.]))
+    """
 
     count: int  # type: ignore[assignment]
     mean: Tensor
     var: Tensor
+
+    def __add__(self, other: Any) -> "Moments":  # type: ignore[override]
+        if not isinstance(other, Moments):
+            return NotImplemented
+        if self.mean.shape != other.mean.shape or not self.count + other.count:
+            raise ValueError(
+                f"cannot merge moments of shapes {tuple(self.mean.shape)} and "
+                f"{tuple(other.mean.shape)}, and of counts {self.count} and {other.count}"
+            )
+        count, mean, var = pool([self, other], self.mean.device)
+        dtype = torch.promote_types(self.mean.dtype, other.mean.dtype)
+        return Moments(count, mean.to(dtype), var.to(dtype))
+
+    def __radd__(self, other: Any) -> "Moments":
+        return self if other == 0 else NotImplemented  # as in sum()
 
 
 def _one_pass(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,14 +54,29 @@ def _one_pass(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
 
 
-def plain_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+def _is_offset(mean: Tensor, var: Tensor) -> Tensor:
+    return mean.square() > 1e3 * var + 1e-8
+
+
+def values_in(x: Tensor, per_sample: bool) -> int:
+    """The ``count`` of its moments."""
+    return x.shape[2:].numel() if per_sample else channels.values_per_channel(x)
+
+
+def plain_moments(x: Tensor, per_sample: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
     """Mean and variance with no graph, and the channels whose spread is far below their mean.
 
     The CPU kernels sum naively and do not centre, so they lose such a spread. Those channels are
     measured again around one of their own values.
     """
+    if per_sample:
+        if x.is_cpu and len(x) and x.ndim > 2 and x[0].numel() >= _LARGE_SAMPLE:
+            mean, var = map(torch.stack, zip(*map(_one_pass, x.split(1)), strict=True))
+            if not _is_offset(mean, var).any():
+                return mean, var, None
+        return *primitive_moments(x, True)[1:], torch.arange(x.shape[1])
     mean, var = _one_pass(x)
-    if not x.is_cpu or not (is_offset := mean.square() > 1e3 * var + 1e-8).any():
+    if not x.is_cpu or not (is_offset := _is_offset(mean, var)).any():
         return mean, var, None
     offset = is_offset.nonzero()[:, 0]
     some = x[:, offset]
@@ -49,10 +90,14 @@ def pull_back(
     x: Tensor, mean: Tensor, offset: Tensor | None, grad_mean: Tensor, grad_var: Tensor
 ) -> Tensor:
     """The gradient for ``x`` of any loss on its moments: ``a[c] * (x - mean[c]) + b[c]``."""
-    count = max(channels.values_per_channel(x), 1)
+    per_sample = mean.ndim == 2
+    count = max(values_in(x, per_sample), 1)
     vectors = mean, grad_var * (2 / count), grad_mean / count
-    if needs_primitives(x, grad_mean, grad_var):
+    if needs_primitives(x, grad_mean, grad_var) or (per_sample and offset is not None):
         return channels.affine(x, *vectors)
+    if per_sample:
+        centre, scale, shift = (channels.per_channel(one, x) for one in vectors)
+        return torch.addcmul(shift - centre * scale, x, scale).to(x.dtype)
     gradient = channels.fused_affine(x, *vectors)
     if offset is not None:
         gradient[:, offset] = channels.affine(x[:, offset], *(one[offset] for one in vectors))
@@ -63,19 +108,19 @@ class _Measure(torch.autograd.Function):
     """Moments that keep nothing but ``x``."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, var, ctx.offset = plain_moments(x)
+    def forward(ctx: Any, x: Tensor, per_sample: bool) -> tuple[Tensor, Tensor]:
+        mean, var, ctx.offset = plain_moments(x, per_sample)
         ctx.save_for_backward(x, mean)
         ctx.save_for_forward(x, mean)
         return mean, var
 
     @staticmethod
-    def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> Tensor:
+    def backward(ctx: Any, grad_mean: Tensor, grad_var: Tensor) -> tuple[Tensor, None]:
         x, mean = ctx.saved_tensors
-        return pull_back(x, mean, ctx.offset, grad_mean, grad_var)
+        return pull_back(x, mean, ctx.offset, grad_mean, grad_var), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor) -> tuple[Tensor, Tensor]:
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> tuple[Tensor, Tensor]:
         x, mean = ctx.saved_tensors
         return _Slopes.apply(x, tangent.to(x.dtype), mean, ctx.offset)
 
@@ -103,20 +148,20 @@ class _Slopes(torch.autograd.Function):
         return for_x, pull_back(x, mean, ctx.offset, grad_mean, grad_var), None, None
 
 
-def measure(x: Tensor) -> Moments:
+def measure(x: Tensor, per_sample: bool = False) -> Moments:
     """Differentiable moments of ``x``, shaped (N, C, ...), in at least float32.
 
     An empty ``x`` gives zeros by the same graph as any other. Ranks whose graphs differ would
     disagree on the collectives of a higher derivative.
     """
-    if in_func_transform():
-        return primitive_moments(x)
-    return Moments(channels.values_per_channel(x), *_Measure.apply(x))
+    if in_func_transform() or (per_sample and is_transformed(x)):
+        return primitive_moments(x, per_sample)
+    return Moments(values_in(x, per_sample), *_Measure.apply(x, per_sample))
 
 
-def primitive_moments(x: Tensor) -> Moments:
-    count = channels.values_per_channel(x)
-    x, axes, scale = channels.upcast(x), channels.other_axes(x), 1 / max(count, 1)
+def primitive_moments(x: Tensor, per_sample: bool = False) -> Moments:
+    count, x = values_in(x, per_sample), channels.upcast(x if x.ndim > 2 else x.unsqueeze(2))
+    axes, scale = channels.other_axes(x)[per_sample:], 1 / max(count, 1)
     mean = x.sum(axes) * scale
     centred = x - channels.per_channel(mean, x)
     return Moments(count, mean, (centred * centred).sum(axes) * scale)
@@ -132,12 +177,22 @@ def merge(counts: Tensor, means: Tensor, variances: Tensor) -> tuple[Tensor, Ten
     return count, mean, (weights * (variances + (means - mean).square())).sum(0)
 
 
+def whole_batch(moments: Moments) -> Moments:
+    """``moments``, with the rows of per-sample ones pooled."""
+    count, mean, var = moments
+    if mean.ndim == 1:
+        return moments
+    weights = mean.new_ones(len(mean), 1, dtype=torch.float64)
+    return Moments(count * len(mean), *merge(weights, mean, var)[1:])
+
+
 def pool(parts: Sequence[Moments], device: torch.device) -> Moments:
     """The moments of all parts' values together."""
     if len(parts) == 1:
         return Moments(parts[0].count, parts[0].mean.to(device), parts[0].var.to(device))
+    counts = to_device(torch.tensor([part.count for part in parts], dtype=torch.float64), device)
     _, mean, var = merge(
-        to_device(torch.tensor([[part.count] for part in parts], dtype=torch.float64), device),
+        counts.view(-1, *[1] * parts[0].mean.ndim),
         torch.stack([part.mean.to(device) for part in parts]),
         torch.stack([part.var.to(device) for part in parts]),
     )

@@ -2,36 +2,65 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from types import TracebackType
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from deepinv.distributed.ddp import tie, watch_outputs
 from deepinv.distributed.group import Group, ProcessGroup
-from deepinv.execution.global_modes import eager, is_transformed
+from deepinv.execution.global_modes import SharedMode, eager, is_transformed
+from deepinv.execution.state import State
 from deepinv.modules.copies import unwrap
 from deepinv.statistics.hooks import Router, seeing_direct_calls
-from deepinv.statistics.layers import Layer, are_untrained, find_layers, is_borrowed
+from deepinv.statistics.layers import (
+    Layer,
+    View,
+    are_untrained,
+    find_layers,
+    is_borrowed,
+    views_by_name,
+)
+from deepinv.statistics.micro_batches import MicroBatches
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.normalised_input import abandon
 from deepinv.statistics.recording import Recording, ReplicaKey
-from deepinv.statistics.reduction import NAMED, Divergence, Reduction
-from deepinv.torch_internals import never_compiled
+from deepinv.statistics.reduction import (
+    Labels,
+    Local,
+    Merged,
+    Objective,
+    Reduction,
+    label_list,
+    with_graph,
+)
+from deepinv.statistics.tables import NAMED, Divergence, Table
+from deepinv.statistics.targets import OWN_VIEW, Statistics, Targets
+from deepinv.torch_internals import never_compiled, numbering_replicas
+
+_Part = TypeVar("_Part")
+_numbered_replicas = SharedMode(numbering_replicas)
 
 
 class FeatureStatistics:
-    """How far the inputs of a model's BatchNorm layers are from their running statistics.
+    """How far the means and variances of a model's features are from their targets.
 
-    This is the loss of DeepInversion (Yin et al. 2020, arXiv 1912.08795), merged exactly over
-    DataParallel replicas and distributed ranks. Every rank must call ``loss()``, and
-    ``backward``, even with an empty shard. All get the same value if they hold the same running
-    statistics, and after DDP's averaging the parameter gradients are those of one process on the
-    whole batch.
+    By default the features are the inputs of BatchNorm layers, and the targets are their running
+    statistics. That is the loss of DeepInversion (Yin et al. 2020, arXiv 1912.08795). It is merged
+    exactly over DataParallel replicas and distributed ranks. Every rank must call ``loss()``, and
+    ``backward``, even with an empty shard. All get the same value if they hold the same targets,
+    and after DDP's averaging the parameter gradients are those of one process on the whole batch.
 
     Args:
         model: A module, plain or wrapped in DataParallel, DDP or ``torch.compile``.
+        layers: Names or globs of the modules to measure. By default they are those of recorded
+            ``targets``, or else those with running statistics and those that ``targets`` names.
+        at: ``"input"`` or ``"output"``. The default is that of recorded ``targets``, or the input.
+        view: The axis of the channels, or a function from a layer's first argument or its output
+            to a tensor shaped (samples, channels, ...). A dict gives views by name or glob.
         divergence: ``"kl"`` sums over layers the root of the channel mean of
             ``((v + (mean - running_mean)**2) / t - 1 - log(v / t)) / 2``, with ``v = var + eps``
             and ``t = running_var + eps``. ``"l2"``, the paper's, sums
@@ -40,8 +69,14 @@ class FeatureStatistics:
         scope: ``"global"`` merges all moments before the divergence. ``"replica"`` takes the
             divergence on each replica, and averages by sample count.
         layer_weights: Factors by layer name. Other layers weigh 1.
-        targets: Moments by layer name, to use in place of the running statistics. They may
-            also name LayerNorm and GroupNorm layers.
+        targets: What ``record_statistics`` returned, or any dict of ``Moments`` by layer name.
+        per_sample: Whether to keep each sample's moments, which labels and ``sample_moments`` need.
+            By default they are kept if the targets have classes, until a recording that has no
+            gradients passes 32 batches.
+        carry: Pool each batch with the earlier ones, which weigh as their number of samples, and
+            at most this share. The gradient is divided by the batch's own share.
+        remember: Whether each batch whose loss you take joins the earlier ones. With ``False``
+            only those in a ``remembering`` block do, which suits many steps on the same images.
         process_group: The ranks to merge over. By default they are those of the model's DDP
             wrapper or SyncBatchNorm layers, or else all.
         sync: ``False`` keeps to this process.
@@ -58,14 +93,22 @@ class FeatureStatistics:
         >>> stats.close()
     """
 
+    _is_private = False
+
     def __init__(
         self,
         model: nn.Module,
         *,
+        layers: str | Sequence[str] | None = None,
+        at: str | None = None,
+        view: View | Mapping[str, View] | None = None,
         divergence: str | Divergence = "kl",
         scope: str = "global",
         layer_weights: Mapping[str, float] | None = None,
-        targets: Mapping[str, Moments] | None = None,
+        targets: Targets | None = None,
+        per_sample: bool | None = None,
+        carry: float = 0.0,
+        remember: bool = True,
         process_group: "ProcessGroup | None" = None,
         sync: bool = True,
     ) -> None:
@@ -73,35 +116,69 @@ class FeatureStatistics:
             raise ValueError(f"divergence must be 'kl', 'l2' or a callable, not {divergence!r}")
         if scope not in ("global", "replica"):
             raise ValueError(f"scope must be 'global' or 'replica', not {scope!r}")
-        self._model, self._divergence, self._scope = model, divergence, scope
-        self._weights = {name: float(weight) for name, weight in (layer_weights or {}).items()}
-        self._targets = {
-            name: Moments(int(count), mean.detach(), var.detach())
-            for name, (count, mean, var) in (targets or {}).items()
-        }
+        if not 0 <= carry <= 1 or (carry and scope != "global"):
+            raise ValueError(f"carry is {carry}. It must be from 0 to 1, and needs scope='global'")
+        goals = Statistics.of(targets)
+        if at not in (None, "input", "output"):
+            raise ValueError(f"at must be 'input' or 'output', not {at!r}")
+        if at and goals.at and at != goals.at:
+            raise ValueError(f"at is {at!r}, but the targets were recorded at the {goals.at}")
+        if layers is None and goals.at:
+            layers = list(goals)
+        self._patterns = [layers] if isinstance(layers, str) else layers and list(layers)
+        self._model, self._at, self._views = model, at, views_by_name(model, view)
+        weights = {name: float(weight) for name, weight in (layer_weights or {}).items()}
+        self._objective = Objective(goals, divergence, scope, weights, carry)
+        self._per_sample, self._remembers = per_sample, remember
         self._process_group, self._sync = process_group, sync
         self._router = Router()
-        self._check_options(find_layers(model, self._targets))
+        self._check_options(self.layers())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_objective" not in state:  # saved inside a model by version 0.3 or earlier
+            options = (state.pop(f"_{key}") for key in ("divergence", "scope", "weights"))
+            objective = Objective(Statistics(state.pop("_targets")), *options, carry=0)  # type: ignore[misc]
+            state |= dict.fromkeys(("_patterns", "_at", "_per_sample"))
+            state |= {"_objective": objective, "_views": {}, "_remembers": True}
+        vars(self).update(state)
+
+    def layers(self) -> list[Layer]:
+        """What is measured in the model as it is now. Each has a ``name`` and a ``module``."""
+        targets, found = self._objective.targets, []
+        per_sample = bool(targets.classes) if self._per_sample is None else self._per_sample
+        for name, module in find_layers(self._model, targets, self._patterns).items():
+            at = (targets.at if name in targets else None) or self._at or "input"
+            view: Any = self._views.get(name, targets.views.get(name))
+            if view == OWN_VIEW:
+                raise ValueError(
+                    f"the target of layer {name!r} was recorded through a function, which a file "
+                    "cannot hold. Pass the same view to FeatureStatistics"
+                )
+            found.append(Layer(name, module, at, view, per_sample))
+        return found
 
     def _check_options(self, layers: list[Layer]) -> None:
         channels = {layer.name: layer.channels for layer in layers}
-        for option, names in (("layer_weights", self._weights), ("targets", self._targets)):
+        targets, weights = self._objective.targets, self._objective.weights
+        named = {"layer_weights": weights, "targets": targets if self._patterns is None else {}}
+        for option, names in named.items():
             if unknown := [name for name in names if name not in channels]:
                 raise ValueError(
                     f"{option} names unknown layers {unknown}. The layers are {list(channels)}"
                 )
-        for name, weight in self._weights.items():
+        for name, weight in weights.items():
             if not math.isfinite(weight):
                 raise ValueError(f"layer_weights[{name!r}] is {weight}, and must be finite")
-        for name, (_, mean, var) in self._targets.items():
-            if not mean.shape == var.shape == (channels[name],):
+        for name, (_, mean, var) in targets.items():
+            if not mean.shape == var.shape == (width := channels.get(name) or mean.numel(),):
                 raise ValueError(
                     f"targets[{name!r}] has shapes {tuple(mean.shape)} and {tuple(var.shape)}, "
-                    f"but the layer has {channels[name]} channels"
+                    f"but the layer has {width} channels"
                 )
 
     def _warn_if_untrained(self, layers: list[Layer]) -> None:
-        if are_untrained([layer for layer in layers if layer.name not in self._targets]):
+        targets = self._objective.targets
+        if are_untrained([x for x in layers if x.has_own_target and x.name not in targets]):
             warnings.warn(
                 "all running statistics are still 0 and 1, so the model has seen no data. "
                 "Were its trained weights loaded?",
@@ -112,16 +189,21 @@ class FeatureStatistics:
     def _record(self) -> Iterator[None]:
         router = self._router
         router.per_thread.latest = None
-        layers = find_layers(self._model, self._targets)
-        if is_first := not router.is_attached:
+        layers, objective = self.layers(), replace(self._objective)
+        if is_first := not (router.is_attached or self._is_private):
             self._warn_if_untrained(layers)
         router.attach(layers)
-        recording = router.per_thread.latest = Recording(layers, self._targets)
+        keeps = "replicas" if objective.scope == "replica" else None
+        keeps = "samples" if self._per_sample else keeps
+        recording = Recording(layers, objective.targets, self._model, keeps, self._is_private)
+        router.per_thread.latest, recording.objective = recording, objective
         router.start(recording)
         try:
             with ExitStack() as stack:
                 stack.enter_context(eager.hold())
                 stack.enter_context(watch_outputs(unwrap(self._model), recording.ddp_outputs))
+                if layers[0].per_sample:
+                    stack.enter_context(_numbered_replicas.hold())
                 kinds: set[type] = {type(layer.module) for layer in layers}
                 for kind in kinds:
                     stack.enter_context(seeing_direct_calls(kind).hold())
@@ -134,7 +216,8 @@ class FeatureStatistics:
         finally:
             router.stop(recording)
         for layer in layers:
-            if is_first and not recording.saw(layer) and is_borrowed(layer.module, self._model):
+            is_missed = is_first and layer.has_own_target and not recording.saw(layer)
+            if is_missed and is_borrowed(layer.module, self._model):
                 warnings.warn(
                     f"layer {layer.name!r} is not measured: another module seems to use its "
                     "statistics or its forward without calling it. Call it as layer(x)",
@@ -159,58 +242,152 @@ class FeatureStatistics:
     ) -> None:
         self._router.per_thread.blocks.pop().__exit__(kind, error, traceback)
 
-    def _recording(self) -> Recording:
+    def _recording(self, for_gradient: bool = False) -> Recording:
         recording: Recording | None = getattr(self._router.per_thread, "latest", None)
         if recording is None:
             raise RuntimeError("this thread has no recording. Call the model inside `with stats:`")
-        return recording
-
-    def _reduction(self, for_gradient: bool = False) -> Reduction:
-        recording = self._recording()
         if for_gradient and recording.reentrant_layer is not None:
             raise RuntimeError(
                 f"layer {recording.reentrant_layer!r} ran under reentrant checkpointing, where "
                 "its statistics get no gradient. Pass use_reentrant=False to checkpoint"
             )
+        return recording
+
+    def _reduction(self, for_gradient: bool = False) -> Reduction:
+        recording = self._recording(for_gradient)
         if recording.cache is None:
             group = Group.of(self._process_group, self._sync, self._model, recording.ddp)
-            recording.cache = self._reduce(recording, group)
+            with with_graph():
+                recording.cache = Reduction(recording, recording.objective, group)
         return recording.cache
 
-    def _reduce(self, recording: Recording, group: Group) -> Reduction:
-        return Reduction(recording, self._divergence, self._scope, self._weights, group)
+    def _classes(self, reduction: Reduction, labels: list[int]) -> list[int]:
+        if not self._objective.targets.classes or self._objective.scope != "global":
+            raise ValueError("labels need targets recorded with by_class=True, and scope='global'")
+        return reduction.classes(labels)
 
-    def loss(self) -> Tensor:
-        """The weighted sum of the layers' divergences, on the caller's device."""
-        reduction = self._reduction(for_gradient=True)
-        loss = reduction.merged.layer_losses.sum().to(reduction.dtype)
-        # Parameters after the last BatchNorm do not move the loss, but DDP waits for them.
+    @with_graph()
+    def _merged(self, reduction: Reduction, labels: Labels | None = None) -> Merged:
+        if labels is None:
+            return reduction.merged or self._merge(reduction, reduction.local(), None)
+        classes = self._classes(reduction, own := label_list(labels))
+        return self._merge(reduction, reduction.local(own, classes), classes)
+
+    def _merge(self, reduction: Reduction, local: Local, classes: list[int] | None) -> Merged:
+        merged = reduction.merge(local, classes)
+        if self._objective.carry and self._remembers:
+            self._objective.history = reduction.history()
+        return merged
+
+    def _layer_losses(self, reduction: Reduction, merged: Merged) -> Tensor:
+        if reduction.unaimed:
+            seen = reduction.layout.seen(merged.table, reduction.dtype)
+            if missing := [name for name in reduction.unaimed if name in seen]:
+                raise ValueError(
+                    f"there is no target for the layers {missing}. Record them on data with "
+                    "deepinv.record_statistics, and pass the result as targets"
+                )
+        return merged.layer_losses
+
+    def _tied(self, loss: Tensor) -> Tensor:
+        """Parameters after the last measured layer do not move the loss, but DDP waits for them."""
         return loss if is_transformed(loss) else tie(loss, self._recording().ddp_outputs)
+
+    def loss(self, labels: Labels | None = None) -> Tensor:
+        """The weighted sum of the layers' divergences, on the caller's device.
+
+        With ``labels``, one for each of this rank's samples, each class is compared with its own
+        target, and the result is the mean over the classes that any rank has. Samples with the
+        label -1 form one more class, whose target is the whole data's.
+        """
+        reduction = self._reduction(for_gradient=True)
+        losses = self._layer_losses(reduction, self._merged(reduction, labels))
+        return self._tied(losses.sum().to(reduction.dtype))
 
     def moments(self) -> dict[str, Moments]:
         """Differentiable moments over all replicas and ranks, for each layer that saw values.
 
         ``loss()``, ``moments()`` and ``layer_losses()`` share one collective. The first of them
-        runs it, and must be called on every rank.
+        runs it, and must be called on every rank. A call with labels always runs it.
         """
         reduction = self._reduction(for_gradient=True)
-        moments = reduction.layout.split(reduction.merged.table, reduction.dtype)
-        return {name: one for name, one in zip(reduction.names, moments, strict=True) if one.count}
+        return reduction.layout.seen(self._merged(reduction).table, reduction.dtype)
 
-    def layer_losses(self) -> dict[str, Tensor]:
-        """The share of ``loss()`` of each layer that saw values, detached."""
+    def sample_moments(self) -> dict[str, Moments]:
+        """Differentiable moments with a row for each of this rank's samples, in batch order."""
+        reduction = self._reduction(for_gradient=True)
+        count, *columns = reduction.samples()
+        if not (count == count[:1]).all():
+            raise ValueError("the samples differ in size. Record each size by itself")
+        table = Table(count[:1].sum(0), *columns)
+        moments = reduction.layout.split(table, reduction.dtype)
+        return {name: moments[name] for name in moments if name in self._recording().seen_widths}
+
+    def layer_losses(self, labels: Labels | None = None) -> dict[str, Tensor]:
+        """The share of ``loss(labels)`` of each layer that saw values, detached."""
         reduction = self._reduction()
-        shares = reduction.merged.layer_losses.detach().to(reduction.dtype)
-        counts = reduction.merged.table.count.tolist()
-        return {name: shares[i] for i, name in enumerate(reduction.names) if counts[i]}
+        merged = self._merged(reduction, labels)
+        shares = self._layer_losses(reduction, merged).detach().to(reduction.dtype)
+        layers = zip(reduction.layout.sizes, shares, merged.table.count.tolist(), strict=True)
+        return {name: share for name, share, count in layers if count}
 
     def replica_losses(self) -> dict[ReplicaKey, Tensor]:
         """The loss that each replica of this process has by itself, on its ``key.device``."""
         reduction = self._reduction(for_gradient=True)
-        return {
-            key: losses.sum().to(key.device, reduction.dtype)
-            for key, losses in reduction.replica_losses.items()
-        }
+        with with_graph():
+            losses = reduction.replica_losses()
+        for key, (table, _) in reduction.replicas.items():
+            self._layer_losses(reduction, Merged(table, losses[key]))
+        return {key: one.sum().to(key.device, reduction.dtype) for key, one in losses.items()}
+
+    def micro_batches(
+        self,
+        run: Callable[[_Part], Any],
+        parts: Sequence[_Part],
+        labels: Sequence[Labels] | None = None,
+    ) -> MicroBatches:
+        """The loss and gradient of a whole batch, with the memory of one of its ``parts``.
+
+        ``run(part)`` calls the model, and ``labels`` has those of each part. This call runs every
+        part without a graph, and takes the collectives, so every rank must make it. Iterating over
+        the result runs each part again, with the same random numbers, and gives ``run``'s result
+        and a scalar. Call ``backward`` on each scalar: their gradients add up to that of the whole
+        batch's loss. The result's ``loss`` is its value.
+
+        Example:
+            >>> import torch
+            >>> model = nn.BatchNorm1d(1).eval()
+            >>> _ = model.running_mean.fill_(2.0)
+            >>> x = torch.tensor([[4.0], [6.0]], requires_grad=True)
+            >>> stats = FeatureStatistics(model, divergence="l2")
+            >>> for output, loss in stats.micro_batches(model, x.split(1)):
+            ...     loss.backward()
+            >>> stats.loss().item(), x.grad.tolist()
+            (3.0, [[0.5], [0.5]])
+        """
+        return MicroBatches(self, run, parts, labels)
+
+    @contextmanager
+    def remembering(self, labels: Labels | None = None) -> Iterator[None]:
+        """A recording that only joins the batches that ``carry`` pools. Every rank enters it."""
+        latest = getattr(self._router.per_thread, "latest", None)
+        with self:
+            yield
+        self._merged(reduction := self._reduction(), labels)
+        self._objective.history = reduction.history()
+        self._router.per_thread.latest = latest
+
+    def state_dict(self) -> State:
+        """The earlier batches that ``carry`` pools, for a checkpoint."""
+        history = self._objective.history
+        groups = {"all": history} | {str(label): one for label, one in history.classes.items()}
+        return {key: {name: list(x) for name, x in one.items()} for key, one in groups.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        """Take what ``state_dict`` returned. An empty dict forgets all earlier batches."""
+        groups = {key: {name: Moments(*x) for name, x in one.items()} for key, one in state.items()}
+        whole = groups.pop("all", {})
+        self._objective.history = Statistics(whole, {int(k): one for k, one in groups.items()})
 
     def close(self) -> None:
         """Take the hooks off and forget the last recording. Entering again puts them back."""

@@ -8,16 +8,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from deepinv.execution.global_modes import outside_checkpoints
+from deepinv.execution.global_modes import (
+    is_transformed,
+    outside_checkpoints,
+    without_stale_tangent,
+)
 from deepinv.statistics.layers import Layer, device_of, running_statistics
-from deepinv.statistics.moments import Moments, measure
+from deepinv.statistics.moments import Moments, measure, pool, whole_batch
 from deepinv.torch_internals import (
     buffer_table,
     graph_task_id,
     is_forward_grad_enabled,
     is_replica,
+    place_in_batch,
     running_ddp,
 )
+
+_MOST_KEPT = 32  # calls of a layer, and replicas, before those that have no graph are pooled
 
 
 class ReplicaKey(NamedTuple):
@@ -25,6 +32,13 @@ class ReplicaKey(NamedTuple):
 
     device: torch.device
     index: int  # type: ignore[assignment]
+
+
+class Call(NamedTuple):
+    """``place`` sorts calls into the order of their samples, which racing replicas lose."""
+
+    place: int
+    moments: Moments
 
 
 @dataclass(eq=False)
@@ -35,19 +49,46 @@ class Replica:
     thread: threading.Thread
     is_copy: bool
     samples: int = 0
-    calls: dict[str, list[Moments]] = field(default_factory=dict)
+    calls: dict[str, list[Call]] = field(default_factory=dict)
     # Buffer tables tell copies of a layer apart: replicas have their own, a jvp's shadows do not.
     tables: dict[str, object] = field(default_factory=dict)
 
 
-class Recording:
-    """One ``with`` block. Any thread may add to it."""
+def _has_graph(calls: list[Call]) -> bool:
+    return any(one.mean.requires_grad or is_transformed(one.mean) for _, one in calls)
 
-    def __init__(self, layers: list[Layer], targets: Mapping[str, Moments]) -> None:
-        self.layers = layers
+
+def pooled(calls: list[Call], device: torch.device) -> Moments:
+    parts = [Moments(n, *map(without_stale_tangent, rest)) for _, (n, *rest) in calls]
+    return pool([whole_batch(part) for part in parts], device)
+
+
+class Recording:
+    """One ``with`` block. Any thread may add to it, unless it is ``private``.
+
+    A long one stays small by pooling calls, unless it ``keeps`` their ``"samples"``, and by pooling
+    finished replicas, unless it keeps those or the ``"replicas"``.
+    """
+
+    def __init__(
+        self,
+        layers: list[Layer],
+        targets: Mapping[str, Moments],
+        model: nn.Module,
+        keeps: str | None,
+        private: bool,
+    ) -> None:
+        self.layers, self._model, self._keeps, self._private = layers, model, keeps, private
+        self.widths = {
+            one.name: len(targets[one.name].mean) if one.name in targets else one.channels
+            for one in layers
+        }
+        self.seen_widths: dict[str, int] = {}
+        self._is_double = False
         self.owner = threading.current_thread()
         self.grad_enabled = torch.is_grad_enabled()
         self.targets = dict(targets)
+        self.objective: Any = None  # the recorder's, as it was at the start
         self.cache: Any = None
         self.reentrant_layer: str | None = None
         self.contested = False
@@ -61,19 +102,36 @@ class Recording:
         self,
         layer: Layer,
         module: nn.Module,
-        x: Tensor,
+        x: Any,
         contested: bool,
         moments: Moments | None = None,
     ) -> None:
-        """Count a call of ``module``, which is ``layer`` or a copy of it, on the input ``x``."""
+        """Count the input or output ``x`` of ``module``, which is ``layer`` or a copy of it."""
         if graph_task_id() not in (-1, self._graph_task):
             return  # a backward pass is recomputing a checkpointed segment
+        if (
+            self._private
+            and threading.current_thread() is not self.owner
+            and not is_replica(module)
+        ):
+            return
         # Forward mode is off only inside an autograd.Function, and in inference mode.
         in_function = not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
         if moments is None:
             with outside_checkpoints():
-                moments = measure(layer.channels_first(x))
+                viewed = layer.channels_first(x)
+                moments = measure(viewed, layer.per_sample)
+            x = x if layer.is_norm_input else viewed
+        name, width = layer.name, moments.mean.shape[-1]
         with self._lock:
+            if width != (expected := self.widths.get(name) or self.seen_widths.get(name, width)):
+                raise ValueError(
+                    f"the {layer.at} of layer {name!r} has {width} channels, where its target, "
+                    f"its class or an earlier call has {expected}. If the channels are on "
+                    "another axis, give the layer a view"
+                )
+            self.seen_widths[name] = width
+            self._is_double |= moments.mean.dtype == torch.float64
             if in_function and self.grad_enabled and not torch.is_grad_enabled():
                 self.reentrant_layer = layer.name
             self.contested |= contested
@@ -81,7 +139,10 @@ class Recording:
             self.keep_target(layer, module)
             replica = self._replica(layer.name, module, x.device)
             replica.tables[layer.name] = buffer_table(module)
-            replica.calls.setdefault(layer.name, []).append(moments)
+            calls = replica.calls.setdefault(name, [])
+            calls.append(Call(place_in_batch(module), moments))
+            if len(calls) > _MOST_KEPT and self._keeps != "samples" and not _has_graph(calls):
+                calls[:] = [Call(calls[0].place, pooled(calls, replica.device))]
             if layer.name == next(iter(replica.calls)):
                 replica.samples += len(x)
 
@@ -89,7 +150,7 @@ class Recording:
         return any(layer.name in replica.calls for replica in self._replicas)
 
     def keep_target(self, layer: Layer, module: nn.Module) -> None:
-        if layer.name not in self.targets:
+        if layer.name not in self.targets and layer.has_own_target:
             self.targets[layer.name] = Moments(0, *running_statistics(module))
 
     def _replica(self, name: str, module: nn.Module, device: torch.device) -> Replica:
@@ -102,8 +163,23 @@ class Recording:
         for replica in reversed(self._replicas):
             if replica.thread is thread and name not in replica.tables:
                 return replica
+        if len(self._replicas) > _MOST_KEPT and self._keeps is None:
+            self._pool_finished_replicas()
         self._replicas.append(Replica(device, thread, is_copy))
         return self._replicas[-1]
+
+    def _pool_finished_replicas(self) -> None:
+        """Into one for each device. DataParallel makes new ones for every batch."""
+        firsts: dict[torch.device, Replica] = {}
+        for replica in list(self._replicas):
+            if replica.thread.is_alive() or any(map(_has_graph, replica.calls.values())):
+                continue
+            if (first := firsts.setdefault(replica.device, replica)) is not replica:
+                self._replicas.remove(replica)
+                first.samples += replica.samples
+                for name, calls in replica.calls.items():
+                    calls = first.calls.get(name, []) + calls
+                    first.calls[name] = [Call(calls[0].place, pooled(calls, first.device))]
 
     def replicas(self) -> dict[ReplicaKey, Replica]:
         """The replicas that count. Inside a DataParallel worker, that is the worker alone."""
@@ -126,4 +202,11 @@ class Recording:
     def device(self) -> torch.device:
         """Where the entering thread computed, or else where the model is."""
         own = (replica.device for replica in self._replicas if replica.thread is self.owner)
-        return next(own, None) or device_of(self.layers[0].module)
+        return next(own, None) or device_of(self._model)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the results. A rank that ran nothing goes by its model."""
+        held = () if self._replicas else (*self._model.parameters(), *self._model.buffers())
+        is_double = self._is_double or any(one.dtype == torch.float64 for one in held)
+        return torch.float64 if is_double else torch.float32

@@ -1,6 +1,8 @@
 """Turn a recording into divergences and global moments, with one collective for all layers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,76 +13,51 @@ from deepinv.distributed.collectives import gather
 from deepinv.distributed.group import Group
 from deepinv.execution.global_modes import without_stale_tangent
 from deepinv.execution.precision import to_device
-from deepinv.statistics.moments import Moments, merge, pool
-from deepinv.statistics.recording import Recording, Replica, ReplicaKey
+from deepinv.statistics.moments import Moments
+from deepinv.statistics.recording import Call, Recording, ReplicaKey, pooled
+from deepinv.statistics.tables import Divergence, Layout, Table, divergences, stack
+from deepinv.statistics.targets import Statistics
 
-Divergence = Callable[[Moments, Moments], Tensor]
-
-
-class Table(NamedTuple):
-    """Moments of all layers end to end: ``count`` has an entry per layer, the rest per channel."""
-
-    count: Tensor  # type: ignore[assignment]
-    mean: Tensor
-    var: Tensor
+Labels = Tensor | Sequence[int]
+NO_CLASS = -1
+_SMALL_MESSAGE = 2**19  # channels of all classes. Above it, ranks first agree which are present.
 
 
-class Layout:
-    """Which channels of a ``Table`` belong to which layer, and what each layer weighs."""
-
-    def __init__(
-        self, sizes: list[int], eps: list[float], weights: list[float], device: torch.device
-    ) -> None:
-        self.sizes = sizes
-        self.layer = to_device(torch.repeat_interleave(torch.tensor(sizes)), device)
-        by_layer = torch.tensor([sizes, eps, weights], dtype=torch.float64)
-        self.width, layer_eps, self.weight = to_device(by_layer, device)
-        self.eps = layer_eps[self.layer]
-
-    def layer_sums(self, values: Tensor) -> Tensor:
-        return values.new_zeros(len(self.sizes)).index_add(0, self.layer, values)
-
-    def split(self, table: Table, dtype: torch.dtype) -> list[Moments]:
-        means, variances = (values.to(dtype).split(self.sizes) for values in table[1:])
-        counts = map(int, table.count.tolist())
-        return [Moments(*layer) for layer in zip(counts, means, variances, strict=True)]
+def label_list(labels: Labels) -> list[int]:
+    given = torch.as_tensor(labels)
+    if given.ndim != 1 or (len(given) and given.is_floating_point()):
+        raise ValueError(
+            "labels must hold one integer for each sample, not a tensor of shape "
+            f"{tuple(given.shape)} and {given.dtype}"
+        )
+    return given.long().tolist()
 
 
-def _root(x: Tensor) -> Tensor:
-    """The square root, with gradient 0 instead of infinity at 0. NaN stays NaN."""
-    flat = x <= 0
-    return x.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
+@contextmanager
+def with_graph() -> Iterator[None]:
+    """Results are cached, so they always carry their graph, even if first read under no_grad."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
-def _kl(measured: Table, target: Table, layout: Layout) -> Tensor:
-    scale = target.var + layout.eps
-    ratio = (measured.var + layout.eps) / scale
-    doubled = (measured.mean - target.mean).square() / scale + (ratio - 1 - ratio.log())
-    return _root(layout.layer_sums(doubled) / (2 * layout.width))
+@dataclass
+class Objective:
+    """What a recording is compared with, and how. The counts of ``history`` are of samples."""
+
+    targets: Statistics
+    divergence: str | Divergence
+    scope: str
+    weights: Mapping[str, float]
+    carry: float
+    history: Statistics = field(default_factory=Statistics)
+    class_tables: dict[object, Table] = field(default_factory=dict)
 
 
-def _l2(measured: Table, target: Table, layout: Layout) -> Tensor:
-    means = layout.layer_sums((measured.mean - target.mean).square())
-    variances = layout.layer_sums((measured.var - target.var).square())
-    return _root(means) + _root(variances)
+class Local(NamedTuple):
+    """The moments of one process or replica, whole or by class, and its number of samples."""
 
-
-NAMED = {"kl": _kl, "l2": _l2}
-
-
-def layer_losses(
-    divergence: str | Divergence, measured: Table, target: Table, layout: Layout, dtype: torch.dtype
-) -> Tensor:
-    """Each layer's weighted divergence; 0 for a layer that saw no values."""
-    if isinstance(divergence, str):
-        losses = NAMED[divergence](measured, target, layout).masked_fill(measured.count == 0, 0)
-        return losses * layout.weight
-    zero = measured.mean[:0].sum()  # keeps a rank that saw nothing in the graph
-    pairs = zip(layout.split(measured, dtype), layout.split(target, dtype), strict=True)
-    values = [zero + divergence(seen, goal) if seen.count else zero for seen, goal in pairs]
-    if any(value.ndim for value in values):
-        raise ValueError("a divergence must return a scalar for each layer")
-    return torch.stack(values) * layout.weight
+    table: Table
+    samples: Tensor
 
 
 class Merged(NamedTuple):
@@ -91,104 +68,226 @@ class Merged(NamedTuple):
 
 
 class Reduction:
-    """Arithmetic on a recording's per-channel vectors, all in float64.
+    """Arithmetic on a recording. The caller keeps autograd on, since results are cached."""
 
-    Results are cached, so they always carry their graph, even if first read under ``no_grad``.
-    """
-
-    def __init__(
-        self,
-        recording: Recording,
-        divergence: str | Divergence,
-        scope: str,
-        weights: Mapping[str, float],
-        group: Group,
-    ) -> None:
-        layers = recording.layers
+    def __init__(self, recording: Recording, objective: Objective, group: Group) -> None:
+        layers, self._device = recording.layers, recording.device
         for layer in layers:
             recording.keep_target(layer, layer.module)
-        self._divergence, self._scope, self._group = divergence, scope, group
-        self._grad_enabled = recording.grad_enabled
-        self._replicas = recording.replicas()
-        self._device = recording.device
-        self.names = [layer.name for layer in layers]
-        self.adjust: Callable[[Table], Table] | None = None
-        targets = [recording.targets[name] for name in self.names]
-        seen = [calls[0] for one in self._replicas.values() for calls in one.calls.values()]
-        is_double = any(part.mean.dtype == torch.float64 for part in seen or targets)
-        self.dtype = torch.float64 if is_double else torch.float32
-        with torch.inference_mode(False):
-            self.layout = Layout(
-                [layer.channels for layer in layers],
-                [layer.eps for layer in layers],
-                [weights.get(name, 1.0) for name in self.names],
-                self._device,
-            )
-            self._target = Table(*(column.detach() for column in self._table(targets)))
+        self._objective, self._group = objective, group
+        self._grad_enabled, self._replicas = recording.grad_enabled, recording.replicas()
+        self.has_run = bool(self._replicas)
+        self.unaimed = [layer.name for layer in layers if layer.name not in recording.targets]
+        self.dtype = recording.dtype
+        sizes = recording.widths | recording.seen_widths
+        if group.communicates and not all(recording.widths.values()):
+            widths = gather(self._tensor(list(sizes.values())), group).amax(0)
+            sizes = dict(zip(sizes, map(int, widths.tolist()), strict=True))
+        self.layout = Layout(sizes, [layer.eps for layer in layers], self._device)
+        self._weights = self._tensor([objective.weights.get(name, 1.0) for name in sizes])
+        self._target = self.layout.table(recording.targets).detach()
+        self.merged: Merged | None = None
+        self._samples: Tensor | None = None  # of the whole batch, once the ranks have told
+        self._carried: dict[int | None, Table] = {}
 
-    def _table(self, layers: Sequence[Moments]) -> Table:
-        counts = [float(layer.count) for layer in layers]
-        return Table(
-            to_device(torch.tensor(counts, dtype=torch.float64), self._device),
-            torch.cat([layer.mean.to(self._device) for layer in layers]).double(),
-            torch.cat([layer.var.to(self._device) for layer in layers]).double(),
-        )
-
-    def table_of(self, moments: Mapping[str, Moments]) -> Table:
-        """Layers that ``moments`` lacks have seen no values."""
-        return self._table(
-            [
-                moments.get(name) or Moments(0, *torch.zeros(2, size, device=self._device))
-                for name, size in zip(self.names, self.layout.sizes, strict=True)
-            ]
-        )
-
-    def _measured(self, replicas: Sequence[Replica]) -> Table:
-        layers = {}
-        for name in self.names:
-            calls = [
-                Moments(count, without_stale_tangent(mean), without_stale_tangent(var))
-                for replica in replicas
-                for count, mean, var in replica.calls.get(name, ())
-            ]
-            if calls:
-                layers[name] = pool(calls, self._device)
-        return self.table_of(layers)
-
-    def losses(self, measured: Table) -> Tensor:
-        measured = self.adjust(measured) if self.adjust else measured
-        return layer_losses(self._divergence, measured, self._target, self.layout, self.dtype)
+    def _tensor(self, numbers: Sequence[float] | float) -> Tensor:
+        return to_device(torch.tensor(numbers, dtype=torch.float64), self._device)
 
     @cached_property
+    def replicas(self) -> dict[ReplicaKey, Local]:
+        return {
+            key: Local(
+                self.layout.table({k: pooled(v, self._device) for k, v in one.calls.items()}),
+                self._tensor(one.samples),
+            )
+            for key, one in self._replicas.items()
+        }
+
+    def pool(self, parts: Sequence[Local]) -> Local:
+        if not parts:
+            return Local(self.layout.table({}), self._tensor(0))
+        if len(parts) == 1:
+            return parts[0]
+        tables, samples = zip(*parts, strict=True)
+        return Local(self.layout.pool(stack(tables)), torch.stack(samples).sum(0))
+
+    def _in_batch_order(self, name: str, count: int) -> list[list[Moments]]:
+        """For each time that the layer saw all ``count`` samples, the calls in which it did."""
+        by_replica = [one.calls[name] for one in self._replicas.values() if name in one.calls]
+        calls = [call for own in by_replica for call in own]
+        if any(call.moments.mean.ndim == 1 for call in calls):
+            raise RuntimeError(
+                "the recording kept no moments of single samples. Pass per_sample=True"
+            )
+
+        def is_whole(some: Sequence[Call]) -> bool:
+            return sum(len(call.moments.mean) for call in some) == count
+
+        rounds = [calls] if is_whole(calls) else list(map(list, zip(*by_replica, strict=False)))
+        if len(calls) != sum(map(len, rounds)) or not all(map(is_whole, rounds)):
+            raise ValueError(
+                f"there are {count} samples or labels, but the calls of layer {name!r} had "
+                f"{[len(call.moments.mean) for call in calls][:8]} rows. Each sample needs one "
+                "label, and one row on the first axis: give the layer a view, or leave it out"
+            )
+        return [[call.moments for call in sorted(one, key=lambda x: x.place)] for one in rounds]
+
+    def samples(self, count: int | None = None) -> Table:
+        """A row for each of this process's ``count`` samples, in the order of its batch."""
+        rows: dict[str, int] = {}
+        for replica in self._replicas.values():
+            for name, calls in replica.calls.items():
+                rows[name] = rows.get(name, 0) + sum(len(call.moments.mean) for call in calls)
+        count = min(rows.values(), default=0) if count is None else count
+        rounds = {name: self._in_batch_order(name, count) for name in rows}
+        tables = []
+        for index in range(max(map(len, rounds.values()), default=1)):
+            parts = {name: own[index] for name, own in rounds.items() if index < len(own)}
+            table = self.layout.table({k: self._joined(v) for k, v in parts.items()}, count)
+            counts = [
+                [one.count for one in parts.get(name, ()) for _ in range(len(one.mean))]
+                for name in self.layout.sizes
+            ]
+            by_layer = self._tensor([one or [0] * count for one in counts])  # type: ignore[misc]
+            tables.append(table._replace(count=by_layer.T))
+        return tables[0] if len(tables) == 1 else self.layout.pool(stack(tables))
+
+    def _joined(self, parts: list[Moments]) -> Moments:
+        means, variances = (
+            torch.cat([without_stale_tangent(x).to(self._device) for x in column])
+            for column in list(zip(*parts, strict=True))[1:]
+        )
+        return Moments(0, means, variances)
+
+    def classes(self, labels: Sequence[int]) -> list[int]:
+        """The classes that get a row in the collective, which are the same on every rank."""
+        known, own = [NO_CLASS, *self._objective.targets.classes], set(labels)
+        if unknown := sorted(own - set(known)):
+            raise ValueError(
+                f"the targets have no class {unknown[0]}. Record them with by_class=True on data "
+                f"that has it, or give its samples the label {NO_CLASS}"
+            )
+        is_present = [label in own for label in known]
+        if self._group.communicates:
+            if len(known) * len(self.layout.layer) <= _SMALL_MESSAGE:
+                return known
+            is_present = gather(self._tensor(is_present), self._group).any(0).tolist()
+        return [label for label, flag in zip(known, is_present, strict=True) if flag] or known[:1]
+
+    def local(self, labels: Sequence[int] = (), classes: Sequence[int] | None = None) -> Local:
+        """The moments of this process: whole, or with a row for each of ``classes``."""
+        if classes is None:
+            return self.pool(list(self.replicas.values()))
+        rows = {label: row for row, label in enumerate(classes)}
+        index = torch.tensor([rows[label] for label in labels], dtype=torch.long)
+        samples = to_device(index.bincount(minlength=len(rows)).double(), self._device)
+        table = self.samples(len(labels))
+        return Local(self.layout.group(table, to_device(index, self._device), len(rows)), samples)
+
+    def losses(self, measured: Table, target: Table | None = None) -> Tensor:
+        """Each layer's weighted divergence. Layers that have no target give 0."""
+        if self.unaimed:
+            is_aimed = self._tensor([name not in self.unaimed for name in self.layout.sizes])
+            measured = measured._replace(count=measured.count * is_aimed)
+        pair = measured, self._target if target is None else target
+        kind = self._objective.divergence
+        return divergences(kind, *pair, self.layout, self.dtype) * self._weights
+
+    def _with_history(self, batch: Local, classes: Sequence[int] | None) -> tuple[Table, Tensor]:
+        """``batch`` pooled with the earlier ones, and the samples that each layer has seen in all.
+
+        The gradient is divided by the batch's own share, so that one weight suits any history.
+        """
+        table, history, layout = batch.table, self._objective.history, self.layout
+        if not self._objective.carry:
+            return table, table.count
+        if classes is None:
+            past = layout.table(history)
+        else:
+            past = stack([layout.table(history.classes.get(label, {})) for label in classes])
+        is_seen = table.count > 0
+        total = (past.count + batch.samples[..., None]) * is_seen
+        share = (past.count / total.clamp(min=1)).clamp(max=self._objective.carry) * is_seen
+        weight = share[..., layout.layer]
+        mean, var = (x.detach() + (x - x.detach()) / (1 - weight) for x in table[1:])
+        spread = weight * (1 - weight) * (mean - past.mean).square()
+        mean, var = mean.lerp(past.mean, weight), var.lerp(past.var, weight) + spread
+        return Table(table.count, mean, var), total
+
+    def history(self) -> Statistics:
+        """The history, with what has been merged of this recording."""
+        old = self._objective.history
+        new = Statistics(old, old.classes)
+        for label, table in self._carried.items():
+            own = Table(*(column.clone() for column in table))  # a view would keep all rows alive
+            if moments := self.layout.seen(own, torch.float64):
+                if label is None:
+                    new.update(moments)
+                else:
+                    new.classes[label] = new.classes.get(label, {}) | moments
+        return new
+
     def replica_losses(self) -> dict[ReplicaKey, Tensor]:
         """Each local replica's loss per layer."""
-        with torch.inference_mode(False), torch.enable_grad():
-            return {key: self.losses(self._measured([one])) for key, one in self._replicas.items()}
+        losses = {}
+        for key, (table, samples) in self.replicas.items():
+            batch = Local(table, samples if self._samples is None else self._samples)
+            losses[key] = self.losses(self._with_history(batch, None)[0])
+        return losses
 
-    @cached_property
-    def merged(self) -> Merged:
-        with torch.inference_mode(False), torch.enable_grad():
-            columns = list(self._measured(list(self._replicas.values())))
-            if self._scope == "replica":
-                columns += self._sample_weighted_losses()
-            message = torch.cat(columns)
-            if self._group.size > 1 and self._grad_enabled and not message.requires_grad:
-                message.requires_grad_()  # the other ranks wait for this one in backward
-            rows = gather(message, self._group).split([len(column) for column in columns], dim=1)
-            counts = rows[0].detach()
-            if not self._replicas and not counts.any():
-                raise RuntimeError(
-                    "no BatchNorm layer ran during the recording. Call the model inside "
-                    "`with stats:`"
-                )
-            _, mean, var = merge(counts[:, self.layout.layer], rows[1], rows[2])
-            table = Table(counts.sum(0), mean, var)
-            if self._scope == "global":
-                return Merged(table, self.losses(table))
-            return Merged(table, rows[3].sum(0) / rows[4].detach().sum().clamp(min=1))
+    def _gather(self, columns: Sequence[Tensor]) -> list[Tensor]:
+        """Each column of every rank, stacked."""
+        message = torch.cat([column.flatten() for column in columns])
+        if self._group.size > 1 and self._grad_enabled and not message.requires_grad:
+            message.requires_grad_()  # the other ranks wait for this one in backward
+        rows = gather(message, self._group).split([one.numel() for one in columns], dim=1)
+        return [row.reshape(len(row), *one.shape) for row, one in zip(rows, columns, strict=True)]
 
-    def _sample_weighted_losses(self) -> list[Tensor]:
-        total = torch.zeros_like(self.layout.weight)
-        for key, losses in self.replica_losses.items():
-            total = total + losses * self._replicas[key].samples
-        return [total, total.new_full([1], sum(one.samples for one in self._replicas.values()))]
+    def merge(self, local: Local, classes: Sequence[int] | None = None) -> Merged:
+        """The collective. One that goes by ``classes`` gives the whole batch's ``merged`` too."""
+        by_replica = self._objective.scope == "replica"
+        needs_samples = by_replica or self._objective.carry or classes is not None
+        columns = [*local.table, local.samples if needs_samples else self._tensor([])]
+        if by_replica:
+            losses = self.replica_losses().items()
+            weighted = (one * self.replicas[key].samples for key, one in losses)
+            columns.append(sum(weighted, torch.zeros_like(self._weights)))
+        count, mean, var, samples, *rest = self._gather(columns)
+        if not self.has_run and not count.any():
+            raise RuntimeError(
+                "no BatchNorm layer ran during the recording, nor any other that is measured. "
+                "Call the model inside `with stats:`"
+            )
+        table = self.layout.pool(Table(count.detach(), mean, var))
+        batch = Local(table, samples.detach().sum(0))
+        if by_replica:
+            self.merged = Merged(table, rest[0].sum(0) / batch.samples.clamp(min=1))
+            return self.merged
+        whole = batch if classes is None else self.without_classes(batch)
+        carried, total = self._with_history(whole, None)
+        self._samples, self._carried[None] = whole.samples, carried._replace(count=total).detach()
+        self.merged = Merged(whole.table, self.losses(carried))
+        if classes is None:
+            return self.merged
+        return Merged(whole.table, self._class_losses(batch, classes, self.merged.layer_losses))
+
+    def without_classes(self, batch: Local) -> Local:
+        return Local(self.layout.pool(batch.table), batch.samples.sum())
+
+    def _class_losses(self, batch: Local, classes: Sequence[int], whole: Tensor) -> Tensor:
+        """A class with no target at a layer takes the whole data's."""
+        objective, layout = self._objective, self.layout
+        keys = [(label, self._device, tuple(layout.sizes)) for label in classes]
+        for key in (key for key in keys if key not in objective.class_tables):
+            table = layout.table(objective.targets.classes.get(key[0], {}))
+            has = (table.count > 0)[layout.layer]
+            mean, var = (table[i].where(has, self._target[i]) for i in (1, 2))
+            objective.class_tables[key] = Table(table.count, mean, var)
+        carried, total = self._with_history(batch, classes)
+        rows = carried._replace(count=total).detach()
+        self._carried |= {label: rows.row(index) for index, label in enumerate(classes)}
+        losses = self.losses(carried, stack([objective.class_tables[key] for key in keys]))
+        average = losses.sum(0) / (batch.samples > 0).sum().clamp(min=1)
+        # Running statistics know no classes, so those layers match the whole batch.
+        has_classes = self._tensor([name in objective.targets for name in layout.sizes]) > 0
+        return average.where(has_classes, whole)

@@ -6,13 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.errors import UserError, setting, warn
+from deepinv.evaluation.image_evaluator import measured_layers
 from deepinv.execution.context import Context
 from deepinv.images.noise import GREY
 from deepinv.images.views import Jitter, RandomDistortion, Roll, View
 from deepinv.models.image_model import ImageModel
 from deepinv.options import InversionOptions, Recipe, Settings, ViewOptions
-from deepinv.statistics.batches import BatchStatistics, RunningMoments
 from deepinv.statistics.layers import find_layers
+from deepinv.statistics.recorder import FeatureStatistics
+from deepinv.statistics.targets import Statistics
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.generator import GeneratorSource
@@ -130,15 +132,21 @@ def build_optimizer(
             "images and each micro-batch by itself, so the result depends on the split"
         )
 
-    layers = find_layers(model.measured(), targets)
+    layers = list(find_layers(model.measured(), targets, measured_layers(model, targets)))
+    classes = Statistics.of(targets).classes if statistics.scope == "global" else {}
+    aimed_classes = set(classes) if model.kind.has_classes else set()
     weight = recipe.terms.statistics.weight * (1 if basis == "statistics" else _BORROWED)
     weight /= len(layers) if recipe.terms.statistics.layers == "mean" else 1
-    recorder = BatchStatistics(
+    recorder = FeatureStatistics(
         model.measured(),
+        layers=layers,
         divergence=statistics.divergence,
         scope=statistics.scope,
-        layer_weights={layers[0].name: statistics.first_layer_weight},
+        layer_weights={layers[0]: statistics.first_layer_weight},
         targets=targets,
+        per_sample=bool(aimed_classes),
+        carry=statistics.carry,
+        remember=False,
         **group.options,
     )
     rival = None if student is None else AnySize(student, schedule.size)
@@ -157,12 +165,11 @@ def build_optimizer(
         model.kind,
         feature_layers(own, model),
         {k: math.prod(seen) / math.prod(schedule.size) for k, seen in resizer.accepted.items()},
-    )
-    history = (
-        RunningMoments(model.measured(), group, targets, statistics.carry)
-        if statistics.carry
-        else None
+        aimed_classes,
     )
     return ImageOptimizer(
-        *_source(recipe, task, batch_size, model, context), schedule, objective, history
+        *_source(recipe, task, batch_size, model, context),
+        schedule,
+        objective,
+        bool(statistics.carry),
     )

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from deepinv.errors import warn
 from deepinv.modules.copies import shadow
 from deepinv.modules.outputs import all_values
-from deepinv.statistics.batches import BatchStatistics
 from deepinv.statistics.hooks import Hook
 from deepinv.statistics.layers import Layer, as_written
 from deepinv.statistics.moments import Moments, primitive_moments
-from deepinv.torch_internals import pre_hook_table, recompile_limit, replace_tables
+from deepinv.statistics.recorder import FeatureStatistics
+from deepinv.torch_internals import post_hook_table, pre_hook_table, recompile_limit, replace_tables
 
 Calls = list[tuple[int, Moments]]
 
@@ -27,16 +27,19 @@ def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tu
     twin, calls = shadow(teacher, {}), Calls()
     twins = dict(zip(teacher.modules(), twin.modules(), strict=True))
 
-    def measured(index: int, forward: Callable[..., Any], x: Tensor, *more: Any) -> Any:
-        calls.append((index, primitive_moments(layers[index].channels_first(x))))
-        return forward(x, *more)
+    def measured(index: int, forward: Any, x: Tensor, *more: Any, **keys: Any) -> Any:
+        layer = layers[index]
+        value = forward(x, *more, **keys) if layer.at == "output" else x
+        calls.append((index, primitive_moments(layer.channels_first(value), layer.per_sample)))
+        return value if layer.at == "output" else forward(x, *more, **keys)
+
+    def others(hooks: dict[int, Any]) -> dict[int, Any]:
+        return OrderedDict(one for one in hooks.items() if type(one[1]) is not Hook)
 
     for index, layer in enumerate(layers):
         module = twins[layer.module]
-        hooks = pre_hook_table(module).items()
-        replace_tables(
-            module, forward_pre_hooks=OrderedDict(one for one in hooks if type(one[1]) is not Hook)
-        )
+        before, after = others(pre_hook_table(module)), others(post_hook_table(module))
+        replace_tables(module, forward_pre_hooks=before, forward_hooks=after)
         # A hook would miss a call of layer.forward(x).
         module.forward = partial(measured, index, partial(as_written(type(module).forward), module))
 
@@ -50,7 +53,12 @@ def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tu
 class CompiledTeacher(nn.Module):
     """Stands in for ``teacher`` in the recordings of ``statistics``, until compiling fails."""
 
-    def __init__(self, teacher: nn.Module, statistics: BatchStatistics, cuda_graphs: bool) -> None:
+    def __init__(
+        self,
+        teacher: nn.Module,
+        statistics: FeatureStatistics,
+        cuda_graphs: bool,
+    ) -> None:
         super().__init__()
         self.teacher, self._statistics = teacher, statistics
         self._cuda_graphs = cuda_graphs
@@ -60,7 +68,7 @@ class CompiledTeacher(nn.Module):
 
     def _run(self, images: Tensor) -> tuple[Tensor, Calls]:
         if self._graph is None:
-            run = _measuring(self.teacher, self._statistics.layers)
+            run = _measuring(self.teacher, self._statistics.layers())
             # A model that draws must draw as it does in the uncompiled pass over micro-batches.
             options: Any = {"fallback_random": True, "triton.cudagraphs": self._cuda_graphs}
             self._graph = torch.compile(run, fullgraph=True, dynamic=False, options=options)
@@ -86,7 +94,8 @@ class CompiledTeacher(nn.Module):
             warn(f"torch.compile failed, so the model runs as it is: {cause}")
 
     def forward(self, images: Tensor) -> Tensor:
-        layers = self._statistics.layers
+        router = self._statistics._router
+        layers = router.open[-1].layers if router.open else []
         is_step = bool(layers) and torch.is_grad_enabled() and images.requires_grad
         if is_step and not self.failed and images.shape not in self._tried:
             self._try(images)
@@ -95,5 +104,6 @@ class CompiledTeacher(nn.Module):
         logits, calls = self._run(images)
         for index, (count, mean, var) in calls:
             # Copies, since a CUDA graph overwrites its outputs, and these are logged later.
-            self._statistics.add(layers[index], images, Moments(count, mean.clone(), var.clone()))
+            moments = Moments(count, mean.clone(), var.clone())
+            router.route(layers[index], layers[index].module, images, moments)
         return logits

@@ -7,16 +7,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from deepinv.errors import UserError, setting
+from deepinv.evaluation.image_evaluator import try_layers
 from deepinv.execution.rng import RngKey
 from deepinv.images.noise import pink_noise
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.outputs import Output
 from deepinv.options import Settings
 from deepinv.statistics.layers import has_statistics
-from deepinv.statistics.targets import Targets, check_targets, read_targets
+from deepinv.statistics.recorder import FeatureStatistics
+from deepinv.statistics.targets import Statistics, Targets, read_targets
 from deepinv.synthesis.loss_terms import Term
 from deepinv.synthesis.teacher import AnySize
 from deepinv.torch_internals import child_table, replace_tables
+
+
+def check_targets(model: ImageModel, targets: Targets) -> None:
+    """Refuse targets that do not fit ``model``, and statistics that cannot be read."""
+    try:
+        if targets or has_statistics(model.network):
+            FeatureStatistics(model.network, targets=targets)
+        if (recorded := Statistics.of(targets)).at:
+            try_layers(model, bool(recorded.classes), layers=list(targets), targets=targets)
+    except ValueError as error:
+        subject = setting("statistics_targets") if targets else "model"
+        raise UserError(f"{subject}: {error}") from error
 
 
 class PixelStatistics(nn.Module):
@@ -91,7 +106,7 @@ class Guidance:
         """``targets`` and ``terms`` are the caller's own. A student in training is left out."""
         is_read = plan.task.name not in ("ntk", "pretrain")
         targets = targets or read_targets(plan.statistics.targets if is_read else None)
-        check_targets(networks["model"].network, targets)
+        check_targets(networks["model"], targets)
         student = None if plan.task.name == "distill" else networks.get("student")
         return cls(targets, networks.get("prior"), student, terms or {})
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import all_gather_objects, gather_shards
 from deepinv.errors import UserError, oom_hint, setting
 from deepinv.execution.state import State
 from deepinv.images.views import View
-from deepinv.statistics.batches import RunningMoments
 from deepinv.synthesis.image_source import ImageSource
 from deepinv.synthesis.loss import Losses, SynthesisLoss
 from deepinv.synthesis.schedule import Schedule, StepInfo
@@ -27,7 +27,7 @@ class SyntheticBatch(NamedTuple):
 class ImageOptimizer:
     """Gradient descent on images: render, augment, take the loss, and update the source.
 
-    With a ``history``, each batch is matched together with those before it.
+    If the statistics ``carry``, each batch is matched together with those before it.
     """
 
     def __init__(
@@ -36,25 +36,27 @@ class ImageOptimizer:
         view: View,
         schedule: Schedule,
         loss_fn: SynthesisLoss,
-        history: RunningMoments | None = None,
+        carry: bool = False,
     ) -> None:
         self._source, self._view, self._schedule = source, view, schedule
-        self.loss_fn, self._history, self._made = loss_fn, history, 0
+        self.loss_fn, self._carry, self._made = loss_fn, carry, 0
         self._unfinished: list[int] | None = None  # a batch's number, its size and its steps done
 
     def state_dict(self) -> State:
         has_source = self._unfinished is not None or self._source.outlives_batches
         return {
             "made": self._made,
-            "history": self._history and self._history.state_dict(),
+            "history": self.loss_fn.statistics.state_dict() if self._carry else None,
             "unfinished": self._unfinished,
             "source": self._source.state_dict() if has_source else None,
         }
 
     def load_state_dict(self, state: State) -> None:
         self._made, self._unfinished = state["made"], state["unfinished"]
-        if self._history is not None:
-            self._history.load_state_dict(state["history"])
+        history = state["history"] or {}
+        if "moments" in history:  # version 0.3 and earlier counted values, and not images
+            history = {"all": {k: [self._made, *x[1:]] for k, x in history["moments"].items()}}
+        self.loss_fn.statistics.load_state_dict(history)
         if self._unfinished is not None:
             self.begin(*self._unfinished[:2])
         if state["source"] is not None:
@@ -64,9 +66,6 @@ class ImageOptimizer:
         """Start batch number ``index``, of ``count`` images."""
         context = self.loss_fn.context
         self._source.restart(context.rng.at("source", index), context.group.shard(count))
-        if self._history is not None:
-            share = min(self._history.memory, self._made / (self._made + count))
-            self.loss_fn.statistics.carry(self._history.moments, share)
 
     def step(self, index: int, labels: Tensor, info: StepInfo) -> Losses:
         source, context = self._source, self.loss_fn.context
@@ -100,7 +99,7 @@ class ImageOptimizer:
         self._unfinished = None
         images, group = self._source.result(), self.loss_fn.context.group
         self._check(images, losses, index)
-        self._remember(images, len(labels))
+        self._remember(images, labels)
         return SyntheticBatch(gather_shards(images, len(labels), group), labels, losses)
 
     def _check(self, images: Tensor, losses: Losses, index: int) -> None:
@@ -112,11 +111,12 @@ class ImageOptimizer:
                 "the learning rates, or use a wider precision"
             )
 
-    def _remember(self, images: Tensor, total: int) -> None:
-        self._made += total
-        if self._history is not None:
-            with self._history.record():
-                for part in images.split(self.loss_fn.micro_batch or total)[: len(images)]:
+    def _remember(self, images: Tensor, labels: Tensor) -> None:
+        self._made += len(labels)
+        if self._carry:
+            own = self.loss_fn.statistics_labels(labels)
+            with torch.no_grad(), self.loss_fn.statistics.remembering(own):
+                for part in images.split(self.loss_fn.micro_batch or len(labels))[: len(images)]:
                     self.loss_fn.teacher(part)
 
     def metrics(self, losses: Losses) -> dict[str, Tensor | float]:

@@ -1,6 +1,6 @@
 """The synthesis loss and its gradient, in one pass or in micro-batches."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +15,8 @@ from deepinv.models.outputs.kind import OutputKind
 from deepinv.modules.channels import upcast
 from deepinv.modules.copies import recording_outputs
 from deepinv.modules.outputs import Output
-from deepinv.statistics.batches import BatchStatistics, Part
+from deepinv.statistics.recorder import FeatureStatistics
+from deepinv.statistics.reduction import NO_CLASS
 from deepinv.synthesis.image_priors import Prior, Shard
 from deepinv.synthesis.loss_terms import Batch, Term, summed
 from deepinv.torch_internals import pytree
@@ -29,11 +30,12 @@ class SynthesisLoss:
 
     ``teacher`` is frozen, maps images in [0, 1] to outputs of one ``kind``, and is watched by
     ``statistics``. The terms also get the outputs of its ``feature_layers``. ``micro_batch`` counts
-    images of full size, and a view of a size in ``areas`` counts as that share of one.
+    images of full size, and a view of a size in ``areas`` counts as that share of one. Images
+    of the ``aimed_classes`` are matched with the statistics of their own class.
     """
 
     teacher: nn.Module
-    statistics: BatchStatistics
+    statistics: FeatureStatistics
     statistics_weight: float
     context: Context
     terms: Mapping[str, tuple[float, Term]] = field(default_factory=dict)
@@ -42,6 +44,14 @@ class SynthesisLoss:
     kind: OutputKind = field(default_factory=Classification)
     feature_layers: Mapping[str, nn.Module] = field(default_factory=dict)
     areas: Mapping[tuple[int, ...], float] = field(default_factory=dict)
+    aimed_classes: Collection[int] = ()
+
+    def statistics_labels(self, labels: Tensor) -> Tensor | None:
+        """This rank's part of the whole batch's ``labels``, if the statistics go by class."""
+        if not self.aimed_classes:
+            return None
+        own = labels[self.context.group.shard(len(labels))].tolist()
+        return torch.tensor([x if x in self.aimed_classes else NO_CLASS for x in own]).long()
 
     def backward(
         self, images: Tensor, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer
@@ -66,7 +76,8 @@ class SynthesisLoss:
         else:
             with self.statistics:
                 answer = self._forward(views)
-            own = {"statistics": self.statistics_weight * self.statistics.loss()}
+            gap = self.statistics.loss(self.statistics_labels(labels))
+            own = {"statistics": self.statistics_weight * gap}
             own |= self._terms(views, answer, labels, rng, group.shard(len(labels)))
             optimizer.scaled(torch.stack([*own.values(), loss]).sum()).backward()
         return {name: value.detach() for name, value in (own | losses).items()}
@@ -101,26 +112,21 @@ class SynthesisLoss:
     def _in_parts(
         self, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer, most: int
     ) -> Losses:
-        starts = range(0, len(views), most)
-        parts: list[Part] = []
-        with self.statistics.survey(parts) as end_part:
-            for start in starts:
-                rng.at("part", start).seed_torch(views.device)  # a model must repeat its draws
-                self._forward(views[start : start + most])
-                end_part()
-        statistics = self.statistics_weight * self.statistics.loss()
-        statistics.backward()
+        def run(start: int) -> tuple[Output, dict[str, Output]]:
+            rng.at("part", start).seed_torch(views.device)
+            return self._forward(views[start : start + most])
 
+        starts, own = range(0, len(views), most), self.statistics_labels(labels)
+        by_part = None if own is None else [own[start : start + most] for start in starts]
+        parts = self.statistics.micro_batches(run, starts, by_part)
         totals = dict.fromkeys(self.terms, views.new_zeros(()))
         offset = self.context.group.shard(len(labels)).start
-        for start, part in zip(starts, parts, strict=True):
-            rng.at("part", start).seed_torch(views.device)
+        for start, (answer, gap) in zip(starts, parts, strict=True):
+            rng.at("part", start).seed_torch(views.device)  # for terms that draw
             some = views[start : start + most]
-            pulled: list[Tensor] = []
-            with self.statistics.replay(part, pulled):
-                answer = self._forward(some)
             indices = slice(offset + start, offset + start + len(some))
             terms = self._terms(some, answer, labels, rng, indices)
-            optimizer.scaled(torch.stack([*pulled, *terms.values()]).sum()).backward()
+            loss = torch.stack([self.statistics_weight * gap, *terms.values()]).sum()
+            optimizer.scaled(loss).backward()
             totals = {name: total + terms[name].detach() for name, total in totals.items()}
-        return {"statistics": statistics, **totals}
+        return {"statistics": self.statistics_weight * parts.loss, **totals}

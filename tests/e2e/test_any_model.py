@@ -7,9 +7,9 @@ import torch.distributed as dist
 from PIL import Image
 
 import deepinv
+from deepinv import load_statistics
 from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.modules.outputs import all_values
-from deepinv.statistics.targets import load_moments
 from tests import kinds, reference
 from tests.commands import metrics, no_exports, summary, train
 from tests.reference import close, relative_error
@@ -170,7 +170,7 @@ def test_a_transformer(ranks, tmp_path):
 def test_an_owner_hands_over_moments_in_place_of_data(factory, scenes, tmp_path):
     model = [*TRANSFORMER, *f"model.factory=tests.kinds:{factory}".split()]
     train(tmp_path / "seen", "task=inspect", *model, f"task.data={scenes}", report=True)
-    moments = load_moments(tmp_path / "seen")
+    moments = load_statistics(tmp_path / "seen")
     assert len(moments) == 2 and summary(tmp_path / "seen")["gap"] is None
     aim = f"statistics.targets={tmp_path}/seen"
     train(tmp_path / "again", "task=inspect", *model, f"task.data={scenes}", aim)

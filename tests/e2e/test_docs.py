@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.commands import ROOT, composed
+from tests.ranks import average
 
 PAGES = {
     page: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -58,3 +59,15 @@ def test_the_links(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in titles
             ]
+
+
+def check_adaptation():
+    setting, _, _, adaptation, _ = EXAMPLES["recipes.md"]
+    exec(setting, scope := {})
+    exec(adaptation, scope)
+    weight = scope["adapted"][1].weight
+    assert scope["ranks"] == 3 and torch.allclose(average(weight), weight)
+
+
+def test_the_recipe_for_several_ranks(ranks):
+    ranks.run(check_adaptation)

@@ -95,7 +95,10 @@ def on_one_rank(gpus, function, *args):
 def selfcheck_without_data_parallel():
     del os.environ[ALWAYS_COMMUNICATE]
     layers = SimpleNamespace(**vars(torch.nn) | {"DataParallel": lambda model, _: model})
-    with mock.patch.object(selfcheck, "nn", layers):
+    no_cudnn = torch.backends.cudnn.flags(enabled=False)  # whose RNN kernels are not emulated
+    names = "Stream", "Event", "current_stream", "stream"  # FSDP's, which do nothing on the CPU
+    no_streams = mock.patch.multiple(torch.cuda, **{k: getattr(torch.cpu, k) for k in names})
+    with mock.patch.object(selfcheck, "nn", layers), no_cudnn, no_streams:
         return selfcheck.main()
 
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 from PIL import Image
 
+from deepinv import load_statistics
 from deepinv.images.folders import to_picture
 from deepinv.images.idx import read_idx
 from deepinv.images.loading import read_images
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
-from deepinv.statistics.targets import load_moments
 from tests import reference
 from tests.commands import FEW, INVERT, SMALL, cpu_context, save, saved_images, summary, train
 from tests.networks import teacher
@@ -74,7 +74,7 @@ def test_inspect_measures_the_whole_folder(photos, ranks, tmp_path, batch_size):
     model, images = teacher().double(), read_idx(fashion.TEST_IMAGES, "t10k").images[:40]
     moments, gaps = reference.statistics(model.network, lambda _: model(images.double() / 255))
     for run in (tmp_path / "one", tmp_path / "three"):
-        close({name: tuple(one) for name, one in load_moments(run).items()}, moments)
+        close({name: tuple(one) for name, one in load_statistics(run).items()}, moments)
         close(summary(run)["gaps"], {name: gap.item() for name, gap in gaps.items()})
 
 

@@ -79,7 +79,15 @@ def derivatives(model, x):
     direction = {"body.0.weight": torch.ones_like(model.body[0].weight)}
     with deepinv.FeatureStatistics(model) as statistics:
         model(x)
+    labels, where = torch.tensor([0, 1, 0]), {"layers": "body.[02]", "at": "output"}
+    targets = deepinv.record_statistics(model, [(x.cpu() ** 2, labels)], by_class=True, **where)
+    aimed, losses = deepinv.FeatureStatistics(model, targets=targets, carry=0.9), []
+    for _ in range(2):
+        losses += [loss for _, loss in aimed.micro_batches(model, x.split(2), labels.split(2))]
+    monitor = deepinv.DriftMonitor(model, [x.cpu() + i for i in range(7)], 3, 0.1)
     return [
+        torch.autograd.grad(sum(losses), model.body[0].weight),
+        [(report.score, report.threshold) for report in monitor.update(x)],
         statistics.loss(),
         deepinv.jvp(model, x, x.cos()),
         torch.autograd.grad(deepinv.jvp_penalty(model, x, direction), model.body[0].weight),
@@ -89,7 +97,7 @@ def derivatives(model, x):
 
 
 def derivatives_on_gpu(gpus):
-    model, x = kinds.build().double(), torch.rand(3, 3, 8, 12).double()
+    model, x = kinds.build().double().eval(), torch.rand(3, 3, 8, 12).double()
     expected = derivatives(model, x)
     close(derivatives(model.cuda(1), x.cuda(1)), expected)
 

@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 import deepinv
 from deepinv import FeatureStatistics, Moments
-from deepinv.statistics.batches import BatchStatistics
 from deepinv.synthesis.compiled import CompiledTeacher
 from tests import reference as ref
 from tests.layers import Frozen, Wired, frozen
@@ -73,7 +72,7 @@ def test_a_compiled_teacher(monkeypatch):
     stock = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **_: stock(f, fullgraph=True, backend="eager"))
     model, x = frozen(Direct(*network())), randn(4, 2, 3, 3).requires_grad_()
-    with BatchStatistics(model) as stats:
+    with FeatureStatistics(model) as stats:
         (teacher := CompiledTeacher(model, stats, cuda_graphs=False))(x)
     assert not teacher.failed
     close(stats.loss(), ref.statistics_loss(network().eval(), x))

@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import deepinv
 from deepinv import FeatureStatistics
 from deepinv.execution.precision import Precision
-from deepinv.statistics.batches import BatchStatistics
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.schedule import StepInfo
@@ -60,7 +59,7 @@ def test_the_prepared_teacher_in_bf16():
 
 
 def compiled_step(model, x):
-    stats = BatchStatistics(model)
+    stats = FeatureStatistics(model)
     teacher = CompiledTeacher(model, stats, cuda_graphs=False)
     with stats:
         output = teacher(x)
@@ -84,7 +83,7 @@ def test_the_compiled_teacher():
 @pytest.mark.skipif(shutil.which("g++") is None, reason="torch.compile needs a C++ compiler")
 def test_a_compiled_teacher_draws_as_the_plain_one():
     model = frozen(ref.trained(Wired(lambda m, x: m.norm(x + torch.randn_like(x)))))
-    stats, x, outputs = BatchStatistics(model), randn(3, 2, 4, 4).requires_grad_(), []
+    stats, x, outputs = FeatureStatistics(model), randn(3, 2, 4, 4).requires_grad_(), []
     for teacher in (model, compiled := CompiledTeacher(model, stats, cuda_graphs=False)):
         torch.manual_seed(0)
         with stats:

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
+from deepinv import FeatureStatistics
 from deepinv.distributed.group import Group, even_batches
 from deepinv.execution.optimizer import ScaledOptimizer
 from deepinv.execution.rng import RngKey
 from deepinv.images.views import Jitter, RandomDistortion, Roll
 from deepinv.models.outputs.classification import Classification
-from deepinv.statistics.batches import BatchStatistics, RunningMoments
-from deepinv.statistics.moments import Moments
+from deepinv.statistics.batches import RunningGaps
 from deepinv.synthesis import image_priors, loss_terms
 from deepinv.synthesis.loss import SynthesisLoss
 from deepinv.synthesis.pixels import PixelSource, PyramidSource
@@ -80,10 +80,10 @@ def check_objective(count, micro_batch, kind="kl", carried=0, area=1):
     expected = expected_losses(reference.primitive(model), student, whole, labels, kind, history)
     (gradient,) = reference.gradients(sum(expected.values()), [whole])
 
-    statistics = BatchStatistics(model, divergence=kind)
+    statistics = FeatureStatistics(model, divergence=kind, carry=float(carried > 0), remember=False)
     if carried:
-        past = reference.statistics(model, lambda f: f(history))[0]
-        statistics.carry({k: Moments(*v) for k, v in past.items()}, carried / (carried + count))
+        with statistics.remembering():
+            model(history[group.shard(carried)])
     own = {
         "class": (2, loss_terms.class_targets(3, Classification())),
         "disagreement": (3, loss_terms.disagreement(student)),
@@ -131,7 +131,7 @@ def test_any_split_over_ranks_and_micro_batches(ranks, seed):
 def check_tally():
     group, model = Group.of(), Twice().eval()
     batches = [randn(count, 2, 5, 6, seed=count) + count for count in (4, 1, 7)]
-    running = RunningMoments(model, group)
+    running = RunningGaps(model, group)
     for batch in batches:
         with running.record():
             model(batch[group.shard(len(batch))])
@@ -143,15 +143,6 @@ def check_tally():
 def test_a_tally_is_the_moments_of_the_whole_set(ranks):
     check_tally()
     ranks.run(check_tally)
-
-
-def test_a_tally_with_a_short_memory():
-    layer = reference.trained(nn.BatchNorm1d(1)).eval()
-    running = RunningMoments(layer, Group(), memory=0.75)
-    for value in (0, 0, 0, 0, 0, 0, 0, 8):
-        with running.record():
-            layer(torch.full((4, 1), value, dtype=torch.float64))
-    close(running.moments[""][1:], (torch.tensor([2.0]), torch.tensor([12.0])))
 
 
 def check_overflow():

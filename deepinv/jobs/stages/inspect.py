@@ -1,39 +1,30 @@
-"""``task=inspect``: how far a folder of images is from the model's statistics, layer by layer."""
+"""``task=inspect``: a folder's moments, its gap at each layer, and its drift from a reference."""
 
 import math
-from functools import partial
+from contextlib import closing, nullcontext
 from statistics import fmean
+from typing import Any
 
 import torch
 
-from deepinv.errors import UserError, oom_hint, setting
-from deepinv.evaluation.image_evaluator import ImageEvaluator
+from deepinv.errors import UserError, error_context, oom_hint, setting
+from deepinv.evaluation.drift import FolderDrift
+from deepinv.evaluation.image_evaluator import ImageEvaluator, try_layers
 from deepinv.events.job import Job, StepMetrics
-from deepinv.images.datasets import fingerprint, read_batch
+from deepinv.images.datasets import Images, Subset, batches, fingerprint, read_batch
 from deepinv.images.gallery import gallery_as_seen
 from deepinv.images.loading import read_images
 from deepinv.images.noise import noise_images
 from deepinv.images.provenance import are_synthetic
 from deepinv.jobs.stage import Stage, State
-from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import named_layers
 from deepinv.options import InspectOptions
-from deepinv.statistics.layers import Layer, has_statistics, is_sample_norm
-from deepinv.statistics.moments import Moments
-from deepinv.statistics.targets import (
-    FILE,
-    Targets,
-    save_moments,
-)
+from deepinv.statistics.batches import Meter, Tally
+from deepinv.statistics.drift import DriftMonitor, check_reference
+from deepinv.statistics.layers import has_running_statistics, is_sample_norm, norm_layers
+from deepinv.statistics.targets import FILE, Statistics
 
-
-def _placeholders(model: ImageModel, targets: Targets) -> dict[str, Moments]:
-    """Targets for the LayerNorm and GroupNorm layers that have none, so that they are measured."""
-    layers = (Layer(k, v) for k, v in model.network.named_modules() if is_sample_norm(v))
-    return {
-        one.name: Moments(0, torch.zeros(one.channels), torch.ones(one.channels))
-        for one in layers
-        if one.name not in targets
-    }
+_MOST_REFERENCE = 4096  # images, or 16 windows. Each one's moments stay in memory.
 
 
 class Inspect(Stage):
@@ -41,63 +32,135 @@ class Inspect(Stage):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        model, context, targets = state.original, state.context, state.guidance.targets
+        model, context = state.original, state.context
         self._task = task = state.plan.task_as(InspectOptions)
         if task.data is None:
             raise UserError(f"task=inspect needs a folder of images as {setting('data')}")
-        self._unaimed = _placeholders(model, targets)
-        if not (self._unaimed or targets or has_statistics(model.network)):
-            raise UserError(
-                "the model has no BatchNorm, LayerNorm or GroupNorm layer to measure at"
-            )
+        self._where = self._places()
+        with error_context(setting("layers")):
+            self._meter = Meter(model.network, per_sample=True, **self._where)
+            per_sample = task.by_class or task.reference is not None
+            try_layers(model, per_sample=per_sample, **self._where)
+        self._reference: Images | None = None
         with context.world.sync_errors():
             self._data = data = read_images(
-                "data", task.data, "t10k", model, context, labelled=False, streamed=True
+                "data", task.data, "t10k", model, context, labelled=task.by_class, streamed=True
             )
             self._gallery = gallery_as_seen(data, model, context.precision, are_synthetic(data))
             state.inputs["data"] = fingerprint(data)
+            if task.reference is not None:
+                reference = read_images(
+                    "reference",
+                    task.reference,
+                    "t10k",
+                    model,
+                    context,
+                    labelled=False,
+                    streamed=True,
+                )
+                state.inputs["reference"] = fingerprint(reference)
+                with error_context(setting("reference")):
+                    check_reference(len(reference.labels), task.window)
+                if len(data.labels) < task.window:
+                    raise UserError(
+                        f"{setting('window')}={task.window}, but {task.data} has only "
+                        f"{len(data.labels)} images. Lower the window"
+                    )
+                self._reference = self._shuffled(reference, max(_MOST_REFERENCE, 16 * task.window))
+                self._data = self._shuffled(data, len(data.labels)) if task.shuffle else data
+        each = math.ceil(task.batch_size / context.group.size)
+        self._most = min(each, task.micro_batch or each)
         self.steps = math.ceil(len(data.labels) / task.batch_size)
         self.batch_size = len(data.labels) / self.steps
 
+    def _places(self) -> dict[str, Any]:
+        """The layers that the user names, or those of recorded targets, or the normalisations."""
+        network, targets = self.state.original.network, Statistics.of(self.state.guidance.targets)
+        usual = [
+            k for k, v in named_layers(network) if has_running_statistics(v) or is_sample_norm(v)
+        ]
+        layers = self._task.layers or [*targets, *usual * (not targets.at)] or norm_layers(network)
+        if not layers:
+            raise UserError(
+                "the model has no BatchNorm, LayerNorm or GroupNorm layer to measure at. Name "
+                f"other layers in {setting('layers')}"
+            )
+        return {"layers": layers, "at": self._task.at or targets.at or "input", "targets": targets}
+
+    def _shuffled(self, data: Images, most: int) -> Images:
+        """Files are often sorted by class, and a window of one class is unlike the whole."""
+        order = self.state.context.rng.at("windows").permutation(len(data.labels))
+        return Subset(data, order[:most].tolist())
+
     def seconds(self) -> float:
-        return 1.5 * len(self._data.labels) * self.state.forward_seconds()
+        count = sum(len(one.labels) for one in (self._data, self._reference) if one is not None)
+        return 1.5 * count * self.state.forward_seconds()
 
     def _evaluator(self) -> ImageEvaluator:
-        state, task = self.state, self._task
-        each = math.ceil(task.batch_size / state.context.group.size)
-        return ImageEvaluator(
-            state.original,
-            None,
-            {**state.guidance.targets, **self._unaimed},
-            state.context,
-            most=min(each, task.micro_batch or each),
-            divergence=state.plan.statistics.divergence,
-        )
+        state = self.state
+        where: Any = self._where | {
+            "most": self._most,
+            "divergence": state.plan.statistics.divergence,
+        }
+        return ImageEvaluator(state.original, None, context=state.context, **where)
 
-    def _gaps(self, evaluator: ImageEvaluator) -> dict[str, float]:
-        return {k: gap for k, gap in evaluator.moments.gaps.items() if k not in self._unaimed}
+    def _drift(self, job: Job, reference: Images) -> FolderDrift:
+        model, context, task = self.state.original, self.state.context, self._task
+        job.say(f"measuring {len(reference.labels):,} reference images")
+        monitor = DriftMonitor(
+            model.network,
+            (model.normalise(images) for images, _ in batches(reference, self._most, context)),
+            task.window,
+            task.false_alarms,
+            layers=self._where["layers"],
+            at=self._where["at"],
+            view=self._where["targets"].views,
+            **context.group.options,
+        )
+        self.state.cleanup.callback(monitor.close)
+        return FolderDrift(monitor)
 
     def run(self, job: Job) -> None:
         state, context, size = self.state, self.state.context, self._task.batch_size
         seen, noise, count = self._evaluator(), self._evaluator(), len(self._data.labels)
         shard = context.group.shard(size)
         images = noise_images(state.original, context.rng.at("noise"), shard, context)
-        noise.add(images, torch.full([len(images)], -1))
+        with oom_hint(setting("micro_batch")):
+            noise.add(images, torch.full([len(images)], -1))
+            drift = None if self._reference is None else self._drift(job, self._reference)
+        classes = Tally(self._meter, context.group) if self._task.by_class else None
 
         def metrics(_: bool) -> StepMetrics:
-            gaps = self._gaps(seen)
+            gaps = seen.moments.gaps
             values = dict.fromkeys(("loss", "loss/statistics"), sum(gaps.values())) if gaps else {}
             values |= {f"gap/{name}": gap for name, gap in gaps.items()}
+            values |= drift.latest if drift else {}
             return StepMetrics(values, self._gallery if job.done == self.steps else None)
 
-        job.track("assessment", seen)
-        with job.loop(), oom_hint(setting("micro_batch")):
+        for name, part in {"assessment": seen, "drift": drift, "classes": classes}.items():
+            if part is not None:
+                job.track(name, part)
+        with job.loop(), oom_hint(setting("micro_batch")), closing(self._meter):
             for step in range(job.done + 1, self.steps + 1):
-                seen.add(*read_batch(self._data, (step - 1) * size, size, context))
-                job.step(step, metrics)
+                images, labels = read_batch(self._data, (step - 1) * size, size, context)
+                watch = drift.watch(len(images)) if drift else nullcontext()
+                with watch, self._meter if classes else nullcontext():
+                    seen.add(images, labels)
+                if classes and len(images):
+                    classes.add(labels.tolist())
+                job.step(step, metrics, log=bool(drift and drift.latest))
                 job.safe_point(step, force=step == self.steps)
 
-        gaps, noise_gaps = self._gaps(seen), self._gaps(noise)
+        if drift:
+            state.summary |= drift.summary()
+            state.lines["verdict"] = (
+                f"{state.summary['verdict']}: {state.summary['verdict_reason']}"
+            )
+            if context.world.is_main:
+                from deepinv.reporting import charts  # Matplotlib takes half a second to load
+
+                state.charts["drift"] = charts.by_window(drift.scores, drift.monitor.threshold)
+        gaps, noise_gaps = seen.moments.gaps, noise.moments.gaps
         gap, noise_gap = (fmean(one.values()) if one else None for one in (gaps, noise_gaps))
         state.lines["images"] = f"{count:,} in {self._task.data}"
         state.lines["moments"] = (
@@ -111,4 +174,5 @@ class Inspect(Stage):
             state.gaps = {"images": gaps, "noise": noise_gaps}
         controls = {"noise": {"gap": noise_gap, "gaps": noise_gaps}}
         state.summary |= {"images": count, "gap": gap, "gaps": gaps, "controls": controls}
-        state.files[FILE] = partial(save_moments, seen.moments.moments)
+        moments = Statistics(seen.moments.moments, classes.total().classes if classes else None)
+        state.files[FILE] = self._meter.described(moments).write
