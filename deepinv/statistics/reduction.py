@@ -215,12 +215,12 @@ class Reduction:
         return Table(table.count, mean, var), total
 
     def history(self) -> Statistics:
-        """The history, with what has been merged of this recording."""
+        """The history, with what has been merged of this recording, unless that overflowed."""
         old = self._objective.history
         new = Statistics(old, old.classes)
         for label, table in self._carried.items():
             own = Table(*(column.clone() for column in table))  # a view would keep all rows alive
-            if moments := self.layout.seen(own, torch.float64):
+            if own.var.isfinite().all() and (moments := self.layout.seen(own, torch.float64)):
                 if label is None:
                     new.update(moments)
                 else:

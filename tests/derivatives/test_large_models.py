@@ -173,6 +173,24 @@ def check_sharded(convert, checkpointed, matched):
             call(model.eval(), whole.detach())
 
 
+def check_grouped_blocks_in_another_precision():
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    twin, model, whole = ref.primitive(Blocks()).eval(), Blocks().eval(), randn(6, 2, 3, 3)
+    for buffer in model.buffers():
+        buffer.data = buffer.float()
+    for part in (list(model.blocks), model):
+        fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.float32))
+    x = mine(whole, (5, 1, 0))
+    deepinv.jvp_penalty(model, x, x.cos()).backward()
+    expected = gradients(ref.penalty(twin, whole, whole.cos()), twin.parameters())
+    close([one.grad.full_tensor() for one in model.parameters()], expected, 1e-6)
+
+
+def test_grouped_blocks_in_another_precision(ranks):
+    ranks.run(check_grouped_blocks_in_another_precision)
+
+
 @pytest.mark.parametrize(
     ("convert", "checkpointed", "matched"),
     [

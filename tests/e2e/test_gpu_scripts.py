@@ -126,7 +126,7 @@ def benchmark_on_a_gpu(gpus):
 
     interleaved = benchmark.interleaved
     with mock.patch.object(benchmark, "interleaved", measured):
-        assert len(benchmark.rows(model, 16, 2, device)) == len(peaks) == 10
+        assert len(benchmark.rows(model, 16, 2, device)) == len(peaks) == 12
     assert held[0] < sum(peaks) / 4, (held, peaks)
 
 

@@ -64,6 +64,18 @@ def test_a_file_with_classes_on_ranks_in_parts_and_beside_a_prior(ranks, tmp_pat
     assert resuming.results(tmp_path / "cut") == resuming.results(tmp_path / "whole")
 
 
+@pytest.mark.parametrize(
+    "task",
+    ["calibrate task.images=2", "quantize task.images=2", "prune task.images=4 synthesis.steps=1"],
+)
+def test_the_other_jobs_take_the_file(task, tmp_path):
+    dark_and_bright(kinds.build().double()).save(path := tmp_path / "statistics.safetensors")
+    job = [*f"task={task}".split(), "task.steps=1", "task.batch_size=2", *MODEL[:-1]]
+    train(tmp_path / "run", *job, f"statistics.targets={path}")
+    assert summary(tmp_path / "run")["targets"] == "measured"
+    assert any("gap/body.0" in row for row in metrics(tmp_path / "run"))
+
+
 def test_targets_of_another_model_are_refused(refused, tmp_path):
     x, path = torch.rand(2, 3, 8, 12), tmp_path / "statistics.safetensors"
     deepinv.record_statistics(kinds.build(width=5), [x], layers="body.2").save(path)

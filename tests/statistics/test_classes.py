@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import deepinv
 from deepinv import FeatureStatistics, record_statistics
 from deepinv.statistics import reduction
+from deepinv.synthesis.compiled import CompiledTeacher
 from tests import reference as ref
 from tests.layers import frozen
 from tests.ranks import Collectives, average, mine
@@ -209,6 +210,24 @@ def test_earlier_batches_weigh_at_most_the_carry():
                 layer(torch.full((4, 1), value if remember else 99, dtype=torch.float64))
             stats.loss(), stats.loss()
         close(stats.state_dict()["all"][""], [32, torch.tensor([2.0]), torch.tensor([12.0])])
+
+
+def test_a_batch_that_overflows_is_not_carried():
+    model, x = network().eval(), batch()
+    stats = FeatureStatistics(model, carry=0.9)
+    assert step(stats, model, batch() * torch.inf, None, None).isnan()
+    close(step(stats, model, x, None, None), ref.statistics_loss(model, x))
+
+
+@pytest.mark.slow
+def test_a_compiled_teacher(monkeypatch):
+    stock = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: stock(f, fullgraph=True, backend="eager"))
+    model, x = frozen(network()), batch()
+    with recorder(model, "convolutions") as stats:
+        (teacher := CompiledTeacher(model, stats, cuda_graphs=False))(x)
+    assert not teacher.failed
+    close(*(gradients(loss, [x]) for loss in (stats.loss(LABELS), class_gap(model, x))))
 
 
 def test_micro_batches_repeat_the_models_draws_and_refuse_train_mode():

@@ -10,6 +10,7 @@ from torch import nn
 
 import deepinv
 from deepinv import FeatureStatistics
+from scripts import selfcheck
 from tests import reference as ref
 from tests.layers import Owner
 from tests.reference import close, gradients, network, randn
@@ -19,6 +20,13 @@ from tests.threads import Meet, ThreadedParallel, race, replicate
 def meeting(count):
     """A network whose replicas all finish their layers before any returns."""
     return nn.Sequential(network(), Meet(threading.Barrier(count))).eval()
+
+
+@pytest.mark.parametrize("name", selfcheck.CHECKS)
+def test_what_the_selfcheck_asks_of_data_parallel(name):
+    x, v, check = randn(5, 3, 6, 6), randn(5, 3, 6, 6, seed=1), selfcheck.CHECKS[name]
+    plain, inner = (selfcheck.network(x.device).eval() for _ in range(2))
+    close(*(selfcheck.outcome(check, f, x, v, False) for f in (ThreadedParallel(inner, 2), plain)))
 
 
 def test_the_usual_hook_reads_another_replica_and_ours_does_not():
