@@ -81,6 +81,8 @@ def train(folder, *overrides, export=False, report=False, holdout=False, all_ima
         stack.enter_context(mock.patch.dict(os.environ))
         # Hydra would compose the whole config once more, only to read hydra.mode.
         stack.enter_context(mock.patch("hydra._internal.hydra.Hydra.get_mode", return_value=None))
+        # Most tests' teachers are untrained.
+        stack.enter_context(mock.patch("deepinv.jobs.stages.judge.beats_chance", lambda *_: True))
         if not export:
             stack.enter_context(no_exports())
         if not all_images:

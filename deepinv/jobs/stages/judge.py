@@ -1,6 +1,5 @@
 """Set the compressed model beside its original, and give the verdict."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,11 +7,11 @@ import torch
 from deepinv.compression.holdout import drawn_set
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting, warn
-from deepinv.evaluation.accuracy import score
+from deepinv.evaluation.accuracy import beats_chance
 from deepinv.evaluation.fidelity import Agreement, Comparison
 from deepinv.evaluation.verdict import FEWEST_HELD_BACK, NEW_STUDENT, Evidence, Verdict, decide
 from deepinv.events.job import Job
-from deepinv.images.datasets import Images, Subset, has_labels
+from deepinv.images.datasets import Images, has_labels
 from deepinv.images.loading import are_labels_guessed
 from deepinv.images.provenance import has_synthetic
 from deepinv.imports import resolve
@@ -22,8 +21,6 @@ from deepinv.options import CompressionOptions
 from deepinv.reporting.changes import changes
 from deepinv.reporting.report import VerdictSection
 from deepinv.synthesis.refinement import STEPS
-
-_CHECKED_IMAGES = 128
 
 
 class Judge(Stage):
@@ -37,35 +34,19 @@ class Judge(Stage):
         self._task = state.plan.task_as(CompressionOptions)
         self._is_new_student = self._task.name == "distill" and not self._task.ratio
         self._is_real = data is not None and not has_synthetic(data)
-        self._trusts_labels = data is not None and self._is_real and self._check_labels(data)
+        self._trusts_labels = (
+            data is not None
+            and self._is_real
+            and has_labels(data)
+            and not are_labels_guessed(data, state.original)
+            and beats_chance(state.original, data, state.context, options.batch_size)
+        )
         self._original_metric = self._metric(state.original)
 
     def seconds(self) -> float:
         state, real = self.state, self.state.baselines.eval_images
         passes = (3 * STEPS + 2) * state.plan.eval.holdout
         return (passes + (0 if real is None else 2 * len(real.labels))) * state.forward_seconds()
-
-    def _check_labels(self, data: Images) -> bool:
-        """Whether accuracy may decide. Labels on which the original is at chance are refused."""
-        state, model = self.state, self.state.original
-        if not has_labels(data) or are_labels_guessed(data, model):
-            return False
-        some = Subset(
-            data, state.context.rng.permutation(len(data.labels))[:_CHECKED_IMAGES].tolist()
-        )
-        accuracy, count, _ = score(model, some, state.context, min(32, state.plan.eval.batch_size))
-        chance = 100 / len(model.classes)
-        noise = math.sqrt(chance * (100 - chance) / count)
-        if count < model.kind.fewest_images or accuracy is None:
-            return False
-        if accuracy > chance + max(2.5 * noise, (100 - chance) / 10):
-            return True
-        raise UserError(
-            f"the original gets {accuracy:.1f}% of {count} images in {setting('eval_data')} right, "
-            f"and guessing gets {chance:.3g}%. Check the labels, which count from 0, and the "
-            f"preprocessing: {setting('mean')}, {setting('std')} and {setting('channel_order')}. "
-            "Images in one folder need no labels"
-        )
 
     def announce(self, job: Job) -> None:
         state, options = self.state, self.state.plan.eval

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from deepinv.errors import UserError
 from deepinv.models.outputs.head import last_activation
 from deepinv.models.outputs.kind import OutputKind, Shown
-from deepinv.models.outputs.structure import is_alone, main_tensor, rows
+from deepinv.models.outputs.structure import main_tensor, rows
 from deepinv.modules.channels import upcast
 
 # Black and white in the usual ranges. The last is that of ImageNet's normalisation.
@@ -33,16 +33,16 @@ class Picture(OutputKind):
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
         """An output that looks like the input, and is not merely a mask of its bright parts."""
-        x = main_tensor(output) if is_alone(output) else None
+        x = main_tensor(output)
         if x is None or x.ndim != 4 or not x.is_floating_point():
             return False
         pixels = _as_pixels(x, images)
         if pixels.shape[1] != images.shape[1] or pixels.shape[2] < images.shape[2]:
             return False
         pair = [F.adaptive_avg_pool2d(one.mean(1), 8).flatten() for one in (pixels, upcast(images))]
-        if last_activation(x) and (pair[0] - pair[1]).abs().mean() > 0.08:
+        if last_activation(x) and (pair[0] - pair[1]).abs().mean() > 0.15:
             return False
-        return bool(torch.stack(pair).corrcoef()[0, 1] > 0.9)
+        return bool(torch.stack(pair).corrcoef()[0, 1] > 0.8)
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
         if output.ndim != 4:
