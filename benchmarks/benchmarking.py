@@ -14,8 +14,9 @@ import hydra
 import yaml
 from omegaconf import OmegaConf
 
-from deepinv.cli.arguments import for_hydra, typed_keys
+from deepinv.cli.arguments import typed_keys
 from deepinv.cli.choices import checked, register_choices
+from deepinv.cli.experiments import with_stored_experiments
 from deepinv.distributed.launch import join
 from deepinv.execution.context import Context
 from deepinv.execution.precision import Precision
@@ -71,7 +72,7 @@ def composed(*overrides: str, precision: str = "fp32") -> AbstractContextManager
     """The same for a command line."""
     register_choices()
     with hydra.initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        settings = hydra.compose("config", for_hydra(list(overrides), "."))
+        settings = hydra.compose("config", with_stored_experiments(list(overrides)))
     tree = OmegaConf.to_container(settings, resolve=True)
     return _planned(checked(tree, typed_keys(overrides)), precision)
 

@@ -9,7 +9,7 @@ defaults:
   - student: null
   - verifier: null
   - prior: null
-  - experiment@_global_: null
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

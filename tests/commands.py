@@ -18,8 +18,9 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from deepinv.cli import entry as cli
-from deepinv.cli.arguments import for_hydra, typed_keys
+from deepinv.cli.arguments import typed_keys
 from deepinv.cli.choices import checked, register_choices
+from deepinv.cli.experiments import with_stored_experiments
 from deepinv.compression.least_squares import Views
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
@@ -176,7 +177,7 @@ def composed(*overrides):
     """The request that a command line makes."""
     register_choices()
     with initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        settings = compose("config", for_hydra(list(overrides), "."))
+        settings = compose("config", with_stored_experiments(list(overrides)))
     return checked(OmegaConf.to_container(settings, resolve=True), typed_keys(overrides))
 
 
@@ -244,7 +245,7 @@ def check_autocast(folder, name, overrides):
 
 def synthesis_of(context, *overrides):
     model = context.place(fashion.build("teacher").eval())
-    return builder.build_optimizer(model, planned(*overrides, context=context), context, Guidance())
+    return builder.build_optimizer(model, planned(*overrides), context, Guidance())
 
 
 def save(path, image=None, **options):

@@ -52,18 +52,13 @@ def tidied(words: list[str]) -> list[str]:
     return overrides + [word for word in words if not _is_override(word)]
 
 
-def for_hydra(words: list[str], scratch: str) -> list[str]:
-    """Tidied ``words``, as Hydra must get them.
-
-    An experiment's keys are top-level ones, whatever its file's header. And Hydra has no switch for
-    a sweep's ``multirun.yaml``, which would hold any secret, so that goes to ``scratch``.
-    """
-    renamed = (re.sub(r"^experiment=", "experiment@_global_=", word) for word in words)
-    return [f"hydra.sweep.dir={_quoted(scratch)}", *renamed]
+def sweep_file_in(folder: str) -> str:
+    """Hydra has no switch for a sweep's ``multirun.yaml``, which would hold any secret."""
+    return f"hydra.sweep.dir={_quoted(folder)}"
 
 
-def typed_keys(overrides: Iterable[str]) -> list[str]:
-    return [word.partition("=")[0].lstrip("+~") for word in overrides]
+def typed_keys(words: Iterable[str]) -> list[str]:
+    return [word.partition("=")[0].lstrip("+~") for word in words if _is_override(word)]
 
 
 def typed_folder(words: list[str]) -> str | None:

@@ -10,7 +10,7 @@ from deepinv.privacy import without_secrets
 from deepinv.runs.config import Config
 
 
-def _defaults(task: str) -> Tree:
+def defaults_of(task: str) -> Tree:
     """Every key of a task, with those of the loss terms that only a recipe has."""
     tree = validated(Config, {"task": {"name": task}}).model_dump(
         mode="json", by_alias=True, warnings=False
@@ -24,7 +24,7 @@ def _defaults(task: str) -> Tree:
 def register_choices() -> None:
     store = ConfigStore.instance()
     for name in TASKS:
-        store.store(name, (tree := _defaults(name)).pop("task"), "task")
+        store.store(name, (tree := defaults_of(name)).pop("task"), "task")
     store.store("settings", tree, package="_global_")
     for name in (AUTO, *recipes()):
         store.store(name, {"recipe": name}, "synthesis")
@@ -48,4 +48,4 @@ def checked(composed: Any, typed: Collection[str]) -> Config:
         return kept
 
     task = dict(leaves(composed)).get(("task", "name"))
-    return validated(Config, given(composed, _defaults(task if task in TASKS else "distill"), ""))
+    return validated(Config, given(composed, defaults_of(task if task in TASKS else "distill"), ""))

@@ -20,13 +20,14 @@ from yaml import YAMLError
 from deepinv.cli.arguments import (
     command,
     folder_override,
-    for_hydra,
     has_folder_for_each_job,
+    sweep_file_in,
     tidied,
     typed_folder,
     typed_keys,
 )
 from deepinv.cli.choices import checked, register_choices
+from deepinv.cli.experiments import with_stored_experiments
 from deepinv.cli.run_names import launch_name, sweep_name
 from deepinv.cli.shutdown import end, exit_with_any_rank
 from deepinv.errors import UserError
@@ -62,7 +63,7 @@ def _one_line(error: Exception) -> str:
     """Hydra's message, without its search path or its advice to add a mistyped key."""
     if isinstance(error, UnicodeError):
         return f"a config file is not UTF-8 text ({error}). Save it as UTF-8"
-    text = str(error).replace("@_global_", "").partition("Config search path")[0]
+    text = str(error).partition("Config search path")[0]
     text = re.sub(r"\s*To append to your config use \+(.*)", r" There is no such key: \1", text)
     if isinstance(error.__cause__, OmegaConfBaseException) and "no such key" not in text:
         text += f": {error.__cause__}"
@@ -102,7 +103,7 @@ class _Launch:
         self._has_begun = True
         try:
             Path(self._scratch, "multirun.yaml").unlink(missing_ok=True)
-            typed = typed_keys(HydraConfig.get().overrides.task)
+            typed = typed_keys(self._argv[1:])
             config, world = _checked(settings, typed), self._join()
             with signals.exiting():
                 from deepinv.runs.run import run_command
@@ -123,7 +124,8 @@ class _Launch:
             self._job(settings)
 
         register_choices()
-        sys.argv = [self._argv[0], *for_hydra(self._argv[1:], self._scratch)]
+        words = with_stored_experiments(self._argv[1:])
+        sys.argv = [self._argv[0], sweep_file_in(self._scratch), *words]
         try:
             job()
         except (HydraException, OmegaConfBaseException, ValueError, YAMLError) as error:

@@ -38,12 +38,13 @@ def test_it_reads_as_the_plain_one(content, tmp_path, capsys):
         (f"{TEXT}task:\n  images: 2\n".encode(), "mine.yaml: line 7: found duplicate key task"),
         (f"{TEXT}  shift: [1\n".encode(), r"mine.yaml: line \d: .*expected"),
         (TEXT.encode("latin-1"), "mine.yaml: .*as UTF-8"),
+        (TEXT.encode("utf-16"), "mine.yaml: .*as UTF-8"),
         (b"- 1\n", "mine.yaml: it holds a list"),
         (b"defaults: invert\n", "defaults"),
         (f"{TEXT}seed:\xa01\nlog_every: 2\n".encode(), "line 7: it has a non-breaking space"),
         (TEXT.replace("17", '"17"').encode(), "task.steps=17: .*integer, without quotes"),
     ],
-    ids=["tab", "twice", "open list", "latin-1", "list", "defaults", "nbsp", "quoted"],
+    ids=["tab", "twice", "open list", "latin-1", "utf-16", "list", "defaults", "nbsp", "quoted"],
 )
 def test_a_broken_one_gets_one_line(content, message, tmp_path, refused):
     refused(message, *settings_of(content, tmp_path))
