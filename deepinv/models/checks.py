@@ -1,6 +1,7 @@
 """Name the size or the tensor that makes a network useless, before a job blames something else."""
 
 import math
+from typing import Any
 
 import psutil
 import torch
@@ -63,17 +64,29 @@ def check_weights(role: str, network: nn.Module, *, has_finite_output: bool) -> 
             raise UserError(f"{role}: {name} is not finite. {_ADVICE}")
 
 
+def _has_moved(weight: Tensor, bias: Tensor) -> bool:
+    """Whether a layer has left its start: a constant bias, or PyTorch's draws within a bound."""
+    bound = weight[0].numel() ** -0.5
+    reach, sizes = float(bias.abs().max()) / bound, weight.flatten()[:65536].abs().float() / bound
+    is_drawn = reach < 1.01 and reach ** len(bias) > 1e-4  # the chance that all are so small
+    has_spread = 0.4 < sizes.median() < 0.6 and sizes.max() > 1.01
+    return bool(bias.min() < bias.max() and (has_spread or not is_drawn))
+
+
 @torch.no_grad()
 def has_learned(network: nn.Module) -> bool:
     """Whether ``network``'s weights have been trained, judged by the weights alone.
 
-    The biases of normalisation layers start all equal. And the largest singular value of a random
-    m x n matrix is about (sqrt(m) + sqrt(n)) times its spread, which training leaves far behind.
+    The biases of normalisation layers start all equal. Without those, most other layers must have
+    moved. And the largest singular value of a random m x n matrix is about (sqrt(m) + sqrt(n))
+    times its spread, which a long training leaves far behind.
     """
-    for layer in network.modules():
-        bias = getattr(layer, "bias", None)
-        if "Norm" in type(layer).__name__ and torch.is_tensor(bias) and bias.min() < bias.max():
-            return True
+    layers: list[Any] = [x for x in network.modules() if torch.is_tensor(getattr(x, "bias", None))]
+    norms = [one.bias for one in layers if "Norm" in type(one).__name__]
+    plain = [one for one in layers if isinstance(one, nn.Linear | nn.Conv2d) and not norms]
+    moved = sum(_has_moved(one.weight, one.bias) for one in plain)  # type: ignore[arg-type]
+    if any(bias.min() < bias.max() for bias in norms) or moved > len(plain) / 2:
+        return True
     weights = [one.flatten(1) for one in network.parameters() if one.ndim > 1 and len(one) > 3]
     small = [one[:256, :256].cpu().float() for one in weights[:: len(weights) // 16 + 1]]
     ratios = [
