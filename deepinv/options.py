@@ -254,7 +254,7 @@ class CompressionOptions(Task):
     opset: Annotated[int, Field(strict=True, ge=13, le=26)] | None = None
 
 
-class DistillOptions(CompressionOptions, StudentTraining):
+class DistillOptions(StudentTraining, CompressionOptions):
     name: Literal["distill", "prune"] = "distill"
     # How many to make before the first step. online, or null, makes a batch every few steps.
     images: ImageCount | Literal["online"] = AUTO
@@ -270,7 +270,7 @@ class DistillOptions(CompressionOptions, StudentTraining):
         return self.images if isinstance(self.images, int) else None
 
 
-class QuantizeOptions(CompressionOptions, InversionOptions):
+class QuantizeOptions(InversionOptions, CompressionOptions):
     name: Literal["quantize"] = "quantize"
     weight_bits: Literal[4, 8] = 8  # the first and the last layer always keep 8
     activation_bits: Literal[8] = 8
@@ -280,11 +280,11 @@ class QuantizeOptions(CompressionOptions, InversionOptions):
     recovery: StudentTraining = StudentTraining()  # the training after a cut by ratio
 
 
-class InvertOptions(Task, InversionOptions):
+class InvertOptions(InversionOptions, Task):
     name: Literal["invert"] = "invert"
 
 
-class CalibrateOptions(Task, InversionOptions):
+class CalibrateOptions(InversionOptions, Task):
     name: Literal["calibrate"] = "calibrate"
     layout: Annotated[Literal["nchw", "nhwc"], AnyCase] = AUTO  # as the network or file takes it
 
@@ -312,7 +312,7 @@ class NtkOptions(Task):
     micro_batch: Count | None = None  # the most images whose Jacobian a rank holds at once
 
 
-class PretrainOptions(Task, TrainingOptions):
+class PretrainOptions(TrainingOptions, Task):
     name: Literal["pretrain"] = "pretrain"
     data: Location = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 

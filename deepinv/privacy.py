@@ -78,20 +78,6 @@ def without_secrets(settings: Any, key: str = "") -> Any:
     return _hide_in(settings)
 
 
-def with_secrets(settings: dict[str, Any], source: dict[str, Any], key: str = "") -> dict[str, Any]:
-    """``settings``, with the secrets of ``source`` in place of its own, hidden or not."""
-    result = dict(settings)
-    for name in settings | source:
-        old, new = settings.get(name), source.get(name)
-        if isinstance(old, dict) and isinstance(new, dict):
-            result[name] = with_secrets(old, new, f"{key}.{name}")
-        elif any(HIDDEN in str(without_secrets(one, f"{key}.{name}")) for one in (old, new)):
-            result[name] = new
-            if name not in source:
-                del result[name]
-    return result
-
-
 def masked(text: str) -> str:
     """``text``, without what looks like a secret or was one in some settings."""
     for secret in sorted(_remembered, key=len, reverse=True):

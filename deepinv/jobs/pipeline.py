@@ -213,7 +213,7 @@ def _plan_text(state: State, stages: Sequence[Stage]) -> str:
         wrapper.break_on_hyphens = False
         lines += wrapper.wrap(" ".join(own))
     size = "x".join(map(str, model.input_size))
-    source = state.summary.get("image_source")
+    source = state.summary.get("image_source") or getattr(state.plan.task, "data", None)
     reading = f"{model.name}: input {size}, output read as {model.kind.name}"
     lines.append(f"{reading}; images from {source}" if source else reading)
     lines += [f"It has no gradient, because {model.no_gradient}"] if model.no_gradient else []

@@ -238,13 +238,10 @@ def _with_images(
     if has_tensor or (basis is None and plan.synthesis.is_optimised and task.name != "invert"):
         source = {"source": "tensor" if has_tensor else "drawn"}
         plan = validated(Settings, merged(plan.given(), {"synthesis": source}))
-    if plan.synthesis.is_optimised and any(
-        AUTO in (term.weight, term.target)
-        for term in (plan.synthesis.terms.model_extra or {}).values()
-    ):
-        raise UserError(
-            f"each term added to {setting('synthesis_terms')} needs _target_ and weight"
-        )
+    for name, term in (plan.synthesis.terms.model_extra or {}).items():
+        if plan.synthesis.is_optimised and AUTO in (term.weight, term.target):
+            key = f"{setting('synthesis_terms')}.{name}"
+            raise UserError(f"{name} is no built-in term, so it needs {key}._target_ and .weight")
     # Images that are held back for the verdict come in batches of 16.
     batch = task.batch_size if isinstance(task, InversionOptions) else recipe.get("batch_size", 16)
     if isinstance(task, DistillOptions) and plan.synthesis.batch_size != AUTO:

@@ -108,6 +108,11 @@ def unused_keys(plan: Settings, roles: Collection[str]) -> dict[str, str]:
 def unused_warnings(request: Settings, plan: Settings, unused: dict[str, str]) -> list[str]:
     """One line for each reason, with the keys that were given to no effect."""
     idle: dict[str, list[str]] = {}
+    task = plan.task
+    is_counted = task.name != "invert" and isinstance(getattr(task, "images", None), int)
+    scaled = {"steps", *["images"] * is_counted, *task.model_fields_set & {"recovery"}}
+    if scaled <= request.task.model_fields_set and task.effort > 0.25:  # less holds fewer back
+        unused = unused | {"task.effort": f"{setting('steps')}={task.given()['steps']}"}
     is_pruned = request.student.source == "pruned" and plan.training is not None
     for key, value in leaves(request.given()):
         is_ratio = key in (("student", "source"), ("student", "ratio")) and is_pruned

@@ -97,7 +97,7 @@ class InputCheck:
 
 
 def _of_code(job: Job, inputs: dict[str, Any]) -> dict[str, Fingerprint]:
-    """What each network does, and the source of each added loss term."""
+    """What each network does, and the source of each added loss term and stage."""
     found = {}
     for role, model in job.networks.items():
         with error_context(f"{role} fails on two trial images"):
@@ -105,4 +105,7 @@ def _of_code(job: Job, inputs: dict[str, Any]) -> dict[str, Fingerprint]:
     for name, term in (job.plan.synthesis.terms.model_extra or {}).items():
         with error_context(key := f"synthesis.terms.{name}._target_"):
             found[key] = fingerprints.of_code(resolve(term.target))
+    for stage in job.plan.task.stages:
+        if not (name := stage["_target_"] if isinstance(stage, dict) else stage).isidentifier():
+            found[name] = fingerprints.of_code(resolve(name))
     return found

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from deepinv.options import AUTO, Key, Settings, Tree, leaves, merged, nested, recipes
+from deepinv.options import Key, Settings, Tree, leaves, merged, nested, recipes
 
 # Version 0.2 had no keys for these, and its saved state makes sense only with these values.
 _TRAINING = {"optimizer": "adamw", "inherit": False, "feature_weight": 0.0, "head_start": 0.0}
@@ -20,7 +20,6 @@ def migrated_settings(saved: Tree, plan: Settings, given: set[Key]) -> Tree:
     task, synthesis = dict(saved["task"]), {"source": "generator"} | saved["synthesis"]
     task.pop("features", None)
     synthesis.pop("large", None)
-    task["effort"] = task.get("effort", 1.0) if task.get("steps") == AUTO else plan.task.effort
     task = _TRAINING | task if task["name"] == "distill" else task
     if task["name"] == "pretrain":
         saved = merged(saved, {"model": {"pretrained": False}})

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from deepinv.errors import UserError, error_context
-from deepinv.options import ROLES, Key, Settings, Tree, leaves, nested, section_of, validated
+from deepinv.options import ROLES, TASKS, Key, Settings, Tree, leaves, nested, section_of, validated
 from deepinv.privacy import is_hidden, without_secrets
 from deepinv.runs.config import Config
 from deepinv.runs.migration import migrated_settings
@@ -17,6 +17,7 @@ _IDENTITY = [*ROLES, "task.name", "task.stages", "task.ratio", "task.control", "
 _IDENTITY += ["task.own_images"]
 _IDENTITY += ["task.classes", "seed", "controls", "synthesis.data", "statistics.targets"]
 _IDENTITY += ["task.reference"]
+_DECISIVE = [("task", "name"), ("synthesis", "recipe")]  # many other keys follow these
 
 
 def _comparable(plan: Settings) -> dict[Key, Any]:
@@ -35,22 +36,11 @@ def differences(saved: Settings, plan: Settings, given: Collection[Key]) -> dict
     keys = [key for key in old | new if not section_of(key, free)]
     if plan.controls and ("task", "data") not in new:
         keys.append(("eval", "data"))  # the real control learns from it
-    changed = [key for key in keys if old.get(key) != new.get(key)]
-    for decisive in (("task", "name"), ("synthesis", "recipe")):  # many other keys follow these
-        changed = [decisive] if decisive in changed and decisive in given else changed
     return {
         key: f"{'.'.join(key)}={new.get(key, 'null')} (was {old.get(key, 'null')})"
-        for key in changed
-        if not (is_hidden(old.get(key)) or is_hidden(new.get(key)))
+        for key in keys
+        if old.get(key) != new.get(key) and not any(is_hidden(one.get(key)) for one in (old, new))
     }
-
-
-def _refuse(folder: Path, changes: Collection[str]) -> None:
-    if changes:
-        raise UserError(
-            f"output_dir={folder} holds a job with other settings: {', '.join(changes)}. Set them "
-            "back, or choose another folder"
-        )
 
 
 def resumed_plan(
@@ -70,11 +60,9 @@ def resumed_plan(
     folder, given = config.output_dir or Path(), set(dict(leaves(config.given())))
     with error_context(f"cannot read {folder / 'config.yaml'}"):
         saved_config = validated(Config, migrated_settings(saved_settings, plan, given))
-    request = validated(Settings, saved_config.split()[0])
-    name = "prune" if request.student.source == "pruned" else request.task.name
-    if plan.task.name not in (name, request.task.name):
-        _refuse(folder, [f"task.name={plan.task.name} (was {name})"])
-    saved = resolve(request)
+    saved = validated(Settings, saved_config.split()[0])
+    if TASKS[saved.task.name] is TASKS[plan.task.name]:  # or it would need other networks
+        saved = resolve(saved)
     changes, kept, new = differences(saved, plan, given), saved.given(), dict(leaves(plan.given()))
     own_terms = {
         *(saved.synthesis.terms.model_extra or ()),
@@ -82,9 +70,14 @@ def resumed_plan(
     }
     asked = [*_IDENTITY, "eval.data", *(f"synthesis.terms.{name}" for name in own_terms)]
     asked += [f"{key}.recipe" if key == "synthesis" else key for key in typed if key != "task"]
-    _refuse(
-        folder, [text for k, text in changes.items() if is_same_version or section_of(k, asked)]
-    )
+    refused = {k: text for k, text in changes.items() if is_same_version or section_of(k, asked)}
+    if refused:
+        decisive = [refused[key] for key in _DECISIVE if key in refused and key in given]
+        shown = ", ".join(decisive[:1] or refused.values())
+        raise UserError(
+            f"output_dir={folder} holds a job with other settings: {shown}. Set them back, or "
+            "choose another folder"
+        )
     if not changes:
         return plan
     print(

@@ -149,7 +149,7 @@ class _FolderKeeper(Observer):
                     gallery.grid().save(draft, "PNG")
 
 
-def _named_as_typed(config: Config) -> AbstractContextManager[Any]:
+def named_as_typed(config: Config) -> AbstractContextManager[Any]:
     """A block whose messages name each Python keyword by its key on the command line."""
     keys = {key[:2] for key, _ in leaves(config.model_dump(warnings=False))}
     names = {keyword_of(key): ".".join(key) for key in keys if key[0] != "model"}
@@ -180,7 +180,7 @@ def _status(config: Config, folder: RunFolder) -> int:
 
 def run_command(config: Config, world: World, typed: Collection[str], command: str) -> int:
     """Run one job on the joined ranks, and return its exit status."""
-    with ExitStack() as stack, _named_as_typed(config), keys_of("model"), collecting_warnings():
+    with ExitStack() as stack, named_as_typed(config), keys_of("model"), collecting_warnings():
         keeper = _FolderKeeper(config, typed, command, stack.enter_context(ExitStack()))
         images, wandb = (
             ImageWriter(keeper.folder.path / "images"),
