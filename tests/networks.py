@@ -145,3 +145,9 @@ def teacher():
     model = fashion.build("teacher").eval()
     load_weights(model.network, fashion.TEACHER_WEIGHTS)
     return model
+
+
+def any_size(classes=10, norm=True):
+    """A trained classifier of RGB images."""
+    layers = nn.Conv2d(3, 4, 3, 2), *[nn.BatchNorm2d(4)] * norm, nn.ReLU(), nn.AdaptiveAvgPool2d(1)
+    return trained(nn.Sequential(*layers, nn.Flatten(), nn.Linear(4, classes))).float().eval()

@@ -2,42 +2,65 @@
 
 import inspect
 import json
+import shlex
 from operator import attrgetter
 
 import pytest
 import yaml
 
 import deepinv
-from deepinv.options import Settings, validated
+from deepinv.cli.arguments import typed_keys
+from deepinv.cli.choices import defaults_of
+from deepinv.options import TASKS, ModelOptions, Settings, leaves, validated
 from deepinv.runs.config import Config
 from deepinv.runs.migration import migrated_settings
 from tests.commands import ROOT, composed, planned, resolved
-from tests.networks import network
+from tests.networks import any_size
 
 FILES = ROOT / "tests" / "files"
-INTERFACE = json.loads((FILES / "interface-0.2.json").read_text())
+RELEASES = {
+    one: json.loads((FILES / f"interface-{one}.json").read_text()) for one in ("0.2", "0.3")
+}
+REMOVED = {"task.features", "synthesis.large"}
 
 
-@pytest.mark.parametrize("name", INTERFACE["signatures"])
-def test_a_released_call_still_binds(name):
-    released = INTERFACE["signatures"][name]
-    now = inspect.signature(attrgetter(name)(deepinv)).parameters
-    for position, (argument, kind, default) in enumerate(released):
-        assert now[argument].kind.name == kind
-        assert kind == "KEYWORD_ONLY" or list(now)[position] == argument
-        assert default in (None, repr(now[argument].default))
-    for added in now.keys() - {argument for argument, *_ in released}:
+def released(kind):
+    return [(version, name) for version, one in RELEASES.items() for name in one.get(kind, ())]
+
+
+@pytest.mark.parametrize(("version", "name"), released("signatures"))
+def test_a_released_call_still_binds(version, name):
+    signature = RELEASES[version]["signatures"][name]
+    now = {**inspect.signature(attrgetter(name)(deepinv)).parameters}
+    for added in now.keys() - {argument for argument, *_ in signature}:
         assert now[added].default is not inspect.Parameter.empty or "VAR" in now[added].kind.name
+    passed_on = inspect.signature(deepinv.run).parameters if "settings" in now else {}
+    for position, (argument, kind, default) in enumerate(signature):
+        if own := now.get(argument) or passed_on.get(argument):
+            assert own.kind.name == kind
+            assert kind == "KEYWORD_ONLY" or list(now)[position] == argument
+            assert default in (None, repr(own.default))
+        else:
+            assert passed_on and (kind, default) == ("KEYWORD_ONLY", "None")
+            assert argument in ModelOptions.model_fields | TASKS[name].model_fields
 
 
-@pytest.mark.parametrize("choice", INTERFACE["keys"])
-def test_a_released_config_group_still_has_its_keys(choice):
-    settings = composed(*choice.split()).model_dump(by_alias=True, warnings=False)
-    for key in INTERFACE["keys"][choice]:
+@pytest.mark.parametrize(("version", "choice"), released("keys"))
+def test_a_released_config_group_still_has_its_keys(version, choice):
+    settings = defaults_of(composed(*choice.split()).task.name)
+    for key in set(RELEASES[version]["keys"][choice]) - REMOVED:
         section = settings
         for part in key.split("."):
             assert part in section, key
             section = section[part]
+
+
+@pytest.mark.parametrize(("version", "command"), released("commands"))
+def test_a_command_of_a_released_manual_still_composes(version, command):
+    words = shlex.split(command)
+    given = [".".join(key) for key, _ in leaves(composed(*words).given())]
+    for key in set(typed_keys(words)) - {"experiment"}:
+        assert any(one.startswith(key) for one in given)
 
 
 def test_the_settings_of_the_first_release_still_parse():
@@ -61,6 +84,6 @@ def test_the_settings_of_the_first_release_still_parse():
     ],
 )
 def test_a_released_command_reaches_the_recipe_of_any_teacher(command, source, key, value):
-    teacher = network(2, size=(3, 224, 224))
-    recipe = planned(*command.split(), model=teacher, student=teacher).synthesis
+    fed = "model.input_size=[3,224,224]", "model.mean=[0]", "model.std=[1]"
+    recipe = planned(*fed, *command.split(), model=any_size(), student=any_size()).synthesis
     assert (recipe.source, getattr(recipe, key)) == (source, value)

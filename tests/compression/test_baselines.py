@@ -23,7 +23,7 @@ def test_a_control_is_never_scored_on_its_own_images(idx_folder, overlap):
         if overlap is not None:
             write_idx(path, values[40 - overlap : 60].flip(0))
     config = composed("controls=true", f"eval.data={idx_folder}")
-    controls = Baselines.of(fashion.build("teacher"), config.task, config, cpu_context())
+    controls = Baselines.of(fashion.build("teacher"), config, cpu_context())
     count = len(controls.common.labels)
     assert (count, len(controls.eval_images.labels)) == (
         20 if overlap is None else 40 - overlap,

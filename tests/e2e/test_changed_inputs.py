@@ -142,7 +142,8 @@ def test_the_results_of_a_finished_job(run, refuses, idx_folder, capsys):
     train(run, *DISTILL)
     assert path.read_bytes() == sound
     train(run, *DISTILL, f"eval.data={idx_folder}")
-    assert "has changed since the result was scored" in capsys.readouterr().err
+    assert "scored again" in capsys.readouterr().out
+    assert (summary(run)["eval_images"], path.read_bytes()) == (40, sound)
 
 
 def test_a_released_folder_that_has_lost_an_image(run, capsys):

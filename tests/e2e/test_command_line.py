@@ -78,6 +78,6 @@ def test_an_unused_setting_reaches_the_summary(tmp_path, capsys):
     (tmp_path / "experiment" / "mine.yaml").write_text("controls: true")
     overrides = [*INVERT, *TEACHER, "experiment=mine", "jvp.every=2", f"--config-dir={tmp_path}"]
     train(tmp_path / "run", *overrides)
-    warning = "controls=True, jvp.every=2: not used with task=invert"
+    warning = "jvp.every=2, controls=true: not used with task=invert"
     assert capsys.readouterr().err == f"warning: {warning}\n"
     assert summary(tmp_path / "run")["warnings"] == [warning]

@@ -80,7 +80,7 @@ def test_the_run_folder_and_the_terminal(eight_ranks):
     assert yaml.safe_load((folder / "config.yaml").read_text())["task"]["steps"] == 4
     assert Image.open(folder / "grid.png").width > 28
     assert len(re.findall(r"^step \d/4 ", result.stdout, re.MULTILINE)) == 4
-    assert re.search("^plan: synthesise .* train for 4 steps of 7", result.stdout, re.MULTILINE)
+    assert re.search(r"^plan:\n  task .*\bsteps=4\s+batch_size=7", result.stdout, re.M | re.S)
     assert result.stdout.count("Finished") == 1
     assert str(folder) in result.stdout.partition("Finished")[2]
 
@@ -206,7 +206,7 @@ def test_every_experiment_runs_two_steps(tmp_path, name):
     if settings.model.source == "timm":
         pytest.importorskip("timm")
         small += ["model.input_size=[3,32,32]"]
-    if settings.model.source != "fashion":
+    if settings.model.source != "auto":
         small += ["model.pretrained=false"]
     if settings.task.name == "distill":
         small += ["synthesis.batch_size=2", "synthesis.steps=1", "synthesis.warmup_rounds=0"]

@@ -10,6 +10,7 @@ import time
 import pytest
 from safetensors.torch import load_file
 
+from deepinv.cli.choices import defaults_of
 from tests.commands import (
     INVERT,
     LOOPBACK,
@@ -227,9 +228,7 @@ def test_every_setting_in_the_help_exists(tmp_path, capsys):
         assert composed(f"experiment={name}").task
     assert len(keys) > 15
     for key in keys:
-        assert has_key(composed().model_dump(), key) or has_key(
-            composed("task=quantize").model_dump(), key
-        )
+        assert has_key(defaults_of("distill"), key) or has_key(defaults_of("quantize"), key)
 
 
 def has_key(settings, key):

@@ -128,7 +128,7 @@ def test_every_file_and_upload_of_a_task(task, home, server, capsys):
     for name in ("0/c.png", "loose.png"):
         save(home / "scored" / name, Image.fromarray(PIXELS[::-1]))
     words = [*job(home, task), f"eval.data={home}/scored", "wandb.mode=auto"]
-    train(run := home / "run", *words, "wandb.artifacts=true", report=True)
+    train(run := home / "run", *words, "wandb.artifacts=true", report=True, export=True)
     assert tiny.OPTIONS["token"] == SECRET
     check_folder(run)
     check_server(server)

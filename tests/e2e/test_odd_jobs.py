@@ -77,7 +77,7 @@ def test_a_pruned_model_is_smaller_near_and_loads_into_a_new_build(model, built,
         assert "ratio=0.03: at most 0.0" in str(error)
         return
     name = "student.safetensors"
-    result.output.writers[name](tmp_path / name)
+    result.files[name](tmp_path / name)
     loaded, plain = deepinv.load_pruned(built(99), tmp_path / name), built()
     close(result.model(IMAGES), loaded(X))
     assert count_macs(loaded, X) <= 0.97 * count_macs(plain, X)

@@ -97,11 +97,12 @@ def shifted_teacher():
     return model
 
 
-def test_weights_that_a_factory_loads_are_kept_and_a_gentler_rate_is_advised(tmp_path, capsys):
+def test_weights_that_a_factory_loads_are_kept_and_get_a_gentler_rate(tmp_path, capsys):
     own = "student=custom", f"student.factory={__name__}:shifted_teacher", "task.effort=2"
     train(tmp_path / "a", *tiny.TEACHER, *TOKEN, *own)
-    warnings = capsys.readouterr().err
-    assert "set task.lr=0.001" in warnings and "task.effort=2: not used with task.steps" in warnings
+    output, warnings = capsys.readouterr()
+    assert " lr=0.001 " in output
+    assert warnings == "warning: task.effort=2.0: not used with task.steps=2\n"
     train(tmp_path / "b", *tiny.TEACHER, *TOKEN, *own, "task.inherit=false")
     assert metrics(tmp_path / "a")[0]["loss"] == metrics(tmp_path / "b")[0]["loss"]
 

@@ -90,7 +90,7 @@ def test_given_images_serve_both_and_each_control_is_pruned_on_its_own(tmp_path)
 
 def test_the_recipe_is_that_of_pruning_unless_one_is_chosen():
     def recipe(command):
-        return planned(*command.split()).synthesis
+        return planned(*command.split()).synthesis.recipe
 
     assert recipe("task=quantize student=pruned") == recipe("student=pruned")
     assert recipe("task=quantize student=pruned synthesis=calibration") == recipe("task=quantize")

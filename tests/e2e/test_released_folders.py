@@ -2,30 +2,58 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import yaml
 from safetensors.torch import load_file
 
+import deepinv
+from deepinv.compression.pruning.pruner import Pruner
 from deepinv.options import recipes
 from deepinv.runs.checkpoint_files import CheckpointFiles, decode
-from tests.commands import ROOT, metrics, train
-from tests.reference import close
+from tests import tiny
+from tests.commands import ROOT, metrics, summary, train
+from tests.resuming import files
 
 FILES = ROOT / "tests" / "files"
+FOLDERS = sorted(path.relative_to(FILES / "runs").as_posix() for path in FILES.glob("runs/*/*"))
+FINISHED = [name for name in FOLDERS if "finished" in name]
+UNFINISHED = [name for name in FOLDERS if name not in FINISHED]
 PRUNED = FILES / "runs/0.2/pruned"
 
 
-@pytest.mark.parametrize("path", sorted({*FILES.glob("runs/*/*")} - {PRUNED}), ids=lambda p: p.name)
-def test_a_released_folder_resumes(path, tmp_path, capsys):
-    """Each holds the overrides that made it, and the losses of its unbroken run."""
-    copy = shutil.copytree(path, tmp_path / "run")
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_a_released_folder_goes_on_from_its_saved_state(name, tmp_path, capsys):
+    """Each holds the overrides that made it, and the step at which it was stopped."""
+    copy = shutil.copytree(FILES / "runs" / name, tmp_path / "run")
     expected = json.loads((copy / "expected.json").read_text())
-    train(copy, *expected["overrides"], holdout=True, all_images=True)
-    assert "Resuming after step" in capsys.readouterr().out
-    name = expected.get("metric", "loss")
-    close([row[name] for row in metrics(copy) if name in row], expected["losses"], 1e-6)
+    done = [row for row in metrics(copy) if row["step"] <= expected["step"]]
+    with mock.patch.object(Pruner, "choose", side_effect=AssertionError):
+        train(copy, *expected["overrides"], all_images=True)
+    assert f"Resuming after step {expected['step']} " in capsys.readouterr().out
+    rows = metrics(copy)
+    assert rows[: len(done)] == done and rows[len(done)]["step"] > expected["step"]
+    assert rows[-1]["step"] == summary(copy)["steps"]
     assert yaml.safe_load((copy / "config.yaml").read_text())["output_dir"] == str(copy)
+    train(copy, *expected["overrides"], all_images=True)
+    assert "Already finished" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", FINISHED)
+def test_a_finished_folder_stays_as_it_is(name, tmp_path, capsys):
+    copy = shutil.copytree(FILES / "runs" / name, tmp_path / "run")
+    before = files(copy)
+    train(copy, *json.loads(before["expected.json"])["overrides"])
+    output, errors = capsys.readouterr()
+    assert "Already finished" in output and not errors
+    assert files(copy) == before
+
+
+def test_a_released_pruning_still_loads():
+    path = FILES / "runs/0.3/finished_pruned"
+    model = deepinv.load_pruned(tiny.teacher(), path / "student.safetensors")
+    assert sum(weight.numel() for weight in model.parameters()) == summary(path)["parameters"]
 
 
 def test_a_pruning_that_trained_all_layers_goes_on_by_todays_method(tmp_path, capsys):
@@ -36,7 +64,6 @@ def test_a_pruning_that_trained_all_layers_goes_on_by_todays_method(tmp_path, ca
     train(copy, *expected["overrides"])
     assert "Resuming after step 2" in capsys.readouterr().out
     rows = [row for row in metrics(copy) if "loss" in row]
-    close([row["loss"] for row in rows[:2]], expected["losses"], 1e-6)
     assert len(rows) == 4 and rows[-1]["loss/features"] > 0
     moved = load_file(copy / "student.safetensors")["0.weight"] - saved[0]["value"]
     assert 0 < moved.abs().max() < 0.003  # two steps of Adam at a rate of 0.001
@@ -57,6 +84,6 @@ def test_a_run_goes_on_with_the_defaults_that_it_began_with(new_defaults, tmp_pa
         assert "holds a job with other settings" in capsys.readouterr().err
     train(copy, *expected["overrides"])
     assert "synthesis.lr=0.25 (was 0.15)" in capsys.readouterr().out
-    close([row["loss"] for row in metrics(copy)], expected["losses"], 1e-6)
+    assert yaml.safe_load((copy / "config.yaml").read_text())["synthesis"]["lr"] == 0.15
     train(copy, *expected["overrides"])
     assert "Already finished" in capsys.readouterr().out

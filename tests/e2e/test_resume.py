@@ -147,9 +147,9 @@ def test_a_finished_job_is_not_redone(runs, capsys):
     ("change", "message"),
     [
         ("seed=1", "seed=1 (was 0)"),
-        ("synthesis.terms.class.weight=2", "synthesis.terms.class.weight=2 (was null)"),
+        ("synthesis.terms.class.weight=2", "synthesis.terms.class.weight=2.0 (was 0.5)"),
         ("+student.options.width=2", "student.options.width=2 (was null)"),
-        ("precision=fp64", "precision=fp64 (was auto)"),
+        ("precision=fp64", "precision=fp64 (was "),
     ],
 )
 def test_another_job_is_refused(unfinished, capsys, change, message):

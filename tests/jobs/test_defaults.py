@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import deepinv
+from deepinv.options import ROLES
 from tests import reference
 from tests.commands import ROOT, composed, no_exports, planned
 
@@ -76,11 +77,11 @@ def test_only_the_application_spells_a_key_of_the_command_line():
         f"{k}.{key}"
         for task in ("distill", "quantize")
         for k, v in composed(f"task={task}").model_dump(warnings=False).items()
-        if isinstance(v, dict)
+        if isinstance(v, dict) and k not in ROLES[1:]  # Python spells those as dicts too
         for key in v
     }
     for path in (ROOT / "deepinv").rglob("*.py"):
-        if {"cli", "runs"}.isdisjoint(path.relative_to(ROOT).parts):
+        if {"cli", "runs", "unused.py"}.isdisjoint(path.relative_to(ROOT).parts):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Constant) and isinstance(node.value, str):
                     words = {word.partition("=")[0].rstrip(".,:") for word in node.value.split()}

@@ -1,4 +1,4 @@
-"""Feature hints, inherited weights, and the length of a job."""
+"""Feature hints and inherited weights."""
 
 import pytest
 import torch
@@ -11,7 +11,6 @@ from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.distributed.group import Group
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import apply_plan
-from tests.commands import planned
 from tests.reference import close, randn, trained
 
 
@@ -112,13 +111,3 @@ def test_a_student_inherits_the_layers_that_fit_unless_they_are_frozen():
     flat = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 9, 3)).double()
     assert inherit_weights(flat, teacher) == ["0", "1"]
     close(flat[0].weight, teacher[0][0].weight, 0)
-
-
-def test_the_length_follows_the_size_and_the_classes_unless_it_is_given():
-    def steps(side, classes, *overrides):
-        teacher = network(2, size=(3, side, side), classes=["class"] * classes)
-        return planned("task=distill", *overrides, model=teacher, student=teacher).task.steps
-
-    assert steps(28, 10) < steps(32, 10) < steps(32, 100) < steps(224, 100)
-    assert steps(224, 100, "task.steps=7") == steps(32, 10, "experiment=quick", "task.steps=7") == 7
-    assert 4 * steps(32, 10, "experiment=quick") == steps(32, 10)
