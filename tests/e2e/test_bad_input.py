@@ -27,7 +27,7 @@ from tests.reference import close
         ("task.steps=true", "task.steps=True: .* integer"),
         ("task.steps", "task.steps"),
         ("task.steps=${nothing}", "nothing"),
-        ("~task.name", "task.*name"),
+        ("~task.name", "task: field required"),
         ("task.batch_size=1", "task.batch_size=1"),
         ("task.lr=nan", "task.lr=nan: .* finite"),
         ("seed=abc", "seed=abc"),

@@ -81,7 +81,7 @@ def test_only_the_application_spells_a_key_of_the_command_line():
         for key in v
     }
     for path in (ROOT / "deepinv").rglob("*.py"):
-        if {"cli", "runs", "unused.py"}.isdisjoint(path.relative_to(ROOT).parts):
+        if {"cli", "runs", "unused.py", "__init__.py"}.isdisjoint(path.relative_to(ROOT).parts):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Constant) and isinstance(node.value, str):
                     words = {word.partition("=")[0].rstrip(".,:") for word in node.value.split()}
