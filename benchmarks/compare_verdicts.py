@@ -37,7 +37,7 @@ RESULTS = {
     "prune-15 prune-40",
     "mobilenetv3": "default-8 round-9 round-8 round-7 thin-5 clip-100 clip-60",
     "fastestdet": "round-8 round-6 round-5 thin-10 clip-100 clip-30",
-    "fastestdet-folded": "quantize-8 round-8 round-6",
+    "fastestdet-folded": "quantize-8 round-6",
     "espnetv2": "round-8 round-6 round-5 clip-50",
     "denoiser": "quantize-8 round-6 round-5 round-4 thin-10 thin-30 clip-50 clip-20 prune-20 "
     "prune-60",
@@ -45,11 +45,11 @@ RESULTS = {
     "prune-10 prune-50",
     "ocr-recogniser": "round-10 round-8 round-7",
     "fashion": "quantize-8 round-5 round-4 round-3 round-2 thin-30 thin-70 clip-50 clip-15 "
-    "prune-20 prune-80 student-10 student-500",
+    "prune-20 student-10 student-300",
     "fashion-folded": "default-8 round-5 round-3 round-2",
     "resnet18": "round-8 round-6 round-4",
-    "vit-small": "round-8 round-6 round-3.5",
-    "denoiser-without-norm": "default-8 round-7 round-6 round-4 thin-10 thin-40 clip-30 prune-50",
+    "vit-small": "round-8 round-3.5",
+    "denoiser-without-norm": "default-8 round-7 round-6 round-4 thin-10 thin-40 clip-30",
     "yolov5-style": "quantize-8 round-6 round-4 round-2.5 thin-20 thin-50 clip-25 prune-10",
     "ocr-detector": "round-8 round-6 round-4",
     "ocr-angle": "round-8 round-6 round-4 round-3",

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -81,6 +82,15 @@ def _answer(model: ModelBase, images: Tensor) -> _Answer:
     return _Answer(model.outputs.read(output), model.outputs.compared(output))
 
 
+def _less_sure(logits: Channels) -> Channels:
+    """With few classes, refined images drive the logits further apart than real ones do.
+
+    That would flatter the error, so their variance is limited, though to no less than a sixteenth.
+    """
+    most = (logits.variance / 16).clamp(min=4 * len(logits.variance))
+    return replace(logits, variance=logits.variance.minimum(most))
+
+
 class Comparison:
     """Compares models with ``reference`` on ``data``. Every rank must make the same calls.
 
@@ -114,6 +124,8 @@ class Comparison:
         for name in next(iter(answers.values())).tensors:
             y = torch.cat([one.tensors[name] for one in answers.values()])
             self._channels[name] = Channels.of(y)
+            if held_back and reference.kind.is_classifier and name == reference.outputs.main:
+                self._channels[name] = _less_sure(self._channels[name])
             self._varies |= not torch.allclose(y, y[:1], 1e-5, 0)
 
     def _split(self, indices: range) -> Iterator[range]:
@@ -185,7 +197,7 @@ class Comparison:
             return Interval(value, low / factor, high * factor)
 
         kind, error = reference.kind, error_of(main)
-        if "kind" in means and not (self._is_held_back and kind.is_estimated_by_error):
+        if "kind" in means and not (self._is_held_back and kind.flip_rate):
             value, low, high = Interval.of(kind.fidelity(means["kind"]).nan_to_num(100))
             least = 1 / (factor * kind.harshness) if self._is_held_back else 1.0
             fidelity = Interval(value, kind.scaled(low, factor), kind.scaled(high, least))

@@ -171,6 +171,15 @@ def test_a_model_that_never_responds_is_unverified(output):
     assert judged(silent, lambda x: boxes(x, 0.0), output=output)[2] == "unverified"
 
 
+def test_a_classifier_that_is_very_sure_of_the_images_does_not_flatter_the_result():
+    def sure(x, shift=0):
+        margin = 60 * (x.mean((1, 2, 3)) - 0.5) + shift
+        return torch.stack((margin, -margin), 1)
+
+    assert judged(sure, lambda x: sure(x, 0.1))[2] == "pass"
+    assert judged(sure, lambda x: sure(x, 3))[2] == "fail"
+
+
 def test_a_segmenter_with_its_channels_last_is_judged_as_its_twin():
     first = judged(shades, lambda x: shades(x, 0.9))
     last = judged(lambda x: shades(x).movedim(1, 3), lambda x: shades(x, 0.9).movedim(1, 3))

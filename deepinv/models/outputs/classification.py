@@ -19,7 +19,8 @@ class Classification(OutputKind):
     name, passing_fidelity, precedence = "classification", 92.0, 2
     has_classes, takes_logits, is_classifier = True, True, True
     measure, onnx_name = "the percentage of images that get the same class", "logits"
-    fewest_images, is_estimated_by_error, decades = 30, True, 1.0
+    fewest_images = 30
+    flip_rate: float | None = 0.17
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -30,8 +31,8 @@ class Classification(OutputKind):
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
         """With more classes, more answers flip, and more flips are from one error to another."""
-        self.decades = max(1.0, math.log10(output.shape[1:].numel()))
-        self.passing_fidelity = round(93.5 - 1.5 * self.decades, 1)
+        decades = max(1.0, math.log10(output.shape[1:].numel()))
+        self.passing_fidelity, self.flip_rate = round(93.5 - 1.5 * decades, 1), 0.17 * decades
 
     def shaped(self, output: Tensor) -> Tensor:
         output = output.flatten(1) if output.shape[2:] == (1, 1) else output
@@ -53,10 +54,6 @@ class Classification(OutputKind):
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         same = rows(two_sided(output).argmax(1) == two_sided(reference).argmax(1))
         return torch.stack((same.sum(1), torch.ones_like(same).sum(1)), 1)
-
-    def expected_fidelity(self, error: float) -> float:
-        """A curve through measured classifiers. Close calls flip first, and the rest near 1."""
-        return 100 * max(0.0, 1 - 0.17 * self.decades * error - 0.7 * error**4)
 
     def shown(self, output: Tensor) -> Shown:
         return Shown(labels=[int(output.argmax())])

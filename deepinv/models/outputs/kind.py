@@ -40,7 +40,9 @@ class OutputKind:
     measure = "100 less the channel error in percent"  # what its fidelity is
     fewest_images = 8  # real ones, that can tell whether a result passes
     harshness = 1.0  # how many times more may differ on synthetic images than on real ones
-    is_estimated_by_error = False  # a count on synthetic images would be too harsh and too noisy
+    # The share of decisions that flip for each unit of channel error. Where it is given, it makes
+    # the estimate, since a count on synthetic images would be too harsh and too noisy.
+    flip_rate: float | None = None
     precedence = 10  # among kinds that recognise one output, the highest is taken
     has_classes = False  # it holds logits, so that synthesis can aim at a class
     takes_logits = False  # a last softmax or sigmoid is undone
@@ -104,8 +106,9 @@ class OutputKind:
         return 100 * counts[..., 0] / counts[..., 1]
 
     def expected_fidelity(self, error: float) -> float:
-        """The fidelity that goes with a channel error."""
-        return 100 * max(0.0, 1 - error)
+        """The fidelity at a channel error. Close calls flip first, and the rest as it nears 1."""
+        lost = error if self.flip_rate is None else self.flip_rate * error + 0.7 * error**4
+        return 100 * max(0.0, 1 - lost)
 
     def scaled(self, fidelity: float, factor: float) -> float:
         """The fidelity of a model whose error is ``factor`` times as large."""

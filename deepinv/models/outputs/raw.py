@@ -25,5 +25,10 @@ class Raw(OutputKind):
             output = {k: v for k, v in output.items() if "hidden_state" not in k}
         return plain_tree(output)
 
+    def adapt(self, output: Output, images: Tensor) -> None:
+        """Scores that are nearly always low mark a detector, whose boxes survive more error."""
+        if any(one.is_score.any() for one in self.channels.values()):
+            self.passing_fidelity = 70.0
+
     def scores(self, output: Output) -> Tensor:
         return torch.cat([rows(x) for x in self.counted(output)], 1)

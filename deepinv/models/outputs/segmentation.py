@@ -40,7 +40,7 @@ class Segmentation(Classification):
 
     name, passing_fidelity, precedence = "segmentation", 88.0, 1
     measure, is_channels_last = "the overlap of the masks, in percent", False
-    fewest_images, harshness, is_estimated_by_error = 8, 2.0, False
+    fewest_images, harshness, flip_rate = 8, 2.0, None
     is_classifier, is_spatial, tensor_names = False, True, ("logits", "out")
 
     @classmethod

@@ -13,7 +13,7 @@ class Text(OutputKind):
 
     name, passing_fidelity, is_spatial, takes_logits = "sequence", 90.0, True, True
     measure, onnx_name = "the percentage of strings that are the same", "logits"
-    fewest_images, is_estimated_by_error, blank = 30, True, 0
+    fewest_images, flip_rate, blank = 30, 0.47, 0
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
         """The blank is the first symbol or the last, whichever images without text bring out."""
@@ -32,9 +32,6 @@ class Text(OutputKind):
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         pairs = zip(map(self.decoded, output), map(self.decoded, reference), strict=True)
         return torch.tensor([(bool(x) and x == y, bool(x or y)) for x, y in pairs]).view(-1, 2)
-
-    def expected_fidelity(self, error: float) -> float:
-        return 100 * max(0.0, 1 - 0.47 * error - 0.7 * error**4)
 
     def shown(self, output: Tensor) -> Shown:
         return Shown(symbols=self.decoded(output))
