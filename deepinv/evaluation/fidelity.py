@@ -149,6 +149,8 @@ class Comparison:
             if (agreement := kind.agreement(own.main, expected.main)) is not None:
                 fidelities = kind.fidelity(agreement.double())
                 counts |= {"kind": agreement, "responses": ~fidelities.isnan()}
+                if not agreement.is_floating_point():
+                    counts["trials"] = agreement[..., 1].reshape(len(span), -1).sum(1)
             if has_labels(self._data) and kind.is_classifier:
                 chosen = torch.stack((own.main.argmax(1), expected.main.argmax(1)), 1)
                 counts["hits"] = chosen.cpu() == self._data.labels[list(span), None]
@@ -199,6 +201,8 @@ class Comparison:
         kind, error = reference.kind, error_of(main)
         if "kind" in means and not (self._is_held_back and kind.flip_rate):
             value, low, high = Interval.of(kind.fidelity(means["kind"]).nan_to_num(100))
+            if "trials" in sums:  # a bootstrap cannot foresee a difference that it has not seen
+                low = min(low, 100 * 0.1 ** (1 / max(1.0, float(sums["trials"].sum()))))
             least = 1 / (factor * kind.harshness) if self._is_held_back else 1.0
             fidelity = Interval(value, kind.scaled(low, factor), kind.scaled(high, least))
         else:

@@ -153,9 +153,9 @@ class Report:
             lines += [] if passed else [verdict.advice]
             if verdict.slowdown:
                 lines.insert(0 if passed else len(lines), f"Warning: {verdict.slowdown}.")
-            width = max(len(title) for title, *_ in verdict.table)
+            width, _, last = (max(map(len, one)) for one in zip(*verdict.table, strict=True))
             lines += [
-                f"  {a:<{width}}  {b:>12}  {c:>12}"
+                f"  {a:<{width}}  {b:>12}  {c:>{last}}"
                 for a, b, c in [("", "before", "after"), *verdict.table]
             ]
         lines += [f"  {name:<11}{text}" for name, text in {**self.lines, **(more or {})}.items()]

@@ -173,11 +173,17 @@ def test_a_model_that_never_responds_is_unverified(output):
 
 def test_a_classifier_that_is_very_sure_of_the_images_does_not_flatter_the_result():
     def sure(x, shift=0):
-        margin = 60 * (x.mean((1, 2, 3)) - 0.5) + shift
+        margin = 8 * x.mean((1, 2, 3)) + shift
         return torch.stack((margin, -margin), 1)
 
     assert judged(sure, lambda x: sure(x, 0.1))[2] == "pass"
     assert judged(sure, lambda x: sure(x, 3))[2] == "fail"
+
+
+def test_few_images_that_all_agree_leave_room_for_doubt():
+    model = kinds.wrapped(kinds.build())
+    found = Comparison(model, drawn_set(model, 10, cpu_context(), "own"), cpu_context(), 16)(model)
+    close(list(found.fidelity), [100, 79.43, 100], 0.01)
 
 
 def test_a_segmenter_with_its_channels_last_is_judged_as_its_twin():

@@ -53,7 +53,7 @@ class Classification(OutputKind):
 
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         same = rows(two_sided(output).argmax(1) == two_sided(reference).argmax(1))
-        return torch.stack((same.sum(1), torch.ones_like(same).sum(1)), 1)
+        return torch.stack((same.sum(1), torch.ones_like(same).sum(1)), 1).long()
 
     def shown(self, output: Tensor) -> Shown:
         return Shown(labels=[int(output.argmax())])

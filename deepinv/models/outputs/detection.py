@@ -70,7 +70,7 @@ class Detection(OutputKind):
         return boxes[~(_overlaps(boxes, boxes).triu(1) > _SAME_OBJECT).any(0)]
 
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
-        counts = torch.zeros(len(output), 2)
+        counts = torch.zeros(len(output), 2, dtype=torch.long)
         for row, pair in zip(counts, zip(output, reference, strict=True), strict=True):
             both = [self.boxes(one, _CONFIDENT / 2) for one in pair]
             for own, other in (both, both[::-1]):

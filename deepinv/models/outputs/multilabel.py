@@ -55,7 +55,7 @@ class Multilabel(OutputKind):
         if output.shape[1] == 1:
             return Classification().agreement(output, reference)
         given, expected = output > 0, reference > 0
-        return torch.stack(((given & expected).sum(1), (given | expected).sum(1)), 1).float()
+        return torch.stack(((given & expected).sum(1), (given | expected).sum(1)), 1)
 
     def shown(self, output: Tensor) -> Shown:
         given = (output > 0).long()
