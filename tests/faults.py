@@ -10,9 +10,9 @@ from torch import nn
 STUDENT = ["student=custom", "student.factory=tests.faults:student", "student.pretrained=false"]
 
 
-def student():
-    layers = [nn.Conv2d(1, 3, 4, 4), nn.BatchNorm2d(3), nn.ReLU(), nn.Flatten()]
-    return nn.Sequential(*layers, nn.Linear(147, 10))
+def student(width=3):
+    layers = [nn.Conv2d(1, width, 4, 4), nn.BatchNorm2d(width), nn.ReLU(), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(49 * width, 10))
 
 
 class Fault:
