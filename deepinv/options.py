@@ -233,6 +233,10 @@ class StudentTraining(TrainingOptions):
     backdrop: Share = AUTO  # the share of images that are cut out and set on a plain background
 
 
+class RecoveryOptions(StudentTraining):
+    flip: StrictBool = AUTO  # as the task's
+
+
 class InversionOptions(ViewOptions):
     """How a fixed number of images is synthesised."""
 
@@ -277,7 +281,7 @@ class QuantizeOptions(InversionOptions, CompressionOptions):
     target: Annotated[Literal["generic", "onnxruntime", "openvino", "tensorrt"], AnyCase] = (
         "generic"
     )
-    recovery: StudentTraining = StudentTraining()  # the training after a cut by ratio
+    recovery: RecoveryOptions = RecoveryOptions()  # the training after a cut by ratio
 
 
 class InvertOptions(InversionOptions, Task):
@@ -362,7 +366,7 @@ class Recipe(Options):
     """How images are made. ``recipe`` names the entry of ``conf/recipes.yaml`` that fills it."""
 
     recipe: Annotated[str, AfterValidator(_is_recipe)] = AUTO
-    # The plan chooses tensor for the caller's images, and pink if nothing could shape any.
+    # The plan chooses tensor for the caller's images, and drawn if nothing could shape any.
     source: Literal["pixels", "generator", "plain_pixels", "folder", "tensor", "drawn"] = AUTO
     data: Location | None = None  # for folder: the run folder of a task=invert
     lr: Positive = AUTO

@@ -15,7 +15,9 @@ from hydra.errors import HydraException
 from deepinv.privacy import HIDDEN, is_secret, masked
 
 _FOLDER = re.compile(r"\+*output_dir=")
-_PATH_KEY = re.compile(r"\+*(output_dir|\w+\.(data|own_images|weights|targets|factory|metric))")
+_PATH_KEY = re.compile(
+    r"\+*(output_dir|\w+\.(data|own_images|reference|weights|targets|factory|metric))"
+)
 
 
 def _is_override(word: str) -> bool:
@@ -71,7 +73,8 @@ def has_folder_for_each_job(words: list[str]) -> bool:
     swept = [one.key_or_group for one in overrides if one.is_sweep_override()]
     folder = typed_folder(words) or ""
     names_all = bool(swept) and all(f"${{{key}" in folder for key in swept)
-    return names_all or "output_dir" in swept or "${hydra:job." in folder
+    names_job = re.search(r"\$\{hydra:job\.(num|id|override_dirname)\}", folder) is not None
+    return names_all or names_job or "output_dir" in swept
 
 
 def folder_override(folder: Path, suffix: str = "") -> str:

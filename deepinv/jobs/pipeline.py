@@ -26,7 +26,7 @@ from deepinv.execution.rng import RngKey
 from deepinv.imports import resolve as import_object
 from deepinv.jobs.networks import checked_module, load_networks
 from deepinv.jobs.plan import outline, resolve
-from deepinv.jobs.result import Result
+from deepinv.jobs.result import Result, class_folders
 from deepinv.jobs.stage import OWN, Stage, State
 from deepinv.jobs.unused import SECTIONS, check_request, name_of, unused_warnings
 from deepinv.options import (
@@ -111,7 +111,7 @@ def run(
     def outlined(request: Settings) -> Settings:
         return outline(request, modules, world.device, is_double=is_double)
 
-    plan = outlined(request)
+    plan = outlined(request)  # enough to load the networks, which the whole plan then needs
     context = Context(world, Precision(plan.precision, world.device), RngKey(plan.seed))
     with _leaving_no_trace(world.device), ExitStack() as cleanup:
         with world.sync_errors():
@@ -271,6 +271,5 @@ def _run_stages(
     result.model, result.files = None if model is None else model.for_user(), state.files
     result.report = Report.of(job, state.summary, state.lines, state.gaps, state.verdict)
     result.report.more_charts = state.charts
-    has_folders = plan.task.name == "invert" and state.original.kind.has_classes
-    result.classes = state.original.classes if has_folders else None
+    result.classes = class_folders(job)
     return result

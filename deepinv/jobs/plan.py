@@ -1,8 +1,9 @@
-"""Turn a request into a plan. This is the only place where ``auto`` becomes a value.
+"""Turn a request into a plan. The job's ``auto`` settings get their values here.
 
 ``outline`` settles what needs no model, such as which networks to load, and ``resolve`` the rest.
 Both only fill keys that are not set, so a given value always wins, and a plan resolves to itself.
-Keys that the job has no use for are left out of the plan.
+Keys that the job has no use for are left out of the plan. How each network is fed and read is found
+while it loads, in ``models/wrapping.py``, and the plan records that.
 """
 
 import math
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, setting
 from deepinv.execution.context import Context
 from deepinv.execution.precision import fastest_format
@@ -250,6 +252,9 @@ def _with_images(
     micro_batch = task.micro_batch or (  # type: ignore[union-attr]
         basis and largest_micro_batch(guidance.guided(model), batch, context, most)
     )
+    # The ranks must split a batch alike, though their GPUs may differ in memory.
+    sizes = all_gather_objects(micro_batch, context.world.host_group)
+    micro_batch = min(filter(None, sizes), default=None)
     compile = _compiles(plan, model, guidance, context)
     return _filled(plan, task={"micro_batch": micro_batch}, compile=compile)
 
@@ -289,4 +294,7 @@ def resolve(
     for role in networks.by_role:  # these are the user's own dicts, whose keys may be anything
         if "options" in tree[role]:
             tree[role]["options"] = getattr(plan, role).options
+    if "terms" in tree.get("synthesis", ()):  # and so are the arguments of an added term
+        added = plan.synthesis.terms.model_extra or {}
+        tree["synthesis"]["terms"] |= {name: term.given() for name, term in added.items()}
     return validated(Settings, tree), unused

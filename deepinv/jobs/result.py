@@ -10,10 +10,17 @@ import torch
 from torch import Tensor
 
 from deepinv.errors import UserError, error_context
+from deepinv.events.job import Job
 from deepinv.files import replacing
 from deepinv.images.folders import to_uint8, write_images
 from deepinv.jobs.stage import Writer
 from deepinv.reporting.report import Report
+
+
+def class_folders(job: Job) -> tuple[str, ...] | None:
+    """The classes whose folders the job's images go in. Only an inversion's are sorted so."""
+    model = job.networks["model"]
+    return model.classes if job.plan.task.name == "invert" and model.kind.has_classes else None
 
 
 @dataclass(repr=False)

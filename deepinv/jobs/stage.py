@@ -13,6 +13,7 @@ from torch import Tensor
 from deepinv.compression.baselines import Baselines
 from deepinv.compression.image_providers import ImageProvider
 from deepinv.compression.pruning.pruner import Pruner
+from deepinv.errors import UserError, setting
 from deepinv.evaluation.cost import latencies
 from deepinv.events.job import Job
 from deepinv.execution.context import Context
@@ -48,6 +49,8 @@ class State:
     students: dict[str, ImageModel] = field(default_factory=dict)  # the same before quantization
     baselines: Baselines = field(default_factory=Baselines)
     pruner: Pruner | None = None
+    quantizes: bool = False  # whether an earlier stage will make ONNX files of the models
+    is_judged: bool = False  # whether an earlier stage gives the verdict
 
     summary: dict[str, Any] = field(default_factory=dict)
     lines: dict[str, str] = field(default_factory=dict)  # the summary in words
@@ -96,12 +99,20 @@ class Stage:
     ``run`` reads and changes ``state``, and gives ``job.track`` what a checkpoint must save.
     """
 
+    changes_models = False  # such a stage comes after images, and before judge
     steps = 0  # how many of the job's steps it takes
     batch_size: float = 0  # the images in one of them
     first_step = 0  # how many steps come before its own. The pipeline sets this
 
     def __init__(self, state: State) -> None:
         self.state = state
+        name = type(self).__name__.lower()
+        if self.changes_models and not state.images:
+            raise UserError(f"{setting('stages')} needs images before {name}")
+        if self.changes_models and state.is_judged:
+            raise UserError(
+                f"{setting('stages')} has judge before {name}, whose result it must judge"
+            )
 
     def seconds(self) -> float:
         """A rough estimate of its time."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from deepinv.errors import UserError, setting
 from deepinv.options import (
+    AUTO,
     ROLES,
     ROUNDS,
     CompressionOptions,
@@ -113,6 +114,17 @@ def unused_warnings(request: Settings, plan: Settings, unused: dict[str, str]) -
     scaled = {"steps", *["images"] * is_counted, *task.model_fields_set & {"recovery"}}
     if scaled <= request.task.model_fields_set and task.effort > 0.25:  # less holds fewer back
         unused = unused | {"task.effort": f"{setting('steps')}={task.given()['steps']}"}
+    source, control = plan.synthesis.source, getattr(task, "control", "none")
+    if request.synthesis.source not in (AUTO, source):
+        unused = unused | {"synthesis.source": f"this model, whose images are {source}"}
+    if isinstance(task, CompressionOptions) and (
+        control != "none" or source in ("folder", "tensor")
+    ):
+        # The plan keeps these, since they size the controls, but no image is made by them.
+        keys = ["classes", "steps", "batch_size"] * (task.name == "quantize")
+        keys += ["images"] * (control != "real" and not plan.controls)
+        cause = f"{setting('control')}={control}" if control != "none" else f"synthesis={source}"
+        unused = {f"task.{key}": cause for key in keys} | unused
     is_pruned = request.student.source == "pruned" and plan.training is not None
     for key, value in leaves(request.given()):
         is_ratio = key in (("student", "source"), ("student", "ratio")) and is_pruned
@@ -130,6 +142,8 @@ def check_request(request: Settings, has_tensor: bool) -> None:
     if isinstance(task, CompressionOptions) and student.source == "pruned":
         if student.name or student.factory or student.weights:
             raise UserError("student=pruned is cut from the model, and takes only a ratio")
+        if student.ratio and task.ratio not in (None, student.ratio):
+            raise UserError(f"student.ratio={student.ratio} and task.ratio={task.ratio} differ")
     elif isinstance(task, DistillOptions) and student.ratio:
         raise UserError(f"student.ratio={student.ratio} is for student=pruned")
     elif isinstance(task, DistillOptions) and task.ratio and task.name == "distill":

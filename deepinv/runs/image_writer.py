@@ -12,6 +12,7 @@ from deepinv.execution.state import State
 from deepinv.files import checksum
 from deepinv.images.folders import image_name, to_uint8, write_images
 from deepinv.images.labels import folder_name
+from deepinv.jobs.result import class_folders
 from deepinv.options import CalibrateOptions, InvertOptions
 
 
@@ -22,8 +23,7 @@ class ImageWriter(Observer):
         self._folder, self._checksums = folder, array("q")
 
     def on_start(self, job: Job) -> None:
-        task, model, self._world = job.plan.task, job.networks["model"], job.context.world
-        self._classes = model.classes if task.name == "invert" and model.kind.has_classes else None
+        task, self._world, self._classes = job.plan.task, job.context.world, class_folders(job)
         self._count = task.images if isinstance(task, InvertOptions | CalibrateOptions) else 0
         if self._count:
             job.track("images", self)

@@ -50,8 +50,11 @@ class InputCheck:
         scored = (
             folders.get("eval.data") if "eval.data" in inputs else folders.pop("eval.data", None)
         )
-        self.scoring = json.dumps([scored, plan.eval.given().get("holdout"), plan.eval.metric])
         with job.context.world.sync_errors():
+            metric = plan.eval.metric
+            with error_context("eval.metric"):
+                code = [fingerprints.of_code(resolve(metric))] if isinstance(metric, str) else []
+            self.scoring = json.dumps([scored, plan.eval.given().get("holdout"), metric, *code])
             for key in self.saved["inputs"].keys() & inputs.keys():
                 if self.saved["inputs"][key] != fingerprints.released_digest(inputs[key]):
                     raise self._refusal(key, "it has other values")
@@ -63,6 +66,11 @@ class InputCheck:
                 old = json.loads(self.saved["fingerprints"].setdefault(key, json.dumps(new)))
                 if how := fingerprints.change(old, new):
                     raise self._refusal(key, how)
+
+    def is_scored_as(self, record: dict[str, Any]) -> bool:
+        """Whether a finished job's scores stand. Version 0.3 did not note the metric's code."""
+        before, now = (json.loads(one) for one in (record.get("scoring", "[]"), self.scoring))
+        return before == now[: len(before)]
 
     def _refusal(self, key: str, how: str) -> UserError:
         return UserError(

@@ -14,9 +14,8 @@ from deepinv.runs.migration import migrated_settings
 _FREE = ["log_every", "eval", "task.micro_batch", "share_real_images", "dry_run"]
 # These say which job it is, or name code to run. A saved value never replaces the command's.
 _IDENTITY = [*ROLES, "task.name", "task.stages", "task.ratio", "task.control", "task.data"]
-_IDENTITY += ["task.own_images"]
 _IDENTITY += ["task.classes", "seed", "controls", "synthesis.data", "statistics.targets"]
-_IDENTITY += ["task.reference"]
+_IDENTITY += ["task.own_images", "task.reference", "precision"]
 _DECISIVE = [("task", "name"), ("synthesis", "recipe")]  # many other keys follow these
 
 

@@ -102,7 +102,7 @@ class _FolderKeeper(Observer):
         self.inputs.compare(job)
         if not record:
             warn("the folder has no checkpoint, so nothing tells whether an input has changed")
-        elif record.get("scoring", self.inputs.scoring) != self.inputs.scoring:
+        elif not self.inputs.is_scored_as(record):
             if self._saved.is_same_version and self._from_main(self.checkpoints.exists):
                 print("eval.data, eval.holdout or eval.metric has changed, so it is scored again.")
                 return
@@ -123,7 +123,7 @@ class _FolderKeeper(Observer):
         for name, part in self.inputs.saved.items():
             job.track(name, part)
         self.inputs.compare(job)
-        job.track("reporter", job)
+        job.track("reporter", job)  # the name under which checkpoints hold the job's position
         job.track("metrics", self._written)
         with context.world.sync_errors():
             if context.world.is_main:

@@ -125,7 +125,7 @@ class Guidance:
         own = "the model's classes" if model.kind.has_classes else None
         own = "the model's statistics" if self.basis(model) == "statistics" else own
         borrowed = None if self.prior is None else f"the statistics of the prior {self.prior.name}"
-        return " and ".join(filter(None, (own, borrowed))) or "1/f noise"
+        return " and ".join(filter(None, (own, borrowed)))
 
     def guided(self, model: ImageModel) -> ImageModel:
         """``model``, with the prior that it needs in order to have statistics to match."""

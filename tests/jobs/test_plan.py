@@ -123,3 +123,58 @@ def test_a_student_that_has_learned_keeps_its_weights_and_gets_a_gentle_rate(nor
         nn.functional.cross_entropy(student(images), torch.arange(10)).backward()
         optimizer.step()
     assert training() == (0.001, False)
+
+
+def test_the_arguments_of_an_added_term_arrive_as_they_were_given():
+    term = {
+        "_target_": f"{__name__}:Term",
+        "weight": 1.0,
+        "table": {0: 2.0},
+        "empty": {},
+        "none": None,
+    }
+    result = deepinv.run("invert", synthesis_terms={"own": term}, dry_run=True)
+    assert result.plan["synthesis"]["terms"]["own"]["empty"] == {}
+    assert Term.seen == {"table": {0: 2.0}, "empty": {}, "none": None}
+
+
+class Term:
+    def __init__(self, **keywords):
+        Term.seen = keywords
+
+    def __call__(self, batch):
+        return batch.images.mean()
+
+
+@pytest.mark.parametrize(
+    ("command", "named"),
+    [
+        ("task=quantize task.control=noise task.steps=9", "steps=9"),
+        ("task=quantize synthesis=folder synthesis.data=x task.images=8", "images=8"),
+        ("task=prune synthesis=folder synthesis.data=x task.images=8", "images=8"),
+    ],
+)
+def test_keys_for_making_images_are_named_when_none_are_made(command, named):
+    request = request_of(*fed(32), *command.split())
+    assert any(
+        named in line for line in unused_warnings(request, *resolved(request, model=any_size()))
+    )
+
+
+def test_a_recovery_flips_as_the_task_does_unless_it_is_told():
+    words = "task=quantize", "task.ratio=0.3", "task.flip=false"
+    assert not plan_at(32, *words).task.recovery.flip
+    assert plan_at(32, *words, "task.recovery.flip=true").task.recovery.flip
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stages": ["quantize", "export"]}, "needs images before quantize"),
+        ({"stages": ["images", "judge", "quantize"]}, "judge before quantize"),
+        ({"ratio": 0.2, "student": {"source": "pruned", "ratio": 0.6}}, "0.6 and .*0.2 differ"),
+    ],
+)
+def test_settings_that_contradict_each_other(settings, message):
+    with pytest.raises(UserError, match=message):
+        deepinv.run("quantize", **settings, dry_run=True)

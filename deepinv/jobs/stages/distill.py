@@ -21,6 +21,8 @@ _TRAINING, _PENALTY = 4.5, 6.0
 class Distill(Stage):
     """Trains the students in ``state.models``, or lets pruned models recover."""
 
+    changes_models = True
+
     def __init__(self, state: State) -> None:
         super().__init__(state)
         plan, task = state.plan, state.plan.task

@@ -46,11 +46,15 @@ def _write_program(student: ImageModel, path: Path) -> None:
 
 
 class Export(Stage):
-    """Fills ``state.files``. A PyTorch result is tried at once, so that a fault shows early."""
+    """Fills ``state.files`` with a writer for each file, which ``Result.save`` calls.
+
+    A PyTorch result is exported here, and tried at once so that a fault shows early. A quantized
+    one is an ONNX file already: its stage has put its size and latency in ``state.summary``.
+    """
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
-        self._is_quantized, world = "quantize" in state.plan.task.stages, state.context.world
+        self._is_quantized, world = state.quantizes, state.context.world
         with world.sync_errors(), error_context("torch.export cannot write the student"):
             if world.is_main and not self._is_quantized:
                 program.export_program(state.models[OWN])

@@ -28,6 +28,7 @@ class Judge(Stage):
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
+        state.is_judged = True
         options, data = state.plan.eval, state.baselines.eval_images
         if options.metric is not None and options.data is None:
             raise UserError(f"{setting('eval_metric')} needs the images in {setting('eval_data')}")

@@ -44,6 +44,8 @@ class _Cut:
 class Prune(Stage):
     """Cuts ``state.models`` in place. The stage ``distill`` then lets them recover."""
 
+    changes_models = True
+
     def __init__(self, state: State) -> None:
         super().__init__(state)
         task, training = state.plan.task_as(CompressionOptions), state.plan.training

@@ -14,10 +14,12 @@ _PASSES = 3000  # the search and the layer fits, in forward passes of one image,
 class Quantize(Stage):
     """Replaces ``state.models`` by files in ONNX Runtime. Its one step is the job's last."""
 
+    changes_models = True
     steps = 1
 
     def __init__(self, state: State) -> None:
         super().__init__(state)
+        state.quantizes = True
         self._task = task = state.plan.task_as(QuantizeOptions)
         with state.context.world.sync_errors():
             self._method = PostTrainingQuantization(
