@@ -188,17 +188,17 @@ class Comparison:
         means = {key: torch.tensordot(weights, one, 1) for key, one in sums.items()}
 
         names = [key[1] for key in means if isinstance(key, tuple)]
-        errors = {name: self._channels[name].error(means["channels", name]) for name in names}
         others = [name for name in names if name in reference.outputs.others]
         main = [name for name in names if name not in others]
         factor = _STAND_IN if self._is_held_back else 1.0
 
-        def error_of(chosen: list[str]) -> Interval:
-            rows = [errors[name] for name in chosen] or [torch.zeros(len(weights))]
+        def error_of(chosen: list[str], **options: float) -> Interval:
+            rows = [self._channels[k].error(means["channels", k], **options) for k in chosen]
+            rows.append(torch.zeros(len(weights)).double())
             value, low, high = Interval.of(torch.stack(rows).amax(0))
             return Interval(value, low / factor, high * factor)
 
-        kind, error = reference.kind, error_of(main)
+        kind = reference.kind
         if "kind" in means and not (self._is_held_back and kind.flip_rate):
             value, low, high = Interval.of(kind.fidelity(means["kind"]).nan_to_num(100))
             if "trials" in sums:  # a bootstrap cannot foresee a difference that it has not seen
@@ -206,6 +206,8 @@ class Comparison:
             least = 1 / (factor * kind.harshness) if self._is_held_back else 1.0
             fidelity = Interval(value, kind.scaled(low, factor), kind.scaled(high, least))
         else:
+            # Decisions flip with the error of all logits, and hardly with the worst of a thousand.
+            error = error_of(main, alone=0) if kind.flip_rate else error_of(main)
             fidelity = Interval(*map(kind.expected_fidelity, (error.value, error.high, error.low)))
         if "kind" in means and not kind.is_classifier:
             responds = float(sums["responses"].sum()) >= min(count / 8, 8)

@@ -89,10 +89,10 @@ class Channels:
         ]
         return errors, torch.stack(groups, -1)
 
-    def error(self, counts: Tensor) -> Tensor:
+    def error(self, counts: Tensor, alone: float = _ALONE) -> Tensor:
         """That of the worst group or channel, from the mean of ``counts`` over the images."""
         each, groups = self._squared_errors(counts)
-        worst = torch.maximum(_ALONE**2 * each.amax(-1), groups.amax(-1))
+        worst = torch.maximum(alone**2 * each.amax(-1), groups.amax(-1))
         return worst.sqrt().nan_to_num(torch.inf, torch.inf)
 
     def responds(self, counts: Tensor) -> bool:

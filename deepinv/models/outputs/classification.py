@@ -32,7 +32,8 @@ class Classification(OutputKind):
     def adapt(self, output: Tensor, images: Tensor) -> None:
         """With more classes, more answers flip, and more flips are from one error to another."""
         decades = max(1.0, math.log10(output.shape[1:].numel()))
-        self.passing_fidelity, self.flip_rate = round(93.5 - 1.5 * decades, 1), 0.17 * decades
+        self.passing_fidelity = round(93.5 - 1.5 * decades, 1)
+        self.flip_rate = 0.075 + 0.095 * decades
 
     def shaped(self, output: Tensor) -> Tensor:
         output = output.flatten(1) if output.shape[2:] == (1, 1) else output
