@@ -1,13 +1,14 @@
 """Our data-free INT8 file beside ONNX Runtime's and NNCF's, which both get real images.
 
-    python benchmarks/compare_quantizers.py RUN
+    python benchmarks/compare_quantizers.py RUN [RUN ...]
 
-RUN is a finished task=quantize of a classifier with labelled eval.data. The peers calibrate on
-every eighth of those images, and all are scored on the rest. It needs nncf and openvino. Run
-nothing beside it.
+Each RUN is a finished task=quantize of the same classifier, with labelled eval.data, as for each
+task.target. The peers calibrate on every eighth of those images, and all are scored on the rest.
+It needs nncf and openvino. Run nothing beside it.
 """
 
 import argparse
+import json
 import os
 import tempfile
 from functools import partial
@@ -21,14 +22,15 @@ from torch import Tensor
 
 from deepinv.evaluation.cost import latencies
 from deepinv.images.loading import read_eval_images
-from deepinv.models.onnx.export import OnnxModule, export_graph
+from deepinv.models.onnx.graphs import ModelGraph
+from deepinv.models.onnx.runtime import Feed, OnnxModule
 
 
 def by_onnx_runtime(graph: onnx.ModelProto, images: Tensor) -> bytes:
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-        feeds = ({"images": one.numpy()} for one in images.split(1))
+        feeds = map(Feed.of(graph.graph), images.split(1))
 
         def get_next(self) -> Any:
             return next(self.feeds, None)
@@ -46,23 +48,21 @@ def by_onnx_runtime(graph: onnx.ModelProto, images: Tensor) -> bytes:
 def by_nncf(graph: onnx.ModelProto, images: Tensor) -> bytes:
     import nncf
 
-    data = nncf.Dataset([{"images": one.numpy()} for one in images.split(1)])
+    data = nncf.Dataset(list(map(Feed.of(graph.graph), images.split(1))))
     result = nncf.quantize(
         graph, data, preset=nncf.QuantizationPreset.MIXED, subset_size=len(images)
     )
-    # At opset 21, ONNX Runtime's optimiser breaks NNCF's signed activations.
-    result.opset_import[0].version = 19
     return result.SerializeToString()
 
 
-def in_openvino(file: bytes) -> tuple[Any, str]:
+def in_openvino(file: bytes, image: Tensor) -> tuple[Any, str]:
     """The compiled model, and how many of its convolutions run on integers."""
     import openvino
 
     core = openvino.Core()
     settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
     model = core.read_model(file)
-    model.reshape([1, *model.input().partial_shape[1:]])
+    model.reshape(list(image.shape))
     compiled = core.compile_model(model, "CPU", settings)
     facts = [one.get_rt_info() for one in compiled.get_runtime_model().get_ops()]
     kinds = [
@@ -79,24 +79,29 @@ def call(compiled: Any, image: Tensor) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run", type=Path)
-    run = parser.parse_args().run
+    parser.add_argument("runs", type=Path, nargs="+")
+    runs = parser.parse_args().runs
     os.environ["NNCF_CI"] = "1"  # no telemetry
-    with opened(run) as (config, networks, context):
+    with opened(runs[0]) as (config, networks, context):
         model = networks["model"]
         data = read_eval_images(config.eval.data, model, context)
         assert data is not None
         images = (data.read(range(len(data.labels))) / 255).contiguous()
-        graph = export_graph(model, images[:2])
+        source = ModelGraph(model, images[:2])
+        graph, images = source.graph, source.feed(images).contiguous()
+    targets = [json.loads((run / "summary.json").read_bytes())["target"] for run in runs]
     is_scored = torch.arange(len(images)) % 8 > 0
     files = {
         "float": graph.SerializeToString(),
-        "deepinv, no real image": (run / "model.onnx").read_bytes(),
+        **{
+            f"deepinv, {k}": (run / "model.onnx").read_bytes()
+            for k, run in zip(targets, runs, strict=True)
+        },
         "ONNX Runtime": by_onnx_runtime(graph, images[~is_scored]),
         "NNCF": by_nncf(graph, images[~is_scored]),
     }
     modules = [OnnxModule(one) for one in files.values()]
-    compiled = [in_openvino(one) for one in files.values()]
+    compiled = [in_openvino(one, images[:1]) for one in files.values()]
     times = latencies([*modules, *(partial(call, one) for one, _ in compiled)], images[:1])
     print("| file | top-1 | MB | ms in ONNX Runtime | ms in OpenVINO | INT8 convolutions there |")
     print("| --- " * 6 + "|")

@@ -16,7 +16,7 @@ from deepinv.images.idx import LabelledImages
 from deepinv.images.views import jitter
 from deepinv.models.image_model import ImageModel
 from deepinv.statistics.targets import Targets
-from deepinv.synthesis.refinement import refined
+from deepinv.synthesis.refinement import STEPS, refined
 from deepinv.synthesis.teacher import fastest_copy
 
 _BATCH, _PIXELS = 16, 2**20
@@ -28,6 +28,7 @@ def drawn_set(
     context: Context,
     stream: str,
     *,
+    steps: int = STEPS,
     targets: Targets | None = None,
     micro_batch: int | None = None,
     progress: Callable[[str, Sequence[Any]], Iterable[Any]] = lambda _, items: items,
@@ -44,7 +45,7 @@ def drawn_set(
         for span in progress(f"drawing {count} images ({stream})", spans):
             shard = slice(span.start, span.stop)
             images = context.precision.place(drawn_images(size, rng, shard))
-            images = refined(model, images, rng, shard, targets=targets)
+            images = refined(model, images, rng, shard, steps=steps, targets=targets)
             # In the very place where it was refined, an image would favour the original.
             images = jitter(images, rng.at("moved"), shard, shift=0.1, flip=False)
             made.append((span.start, to_uint8(images).cpu()))

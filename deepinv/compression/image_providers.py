@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ from deepinv.images.provenance import (
 )
 from deepinv.models.image_model import ImageModel
 from deepinv.options import Recipe
+from deepinv.synthesis.guidance import Guidance
+from deepinv.synthesis.refinement import STEPS
 
 _KEPT_IN_MEMORY = 2**31  # bytes
 _PIXELS_AT_ONCE = 2**19
@@ -50,6 +53,9 @@ class ImageProvider:
 
     def prepare(self, job: Job) -> None:
         """Called on every rank before the first sample."""
+
+    def improve(self, job: Job) -> None:
+        """Called on every rank if the result fell short. It may add better images."""
 
     def refill(self, step: int) -> None:
         """Called on every rank before each of the student's steps."""
@@ -105,23 +111,44 @@ class PinkNoiseProvider(ImageProvider):
 
 
 class DrawnProvider(ImageProvider):
-    """``count`` drawn images, for a model that offers nothing to synthesise from."""
+    """``count`` drawn images, refined for ``steps`` as far as the model and its gradient allow."""
 
     source = "drawn shapes and strokes"
 
-    def __init__(self, model: ImageModel, count: int, context: Context) -> None:
+    def __init__(
+        self,
+        model: ImageModel,
+        count: int,
+        context: Context,
+        guidance: Guidance,
+        steps: int = STEPS,
+    ) -> None:
         self._model, self._count, self._context = model, count, context
-        warn(
-            "the model has neither BatchNorm statistics nor classes, so its images are "
-            f"{self.source}. {setting('prior')}= borrows another network's statistics"
-        )
+        self._steps, self._targets, self._rounds = steps, guidance.targets, 0
+        if guidance.basis(model):
+            self.source += f", refined on {guidance.source(model)}"
+        elif not model.no_gradient:
+            warn(
+                "the model has neither BatchNorm statistics nor classes, so its images are "
+                f"{self.source}. {setting('prior')}= borrows another network's statistics"
+            )
+
+    def _drawn(self, job: Job, stream: str, steps: int) -> LabelledImages:
+        how: dict[str, Any] = {"steps": steps, "targets": self._targets, "progress": job.progress}
+        how["micro_batch"] = getattr(job.plan.task, "micro_batch", None)
+        return drawn_set(self._model, self._count, self._context, stream, **how)
 
     def prepare(self, job: Job) -> None:
-        self.data = drawn_set(self._model, self._count, self._context, "own", progress=job.progress)
+        self.data = self._drawn(job, "own", self._steps)
+
+    def improve(self, job: Job) -> None:
+        self._rounds += 1
+        more = self._drawn(job, f"own-{self._rounds}", 2 * self._steps)
+        self.data = LabelledImages(*map(torch.cat, zip(self.data, more, strict=True)))
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
         return self._context.precision.from_uint8(
-            self.data.images[rng.integers(shard, self._count)]
+            self.data.images[rng.integers(shard, len(self.data.images))]
         )
 
     def gallery(self) -> Gallery:
@@ -201,7 +228,7 @@ class MixedProvider(ImageProvider):
         self._share = min(1 / 4, len(own.labels) / 32)  # a very few would be learnt by heart
         self.source = f"{rest.source}, and {len(own.labels):,} of your own"
         self.steps, self.batch_size, self.made = rest.steps, rest.batch_size, rest.made
-        for name in ("prepare", "refill", "metrics", "gaps", "gallery", "close"):
+        for name in ("prepare", "improve", "refill", "metrics", "gaps", "gallery", "close"):
             setattr(self, name, getattr(rest, name))
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:

@@ -68,7 +68,12 @@ class PostTrainingQuantization:
         return self._source.outputs.read_all(self._source.assemble(tensors))
 
     def fit(
-        self, provider: ImageProvider, job: Job, pruned: ImageModel | None = None, control: str = ""
+        self,
+        provider: ImageProvider,
+        job: Job,
+        pruned: ImageModel | None = None,
+        control: str = "",
+        attempt: str = "full",
     ) -> tuple[RuntimeModel, dict[str, Any]]:
         """The quantized model, and its figures for the summary. Every rank must call this.
 
@@ -89,7 +94,7 @@ class PostTrainingQuantization:
                 images = occluded(images, rng, indices)
             return self._source.feed(images)
 
-        result = quantizer.fit(sample, self._measure, job, control)
+        result = quantizer.fit(sample, self._measure, job, control, attempt)
         release_freed_memory()
         original = self._source.graph.SerializeToString()
         quantized, in_float = (RuntimeModel(one, self._source) for one in (result.file, original))

@@ -68,13 +68,14 @@ class ProgressBar(Observer):
             self._phase = tqdm(
                 desc=text, total=total, leave=False, file=self._stream, disable=hidden
             )
-            self._next_line = 0.0
+            self._next_line, self._started = 0.0, time.monotonic()
         self._phase.update(done > 0)
         if done == total:
             self._phase.close()
         elif self._phase.disable and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            self._write(f"{text}: {done}/{total}")
+            left = done and (time.monotonic() - self._started) * (total - done) / done
+            self._write(f"{text}: {done}/{total}" + f", about {left:.0f} s left" * (done > 0))
 
     def on_end(self) -> None:
         if self._bar is not None:

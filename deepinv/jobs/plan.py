@@ -37,6 +37,7 @@ from deepinv.options import (
     section_of,
     validated,
 )
+from deepinv.statistics.layers import has_running_statistics
 from deepinv.synthesis.builder import largest_micro_batch, schedule_of
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.image_source import freedom
@@ -106,7 +107,8 @@ def outline(
         plan = _filled(plan, task={"data": plan.eval.data})
     if isinstance(task, InversionOptions) and plan.synthesis.source == AUTO:
         usual = "pruning" if plan.training else "pixels" if task.name == "invert" else "calibration"
-        plan = _filled(plan, synthesis={"recipe": usual})
+        if plan.training or task.name != "quantize":  # which may draw its images, by their size
+            plan = _filled(plan, synthesis={"recipe": usual})
     return plan
 
 
@@ -145,6 +147,22 @@ def _training(plan: Settings, networks: Networks) -> tuple[Tree, int]:
     }, _rounded(task.effort * images, 64)
 
 
+def _draws(plan: Settings, model: ImageModel, guidance: Guidance) -> bool:
+    """Whether it is an ONNX file that has too few statistics to synthesise large images from."""
+    task, layers = plan.task, list(model.network.modules())
+    convolutions = sum(isinstance(one, torch.nn.Conv2d) for one in layers)
+    is_folded = 2 * sum(map(has_running_statistics, layers)) <= convolutions
+    is_asked_for = plan.synthesis.given() or guidance.prior is not None or guidance.terms
+    return (
+        isinstance(task, QuantizeOptions)
+        and (task.weight_bits, task.ratio, task.control) == (8, None, "none")
+        and plan.model.source == "onnx"
+        and is_folded
+        and _side(model) > 64
+        and not is_asked_for
+    )
+
+
 def _task(plan: Settings, networks: Networks, basis: str | None) -> Tree:
     """The automatic keys of the task."""
     task, effort = plan.task, plan.task.effort
@@ -161,11 +179,15 @@ def _task(plan: Settings, networks: Networks, basis: str | None) -> Tree:
         # Pruning needs more images than calibration does, and cheaper ones. They serve both.
         recovery = _training(plan, networks)[0] | {"flip": task.flip}
         recovery["shift"] = min(recovery["shift"], 0.125 if task.shift == AUTO else task.shift)
-        return budget(512, 24) | {"batch_size": 64, "shift": 0.125, "recovery": recovery}
+        fixed = {"batch_size": 64, "shift": 0.125, "attempts": ["full"]}
+        return budget(512, 24) | fixed | {"recovery": recovery}
     if isinstance(task, QuantizeOptions):
         # 8-bit weights need little more than ranges. 4-bit ones are fitted to the images.
         usual = budget(128, 96) if task.weight_bits == 4 else budget(64, 32)
-        return usual | {"batch_size": 16, "shift": 0.1}
+        attempts = ["full", *["utmost"] * (task.min_fidelity is not None)]
+        if plan.synthesis.source == "drawn" and task.weight_bits == 8:
+            usual, attempts = budget(32, 8), ["light", "full", "utmost"]
+        return usual | {"batch_size": 16, "shift": 0.1, "attempts": attempts}
     if task.name == "calibrate":
         layout = "nhwc" if getattr(networks.model.network, "is_nhwc", False) else "nchw"
         return budget(128, 32) | {"batch_size": 16, "shift": 0.1, "layout": layout}
@@ -185,8 +207,8 @@ def _recipe_name(plan: Settings, model: ImageModel) -> str:
         return own.source
     if own.recipe != AUTO:
         return own.recipe
-    if plan.task.name == "prune":
-        return "pruning"
+    if plan.task.name in ("prune", "quantize"):
+        return "pruning" if plan.training else "calibration"
     is_asked_for = own.model_fields_set & {"width", "latent_lr", "meta_lr"}
     return "generator" if is_asked_for or _side(model) < _CIFAR_SIDE else "fields"
 
@@ -269,6 +291,8 @@ def resolve(
             f"task={name} needs {model.name} in PyTorch, but {model.no_gradient}. The file can "
             "still be quantized"
         )
+    if not has_tensor and _draws(outlined, model, guidance):
+        outlined = _filled(outlined, synthesis={"source": "drawn"})
     readings = {
         role: _reading(one, getattr(outlined, role).scale) for role, one in networks.by_role.items()
     }

@@ -29,7 +29,7 @@ class ConvGeometry:
 
     def windows(self, x: Tensor) -> Tensor:
         """A convolution's input, as a view shaped (images, channels, *positions, *kernel)."""
-        x = F.pad(x, self.padding, self.padding_mode)
+        x = F.pad(x, self.padding, self.padding_mode) if any(self.padding) else x
         steps = zip(self.kernel, self.stride, self.dilation, strict=True)
         for axis, (size, stride, dilation) in enumerate(steps, start=2):
             x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import deepinv
+from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.errors import UserError
 from deepinv.models.onnx.runtime import open_session
 from tests.commands import summary, train
@@ -61,3 +62,19 @@ def test_settings_that_do_not_fit_the_file_are_refused(tmp_path, settings, messa
     path = saved(tmp_path, bytes_and_a_factor())
     with pytest.raises(UserError, match=message):
         deepinv.quantize(path, inputs={"factor": torch.ones(1)}, **settings)
+
+
+@pytest.mark.parametrize(
+    ("mark", "attempts"), [(50, ["light"]), (100, ["light", "full", "utmost"])]
+)
+def test_a_job_starts_light_and_goes_on_only_while_it_is_short(
+    tmp_path, monkeypatch, mark, attempts
+):
+    made, fit = [], Quantizer.fit
+    monkeypatch.setattr(Quantizer, "fit", lambda *all: made.append(all[-1]) or fit(*all))
+    path, fed = saved(tmp_path, FILES["weights_in_nodes"]()), {"input_size": (3, 66, 66)}
+    result = deepinv.quantize(
+        path, mean=0.5, std=0.5, output="raw", min_fidelity=mark, **fed, **SHORT
+    )
+    assert result.plan["synthesis"] == {"source": "drawn"}
+    assert made == attempts and result.summary["attempt"] in attempts

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from torch import Tensor
 
+from deepinv.compression.quantization.effort import Effort
 from deepinv.compression.quantization.graph import Array, Graph, Probe, Values, is_float, reads
 from deepinv.compression.quantization.layers import find_layers
 from deepinv.distributed.launch import World
 
 Sample = Callable[[str, slice], Tensor]
 
-_FEWEST_VIEWS, _MOST_VIEWS, _MOST_CHEAP_VIEWS = 64, 128, 512
-_WORK = 5e11  # multiplications in one pass over all views
+_WORK = 5e11 / 64  # multiplications for one view, above which a graph gets the fewest views
 _CACHE_BYTES, _BATCH_BYTES = 3 * 2**27, 2**27
 _NODES_AT_ONCE = 64
 
@@ -61,14 +61,11 @@ def _survey(graph: Graph, values: Values) -> tuple[dict[str, float], set[str]]:
 
 
 class Calibration:
-    """Batches of ``sample``. Their sizes and counts do not depend on the number of ranks.
+    """Batches of ``sample``. Their sizes and counts do not depend on the number of ranks."""
 
-    ``effort`` multiplies the number of views that a layer is fitted on, where memory allows.
-    """
-
-    def __init__(self, graph: Graph, sample: Sample, world: World, effort: int = 1) -> None:
+    def __init__(self, graph: Graph, sample: Sample, world: World, effort: Effort) -> None:
         self.world, self._sample, self._feed = world, sample, graph.feed
-        fixed = graph.feed.batch
+        self.effort, (fewest, most, most_cheap), fixed = effort, effort.views, graph.feed.batch
         self.batch_size = fixed or 1
         sizes, self.float_tensors = _survey(graph, self.batch(0))
         self.sizes = sizes
@@ -76,11 +73,11 @@ class Calibration:
         work = sum(sizes[layer.output] / 4 * layer.width for layer in layers)
         observed = sum(sizes[layer.node.input[0]] + sizes[layer.output] for layer in layers)
         self.batch_size = fixed or 2 ** int(np.log2(np.clip(_BATCH_BYTES / observed, 1, 8)))
-        cheap = _WORK / 16 / work
-        self.probe_views = int(np.clip(cheap, 8, 32))
+        cheap = 4 * _WORK / work
+        self.probe_views = int(np.clip(cheap, 8, effort.probe_views))
         # A view gives a layer after pooling one row. A light graph affords one for each weight.
-        wanted = min(cheap, max(layer.width for layer in layers), _MOST_CHEAP_VIEWS)
-        views = max(effort * np.clip(_WORK / work, _FEWEST_VIEWS, _MOST_VIEWS), wanted)
+        wanted = min(cheap, max(layer.width for layer in layers), most_cheap)
+        views = max(np.clip(fewest * _WORK / work, fewest, most), wanted)
         # Views only join as tensors shrink, so that none runs twice and the caches stay bounded.
         self._views: dict[str, int] = {}
         outputs = {layer.name: sizes[layer.output] for layer in layers}

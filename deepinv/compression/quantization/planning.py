@@ -35,11 +35,8 @@ from deepinv.models.outputs.channels import channel_error
 Measure = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 
 _HALVINGS, _BLOCKS = 12, 4
-RANGE_VIEWS = {"plain": 64, "ranges": 64}
 DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
 COARSE_LINEAR_STRENGTH = 0.25  # 4-bit weights have less room for it than 8-bit tokens
-FLOAT_SHARE = 0.15  # of the layers, at most
-SLIGHT_ERROR, GRAVE_ERROR = 0.02, 0.06  # channel errors
 ROUNDS = 3
 _TRIALS_PER_SAVE = 8
 
@@ -94,16 +91,6 @@ def worst_tensors(
     return sorted(found, key=lambda name: -found[name])
 
 
-def _price(damage: Damage) -> float:
-    """The share of the loss that a step towards a slower file must remove."""
-    return 0.08 if damage.error > GRAVE_ERROR else 0.7
-
-
-def _is_worth_it(trial: Damage, damage: Damage) -> bool:
-    """Whether ``trial`` removes enough of ``damage`` to justify a slower file."""
-    return trial.loss < (1 - _price(damage)) * damage.loss
-
-
 class Planner:
     """Plans the activations of ``graph``. Every rank must make the same calls.
 
@@ -123,7 +110,7 @@ class Planner:
         found: State,
     ) -> None:
         self._target, self._weight_bits, self._job = target, weight_bits, job
-        self._placer = placer
+        self._placer, self._effort = placer, calibration.effort
         self._placement = self._placer.place()
         if not found:
             streams, observed = stream_factors(graph, self._ranges(graph, calibration))
@@ -136,11 +123,17 @@ class Planner:
         self._graph = equalize_streams(graph, self._streams)
         self._meter = DamageMeter(graph, calibration, measure)
 
+    def _price(self, damage: Damage) -> float:
+        """The share of the loss that a step towards a slower file must remove."""
+        return 0.08 if damage.error > self._effort.grave_error else 0.7
+
+    def _is_worth_it(self, trial: Damage, damage: Damage) -> bool:
+        return trial.loss < (1 - self._price(damage)) * damage.loss
+
     def _ranges(self, graph: Graph, calibration: Calibration) -> dict[str, Observed]:
         sites = self._placement.sites
-        starts = [
-            (i, name) for name, count in RANGE_VIEWS.items() for i in calibration.starts(count)
-        ]
+        own = calibration.starts(self._effort.range_views)
+        starts = [(start, stream) for stream in ("plain", "ranges") for start in own]
         batches = (calibration.batch(*k) for k in self._job.progress("measuring ranges", starts))
         observed = observe(graph, sites, batches, calibration.world.group)
         for name, seen in observed.items():
@@ -189,10 +182,10 @@ class Planner:
         for count in sorted({0, *(len(self._paid) >> halvings for halvings in range(4))}):
             grids = self._free | dict(self._paid[:count])
             trials.append((grids, self._damage(grids, in_float)))
-            if trials[-1][1].error <= SLIGHT_ERROR:
+            if trials[-1][1].error <= self._effort.slight_error:
                 break
         least = min(damage.loss for _, damage in trials)
-        enough = (one for one in trials if least >= (1 - _price(one[1])) * one[1].loss)
+        enough = (one for one in trials if least >= (1 - self._price(one[1])) * one[1].loss)
         return next(enough, trials[-1])
 
     def _suspects(self, grids: dict[str, Grid], in_float: list[str], damage: Damage) -> list[str]:
@@ -200,7 +193,7 @@ class Planner:
             return self._damage({name: grids[name] for name in names}, in_float).loss
 
         names = list(self._placer.place(in_float).sites)
-        return worst_tensors(names, loss, _price(damage) * damage.loss)
+        return worst_tensors(names, loss, self._price(damage) * damage.loss)
 
     def plan(self) -> State:
         """The factors of residual streams, the quantizers' grids, and the sites that stay in float.
@@ -208,10 +201,10 @@ class Planner:
         The worst tensors hide all other gains, so each choice is repeated without them.
         """
         (grids, damage), in_float = self._equalized(), list[str]()
-        fewest = (1 - FLOAT_SHARE) * len(self._placer.layers)
+        fewest = (1 - self._effort.float_share) * len(self._placer.layers)
         before = math.inf
         for _ in self._job.progress("searching for sensitive activations", range(ROUNDS)):
-            if damage.error <= SLIGHT_ERROR or damage.loss >= 0.75 * before:
+            if damage.error <= self._effort.slight_error or damage.loss >= 0.75 * before:
                 continue
             before = damage.loss
             suspects = self._suspects(grids, in_float, damage)
@@ -220,10 +213,10 @@ class Planner:
                 more = list(dict.fromkeys([*in_float, *names]))
                 if more != in_float and len(self._placer.place(more).layers) >= fewest:
                     trial = self._damage(grids, more)
-                    if _is_worth_it(trial, damage):
+                    if self._is_worth_it(trial, damage):
                         damage, in_float = trial, more
-        if in_float and damage.error > SLIGHT_ERROR:
+        if in_float and damage.error > self._effort.slight_error:
             revised, trial = self._equalized(in_float)
-            if _is_worth_it(trial, damage):
+            if self._is_worth_it(trial, damage):
                 grids = revised
         return {"stream_factors": self._streams, "grids": grids, "in_float": in_float}

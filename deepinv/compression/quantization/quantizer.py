@@ -10,6 +10,7 @@ import onnx
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.quantization import inspection
 from deepinv.compression.quantization.calibration import Calibration, Sample
+from deepinv.compression.quantization.effort import effort_of
 from deepinv.compression.quantization.equalization import equalize_streams
 from deepinv.compression.quantization.graph import Graph, reads
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
@@ -135,22 +136,25 @@ class Quantizer:
                 bits[layer.name] = self._weight_bits
         return bits
 
-    def fit(self, sample: Sample, measure: Measure, job: Job, control: str = "") -> Quantized:
+    def fit(
+        self, sample: Sample, measure: Measure, job: Job, control: str = "", attempt: str = "full"
+    ) -> Quantized:
         """Calibrate on ``sample(stream, indices)``, whose stream "plain" is not augmented.
 
         ``measure(outputs, reference)`` gives each image's loss. The fit lies between
         two steps of ``job``, whose checkpoints save it, apart from that of any other ``control``.
+        ``attempt`` names one of the ``EFFORTS``.
         Every rank must call this, and gets the same result.
         """
         graph, target, world = self._graph, self._target, job.context.world
         # If another exporter writes another graph, the fit starts again.
         structure = [(node.name, *node.input, *node.output) for node in graph.nodes]
         checksum = zlib.crc32(repr([*structure, *sorted(graph.excluded)]).encode())
-        name = f"quantizer-{control or 'own'}-{checksum:08x}"
+        name = f"quantizer-{control or 'own'}-{checksum:08x}" + f"-{attempt}" * (attempt != "full")
         state = DictState[Any](search={}, plan=None, layers=[])
         job.track(name, state)
         release_freed_memory()
-        calibration = Calibration(graph, sample, world, effort=4 if self._weight_bits == 4 else 1)
+        calibration = Calibration(graph, sample, world, effort_of(attempt, self._weight_bits))
         placer = target.placer(graph, calibration.sizes)
         if not placer.layers:
             state["plan"] = {"stream_factors": {}, "grids": {}, "in_float": []}

@@ -33,18 +33,51 @@ _ROWS_AT_ONCE = 2048
 _GROWTH = 2**26  # bytes. glibc does not reuse the place of one Gram matrix for the next
 
 
+def _blocks(layer: Layer, widest: int) -> int:
+    """Into how many equal blocks of inputs the layer's fit is split. Its cost is cubic in each."""
+    if not layer.is_convolution or layer.groups > 1:
+        return 1
+    channels, fewest = layer.weight.shape[1], -(-layer.width // widest)
+    return next((count for count in range(fewest, 3 * fewest) if channels % count == 0), 1)
+
+
+def _split(x: Tensor, blocks: int, width: int) -> Tensor:
+    """The columns in ``blocks`` groups. Each gets its share of any after ``width``, the bias."""
+    if blocks == 1:
+        return x
+    rest = (x[..., width:] / blocks).expand(blocks, -1, -1)
+    return torch.cat((x[0, :, :width].unflatten(1, (blocks, -1)).transpose(0, 1), rest), -1)
+
+
+def _joined(x: Tensor, blocks: int, width: int) -> Tensor:
+    """The inverse of ``_split``."""
+    if blocks == 1:
+        return x
+    own = width // blocks
+    return torch.cat((x[..., :own].transpose(0, 1).flatten(1), x[..., own:].sum(0)), 1)[None]
+
+
 def _regression(
-    layer: Layer, bits: int | None, samples: Iterator[tuple[Tensor, Tensor]], world: World
+    layer: Layer,
+    bits: int | None,
+    samples: Iterator[tuple[Tensor, Tensor]],
+    blocks: int,
+    world: World,
 ) -> Regression:
-    """The normal equations that take the layer's outputs to those of the float graph."""
+    """The normal equations that take the layer's outputs to those of the float graph.
+
+    Each of the ``blocks`` makes up for an equal share of the error.
+    """
     matrix = layer.matrix().to(world.device)
-    fit = Regression(matrix, layer.bias_name is not None)
+    fit = Regression(_split(matrix, blocks, layer.width), layer.bias_name is not None)
     waiting: list[tuple[Tensor, Tensor]] = []
 
     def add() -> None:
         patches, rows = (torch.cat(one, 1).to(matrix) for one in zip(*waiting, strict=True))
-        patches = F.pad(patches, (0, int(fit.with_bias)), value=1.0)
-        fit.add(patches, rows - patches @ matrix.mT)
+        errors = rows - patches @ matrix[..., : layer.width].mT
+        errors -= matrix[:, None, :, -1] if fit.with_bias else 0
+        patches = F.pad(_split(patches, blocks, layer.width), (0, int(fit.with_bias)), value=1.0)
+        fit.add(patches, errors / blocks)
         waiting.clear()
 
     for sample in samples:
@@ -73,10 +106,13 @@ def _rounded(
 ) -> tuple[Tensor, QParams | None]:
     release_freed_memory(_GROWTH)
     matrix = layer.matrix().double() if fit is None else fit.solution(_refit_damping(layer, bits))
+    count, blocks = layer.width, len(matrix) // layer.groups
+    matrix = _joined(matrix, blocks, count)
     if bits is None:
         return matrix.cpu(), None
-    count = layer.width
-    energy = torch.ones(()) if fit is None else fit.gram.diagonal(dim1=1, dim2=2)[:, None, :count]
+    energy = torch.ones(())
+    if fit is not None:
+        energy = _joined(fit.gram.diagonal(dim1=1, dim2=2)[:, None], blocks, count)[..., :count]
     # The bias is stored in 32 bits, in units of the input's step times the weight's.
     bias = matrix[..., count:].abs().sum(-1, keepdim=True)
     finest = bias / (input_step or math.inf) / 2**26 + 1e-12
@@ -85,7 +121,8 @@ def _rounded(
         matrix[..., :count] = grid.nearest(matrix[..., :count])
     else:
         release_freed_memory(_GROWTH)
-        matrix = round_weights(matrix, fit.gram, grid, count)
+        parts = round_weights(_split(matrix, blocks, count), fit.gram, grid, count // blocks)
+        matrix = _joined(parts, blocks, count)
     return matrix.cpu(), QParams(grid.scale.cpu(), grid.zero.cpu(), bits)
 
 
@@ -107,7 +144,11 @@ class _Activations:
         calibration, twin = self._calibration, self._twins[index]
         views = calibration.views_for(layer.name)
         starts = calibration.starts(views)
-        count = rows_needed(layer.width) * calibration.batch_size // views
+        count = (
+            rows_needed(layer.width // _blocks(layer, calibration.effort.widest))
+            * calibration.batch_size
+            // views
+        )
         bias = 0 if twin.bias_node is None else twin.matrix()[:, None, :, -1]
         xs = self._inputs.advance(layer.graph.position(layer.node), layer.node.input[0], starts)
         ys = self._outputs.advance(twin.graph.position(twin.node) + 1, twin.node.output[0], starts)
@@ -144,7 +185,12 @@ def fit_weights(
         for index, layer in job.progress("fitting layers", numbered[done:]):
             with gram_hint(layer.name, layer.width):
                 samples, own_bits = activations.samples(index, layer), bits.get(layer.name)
-                fit = _regression(layer, own_bits, samples, world) if _is_fitted(layer) else None
+                blocks = _blocks(layer, calibration.effort.widest)
+                fit = (
+                    _regression(layer, own_bits, samples, blocks, world)
+                    if _is_fitted(layer)
+                    else None
+                )
                 with world.sync_errors():
                     own = world.is_main and _rounded(layer, fit, own_bits, steps.get(layer.name))
                 del fit  # before the next layer's Gram matrix is made

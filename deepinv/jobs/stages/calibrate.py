@@ -62,7 +62,7 @@ class Calibrate(Stage):
     def run(self, job: Job) -> None:
         state, task, inversion = self.state, self._task, self._inversion
         if inversion is None:
-            drawn = DrawnProvider(state.original, task.images, state.context)
+            drawn = DrawnProvider(state.original, task.images, state.context, state.guidance)
             drawn.prepare(job)
             for span in even_batches(task.images, task.batch_size):
                 images = state.context.precision.from_uint8(drawn.data.read(span))

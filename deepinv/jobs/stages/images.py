@@ -15,7 +15,8 @@ from deepinv.compression.synthetic_providers import CalibrationProvider, ReplayP
 from deepinv.events.job import Job
 from deepinv.jobs.stage import OWN, Stage, State
 from deepinv.modules.copies import faithful_copy
-from deepinv.options import CompressionOptions, DistillOptions, InversionOptions
+from deepinv.options import CompressionOptions, DistillOptions, InversionOptions, QuantizeOptions
+from deepinv.synthesis.refinement import STEPS
 
 _DRAWN_PIXELS = 2**25  # in the drawn images of a job that has no fixed number
 
@@ -56,13 +57,23 @@ class Images(Stage):
         if source == "drawn":
             most = max(64, min(4096, _DRAWN_PIXELS // math.prod(model.input_size[1:])))
             count = getattr(plan.task, "images", None)
-            return DrawnProvider(model, count if isinstance(count, int) else most, context)
+            count = count if isinstance(count, int) else most
+            return DrawnProvider(model, count, context, state.guidance, self._refinement())
         if isinstance(plan.task, DistillOptions):
             return ReplayProvider(model, state.models[OWN], plan, context, state.guidance)
         return CalibrationProvider(model, plan, context, state.guidance)
 
+    def _refinement(self) -> int:
+        """The steps that a drawn image gets."""
+        task = self.state.plan.task
+        return (
+            task.steps if isinstance(task, QuantizeOptions) and "light" in task.attempts else STEPS
+        )
+
     def seconds(self) -> float:
         state, task, recipe = self.state, self.state.plan.task, self.state.plan.synthesis
+        if recipe.source == "drawn" and isinstance(task, InversionOptions):
+            return 3 * task.images * self._refinement() * state.forward_seconds()
         if not recipe.is_optimised:
             return 0.0
         if isinstance(task, InversionOptions):

@@ -10,6 +10,7 @@ import torch
 
 from deepinv.compression.quantization import calibration, graph, planning, weights
 from deepinv.compression.quantization.calibration import ActivationCache
+from deepinv.compression.quantization.effort import EFFORTS
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.errors import memory_hint
@@ -132,7 +133,8 @@ def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
         return session
 
     monkeypatch.setattr(graph, "open_session", counted)
-    monkeypatch.setattr(planning, "SLIGHT_ERROR", 1)  # the search has a test of its own
+    # The search has a test of its own.
+    monkeypatch.setitem(EFFORTS, "full", EFFORTS["full"]._replace(slight_error=1))
     most = []
     for depth in (3, 12):
         runs.clear()
@@ -145,11 +147,14 @@ def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
     ("width", "work", "views"), [(16, 5e11, 128), (320, 5e11, 320), (900, 5e11, 512), (900, 1, 64)]
 )
 def test_a_light_graph_gets_a_view_for_each_weight_of_a_layer(width, work, views, monkeypatch):
-    monkeypatch.setattr(calibration, "_WORK", work)
+    monkeypatch.setattr(calibration, "_WORK", work / 64)
     body = "a = Conv(x, w)  m = GlobalAveragePool(a)  f = Flatten(m)  y = Gemm<transB=1>(f, v)"
     model = graph.Graph.of(build(body, w=(width, 3, 1, 1), v=(5, width)))
     world = World(Group(), torch.device("cpu"))
-    assert calibration.Calibration(model, graphs.sample, world).views_for("y") == views
+    assert (
+        calibration.Calibration(model, graphs.sample, world, EFFORTS["full"]).views_for("y")
+        == views
+    )
 
 
 def test_the_kept_activations_stay_within_their_budget(monkeypatch):

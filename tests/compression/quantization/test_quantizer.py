@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from deepinv.compression.quantization import planning
+from deepinv.compression.quantization.effort import EFFORTS
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.compression.quantization.targets import TARGETS
@@ -71,7 +72,7 @@ def test_the_first_last_and_depthwise_layers_keep_eight_bits():
 def test_equalization_rescues_channels_of_uneven_ranges(monkeypatch):
     equalized = error(fitted("mobile").file, mobile())
     monkeypatch.setattr(planning.Equalizer, "is_possible", lambda *_: False)
-    monkeypatch.setattr(planning, "FLOAT_SHARE", 0)
+    monkeypatch.setitem(EFFORTS, "full", EFFORTS["full"]._replace(float_share=0))
     assert error(fit(mobile()).file, mobile()) > 3 * equalized
 
 
@@ -110,6 +111,14 @@ def test_masks_residual_streams_and_box_arithmetic_stay_in_float(name, nodes):
             assert all(
                 producers[k].op_type != "DequantizeLinear" for k in {*node.input} & {*producers}
             )
+
+
+def test_a_fit_in_blocks_is_nearly_as_good_as_a_whole_one(monkeypatch):
+    whole = fitted("residual").file
+    monkeypatch.setitem(EFFORTS, "full", EFFORTS["full"]._replace(widest=40))
+    model = GRAPHS["residual"]()
+    file = fit(model).file
+    assert file != whole and error(file, model) < 1.3 * error(whole, model)
 
 
 def test_a_quantizer_gives_the_same_file_each_time():
