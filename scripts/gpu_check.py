@@ -39,7 +39,7 @@ for index in range(torch.cuda.device_count()):
 _FEW = "task.images=128 task.batch_size=128 task.steps=20"
 JOBS = {
     "distill": "task.steps=60",
-    "prune": "student=pruned task.steps=20 task.images=128",
+    "prune": "task=prune task.steps=20 task.images=128",
     "quantize": f"task=quantize {_FEW}",
     "calibrate": f"task=calibrate {_FEW}",
     "invert": f"task=invert {_FEW} precision=fp16",
