@@ -10,6 +10,7 @@ from torch import Tensor
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.image_providers import ImageProvider, PinkNoiseProvider
 from deepinv.compression.quantization.quantizer import Quantizer
+from deepinv.compression.quantization.targets import TARGETS
 from deepinv.evaluation.cost import latencies
 from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
@@ -97,7 +98,10 @@ class PostTrainingQuantization:
         result = quantizer.fit(sample, self._measure, job, control, attempt)
         release_freed_memory()
         original = self._source.graph.SerializeToString()
-        quantized, in_float = (RuntimeModel(one, self._source) for one in (result.file, original))
+        exact = TARGETS[self._task.target].dense_bits == 8  # such a file is not meant for x86
+        quantized, in_float = (
+            RuntimeModel(one, self._source, exact=exact) for one in (result.file, original)
+        )
         x = sample("plain", slice(0, 8))
         values, expected = (
             all_values(self._read(tensors_of(one.runtime(x)))) for one in (quantized, in_float)

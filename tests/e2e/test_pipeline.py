@@ -55,9 +55,9 @@ def test_a_dry_run_checks_the_model(refused):
     refused("model cannot take images of size", "dry_run=true", "model.input_size=[1,9,9]")
 
 
-def test_the_folder_the_report_and_wandb_hold_the_values_that_ran(tmp_path):
+def test_the_folder_the_report_and_wandb_hold_the_values_that_ran(tmp_path, capsys):
     with mock.patch("wandb.init", side_effect=RuntimeError) as init:
-        train(tmp_path, *SMALL, "wandb.mode=offline", report=True, export=True, holdout=True)
+        train(tmp_path, *SMALL, "wandb.mode=offline", "eval.holdout=4", report=True, export=True)
     saved = yaml.safe_load((tmp_path / "config.yaml").read_text())
     for settings in (saved, init.call_args.kwargs["config"]):
         assert settings["synthesis"]["recipe"] == "generator"
@@ -65,7 +65,7 @@ def test_the_folder_the_report_and_wandb_hold_the_values_that_ran(tmp_path):
         assert not {"verifier", "prior"} & settings.keys() and "zoom" not in settings["synthesis"]
     page = (tmp_path / "report.html").read_text()
     assert "recipe: generator" in page and not re.search(r"\w: (auto|null)\n", page)
-    assert summary(tmp_path)["fidelity"] is not None
+    assert "held-back" in capsys.readouterr().out
     assert (tmp_path / "student.onnx").stat().st_size > 0
 
 

@@ -67,7 +67,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([y if is_alike else y.flatten() for y in parts])
 
 
-def check_file(file: bytes, reference: Graph, calibration: Calibration) -> None:
+def check_file(file: bytes, reference: Graph, calibration: Calibration, *, exact: bool) -> None:
     """Compare the file in fused integer kernels with the same file run node by node.
 
     They round a little differently, but must be about as close to each other as to float.
@@ -75,7 +75,7 @@ def check_file(file: bytes, reference: Graph, calibration: Calibration) -> None:
     batches = [calibration.views(i, "check") for i in range(0, _VIEWS, calibration.batch_size)]
 
     def outputs(one: bytes, level: Any = Level.ORT_ENABLE_ALL) -> list[Tensor]:
-        results = map(tensors_of, map(OnnxModule(one, level, reference.feed), batches))
+        results = map(tensors_of, map(OnnxModule(one, level, reference.feed, exact=exact), batches))
         return [_joined(parts) for parts in zip(*results, strict=True)]
 
     expected = outputs(reference.model().SerializeToString())

@@ -183,7 +183,7 @@ class Quantizer:
             if world.is_main:
                 file = packed.model().SerializeToString()
                 layers = find_layers(graph, with_excluded=True)
-                inspection.check_file(file, graph, calibration)
+                inspection.check_file(file, graph, calibration, exact=target.dense_bits == 8)
                 stored = {name: 4 if one == 4 else 8 for name, one in bits.items()}
                 convolutions = [one.name for one in graph.nodes if one.op_type.startswith("Conv")]
                 result = Quantized(

@@ -54,9 +54,10 @@ class ModelGraph:
 class RuntimeModel(ModelBase):
     """An ONNX ``file`` in ONNX Runtime, as a module from RGB images in [0, 1] to outputs."""
 
-    def __init__(self, file: bytes, source: ModelGraph) -> None:
+    def __init__(self, file: bytes, source: ModelGraph, *, exact: bool = False) -> None:
         super().__init__(source.outputs)
-        self.file, self.runtime, self._source = file, OnnxModule(file, feed=source.inputs), source
+        self.file, self._source = file, source
+        self.runtime = OnnxModule(file, feed=source.inputs, exact=exact)
 
     def run(self, images: Tensor) -> Any:
         return self._source.assemble(tensors_of(self.runtime(self._source.feed(images))))

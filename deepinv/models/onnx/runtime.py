@@ -29,18 +29,21 @@ def open_session(
     level: Any = Level.ORT_ENABLE_ALL,
     *,
     simulate: bool = False,
+    exact: bool = False,
     save_as: Path | None = None,
     without: Sequence[str] = (),
 ) -> Any:
     """A session on the CPU, ``without`` the optimisers of those names.
 
-    To ``simulate``, it fuses no quantizers, and hoards no memory.
+    To ``simulate``, it fuses no quantizers, and hoards no memory. With ``exact``, weights that use
+    all 8 bits get slower kernels where an x86 processor would overflow.
     """
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.log_severity_level = level, 4
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     options.enable_cpu_mem_arena = not simulate
     options.optimized_model_filepath = str(save_as or "")
     return onnxruntime.InferenceSession(
@@ -140,10 +143,15 @@ class OnnxModule(nn.Module):
     """An ONNX model, on the CPU, as a module that takes any number of images."""
 
     def __init__(
-        self, file: bytes, level: Any = Level.ORT_ENABLE_ALL, feed: Feed | None = None
+        self,
+        file: bytes,
+        level: Any = Level.ORT_ENABLE_ALL,
+        feed: Feed | None = None,
+        *,
+        exact: bool = False,
     ) -> None:
         super().__init__()
-        self.file, self.session = file, open_session(file, level)
+        self.file, self.session = file, open_session(file, level, exact=exact)
         self.feed = feed or Feed.of(onnx.load_from_string(file).graph)
 
     def __deepcopy__(self, memo: Any) -> "OnnxModule":
