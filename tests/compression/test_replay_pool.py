@@ -20,5 +20,7 @@ def test_the_pool_comes_back_from_blocks_that_were_written_at_any_time(seed, tmp
             again, saved = ReplayPool(3 + seed, cpu), checkpoint.CheckpointFiles(tmp_path)
             again.load_state_dict(checkpoint.decode(*saved.read(), saved.read_block))
             close(*(one.sample(RngKey(0), slice(0, 99)) for one in (again, pool)), 0)
-            assert len(list(tmp_path.iterdir())) == 1 + len(pool.state_dict()["batches"])
+            assert len(list(tmp_path.glob("*.safetensors"))) == 1 + len(
+                pool.state_dict()["batches"]
+            )
             pool = again

@@ -10,14 +10,17 @@ from deepinv.models.onnx.runtime import OnnxModule
 from tests.compression.quantization.graphs import GRAPHS, build, error, fit, fitted, kernels, sample
 
 
-def layers_of(file):
-    """Each layer, with the DequantizeLinear nodes of its input and its weights."""
-    graph = Graph.of(onnx.load_from_string(file))
+def layers_of(result):
+    """Each layer in integers, with the DequantizeLinear nodes of its input and its weights."""
+    graph = Graph.of(onnx.load_from_string(result.file))
     producers = graph.producers()
     for node in graph.nodes:
         if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
             x, weight = (producers[name] for name in node.input[:2])
-            if weight.input[0] in graph.constants:
+            if (
+                weight.input[0] in graph.constants
+                and f"input of {node.name}" not in result.float_tensors
+            ):
                 assert x.op_type == weight.op_type == "DequantizeLinear"
                 yield graph, node, x, weight
 
@@ -25,8 +28,8 @@ def layers_of(file):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_no_pair_of_products_saturates_int16_without_vnni(name):
     result = fitted(name)
-    layers = list(layers_of(result.file))
-    assert len(layers) == len(result.layer_bits)
+    layers = list(layers_of(result))
+    assert len(layers) == len(result.layer_bits) - len(result.float_tensors)
     for graph, node, x, weight in layers:
         codes, _, zero = (graph.constants[one] for one in weight.input)
         assert codes.dtype == np.int8 and not zero.any()
@@ -39,8 +42,8 @@ def test_no_pair_of_products_saturates_int16_without_vnni(name):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_tensorrt_file_keeps_the_rules_of_explicit_quantization(name):
     result = fitted(name, 8, "tensorrt")
-    layers = list(layers_of(result.file))
-    assert len(layers) == len(result.layer_bits)
+    layers = list(layers_of(result))
+    assert len(layers) == len(result.layer_bits) - len(result.float_tensors)
     for graph, node, x, weight in layers:
         assert graph.constants[x.input[1]].shape == ()
         is_first = node.op_type == "Conv" or attributes(node).get("transB")
