@@ -1,5 +1,6 @@
 """What one image costs a model, and the processor on which that was measured."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 
@@ -29,14 +30,16 @@ def latencies(
     """Each model's milliseconds for ``image``, in the fastest of its runs.
 
     The models take turns, so all meet one load. Other work can only slow a run, so on a busy
-    machine a median would measure the machine.
+    machine a median would measure the machine. A long run never escapes that work, so on the CPU
+    it counts for at most its processor time, which Windows measures too coarsely.
     """
     times: list[list[float]] = [[] for _ in models]
+    clocks = [time.perf_counter, *[time.process_time] * (image.is_cpu and os.name != "nt")]
     for turn in range(turns):
         if turn >= 5 and sum(map(sum, times)) > (2_000 if turn >= 31 else 10_000):
             break
         for model, own in zip(models, times, strict=True):
-            started = time.perf_counter()
+            started = [clock() for clock in clocks]
             tensors_of(model(image))[0].cpu()
-            own.append(1000 * (time.perf_counter() - started))
+            own.append(1000 * min(clock() - at for clock, at in zip(clocks, started, strict=True)))
     return [round(min(own), 3) for own in times]

@@ -214,4 +214,7 @@ def test_latency_is_steady_when_most_runs_are_interrupted(monkeypatch):
         return run
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(time, "process_time", lambda: 2 * clock[0])  # as with two threads
     assert latencies([model(0.00135), model(0.00192)], torch.zeros(1)) == [1.35, 1.92]
+    monkeypatch.setattr(time, "process_time", lambda: clock[0] / 3)  # every run has to wait
+    assert latencies([model(0.09)], torch.zeros(1)) == [30]
