@@ -28,6 +28,7 @@ from deepinv.images.provenance import is_run
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import all_values
+from deepinv.version import __version__
 
 # By aspect, as JSON. An aspect that only one of two fingerprints has is not compared.
 Fingerprint = dict[str, Any]
@@ -107,6 +108,7 @@ def of_network(model: ImageModel, context: Context, *, is_fixed: bool) -> Finger
     start = {} if is_fixed else {"start": _projections(model.tensors())}
     labels = [*model.classes, model.kind.name, model.framing.crop, model.framing.is_stretched]
     return start | {
+        "version": __version__,
         "layers": _stock_layers(model),
         "labels": hashlib.blake2b(repr(labels).encode(), digest_size=8).hexdigest(),
         "probe": _probe(model, context),
@@ -164,6 +166,8 @@ def _behaves_alike(old: dict[str, Any], new: dict[str, Any]) -> bool:
 def change(old: Fingerprint, new: Fingerprint) -> str | None:
     """How an input differs from what it was, in words, if it does."""
     shared = {key for key in old.keys() & new.keys() if None not in (old[key], new[key])}
+    if old.get("version") != new.get("version") and old.get("labels") != new.get("labels"):
+        shared -= {"labels", "probe"}  # another version may read the same output as another kind
     if "count" in shared and old["count"] != new["count"]:
         return f"it has {new['count']:,} files, and had {old['count']:,}"
     if "files" in shared and old["files"] != new["files"]:

@@ -61,3 +61,14 @@ def test_a_model_that_draws_numbers_is_not_taken_for_another():
     first = of_network(model, context, is_fixed=True)
     torch.manual_seed(1)
     assert change(first, of_network(model, context, is_fixed=True)) is None
+
+
+def test_another_version_may_have_read_the_output_as_another_kind():
+    def of(kind, weight, **more):
+        probe = {"values": [float(len(kind))], "slack": 0.0}
+        return {"labels": kind, "probe": probe, "values": [[weight, 1.0]], **more}
+
+    now = of("multilabel", 1.0, version="0.4.0")
+    assert change(of("classification", 1.0), now) is None
+    assert "other values" in change(of("classification", 2.0), now)
+    assert "kind of output" in change(of("classification", 1.0, version="0.4.0"), now)
