@@ -1,14 +1,13 @@
 """Sets of drawn and refined images, such as those that are held back for the verdict."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import even_batches
 from deepinv.errors import oom_hint, setting
+from deepinv.events.job import Progress, silently
 from deepinv.execution.context import Context
 from deepinv.images.drawing import drawn_images
 from deepinv.images.folders import to_uint8
@@ -31,7 +30,7 @@ def drawn_set(
     steps: int = STEPS,
     targets: Targets | None = None,
     micro_batch: int | None = None,
-    progress: Callable[[str, Sequence[Any]], Iterable[Any]] = lambda _, items: items,
+    progress: Progress = silently,
 ) -> LabelledImages:
     """``count`` images from the random ``stream`` of that name. Every rank must call this.
 
