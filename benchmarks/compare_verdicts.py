@@ -52,7 +52,12 @@ RESULTS = {
     "denoiser-without-norm": "default-8 round-7 round-6 round-4 thin-10 thin-40 clip-30",
     "yolov5-style": "quantize-8 round-6 round-4 round-2.5 thin-20 thin-50 clip-25 prune-10",
     "ocr-detector": "round-8 round-6 round-4",
-    "ocr-angle": "round-8 round-6 round-4 round-3",
+    "ocr-angle": "round-8 round-7 round-6 round-4 round-3",
+    "cat-or-dog": "round-8 round-6 round-4 round-3.5 round-3 thin-30 thin-50 clip-30",
+    "shirt-or-top": "round-8 round-5 round-4 round-3 round-2.5 thin-30 thin-50 clip-30",
+    "resnet32": "round-8 round-6 round-4 round-3.5 thin-30 thin-50 clip-30",
+    "deer-or-bird": "round-8 round-6 round-4 round-3.5 round-3 thin-50 clip-30",
+    "three-tops": "round-8 round-5 round-4 round-3 thin-30 thin-50 clip-30",
 }
 
 

@@ -77,12 +77,33 @@ def classifier(model: ImageModel, images: Tensor, labels: Tensor) -> Subject:
     return Subject(model, score, "points")
 
 
+def narrowed(whole: Subject, kept: list[int], data: tuple[Tensor, Tensor], at: Places) -> Subject:
+    """A classifier of the ``kept`` classes alone, which are ones that it often confuses."""
+    model, (images, labels) = whole.model, data
+    head = [one for one in model.network.modules() if isinstance(one, nn.Linear)][-1]
+    head.weight, head.bias = nn.Parameter(head.weight[kept]), nn.Parameter(head.bias[kept])
+    fed = {"mean": model.mean.flatten().tolist(), "std": model.std.flatten().tolist()}
+    rows, places = (labels[:, None] == torch.tensor(kept)).nonzero().T
+    model = at.wrapped(model.network, model.input_size, classes=None, **fed)
+    return classifier(model, images[rows], places)
+
+
 def cifar(name: str, file: str, at: Places) -> Subject:
     network = resolve(f"{at.data}/cifar_resnet.py:{name}")()
     load_weights(network, at.data / file)
     classes = sorted(one.name for one in (at.data / "cifar10/test").iterdir())
     model = at.wrapped(network, (3, 32, 32), classes=classes, **IMAGENET)
     return classifier(model, *at.read("cifar10/test", model, 3))
+
+
+def few_of_cifar(name: str, file: str, kept: list[int], at: Places) -> Subject:
+    whole = cifar(name, file, at)
+    return narrowed(whole, kept, at.read("cifar10/test", whole.model, 1), at)
+
+
+def few_of_fashion(kept: list[int], at: Places) -> Subject:
+    data = read_idx(FASHION, "t10k")
+    return narrowed(bundled(False, at), kept, (data.images / 255, data.labels), at)
 
 
 def imagenet(name: str, side: int, every: int, at: Places) -> Subject:
@@ -347,6 +368,9 @@ FIRST_HALF: dict[str, Callable[[Places], Subject]] = {
     "denoiser": partial(denoiser, 0.1, True),
     "yolov8-style": partial(yolo, False),
     "ocr-recogniser": text_reader,
+    "ocr-angle": text_angle,
+    "cat-or-dog": partial(few_of_cifar, "resnet20", "resnet20-12fca82f.th", [3, 5]),
+    "shirt-or-top": partial(few_of_fashion, [0, 6]),
 }
 SECOND_HALF: dict[str, Callable[[Places], Subject]] = {
     "fashion": partial(bundled, False),
@@ -356,5 +380,7 @@ SECOND_HALF: dict[str, Callable[[Places], Subject]] = {
     "denoiser-without-norm": partial(denoiser, 0.06, False),
     "yolov5-style": partial(yolo, True),
     "ocr-detector": text_detector,
-    "ocr-angle": text_angle,
+    "resnet32": partial(cifar, "resnet32", "resnet32-d509ac18.th"),
+    "deer-or-bird": partial(few_of_cifar, "resnet32", "resnet32-d509ac18.th", [2, 4]),
+    "three-tops": partial(few_of_fashion, [2, 4, 6]),
 }

@@ -23,9 +23,7 @@ from deepinv.modules.outputs import Output
 _CPU_PIXELS = 2**19  # in a batch. On a CPU, more only take memory
 _SCALE_IMAGES, _SCALE_VALUES = 32, 2**26  # at most so many give the channels their scales
 _BUCKETS, _RESAMPLES, _TAIL = 64, 200, 0.05
-_EXAMPLES = 4
-# Beyond chance, the error on held-back images may be this factor away from that on real ones.
-_STAND_IN = 1.12
+_EXAMPLES, _STAND_IN = 4, 1.12
 
 
 class Interval(NamedTuple):
@@ -95,6 +93,8 @@ class Comparison:
     """Compares models with ``reference`` on ``data``. Every rank must make the same calls.
 
     On images that are ``held_back`` synthetic ones, the fidelity is an estimate of the real one.
+    Beyond chance, the real error may be a factor of ``uncertainty`` away. That is more where an
+    image gives very few values, as for two classes, since there is then little to average over.
     """
 
     @torch.no_grad()
@@ -127,6 +127,8 @@ class Comparison:
             if held_back and reference.kind.is_classifier and name == reference.outputs.main:
                 self._channels[name] = _less_sure(self._channels[name])
             self._varies |= not torch.allclose(y, y[:1], 1e-5, 0)
+        each = sum(x[0].numel() for x in next(iter(answers.values())).tensors.values())
+        self.uncertainty = max(_STAND_IN, 2 / math.sqrt(max(1, each - 1))) if held_back else 1.0
 
     def _split(self, indices: range) -> Iterator[range]:
         return (indices[k : k + self._size] for k in range(0, len(indices), self._size))
@@ -190,7 +192,7 @@ class Comparison:
         names = [key[1] for key in means if isinstance(key, tuple)]
         others = [name for name in names if name in reference.outputs.others]
         main = [name for name in names if name not in others]
-        factor = _STAND_IN if self._is_held_back else 1.0
+        kind, factor = reference.kind, self.uncertainty
 
         def error_of(chosen: list[str], **options: float) -> Interval:
             rows = [self._channels[k].error(means["channels", k], **options) for k in chosen]
@@ -198,7 +200,6 @@ class Comparison:
             value, low, high = Interval.of(torch.stack(rows).amax(0))
             return Interval(value, low / factor, high * factor)
 
-        kind = reference.kind
         if "kind" in means and not (self._is_held_back and kind.flip_rate):
             value, low, high = Interval.of(kind.fidelity(means["kind"]).nan_to_num(100))
             if "trials" in sums:  # a bootstrap cannot foresee a difference that it has not seen

@@ -180,6 +180,18 @@ def test_a_classifier_that_is_very_sure_of_the_images_does_not_flatter_the_resul
     assert judged(sure, lambda x: sure(x, 3))[2] == "fail"
 
 
+@pytest.mark.parametrize(
+    ("classes", "answer"), [(1, "unverified"), (2, "unverified"), (12, "pass")]
+)
+def test_an_estimate_from_very_few_classes_is_less_sure(classes, answer):
+    def logits(x, gain=1.0):
+        y = gain * (x[:, 0, 0, :classes] - x[:, 0, 9, :classes])
+        return y - y.mean(1, keepdim=True) if classes > 1 else y
+
+    spoiled = 0.83 if classes == 1 else 0.75
+    assert judged(logits, lambda x: logits(x, spoiled))[2] == answer
+
+
 def test_few_images_that_all_agree_leave_room_for_doubt():
     model = kinds.wrapped(kinds.build())
     found = Comparison(model, drawn_set(model, 10, cpu_context(), "own"), cpu_context(), 16)(model)
