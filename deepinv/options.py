@@ -368,8 +368,8 @@ class Recipe(Options):
     """How images are made. ``recipe`` names the entry of ``conf/recipes.yaml`` that fills it."""
 
     recipe: Annotated[str, AfterValidator(_is_recipe)] = AUTO
-    # The plan chooses tensor for the caller's images, and drawn for 8-bit quantization of a folded
-    # ONNX file with large images, or if nothing could shape any.
+    # The plan chooses tensor for the caller's images, and drawn for 8-bit quantization of a model
+    # with large images, or if nothing could shape any.
     source: Literal["pixels", "generator", "plain_pixels", "folder", "tensor", "drawn"] = AUTO
     data: Location | None = None  # for folder: the run folder of a task=invert
     lr: Positive = AUTO

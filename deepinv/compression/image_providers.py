@@ -5,11 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from deepinv.compression.holdout import drawn_set
 from deepinv.compression.least_squares import Views
+from deepinv.distributed.machine import local_ranks
 from deepinv.errors import UserError, setting, warn
 from deepinv.events.job import Job
 from deepinv.execution.context import Context
@@ -33,6 +35,21 @@ from deepinv.synthesis.refinement import STEPS
 
 _KEPT_IN_MEMORY = 2**31  # bytes
 _PIXELS_AT_ONCE = 2**19
+
+
+def check_memory(key: str, images: int, size: int, share: float, remedy: str) -> None:
+    """Refuse to keep ``images`` of ``size`` bytes on each rank, beyond a ``share`` of the RAM."""
+    needed = images * size * local_ranks()
+    if needed > share * (memory := psutil.virtual_memory().total):
+        raise UserError(
+            f"{setting(key)}={images} needs {needed / 1e9:,.0f} GB of this machine's "
+            f"{memory / 1e9:,.0f}. {remedy}"
+        )
+
+
+def check_calibration_memory(model: ImageModel, images: int) -> None:
+    size = 2 * math.prod(model.input_size)  # the batches, and all of them joined
+    check_memory("images", images, size, 0.5, "A few hundred are enough to calibrate on")
 
 
 class ImageProvider:
@@ -111,7 +128,11 @@ class PinkNoiseProvider(ImageProvider):
 
 
 class DrawnProvider(ImageProvider):
-    """``count`` drawn images, refined for ``steps`` as far as the model and its gradient allow."""
+    """``count`` drawn images, refined for ``steps`` as far as the model and its gradient allow.
+
+    Refinement covers an image with texture, so half as many again stay as they were drawn, with the
+    flat areas that pages and skies have.
+    """
 
     source = "drawn shapes and strokes"
 
@@ -123,33 +144,33 @@ class DrawnProvider(ImageProvider):
         guidance: Guidance,
         steps: int = STEPS,
     ) -> None:
+        check_calibration_memory(model, count)
         self._model, self._count, self._context = model, count, context
         self._steps, self._targets, self._rounds = steps, guidance.targets, 0
         if guidance.basis(model):
             self.source += f", refined on {guidance.source(model)}"
-        elif not model.no_gradient:
-            warn(
-                "the model has neither BatchNorm statistics nor classes, so its images are "
-                f"{self.source}. {setting('prior')}= borrows another network's statistics"
-            )
 
-    def _drawn(self, job: Job, stream: str, steps: int) -> LabelledImages:
+    def _drawn(self, job: Job, stream: str, count: int, steps: int) -> LabelledImages:
         how: dict[str, Any] = {"steps": steps, "targets": self._targets, "progress": job.progress}
         how["micro_batch"] = getattr(job.plan.task, "micro_batch", None)
-        return drawn_set(self._model, self._count, self._context, stream, **how)
+        return drawn_set(self._model, count, self._context, stream, **how)
 
     def prepare(self, job: Job) -> None:
-        self.data = self._drawn(job, "own", self._steps)
+        self.data = self._drawn(job, "own", self._count, self._steps)
+        self._add(self._drawn(job, "plain", -(-self._count // 2), 0))
+
+    def _add(self, more: LabelledImages) -> None:
+        self.data = LabelledImages(*map(torch.cat, zip(self.data, more, strict=True)))
 
     def improve(self, job: Job) -> None:
         self._rounds += 1
-        more = self._drawn(job, f"own-{self._rounds}", 2 * self._steps)
-        self.data = LabelledImages(*map(torch.cat, zip(self.data, more, strict=True)))
+        self._add(self._drawn(job, f"own-{self._rounds}", self._count, max(STEPS, 2 * self._steps)))
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
-        return self._context.precision.from_uint8(
-            self.data.images[rng.integers(shard, len(self.data.images))]
-        )
+        """They take turns, so that a few views show as many of them as they can."""
+        order = rng.permutation(len(self.data.images))
+        chosen = order[torch.arange(shard.start, shard.stop) % len(order)]
+        return self._context.precision.from_uint8(self.data.images[chosen])
 
     def gallery(self) -> Gallery:
         return gallery_as_seen(self.data, self._model, self._context.precision, is_synthetic=True)

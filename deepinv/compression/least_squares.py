@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,8 +59,10 @@ def sample_rows(
         x, y = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
     generator = torch.Generator().manual_seed(seed)
     chosen = torch.randperm(y.shape[:-1].numel(), generator=generator)[:count].sort().values
-    index = tuple(to_device(one, x.device) for one in torch.unravel_index(chosen, y.shape[:-1]))
-    patches, rows = (one[index].reshape(len(chosen), geometry.groups, -1) for one in (x, y))
+    if len(chosen) < y.shape[:-1].numel():
+        index = np.unravel_index(chosen.numpy(), y.shape[:-1])
+        x, y = (one[tuple(to_device(torch.tensor(k), x.device) for k in index)] for one in (x, y))
+    patches, rows = (one.reshape(len(chosen), geometry.groups, -1) for one in (x, y))
     return patches.transpose(0, 1), rows.transpose(0, 1)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.image_providers import ImageProvider, PinkNoiseProvider
+from deepinv.compression.quantization.planning import Measure
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.evaluation.cost import latencies
@@ -62,7 +63,10 @@ class PostTrainingQuantization:
         )
         release_freed_memory()
 
-    def _measure(self, outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> Tensor:
+    def _compared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return list(self._source.outputs.compared(self._source.assemble(tensors)).values())
+
+    def _loss(self, outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> Tensor:
         return self._source.outputs.loss(self._read(outputs), self._read(reference), 1.0)
 
     def _read(self, tensors: Sequence[Tensor]) -> AllOutputs:
@@ -95,7 +99,7 @@ class PostTrainingQuantization:
                 images = occluded(images, rng, indices)
             return self._source.feed(images)
 
-        result = quantizer.fit(sample, self._measure, job, control, attempt)
+        result = quantizer.fit(sample, Measure(self._loss, self._compared), job, control, attempt)
         release_freed_memory()
         original = self._source.graph.SerializeToString()
         exact = TARGETS[self._task.target].dense_bits == 8  # such a file is not meant for x86

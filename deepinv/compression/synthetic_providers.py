@@ -3,14 +3,15 @@
 import math
 from dataclasses import replace
 
-import psutil
 import torch
 from torch import Tensor
 
-from deepinv.compression.image_providers import ImageProvider
+from deepinv.compression.image_providers import (
+    ImageProvider,
+    check_calibration_memory,
+    check_memory,
+)
 from deepinv.compression.replay_pool import ReplayPool
-from deepinv.distributed.machine import local_ranks
-from deepinv.errors import UserError, setting
 from deepinv.events.job import Job
 from deepinv.execution.context import Context
 from deepinv.execution.rng import RngKey
@@ -31,16 +32,6 @@ def pool_capacity(task: DistillOptions, recipe: Recipe) -> int:
     return min(task.pool_size, math.ceil(task.steps / recipe.every) * recipe.batch_size)
 
 
-def _check_memory(key: str, images: int, size: int, share: float, remedy: str) -> None:
-    """Refuse to keep ``images`` of ``size`` bytes on each rank, beyond a ``share`` of the RAM."""
-    needed = images * size * local_ranks()
-    if needed > share * (memory := psutil.virtual_memory().total):
-        raise UserError(
-            f"{setting(key)}={images} needs {needed / 1e9:,.0f} GB of this machine's "
-            f"{memory / 1e9:,.0f}. {remedy}"
-        )
-
-
 class ReplayProvider(ImageProvider):
     """A replay pool that gains a batch every few steps, or all its images before the first."""
 
@@ -58,7 +49,7 @@ class ReplayProvider(ImageProvider):
         if context.world.device.type == "cpu":
             size = math.prod(teacher.input_size) * context.precision.dtype.itemsize
             key = "images" if task.fixed_images else "pool_size"
-            _check_memory(key, capacity, size, 1.0, "Lower it: each rank keeps them all")
+            check_memory(key, capacity, size, 1.0, "Lower it: each rank keeps them all")
         optimizer = build_optimizer(teacher, plan, context, replace(guidance, student=student))
         self.source = guidance.source(teacher)
         # The first rounds would otherwise hold only the first of many classes.
@@ -149,8 +140,7 @@ class CalibrationProvider(ImageProvider):
         guidance: Guidance,
     ) -> None:
         task = plan.task_as(InversionOptions)
-        size = 2 * math.prod(model.input_size)  # the batches, and all of them joined
-        _check_memory("images", task.images, size, 0.5, "A few hundred are enough to calibrate on")
+        check_calibration_memory(model, task.images)
         self._inversion = Inversion(model, plan, context, guidance)
         self._precision, self.steps = context.precision, self._inversion.steps
         self.source, self.batch_size = guidance.source(model), self._inversion.batch_size

@@ -37,7 +37,6 @@ from deepinv.options import (
     section_of,
     validated,
 )
-from deepinv.statistics.layers import has_running_statistics
 from deepinv.synthesis.builder import largest_micro_batch, schedule_of
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.image_source import freedom
@@ -148,18 +147,16 @@ def _training(plan: Settings, networks: Networks) -> tuple[Tree, int]:
 
 
 def _draws(plan: Settings, model: ImageModel, guidance: Guidance) -> bool:
-    """Whether it is an ONNX file that has too few statistics to synthesise large images from."""
-    task, layers = plan.task, list(model.network.modules())
-    convolutions = sum(isinstance(one, torch.nn.Conv2d) for one in layers)
-    is_folded = 2 * sum(map(has_running_statistics, layers)) <= convolutions
-    is_asked_for = plan.synthesis.given() or guidance.prior is not None or guidance.terms
+    """Whether drawn images are enough: for 8 bits, where synthesising large ones would be slow."""
+    task = plan.task
+    # These settings ask for a synthesis, since they mean nothing without one.
+    given = task.model_fields_set & {"classes", "batch_size", "shift"} or plan.synthesis.given()
+    given = given or plan.statistics.model_fields_set - {"targets"}
     return (
         isinstance(task, QuantizeOptions)
         and (task.weight_bits, task.ratio, task.control) == (8, None, "none")
-        and plan.model.source == "onnx"
-        and is_folded
         and _side(model) > 64
-        and not is_asked_for
+        and not (given or guidance.terms or guidance.prior is not None)
     )
 
 
@@ -186,7 +183,7 @@ def _task(plan: Settings, networks: Networks, basis: str | None) -> Tree:
         usual = budget(128, 96) if task.weight_bits == 4 else budget(64, 32)
         attempts = ["full", *["utmost"] * (task.min_fidelity is not None)]
         if plan.synthesis.source == "drawn" and task.weight_bits == 8:
-            usual, attempts = budget(32, 8), ["light", "full", "utmost"]
+            usual, attempts = budget(32, 9 if basis else 1), ["light", "full", "utmost"]
         return usual | {"batch_size": 16, "shift": 0.1, "attempts": attempts}
     if task.name == "calibrate":
         layout = "nhwc" if getattr(networks.model.network, "is_nhwc", False) else "nchw"

@@ -47,11 +47,13 @@ def refined(
     *,
     steps: int = STEPS,
     targets: Targets | None = None,
+    coarse: tuple[int, ...] | None = None,
 ) -> Tensor:
     """One batch of ``images``, moved towards the model's statistics and confident outputs.
 
     ``shard`` holds their global indices, and ``targets`` replace running statistics. It does not
-    communicate. Where the model gives no gradient, the images come back as they are.
+    communicate. Where the model gives no gradient, the images come back as they are. For two steps
+    in three, the model sees them at the size ``coarse``, which saves time.
     """
     size, network = images.shape[2:], model.measured()
     grids = [
@@ -60,9 +62,8 @@ def refined(
     ]
 
     def current() -> Tensor:
-        return (images + sum(F.interpolate(one, size, mode="bilinear") for one in grids)).clamp(
-            0, 1
-        )
+        coarse = sum(F.interpolate(one, size, mode="bilinear") for one in grids[1:])
+        return (images + (grids[0] + coarse)).clamp(0, 1)
 
     optimizer = torch.optim.Adam(grids, _RATE, betas=(0.5, 0.9))
     draws = rng.at("targets").integers(shard, 2**31).to(images.device)
@@ -70,8 +71,11 @@ def refined(
     stats = FeatureStatistics(network, targets=targets, sync=False) if is_measured else None
     with frozen(model), closing(stats) if stats else nullcontext():
         for step in range(steps if len(images) else 0):
+            views = jitter(current(), rng.at(step), shard, shift=0.06, flip=False)
+            if coarse and 3 * (step + 1) <= 2 * steps:
+                views = F.adaptive_avg_pool2d(views, coarse)
             with stats or nullcontext():
-                output = model(jitter(current(), rng.at(step), shard, shift=0.06, flip=False))
+                output = model(views)
             loss = _STATISTICS_WEIGHT * stats.loss() if stats else images.new_zeros(())
             if (doubt := _doubt(model, output, draws)) is not None:
                 loss = loss + _OUTPUT_WEIGHT * doubt.mean()

@@ -78,3 +78,19 @@ def test_a_job_starts_light_and_goes_on_only_while_it_is_short(
     )
     assert result.plan["synthesis"] == {"source": "drawn"}
     assert made == attempts and result.summary["attempt"] in attempts
+
+
+def test_a_folded_detector_is_judged_on_its_merits(tmp_path):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 8, 4, 4), torch.nn.ReLU(), torch.nn.Conv2d(8, 6, 2, 2)
+    layers[2].weight.data *= 20
+    layers[2].bias.data -= 7
+    path, x = tmp_path / "net.onnx", torch.rand(1, 3, 72, 72)
+    torch.onnx.export(torch.nn.Sequential(*layers, torch.nn.Sigmoid()), (x,), path, dynamo=False)
+    fed = {"mean": 0.5, "std": 0.25, "output": "raw"}
+    assert (
+        deepinv.quantize(path, **fed, **SHORT | {"eval_holdout": 16}).summary["verdict"] == "pass"
+    )
+    dark = torch.full((8, 3, 72, 72), 0.5) + 0.01 * torch.rand(8, 3, 72, 72)
+    clipped = SHORT | {"images": dark, "steps": None, "eval_holdout": 16}
+    assert deepinv.quantize(path, **fed, **clipped).summary["verdict"] == "fail"

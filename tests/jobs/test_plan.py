@@ -8,7 +8,7 @@ import deepinv
 from deepinv.errors import UserError
 from deepinv.jobs.unused import unused_warnings
 from deepinv.options import TASKS, conf_folder, leaves, recipes
-from tests import tiny
+from tests import kinds, tiny
 from tests.commands import composed, no_exports, planned, request_of, resolved
 from tests.networks import any_size
 
@@ -178,3 +178,19 @@ def test_a_recovery_flips_as_the_task_does_unless_it_is_told():
 def test_settings_that_contradict_each_other(settings, message):
     with pytest.raises(UserError, match=message):
         deepinv.run("quantize", **settings, dry_run=True)
+
+
+@pytest.mark.parametrize(
+    ("side", "given", "source"),
+    [
+        (96, {}, "drawn"),
+        (64, {}, "pixels"),
+        (96, {"weight_bits": 4}, "pixels"),
+        (96, {"classes": [1]}, "pixels"),
+        (96, {"synthesis": "calibration"}, "pixels"),
+    ],
+)
+def test_large_images_for_eight_bits_are_drawn_unless_a_setting_asks_for_more(side, given, source):
+    fed = {"input_size": (3, side, side), "mean": 0.5, "std": 0.25, "dry_run": True}
+    plan = deepinv.quantize(kinds.build(), **fed, **given, stages=["images"]).plan
+    assert plan["synthesis"]["source"] == source

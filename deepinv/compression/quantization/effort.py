@@ -27,8 +27,8 @@ class Effort(NamedTuple):
 
 
 EFFORTS = {
-    "light": Effort((64, 64, 64), 32, 16, 640, 0.15, 0.2, 0.2),
-    "full": Effort((64, 128, 512), 64, 32, WIDEST, 0.15, 0.02, 0.06),
+    "light": Effort((32, 32, 32), 48, 16, 640, 0.15, 0.12, 0.15),
+    "full": Effort((64, 128, 512), 64, 32, WIDEST, 0.15, 0.03, 0.08),
     "utmost": Effort((64, 128, 512), 64, 32, WIDEST, 0.5, 0.01, 0.01),
 }
 

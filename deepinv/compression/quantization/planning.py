@@ -14,7 +14,7 @@ from deepinv.compression.quantization.equalization import (
     equalize_streams,
     stream_factors,
 )
-from deepinv.compression.quantization.graph import Graph, Probe
+from deepinv.compression.quantization.graph import Graph, Probe, Values
 from deepinv.compression.quantization.placement import Placer
 from deepinv.compression.quantization.qdq import quantize_activations
 from deepinv.compression.quantization.ranges import (
@@ -30,15 +30,26 @@ from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError
 from deepinv.events.job import Job
 from deepinv.execution.state import State
-from deepinv.models.outputs.channels import channel_error
+from deepinv.models.outputs.channels import Channels
 
-Measure = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
-
-_HALVINGS, _BLOCKS = 12, 4
+_HALVINGS, _BLOCKS, _SCALE_VIEWS = 12, 4, 8
 DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
 COARSE_LINEAR_STRENGTH = 0.25  # 4-bit weights have less room for it than 8-bit tokens
+# A channel's own range is a guess where an image gives it few values, and real images may pass it.
+# A convolution that mixes channels also gains less, since it hardly hears its quietest ones.
+_CLIPPING_RISK, _MIXED_CLIPPING_RISK = 0.4, 1.6
 ROUNDS = 3
 _TRIALS_PER_SAVE = 8
+
+
+class Measure(NamedTuple):
+    """How a graph's outputs are compared with the float graph's.
+
+    ``loss`` gives each image's. ``compared`` picks the tensors for the channel error.
+    """
+
+    loss: Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
+    compared: Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Damage(NamedTuple):
@@ -54,19 +65,28 @@ class DamageMeter:
     def __init__(self, reference: Graph, calibration: Calibration, measure: Measure) -> None:
         self._batches = list(calibration.batches("sensitivity", calibration.probe_views))
         self._measure, self._group = measure, calibration.world.group
-        self._expected = self._outputs(reference)
+        self._expected = self._outputs(reference, self._batches)
+        # All ranks take the channels' scales from the same views.
+        starts = range(0, _SCALE_VIEWS, calibration.batch_size)
+        first = self._outputs(reference, [calibration.batch(k, "sensitivity") for k in starts])
+        tensors = zip(*map(measure.compared, first), strict=True)
+        self._channels = [Channels.of(torch.cat(parts)) for parts in tensors]
 
-    def _outputs(self, graph: Graph) -> list[list[Tensor]]:
+    def _outputs(self, graph: Graph, batches: Sequence[Values]) -> list[list[Tensor]]:
         probe = Probe(graph, graph.outputs)
-        return [list(map(torch.from_numpy, probe(batch).values())) for batch in self._batches]
+        return [list(map(torch.from_numpy, probe(batch).values())) for batch in batches]
 
     def __call__(self, graph: Graph) -> Damage:
         rows = []
-        for outputs, expected in zip(self._outputs(graph), self._expected, strict=True):
-            loss = float(self._measure(outputs, expected).float().mean())
-            rows.append((loss, channel_error(outputs, expected)))
-        rows = sorted(row for part in all_gather_objects(rows, self._group) for row in part)
-        return Damage(*torch.tensor(rows, dtype=torch.float64).mean(0).tolist())
+        for pair in zip(self._outputs(graph, self._batches), self._expected, strict=True):
+            tensors = zip(self._channels, *map(self._measure.compared, pair), strict=True)
+            counts = [one.counts(x, y).mean(0) for one, x, y in tensors]
+            rows.append((float(self._measure.loss(*pair).float().mean()), counts))
+        rows = [row for part in all_gather_objects(rows, self._group) for row in part]
+        losses, counts = zip(*sorted(rows, key=lambda row: row[0]), strict=True)
+        means = (torch.stack(parts).double().mean(0) for parts in zip(*counts, strict=True))
+        errors = map(Channels.error, self._channels, means)
+        return Damage(sum(losses) / len(losses), float(max(errors)))
 
 
 def worst_tensors(
@@ -168,10 +188,13 @@ class Planner:
                 free[name] = source if source.factors is None else plain
             is_coarse = self._weight_bits == 4 and site.axis == -1
             dense = COARSE_LINEAR_STRENGTH if is_coarse else DENSE_STRENGTH
-            strength = dense if equalizer.has_dense_reader(name, site.axis) else 1
-            grid = equalized_grid(seen, site, is_symmetric, strength)
-            gains[name] = noise(seen, plain) - noise(seen, grid)
-            if gains[name] > noise(seen, plain) / 4 and equalizer.is_possible(name, site.axis):
+            is_mixed = equalizer.has_dense_reader(name, site.axis)
+            grid = equalized_grid(seen, site, is_symmetric, dense if is_mixed else 1)
+            is_tokens = site.axis == -1 and seen.positions > 1  # LayerNorm keeps them in range
+            risk = 0 if is_tokens else _MIXED_CLIPPING_RISK if is_mixed else _CLIPPING_RISK
+            gain = noise(seen, plain) - noise(seen, grid) - risk / seen.positions
+            gains[name] = gain * seen.positions**0.5  # later layers inherit an early one's noise
+            if gain > noise(seen, plain) / 4 and equalizer.is_possible(name, site.axis):
                 is_fused = self._target.fuses_factors and not site.is_shared
                 (free if is_fused or equalizer.is_free(name, site.axis) else paid)[name] = grid
         return free, sorted(paid.items(), key=lambda item: -gains[item[0]])

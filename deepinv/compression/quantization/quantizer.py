@@ -141,9 +141,8 @@ class Quantizer:
     ) -> Quantized:
         """Calibrate on ``sample(stream, indices)``, whose stream "plain" is not augmented.
 
-        ``measure(outputs, reference)`` gives each image's loss. The fit lies between
-        two steps of ``job``, whose checkpoints save it, apart from that of any other ``control``.
-        ``attempt`` names one of the ``EFFORTS``.
+        The fit lies between two steps of ``job``, whose checkpoints save it, apart from that of any
+        other ``control``. ``attempt`` names one of the ``EFFORTS``.
         Every rank must call this, and gets the same result.
         """
         graph, target, world = self._graph, self._target, job.context.world

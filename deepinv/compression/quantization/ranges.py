@@ -72,13 +72,18 @@ def _extents(seen: Observed, site: Site, headroom: float) -> tuple[Tensor, Tenso
     return below.clamp(max=max(-site.bounds[0], 0)), above.clamp(max=max(site.bounds[1], 0))
 
 
+def _scarcity(seen: Observed) -> float:
+    """The fewer values an image gives, as after pooling, the further a new one may reach."""
+    return 1 + seen.positions**-0.5
+
+
 def _steps(below: Tensor, above: Tensor, zero: Tensor) -> Tensor:
     return torch.maximum(below / zero.clamp(min=1e-9), above / (255 - zero).clamp(min=1e-9))
 
 
 def plain_grid(seen: Observed, site: Site, is_symmetric: bool) -> Grid:
     """One step for all channels, with the range clipped to the least squared error."""
-    sides = _extents(seen, site, 1)
+    sides = _extents(seen, site, _scarcity(seen))
     width = float(sides[0].max() + sides[1].max())
     if width < 1e-20:
         return Grid(1 / 255, 128)
@@ -96,7 +101,7 @@ def plain_grid(seen: Observed, site: Site, is_symmetric: bool) -> Grid:
 
 def equalized_grid(seen: Observed, site: Site, is_symmetric: bool, strength: float) -> Grid:
     """A step for each channel that follows its range, raised to the power ``strength``."""
-    below, above = (side.amax(0) for side in _extents(seen, site, HEADROOM))
+    below, above = (side.amax(0) for side in _extents(seen, site, HEADROOM * _scarcity(seen)))
     if (below + above).max() < 1e-20:
         return Grid(1 / 255, 128)
     zeros = torch.tensor([128.0]) if is_symmetric else torch.arange(256.0)

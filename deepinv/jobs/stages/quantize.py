@@ -14,7 +14,7 @@ from deepinv.models.onnx.graphs import RuntimeModel
 from deepinv.options import QuantizeOptions
 
 _PASSES = {"light": 1000, "full": 3000, "utmost": 5000}  # of one image, for the search and the fits
-_TRIAL_IMAGES, _TRIAL_STEPS = 16, 8
+_TRIAL_IMAGES, _TRIAL_STEPS, _MARGIN = 12, 6, 1.35
 
 
 class Quantize(Stage):
@@ -64,7 +64,10 @@ class Quantize(Stage):
         kind, wanted, seen = state.original.kind, self._task.min_fidelity, compare(best[0])
         mark = kind.passing_fidelity if wanted is None else wanted
         for attempt in later:
-            is_enough = seen.fidelity.value >= mark or not seen.responds
+            # A result that only just clears the mark would end unverified. The utmost attempt
+            # makes the file slower, though, so it is kept for one that would fail.
+            margin = 1.0 if attempt == "utmost" else _MARGIN * compare.uncertainty
+            is_enough = kind.scaled(seen.fidelity.value, margin) >= mark or not seen.responds
             if is_enough and seen.error.value <= PASSING_ERROR:
                 break
             job.say(

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import torch
 
+from deepinv.compression.quantization.planning import Measure
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
@@ -144,7 +145,7 @@ def sample(stream, indices):
     )
 
 
-def measure(outputs, reference):
+def loss(outputs, reference):
     return (outputs[0] - reference[0]).flatten(1).square().sum(1) / reference[0].var()
 
 
@@ -153,7 +154,7 @@ def fit(model, bits=8, target="generic", group=None, callback=None, device="cpu"
     quantizer = Quantizer(model, weight_bits=bits, target=target, exclude=exclude)
     context = Context(world, Precision.resolve("fp32", world.device, allow_half=False), RngKey(0))
     job = Job(Settings(task=QuantizeOptions()), context, 1, [callback] if callback else [])
-    return quantizer.fit(sample, measure, job)
+    return quantizer.fit(sample, Measure(loss, lambda outputs: outputs[:1]), job)
 
 
 @cache

@@ -121,3 +121,16 @@ def test_openvino_runs_the_convolutions_in_integers(name, bits, target):
     assert (
         torch.from_numpy(compiled(images.numpy())[0]) - expected
     ).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_a_mean_over_the_map_is_taken_one_axis_at_a_time(opset):
+    mean = "ReduceMean<axes=[2,3]>(ar)" if opset == 13 else "ReduceMean(ar, axes)"
+    model = build(
+        f"a = Conv(x, wa)  ar = Relu(a)  m = {mean}  b = Conv(m, wb)  y = Flatten(b)",
+        opset=opset,
+        **{"wa": (8, 3, 3, 3), "wb": (5, 8, 1, 1), "axes": [-1, -2]},
+    )
+    file = fit(model).file
+    assert [one.op_type for one in onnx.load_from_string(file).graph.node].count("ReduceMean") == 2
+    assert error(file, model) < 0.03
