@@ -248,7 +248,9 @@ class InversionOptions(ViewOptions):
 
 
 class CompressionOptions(Task):
-    ratio: Ratio | None = None  # the share of multiply-accumulates to prune. For task=prune, 0.3
+    # The share of multiply-accumulates to prune, which for task=prune is 0.3 by default. auto looks
+    # for the largest that passes, or that meets min_fidelity.
+    ratio: Annotated[Ratio | Literal["auto"] | None, AnyCase] = None
     exclude: Globs = Field(default_factory=list)  # layers to keep out of pruning and quantization
     min_fidelity: Annotated[Weight, Field(le=100)] | None = None  # below it, the job exits with 3
     control: Literal["none", "noise", "pink", "real"] = "none"  # use those images instead

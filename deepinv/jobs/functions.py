@@ -112,7 +112,7 @@ def quantize(
     *,
     weight_bits: int | None = None,
     images: int | Tensor | None = None,
-    ratio: float | None = None,
+    ratio: float | Literal["auto"] | None = None,
     **settings: Any,
 ) -> Result:
     """Quantize ``model`` to an INT8 ONNX model, calibrated on images that it synthesises.
@@ -137,12 +137,17 @@ def quantize(
 
 
 def prune(
-    model: nn.Module, *, ratio: float | None = None, steps: int | None = None, **settings: Any
+    model: nn.Module,
+    *,
+    ratio: float | Literal["auto"] | None = None,
+    steps: int | None = None,
+    **settings: Any,
 ) -> Result:
     """Structured pruning: remove whole channels from a copy of ``model``, and let it recover.
 
     Args:
-        ratio: The share of multiply-accumulates to remove. By default 0.3.
+        ratio: The share of multiply-accumulates to remove. By default 0.3. ``"auto"`` finds the
+            largest that still passes, or that meets ``min_fidelity``.
         steps: Of the recovery.
         **settings: As for ``quantize``.
     """

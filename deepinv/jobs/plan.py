@@ -132,7 +132,8 @@ def _training(plan: Settings, networks: Networks) -> tuple[Tree, int]:
     side = _side(teacher)
     variety = (max(len(teacher.classes), _CIFAR_CLASSES) / _CIFAR_CLASSES) ** 0.25
     detail = math.sqrt(math.prod(teacher.input_size) / _CIFAR_VALUES)
-    work = max(task.ratio / 0.3, 1.0) ** 2 * 500 if task.ratio else 5000 * min(detail, detail**2.7)
+    deep = task.ratio / 0.3 if isinstance(task.ratio, float) else 1.0
+    work = max(deep, 1.0) ** 2 * 500 if task.ratio else 5000 * min(detail, detail**2.7)
     images = 512 / 500 * work * variety * min(1.0, _CIFAR_SIDE / side) ** 0.5
     # Models of CIFAR's size and up are trained on crops. Smaller images are centred glyphs.
     is_photograph = side >= _CIFAR_SIDE

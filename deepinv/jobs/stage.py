@@ -18,6 +18,7 @@ from deepinv.evaluation.cost import latencies
 from deepinv.events.job import Job
 from deepinv.execution.context import Context
 from deepinv.images.noise import noise_images
+from deepinv.jobs.trial import Trial
 from deepinv.models.image_model import ImageModel
 from deepinv.options import Recipe, Settings
 from deepinv.reporting.report import VerdictSection
@@ -60,6 +61,7 @@ class State:
     remedies: list[str] = field(default_factory=list)  # what to try if the verdict fails
     verdict: VerdictSection | None = None
     files: dict[str, Writer] = field(default_factory=dict)
+    _trial: Trial | None = None
     _timed: dict[int, float] = field(default_factory=dict)
 
     @property
@@ -71,6 +73,11 @@ class State:
     def original_name(self) -> str:
         """What the summary's keys call the original."""
         return "float" if self.plan.task.name == "quantize" else "teacher"
+
+    def trial(self, job: Job) -> Trial:
+        """Its images are drawn when a stage first asks."""
+        self._trial = self._trial or Trial(self.original, job, self.guidance.targets)
+        return self._trial
 
     def forward_seconds(self, role: str = "model") -> float:
         """The measured time of one image's forward pass, with the ranks sharing the work."""

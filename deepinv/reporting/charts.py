@@ -74,6 +74,19 @@ def by_window(scores: Sequence[float], threshold: float) -> Image.Image:
     return _picture(figure)
 
 
+def by_ratio(rows: Sequence[Mapping[str, float | None]], chosen: float) -> Image.Image:
+    figure = Figure((11.1, 3.5), layout="constrained")
+    labels = {"fidelity": "estimated fidelity", "onnx_latency_ms": "ms in ONNX Runtime"}
+    for index, (key, label) in enumerate(labels.items(), start=1):
+        axes = figure.add_subplot(1, 2, index, xlabel="ratio", ylabel=label)
+        known = [row for row in rows if row[key] is not None]
+        axes.plot(*([row[k] or 0.0 for row in known] for k in ("ratio", key)), marker="o")
+        axes.axvline(chosen, color="tab:green", linestyle="--", label="chosen")
+        axes.grid(alpha=0.3)
+        axes.legend()
+    return _picture(figure)
+
+
 def heat_maps(kernels: Mapping[str, Tensor]) -> Image.Image:
     """Each kernel, scaled to a unit diagonal so that a few large gradients do not hide the rest."""
     figure = Figure((5.5 * len(kernels), 4.6), layout="constrained")

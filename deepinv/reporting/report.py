@@ -122,6 +122,8 @@ class Report:
         pictures = dict(self.more_charts)
         if curves := charts.curves(self.rows):
             pictures["curves"] = curves
+        if tries := self.summary.get("ratio_search"):
+            pictures["ratios"] = charts.by_ratio(tries, self.summary["ratio"])
         if errors := self.summary.get("layer_errors"):
             pictures["layer_errors"] = charts.by_layer({"quantized": errors}, "relative error")
         return pictures | ({"layer_gaps": charts.by_layer(self.gaps, "gap")} if self.gaps else {})

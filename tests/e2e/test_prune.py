@@ -13,10 +13,12 @@ import deepinv
 from deepinv.compression.pruning import pruner
 from deepinv.compression.pruning.refit import refit
 from deepinv.evaluation.cost import count_macs
+from deepinv.jobs.ratio_search import RatioSearch
 from deepinv.models import fashion
 from deepinv.synthesis import loss_terms
+from deepinv.training.trainer import Trainer
 from tests import tiny
-from tests.commands import SMALL, metrics, shared_figures, summary, train
+from tests.commands import SMALL, metrics, no_exports, shared_figures, summary, train
 from tests.reference import close
 from tests.resuming import Killed, cut_off
 
@@ -73,10 +75,73 @@ def test_a_job_that_is_killed_in_its_refit_goes_on_from_there(pruned, tmp_path):
 
     with mock.patch.object(pruner, "refit", dying):
         assert not cut_off(tmp_path, job, 1000)
-        with mock.patch.object(pruner.Pruner, "choose", side_effect=AssertionError):
+        with mock.patch.object(pruner.Pruner, "survey", side_effect=AssertionError):
             train(tmp_path, *job)
     assert fitted[2] == fitted[3] and len(set(fitted)) == len(fitted) - 1
     close(*(load_file(run / "student.safetensors") for run in (tmp_path, pruned)), 0)
+
+
+AUTO = [*SMALL, "task=prune", "task.ratio=Auto", "task.images=10"]
+FED = {"input_size": (1, 28, 28), "mean": fashion.MEAN, "std": fashion.STD, "progress": False}
+BRIEF = {"images": 64, "synthesis_steps": 8, "steps": 4, "eval_holdout": 0}
+
+
+@no_exports()
+def test_the_automatic_ratio_is_the_largest_that_meets_the_mark():
+    found = []
+    for mark in (60, 95):
+        result = deepinv.prune(fashion.teacher(), **FED, **BRIEF, ratio="auto", min_fidelity=mark)
+        figures = result.summary
+        found.append(ratio := figures["ratio"])
+        fidelities = {row["ratio"]: row["fidelity"] for row in figures["ratio_search"]}
+        assert figures["macs"] <= (1 - ratio) * figures["teacher_macs"]
+        above = min((one for one in fidelities if one > ratio), default=None)
+        assert fidelities[ratio] >= mark and (not above or fidelities[above] < fidelities[ratio])
+    assert found[0] > found[1] > 0
+    assert "Fidelity and latency against the ratio" in result.report.html()
+
+
+@no_exports()
+def test_where_no_cut_is_good_enough_the_model_stays_whole():
+    result = deepinv.prune(fashion.teacher(), **FED, **BRIEF, ratio="auto", min_fidelity=100)
+    assert result.summary["ratio"] == 0
+    close(result.model.network.state_dict(), fashion.teacher().state_dict(), 0)
+
+
+def test_a_search_goes_on_from_its_last_try_and_is_the_same_on_three_ranks(ranks, tmp_path):
+    job, tried, attempt = [*AUTO, *tiny.TEACHER, "precision=fp64"], [], RatioSearch._try
+    whole, again = tmp_path / "whole", tmp_path / "again"
+    ranks.run(train, whole, *job)
+
+    def dying(self, ratio, *args):
+        tried.append(ratio)
+        if len(tried) == 2:
+            raise Killed
+        return attempt(self, ratio, *args)
+
+    with mock.patch.object(RatioSearch, "_try", dying):
+        assert not cut_off(again, job, 1000)
+        train(again, *job)
+    assert tried[1] == tried[2] and len(set(tried)) == len(tried) - 1
+    assert summary(again)["ratio"] == summary(whole)["ratio"]
+    close(*(load_file(run / "student.safetensors") for run in (again, whole)), 1e-5)
+
+
+def test_a_recovery_that_does_harm_is_undone_also_after_a_resume(tmp_path):
+    job = [*PRUNED, "task.lr=3", "task.steps=6"]
+    train(tmp_path / "cut", *job, "task.stages=[images,prune,export]")
+    update = Trainer.update
+
+    def dying(self, loss):
+        if self.done == 4:
+            raise Killed
+        update(self, loss)
+
+    with mock.patch.object(Trainer, "update", dying):
+        assert not cut_off(tmp_path / "trained", job, 1000)
+    train(tmp_path / "trained", *job)
+    assert summary(tmp_path / "trained")["recovered"] is False
+    close(*(load_file(tmp_path / run / "student.safetensors") for run in ("cut", "trained")), 0)
 
 
 def test_a_pruned_model_can_be_pruned_again(pruned, tmp_path):

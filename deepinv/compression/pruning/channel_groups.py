@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from deepinv.compression.least_squares import WIDEST
 from deepinv.compression.pruning.layers import TracedLayer, is_hardware_error, kept_outputs
 from deepinv.execution.precision import exact_fp32
-from deepinv.models.weights.channel_plan import Plan, apply_plan, kept
+from deepinv.models.weights.channel_plan import Plan, apply_plan, is_response_norm, kept
 from deepinv.modules.copies import faithful_copy, recording_outputs
 from deepinv.modules.outputs import all_values, tensors_of
 
@@ -103,6 +104,12 @@ def _outputs(model: Any, names: Collection[str], images: Tensor) -> dict[str, Te
     return seen | {"": values}
 
 
+def _silence(channels: list[int], norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """Before a normalisation across channels, which would pass them on to the others."""
+    axis, lost = getattr(norm, "channel_dim", -1), torch.tensor(channels, device=inputs[0].device)
+    return inputs[0].index_fill(axis, lost, 0)
+
+
 @torch.no_grad()
 @exact_fp32()
 def _holds(model: Any, groups: Sequence[ChannelGroup], images: Tensor) -> bool:
@@ -120,6 +127,9 @@ def _holds(model: Any, groups: Sequence[ChannelGroup], images: Tensor) -> bool:
     apply_plan(smaller.network, plan)
     for name in readers:
         silenced.network.get_submodule(name).weight[:, plan[name]["in"]] = 0
+    for name, sides in plan.items():
+        if is_response_norm(norm := silenced.network.get_submodule(name)):
+            norm.register_forward_pre_hook(partial(_silence, sides["out"]))
     cut, masked = _outputs(smaller, readers, images), _outputs(silenced, readers, images)
     for name, layer in readers.items():
         masked[name] = kept_outputs(masked[name], layer, kept(plan, name, "out", len(layer.weight)))
@@ -149,10 +159,36 @@ def _confirmed(model: Any, groups: Sequence[ChannelGroup], images: Tensor) -> li
     return [group for part in parts for group in _confirmed(model, part, images)]
 
 
+def _through_shuffles(group: ChannelGroup, layers: Collection[str]) -> Iterator[ChannelGroup]:
+    """The forms that ``group`` would have with a channel shuffle before one of its ``layers``.
+
+    A shuffle interleaves equal parts, so it still holds once each part has lost the same channel.
+    """
+    keys = list(group.indices)
+    places = [index for index, (name, _) in enumerate(keys) if index and name in layers]
+    for parts, place in product((2, 3, 4, 8), places):
+        if group.width % parts == 0 and group.width > 2 * parts:
+            order = torch.arange(group.width)
+            before, after = order.view(parts, -1).T, order.view(-1, parts)
+            indices = {
+                key: group.indices[key][before if index < place else after].flatten(1)
+                for index, key in enumerate(keys)
+            }
+            yield ChannelGroup(group.width // parts, indices)
+
+
 def _dependency_graph(model: Any, images: Tensor) -> Any:
     import torch_pruning
 
     graph, kinds = torch_pruning.DependencyGraph(), torch_pruning.ops.OPTYPE
+
+    class Channelwise(torch_pruning.BasePruningFunc):  # type: ignore[misc]
+        """Lets the trace pass a layer by its channels. ``apply_plan`` cuts it."""
+
+        prune_out_channels = prune_in_channels = lambda self, layer, indices: layer
+        get_out_channels = get_in_channels = lambda self, layer: layer.weight.shape[-1]
+
+    own = {type(one): Channelwise() for one in model.modules() if is_response_norm(one)}
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
         try:
@@ -160,6 +196,7 @@ def _dependency_graph(model: Any, images: Tensor) -> Any:
                 model.requires_grad_(),
                 images,
                 lambda f, x: [one for one in tensors_of(f(x)) if one.requires_grad],
+                customized_pruners=own,
                 verbose=False,
             )
         except ZeroDivisionError:
@@ -192,4 +229,11 @@ def find_channel_groups(
             ):
                 groups.append(group)
                 taken |= own
-    return _confirmed(model, [group for group in groups if len(group.cuts) > 1], images)
+    groups = [group for group in groups if len(group.cuts) > 1]
+    sound = _confirmed(model, groups, images)
+    for group in (one for one in groups if one not in sound and len(one.readers) == 1):
+        forms = (
+            one for one in _through_shuffles(group, layers) if _confirmed(model, [one], images)
+        )
+        sound += islice(forms, 1)
+    return sound

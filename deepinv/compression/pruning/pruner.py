@@ -66,8 +66,9 @@ def _excluded_layers(network: nn.Module, exclude: Sequence[str]) -> set[str]:
 class Pruner:
     """Structured pruning of copies of one model. Every rank must make the same calls.
 
-    Refuses at once a ``ratio`` that cannot be reached. ``teacher`` has a ``network``. The modules
-    in it that a glob in ``exclude`` covers keep their shapes and weights.
+    Refuses at once a ``ratio`` that cannot be reached; ``most`` is the largest that can.
+    ``teacher`` has a ``network``. The modules in it that a glob in ``exclude`` covers keep their
+    shapes and weights.
     """
 
     def __init__(
@@ -90,11 +91,12 @@ class Pruner:
         self._layers = {name: one._replace(is_plain=plain[name]) for name, one in layers.items()}
         self._readers = {k: layers[k] for group in self._groups for k in group.readers}
         self._positions = _stage_positions(layers)
-        self._saving, self._pixels = ratio * total, example[0, 0].numel()
+        self._total, self._pixels = total, example[0, 0].numel()
         most = macs_after(layers, {}) - macs_after(layers, {k: k.cuts[-1] for k in self._groups})
-        if self._saving > most:
+        self.most = most / max(total, 1)
+        if ratio > self.most:
             raise UserError(
-                f"{setting('ratio')}={ratio}: at most {int(1000 * most / max(total, 1)) / 1000} of "
+                f"{setting('ratio')}={ratio}: at most {int(1000 * self.most) / 1000} of "
                 "this model's multiply-accumulates can be removed by whole channels"
                 + f" outside {setting('exclude')}"
                 * bool(exclude)
@@ -177,12 +179,23 @@ class Pruner:
         seen = _CLASSES_SEEN * max(positions, _FEWEST_POSITIONS)
         return (1 + len(self._teacher.classes) / seen) ** 2
 
-    def choose(self, views: Views, held_back: Views, progress: Progress = silently) -> Plan:
-        """The channels to keep. Damage is measured on ``held_back`` views, which no fit sees."""
+    def survey(
+        self, views: Views, held_back: Views, progress: Progress = silently
+    ) -> Callable[[float], Plan]:
+        """A function that gives the channels to remove for any ratio.
+
+        Damage is measured on ``held_back`` views, which no fit sees.
+        """
         rankings = self._rank(views, progress)
-        cuts = allocate(self._damage(rankings, held_back, progress), self._layers, self._saving)
-        plan = plan_for((group, rankings.pop(group).order[:cut]) for group, cut in cuts.items())
-        return broadcast_object(self._plain | plan, views.group)
+        damage = self._damage(rankings, held_back, progress)
+        orders = {group: one.order for group, one in rankings.items()}
+
+        def choose(ratio: float) -> Plan:
+            cuts = allocate(damage, self._layers, ratio * self._total)
+            plan = plan_for((group, orders[group][:cut]) for group, cut in cuts.items())
+            return broadcast_object(self._plain | plan, views.group)
+
+        return choose
 
     def refits(self, student: Any, plan: Plan, views: Views) -> list[Callable[[], None]]:
         """The passes that mend ``student``, a copy of the teacher cut by ``plan``, in order."""

@@ -10,7 +10,10 @@ from deepinv.distributed.collectives import broadcast_tensors
 from deepinv.errors import UserError, setting
 from deepinv.evaluation.accuracy import score
 from deepinv.events.job import Job, StepMetrics
+from deepinv.execution.state import DictState, fill
 from deepinv.jobs.stage import OWN, Stage, State
+from deepinv.models.image_model import ImageModel
+from deepinv.models.weights.channel_plan import plans_of
 from deepinv.modules.copies import faithful_copy
 from deepinv.options import DistillOptions
 
@@ -58,13 +61,28 @@ class Distill(Stage):
         values |= score(state.models[OWN], real, state.context, size).metrics()
         return StepMetrics(values, state.images[OWN].gallery())
 
+    def _trained(self, job: Job, name: str) -> ImageModel:
+        state, student = self.state, self.state.models[name]
+        plain = faithful_copy(student).eval()  # training synchronizes BatchNorm, and freezes layers
+        if state.pruner:
+            if not any(plans_of(student.network)[-1].values()):  # nothing was cut
+                return plain
+            start = DictState(tensors=[one.detach().clone() for one in plain.tensors()])
+            job.track(f"{name} refitted".strip(), start)
+            fill(plain.tensors(), start["tensors"])
+        metrics = self._metrics if name == OWN else None
+        self._distiller.fit(student, state.images[name], job, metrics, name, self.first_step)
+        if state.pruner:
+            before, after = (state.trial(job)(one).error.value for one in (plain, student))
+            state.summary |= {"recovered": after <= before} if name == OWN else {}
+            if after > before:
+                job.say("the recovery made the model worse, so it is undone")
+                return plain
+        plain.load_state_dict(student.state_dict())
+        return plain
+
     def run(self, job: Job) -> None:
-        state = self.state
-        for name, student in state.models.items():
+        for name in self.state.models:
             if name != OWN:
                 job.say(f"control: the same student on {name} images")
-            plain = faithful_copy(student)  # training synchronizes BatchNorm, and freezes layers
-            metrics = self._metrics if name == OWN else None
-            self._distiller.fit(student, state.images[name], job, metrics, name, self.first_step)
-            plain.load_state_dict(student.state_dict())
-            state.models[name] = state.students[name] = plain.eval()
+            self.state.models[name] = self.state.students[name] = self._trained(job, name)

@@ -24,7 +24,7 @@ _COUNT, _MILLISECONDS = "{:,}".format, "{:.2f} ms".format
 
 
 def in_onnx_runtime(
-    models: dict[str, ImageModel], example: Tensor, opset: int | None = None
+    models: dict[str, ImageModel], example: Tensor, opset: int | None = None, *, warns: bool = True
 ) -> tuple[dict[str, float], bytes | None]:
     """The latency of each model that can be exported, and the file of the ``student``."""
     runnable = {}
@@ -33,7 +33,8 @@ def in_onnx_runtime(
             source = ModelGraph(model, example, opset if role == "student" else None)
             runnable[role] = RuntimeModel(source.graph.SerializeToString(), source)
         except UserError as error:  # the trained weights are worth saving without it
-            warn(f"the {role} has no ONNX file, since {error}")
+            if warns:
+                warn(f"the {role} has no ONNX file, since {error}")
     times = latencies(list(runnable.values()), example[:1].cpu().float())
     file = runnable["student"].file if "student" in runnable else None
     return dict(zip(runnable, times, strict=True)), file

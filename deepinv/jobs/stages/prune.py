@@ -11,6 +11,7 @@ from deepinv.events.job import Job
 from deepinv.execution import state as saved
 from deepinv.images.noise import example_images
 from deepinv.images.views import random_crops
+from deepinv.jobs.ratio_search import BRIEF, RATIOS, TRIES, RatioSearch
 from deepinv.jobs.stage import Stage, State
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, apply_plan
@@ -52,26 +53,32 @@ class Prune(Stage):
         if task.ratio is None or training is None:
             raise UserError(f"the stage prune needs a {setting('ratio')}")
         example, world = example_images(state.original, state.context), state.context.world
-        self._pruner = Pruner(state.original, task.ratio, example, world, task.exclude)
+        self._ratio = task.ratio if isinstance(task.ratio, float) else None
+        least = self._ratio or RATIOS[0]
+        self._pruner = Pruner(state.original, least, example, world, task.exclude)
         self._training, state.pruner = training, self._pruner
         state.remedies.append(f"a lower {setting('ratio')}")
 
     def seconds(self) -> float:
         """Small images need more views, so the fits see about the same number of pixels."""
         views = max(600, 15_000_000 // self.state.original.input_size[1] ** 2)
-        return views * len(self.state.models) * self.state.forward_seconds()
+        tried = views + 5.5 * BRIEF * self._training.steps * self._training.batch_size
+        passes = views * len(self.state.models) + (0 if self._ratio else TRIES * tried)
+        return passes * self.state.forward_seconds()
 
     def run(self, job: Job) -> None:
         state, training, step = self.state, self._training, self.first_step
         view = partial(student_view, training)
         crop = partial(random_crops, flip=training.flip, tint=training.colour)
+        search = None if self._ratio else RatioSearch(state, job)
         for name, model in state.models.items():
             cut, images = _Cut(model.requires_grad_()), state.images[name]
             job.track(f"{name} cut".strip(), cut)
             fitted = views_of(images, view, state.original, state.context, "calibration")
             if not cut.channels:
                 held_back = views_of(images, crop, state.original, state.context, "damage")
-                cut.apply(self._pruner.choose(fitted, held_back, job.progress))
+                choose = self._pruner.survey(fitted, held_back, job.progress)
+                cut.apply(choose(search.best(choose, fitted) if search else self._ratio or 0.0))
             refits = self._pruner.refits(model, cut.channels, fitted)[cut.refitted :]
             with job.loop():
                 for refit in job.progress("refitting layers", refits):
@@ -81,3 +88,5 @@ class Prune(Stage):
                 if refits:
                     job.safe_point(step, force=True)
             state.students[name] = model
+        if search:
+            search.report()

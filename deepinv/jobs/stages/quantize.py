@@ -3,18 +3,15 @@
 from collections import Counter
 from typing import Any
 
-from deepinv.compression.holdout import drawn_set
 from deepinv.compression.post_training import PostTrainingQuantization
 from deepinv.errors import setting
-from deepinv.evaluation.fidelity import Comparison
-from deepinv.evaluation.verdict import PASSING_ERROR
 from deepinv.events.job import Job
 from deepinv.jobs.stage import OWN, Stage, State
 from deepinv.models.onnx.graphs import RuntimeModel
 from deepinv.options import QuantizeOptions
 
 _PASSES = {"light": 1000, "full": 3000, "utmost": 5000}  # of one image, for the search and the fits
-_TRIAL_IMAGES, _TRIAL_STEPS, _MARGIN = 12, 6, 1.35
+_MARGIN = 1.35  # a result that only just clears the mark would end unverified
 
 
 class Quantize(Stage):
@@ -50,32 +47,18 @@ class Quantize(Stage):
         best = self._fit(job, OWN, first)
         if not later:
             return best
-        images = drawn_set(
-            state.original,
-            _TRIAL_IMAGES,
-            state.context,
-            "trial",
-            steps=_TRIAL_STEPS,
-            targets=state.guidance.targets,
-            micro_batch=self._task.micro_batch,
-            progress=job.progress,
-        )
-        compare = Comparison(state.original, images, state.context, _TRIAL_IMAGES, held_back=True)
-        kind, wanted, seen = state.original.kind, self._task.min_fidelity, compare(best[0])
-        mark = kind.passing_fidelity if wanted is None else wanted
+        trial = state.trial(job)
+        seen = trial(best[0])
         for attempt in later:
-            # A result that only just clears the mark would end unverified. The utmost attempt
-            # makes the file slower, though, so it is kept for one that would fail.
-            margin = 1.0 if attempt == "utmost" else _MARGIN * compare.uncertainty
-            is_enough = kind.scaled(seen.fidelity.value, margin) >= mark or not seen.responds
-            if is_enough and seen.error.value <= PASSING_ERROR:
+            # The utmost attempt makes the file slower, so it is kept for a result that would fail.
+            if trial.is_enough(seen, None if attempt == "utmost" else _MARGIN):
                 break
             job.say(
                 f"fidelity is about {seen.fidelity.value:.1f}, so the {attempt} attempt follows"
             )
             state.images[OWN].improve(job)
             result = self._fit(job, OWN, attempt)
-            if (own := compare(result[0])).error.value < seen.error.value:
+            if (own := trial(result[0])).error.value < seen.error.value:
                 best, seen = result, own
         return best
 

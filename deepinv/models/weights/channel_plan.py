@@ -47,6 +47,20 @@ def _store_weights(layer: Any) -> None:
             setattr(layer, name, nn.Parameter(value))
 
 
+def is_response_norm(layer: nn.Module) -> bool:
+    """Whether it is ConvNeXt V2's global response normalisation, in timm or Hugging Face."""
+    return type(layer).__name__ in ("GlobalResponseNorm", "ConvNextV2GRN")
+
+
+def _cut_response_norm(layer: Any, lost: list[int]) -> None:
+    """It divides by a mean over the channels, so this is exact if the lost ones were silent."""
+    count = layer.weight.shape[-1]
+    left = sorted(set(range(count)) - set(lost))
+    for name, factor in ("weight", count / len(left)), ("bias", 1.0):
+        old = getattr(layer, name)
+        setattr(layer, name, nn.Parameter(factor * old.detach()[..., left], old.requires_grad))
+
+
 def apply_plan(network: nn.Module, plan: Plan) -> None:
     """Apply ``plan`` in place, with Torch-Pruning's rule for each kind of layer.
 
@@ -58,6 +72,9 @@ def apply_plan(network: nn.Module, plan: Plan) -> None:
     for name, sides in plan.items():
         layer = network.get_submodule(name)
         _store_weights(layer)
+        if is_response_norm(layer):
+            _cut_response_norm(layer, sides.get("out", []))
+            continue
         rule = rules.get_pruner_of_module(layer)
         for side, indices in sides.items():
             {"in": rule.prune_in_channels, "out": rule.prune_out_channels}[side](layer, indices)

@@ -57,11 +57,15 @@ def classifier(kind):
 def pruned(teacher, ratio, images):
     student = faithful_copy(teacher)
     pruner = Pruner(teacher, ratio, images[:2], cpu_context().world)
-    plan = pruner.choose(views(images), views(images.flip(3)))
+    plan = pruner.survey(views(images), views(images.flip(3)))(ratio)
     apply_plan(student.eval().network, plan)
     for refit in pruner.refits(student, plan, views(images)):
         refit()
     return student, plan
+
+
+def layers_of(model, images):
+    return layers.trace(model, model.network, images[:2])
 
 
 def wrapped(network, size=(2, 6, 6)):
@@ -93,7 +97,7 @@ def test_the_cost_of_a_channel_is_what_a_refit_cannot_recover():
         ("concat", [["first.0", "head"], ["second.0"], ["head"]]),
         ("flatten", [["first.0"], ["second.0"], ["head"]]),
         ("padded", [["second.0"]]),
-        ("shuffle", [["first.0", "head"]]),
+        ("shuffle", [["first.0", "head"], ["second.0"]]),
         ("groupnorm", [["first.0", "head"]]),
     ],
 )
@@ -104,7 +108,7 @@ def test_only_channels_that_can_go_are_cut(kind, readers):
         sorted(one.readers) for one in find_channel_groups(teacher, traced, images[:2])
     ] == readers
     student, _ = pruned(teacher, 0.3, images)
-    assert 0.58 < count_macs(student, images) / count_macs(teacher, images) <= 0.7
+    assert 0.56 < count_macs(student, images) / count_macs(teacher, images) <= 0.7
     assert relative_error(student(images), teacher(images)) < 0.25
 
 
@@ -240,6 +244,21 @@ def test_mobile_networks_keep_widths_that_hardware_likes(name):
     for cut in (layer for layer, sides in plan.items() if "out" in sides):
         before, after = (len(one.network.get_submodule(cut).weight) for one in (teacher, student))
         assert after % (8 if before >= 32 else 4 if before >= 16 else 1) == 0, cut
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_silent_channels_under_a_response_norm_go_without_a_trace(channels_last):
+    timm = pytest.importorskip("timm.layers")
+    mlp = trained(timm.GlobalResponseNormMlp(2, 16, 3, use_conv=not channels_last)).double()
+    mlp.grn.weight.data, mlp.grn.bias.data = randn(16), torch.zeros(16).double()
+    mlp.fc1.weight.data[::2], mlp.fc1.bias.data[::2] = 0, 0
+    teacher = wrapped(nn.Sequential(mlp, nn.AdaptiveAvgPool2d((3, 1)), nn.Flatten()), (2, 2, 2))
+    images = randn(64, 2, 2, 2)
+    (group,) = find_channel_groups(teacher, layers_of(teacher, images), images[:2])
+    student = faithful_copy(teacher)
+    apply_plan(student.network, channel_groups.plan_for([(group, list(range(0, 16, 2)))]))
+    assert student.network[0].grn.weight.shape == (8,)
+    close(student(images), teacher(images), 1e-5)
 
 
 @pytest.mark.parametrize(
