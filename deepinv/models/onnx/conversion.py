@@ -57,6 +57,9 @@ def _respell(model: ModelProto) -> dict[str, _SamePadding]:
             if option.name == "auto_pad" and option.s.startswith(b"SAME"):
                 paddings[node.output[0]] = _SamePadding(option.s == b"SAME_UPPER")
                 node.attribute.remove(option)
+        for option in node.attribute:
+            if option.name == "allowzero":  # which matters only for an empty tensor
+                option.i = 0
         for index, name in enumerate(node.input) if node.op_type == "Clip" else ():
             if not name:
                 node.input[index] = f"{node.output[0]}/bound_{index}"

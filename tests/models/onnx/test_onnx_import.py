@@ -32,6 +32,13 @@ def test_batches_and_gradients_through_a_file_for_one_image(tmp_path, opset, nhw
     )
 
 
+def test_the_reshapes_of_pytorchs_default_exporter_have_a_gradient(tmp_path):
+    model = build("a = Conv(x, w)  y = Reshape<allowzero=1>(a, s)", w=(2, 3, 1, 1), s=[-1, 128])
+    network = opened(tmp_path, model)
+    assert network(sample("test", slice(0, 3)).requires_grad_()).requires_grad
+    assert network.no_gradient is None
+
+
 def opened(folder, model, inputs=None):
     onnx.save(model, folder / "net.onnx")
     return OnnxNetwork(folder / "net.onnx", inputs)
