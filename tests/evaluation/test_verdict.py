@@ -188,8 +188,7 @@ def test_an_estimate_from_very_few_classes_is_less_sure(classes, answer):
         y = gain * (x[:, 0, 0, :classes] - x[:, 0, 9, :classes])
         return y - y.mean(1, keepdim=True) if classes > 1 else y
 
-    spoiled = 0.83 if classes == 1 else 0.75
-    assert judged(logits, lambda x: logits(x, spoiled))[2] == answer
+    assert judged(logits, lambda x: logits(x, 0.82))[2] == answer
 
 
 def test_few_images_that_all_agree_leave_room_for_doubt():

@@ -30,9 +30,14 @@ class Classification(OutputKind):
         return (x.ndim == 2 or (is_alone(output) and x.shape[2:] == (1, 1))) and x.shape[1] > 1
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
-        """With more classes, more answers flip, and more flips are from one error to another."""
-        decades = max(1.0, math.log10(output.shape[1:].numel()))
-        self.passing_fidelity = round(93.5 - 1.5 * decades, 1)
+        """With more classes, more answers flip, and more flips are from one error to another.
+
+        Between two classes, every flip may be a loss.
+        """
+        classes = max(2, output.shape[1:].numel())
+        decades = max(1.0, math.log10(classes))
+        self.passing_fidelity = round(max(93.5 - 1.5 * decades, 98 - 1.5 * classes), 1)
+        self.fewest_images = 50 if self.passing_fidelity > 92 else 30
         self.flip_rate = 0.075 + 0.095 * decades
 
     def shaped(self, output: Tensor) -> Tensor:

@@ -38,6 +38,13 @@ class Multilabel(OutputKind):
             warn(f"the single output is read as a logit. For a regressor, set {choice}")
         return is_single
 
+    def adapt(self, output: Tensor, images: Tensor) -> None:
+        """A single logit is judged as two classes are."""
+        if output.numel() == len(images):
+            (like := Classification()).adapt(output, images)
+            self.passing_fidelity, self.flip_rate = like.passing_fidelity, like.flip_rate
+            self.fewest_images = like.fewest_images
+
     def shaped(self, output: Tensor) -> Tensor:
         return output[:, None] if output.ndim < 2 else output.flatten(1)
 
