@@ -45,6 +45,22 @@ _CIFAR_SIDE, _CIFAR_VALUES, _CIFAR_CLASSES = 32, 3 * 32 * 32, 10
 _COMPILING_PAYS = 20_000  # steps for each image size
 # Bytes of activations on a CPU. With the second, synthesis needs no more than a quantizer's fits.
 _ACTIVATIONS, _ACTIVATIONS_TO_QUANTIZE = 6 * 10**9, 8 * 10**8
+_LARGE_SIDE = 160
+# What makes large images convince a second model, by whether the model has statistics. With them,
+# a hard pull towards the class adds patterns that only this model believes. Without them it is all
+# that there is, and such a model tends to be lost at less than two thirds of its size.
+_LARGE_INVERSION: dict[bool, Tree] = {
+    True: {
+        "stages": [[0.43, 0.85], [0.64, 0.1], [1.0, 0.05]],
+        "zoom": 0.35,
+        "terms": {"class": {"weight": 0.6}, "total_variation": {"weight": 12.0}},
+    },
+    False: {
+        "stages": [[0.64, 0.92], [1.0, 0.08]],
+        "zoom": 0.4,
+        "terms": {"class": {"margin": 30.0}},
+    },
+}
 
 
 def _filled(settings: Settings, **values: Any) -> Settings:
@@ -189,8 +205,11 @@ def _task(plan: Settings, networks: Networks, basis: str | None) -> Tree:
     if task.name == "calibrate":
         layout = "nhwc" if getattr(networks.model.network, "is_nhwc", False) else "nchw"
         return budget(128, 32) | {"batch_size": 16, "shift": 0.1, "layout": layout}
-    if task.name == "invert":  # a model's own statistics lead the images there sooner
-        steps = _rounded(effort * (190 if basis == "statistics" else 500), 1)
+    if task.name == "invert":
+        with_statistics, without = (
+            (250, 128) if _side(networks.model) >= _LARGE_SIDE else (190, 500)
+        )
+        steps = _rounded(effort * (with_statistics if basis == "statistics" else without), 1)
         return {"images": 32, "steps": steps, "batch_size": 32, "shift": 0.1}
     if task.name == "pretrain":
         steps = _rounded(effort * 3750, 50)
@@ -216,8 +235,13 @@ def _recipe(plan: Settings, model: ImageModel, basis: str | None) -> Tree:
     name, size = _recipe_name(plan, model), model.input_size[1:]
     recipe: Tree = recipes()[name] | {"recipe": name}
     if name == "pixels" and basis != "statistics":  # calmer steps
-        stages = [[0.5, 0.78], [0.72, 0.16], [1.0, 0.06]]
-        recipe |= {"momentum": 0.8, "final_lr": 0.1, "stages": stages}
+        recipe |= {"momentum": 0.8, "final_lr": 0.1}
+    if name == "pixels" and _side(model) >= _LARGE_SIDE:
+        recipe = merged(recipe, _LARGE_INVERSION[basis == "statistics"])
+        # A prior's statistics deserve their full weight, but those of bare pixels add clutter.
+        recipe = merged(
+            recipe, {"terms": {"statistics": {"weight": 8.0}}} if basis == "classes" else {}
+        )
     if name in ("fields", "pruning") and _side(model) > 64:
         # Large images that are not distorted end up black and white.
         kept: Tree = {key: recipe[key] for key in ("recipe", *ROUNDS)}

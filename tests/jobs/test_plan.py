@@ -60,7 +60,7 @@ def test_small_images_are_varied_except_in_what_is_given():
     small, large = (plan_at(side, "task=invert").synthesis for side in (32, 224))
     assert (small.start, small.window) == (pytest.approx(1), pytest.approx(0))
     assert small.terms.class_.margin < large.terms.class_.margin
-    assert plan_at(32, "task=invert", "synthesis.vary_small=false").synthesis.terms == large.terms
+    assert plan_at(32, "task=invert", "synthesis.vary_small=false").synthesis.start == large.start
     own = plan_at(32, "task=invert", "synthesis.start=0", "synthesis.window=2.5").synthesis
     assert (own.start, own.window, own.terms) == (0, 2.5, small.terms)
 
