@@ -164,10 +164,11 @@ class Distiller:
             self.context.group,
             task.temperature,
             jvp.kind if self._takes_jvp(student, teacher.for_job(), example) else "none",
-            jvp.weight * self._jvp_scale(teacher.for_job()),
+            jvp.weight,
             jvp.every,
             hints if hints and hints.pairs else None,
             task.feature_weight,
+            self._jvp_scale(teacher.for_job()),
         )
 
     def _takes_jvp(self, student: ImageModel, teacher: ImageModel, example: Tensor) -> bool:
@@ -187,7 +188,7 @@ class Distiller:
     def _jvp_scale(self, teacher: ImageModel) -> float:
         """The factor that gives any output the squared length of ten typical logits."""
         if teacher.kind.is_classifier:
-            return 1.0
+            return min(1.0, 10 / len(teacher.classes))
         example = example_images(teacher, self.context)
         return 100 * len(example) / max(float(all_values(teacher(example)).square().sum()), 1e-12)
 

@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -155,6 +156,7 @@ class HintLoss:
             self.pairs = [(name, name) for name in names if name in self.channels]
         self._teacher, self._student, self._group, self._like = teacher, student, group, example
         self._sums: list[Tensor] = []
+        self._taught, self._own = dict[str, Any](), dict[str, Any]()
 
     def state_dict(self) -> State:
         return {"sums": self._sums}
@@ -187,31 +189,45 @@ class HintLoss:
             adapters.append(torch.linalg.solve_triangular(factor.T, half, upper=True))
         return adapters
 
-    def _comparable(self, maps: list[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The student's and the teacher's maps, brought to one shape."""
+    def _comparable(
+        self, maps: list[tuple[Tensor, Tensor]], slopes: Sequence[Tensor]
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        """The student's map, the teacher's, and any tangent of the first, brought to one shape."""
         if self.channels:
-            for (name, _), (x, y) in zip(self.pairs, maps, strict=True):
+            for (name, _), (x, y), slope in zip_longest(self.pairs, maps, slopes):
                 if x.shape != y.shape:
                     y = y.index_select(1, to_device(self.channels[name], y.device))
-                yield upcast(x), upcast(y)
-        else:
-            rows = [(F.pad(x, (0, 1), value=1.0), y) for x, y in map(self._rows, maps)]
-            for (x, y), adapter in zip(rows, self._adapters(rows), strict=True):
-                yield x @ adapter, y
+                yield upcast(x), upcast(y), slope if slope is None else upcast(slope)
+            return
+        rows = [(F.pad(x, (0, 1), value=1.0), y) for x, y in map(self._rows, maps)]
+        for (x, y), adapter, pair, slope in zip_longest(rows, self._adapters(rows), maps, slopes):
+            slope = slope if slope is None else self._rows((slope, pair[1]))[0] @ adapter[:-1]
+            yield x @ adapter, y, slope
 
     @contextmanager
-    def record(self, errors: list[Tensor]) -> Iterator[None]:
-        """Run both networks once in this block, to get each image's error in ``errors``."""
+    def record(self) -> Iterator[None]:
+        """Run both networks once in this block."""
         with (
             recording_outputs(_layers(self._teacher, (name for name, _ in self.pairs))) as taught,
             recording_outputs(_layers(self._student, (name for _, name in self.pairs))) as own,
         ):
+            self._taught, self._own = taught, own
             yield
-        maps = [
-            (_map(own[b], self._student), _map(taught[a], self._teacher)) for a, b in self.pairs
-        ]
+
+    def student_maps(self) -> list[Tensor]:
+        return [_map(self._own[name], self._student) for _, name in self.pairs]
+
+    def errors(self, slopes: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
+        """After ``record``: each image's error, and how much the maps' ``slopes`` would add."""
+        taught = [_map(self._taught[name], self._teacher) for name, _ in self.pairs]
+        maps, sums = list(zip(self.student_maps(), taught, strict=True)), []
+        self._taught, self._own = {}, {}
         with torch.autocast(self._like.device.type, enabled=False):
-            for x, y in self._comparable(maps):
-                axes = list(range(1, y.ndim))
-                error = (x - y).square().sum(axes) / (y.square().sum(axes) + 1e-12)
-                errors.append(error * _FINER ** len(errors))
+            for index, (x, y, slope) in enumerate(self._comparable(maps, slopes)):
+                error, energy = (one.square().flatten(1).sum(1) for one in (x - y, y))
+                added = (
+                    torch.zeros_like(error) if slope is None else slope.square().flatten(1).sum(1)
+                )
+                sums.append(torch.stack((error, added)) * _FINER**index / (energy + 1e-12))
+        error, added = torch.stack(sums).sum(0)
+        return error, added

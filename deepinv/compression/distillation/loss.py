@@ -10,10 +10,15 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from deepinv.compression.distillation.hints import HintLoss
-from deepinv.derivatives.jvp import jvp_penalty
+from deepinv.derivatives.jvp import jvp, jvp_penalty
 from deepinv.distributed.group import Group
 from deepinv.models.outputs.reading import AllOutputs, Outputs
-from deepinv.modules.outputs import Output
+from deepinv.modules.channels import upcast
+from deepinv.modules.outputs import Output, all_values
+
+# The penalty's weight on the feature maps is this times the hints' own. At the default, that is
+# what noise of 6% of the images' spread would add to the hints' loss.
+_ON_MAPS = 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,9 @@ class DistillationLoss:
     """Distillation (Hinton et al. 2015), with the jvp penalty on every ``jvp_every``-th step.
 
     Teacher and student return all their outputs. ``outputs`` are the student's.
+
+    The penalty ``norm`` is what a little noise in the images would add to the other terms. So it
+    covers the hinted feature maps too: on the output alone, it would only shrink the last layer.
     """
 
     teacher: nn.Module
@@ -32,6 +40,7 @@ class DistillationLoss:
     jvp_every: int
     features: HintLoss | None = None
     feature_weight: float = 0.0
+    output_scale: float = 1.0  # makes the main output count in the penalty as ten logits do
 
     def uses_jvp(self, step: int) -> bool:
         return self.jvp_kind != "none" and self.jvp_weight > 0 and step % self.jvp_every == 0
@@ -41,31 +50,43 @@ class DistillationLoss:
         main, others = model(images)
         return main, {name: unpack_dual(others[name]).primal for name in self.outputs.others}
 
+    def _with_maps(
+        self, model: Callable[[Tensor], AllOutputs], images: Tensor
+    ) -> tuple[AllOutputs, list[Tensor]]:
+        return model(images), self.features.student_maps() if self.features else []
+
     def __call__(
         self, student: nn.Module, images: Tensor, tangent: Tensor | None, share: float
     ) -> tuple[Tensor, dict[str, Tensor], tuple[Output, Output]]:
         """This rank's loss, its weighted terms as they count per step, and both main outputs."""
-        terms = {}
-        errors: list[Tensor] = []
-        with self.features.record(errors) if self.features else nullcontext():
+        terms, maps, penalty = {}, list[Tensor](), None
+        with self.features.record() if self.features else nullcontext():
             if tangent is None:
                 outputs = student(images)
-            else:
-                guide = self.teacher if self.jvp_kind == "match" else None
+            elif self.jvp_kind == "match":
                 outputs, penalty = jvp_penalty(
                     student,
                     images,
                     tangent,
-                    teacher=guide,
+                    teacher=self.teacher,
                     transform=self._main_slope,
                     return_output=True,
                     **self.group.options,
                 )
-                terms["jvp"] = self.jvp_weight * penalty
+            else:
+                options = self.group.options
+                both = jvp(student, images, tangent, transform=self._with_maps, **options)
+                (outputs, _), ((slope, _), maps) = both
+                penalty = upcast(all_values(slope)).square().sum() * share
             with torch.no_grad():
                 targets = self.teacher(images)
-        if errors:
-            terms["features"] = self.feature_weight * torch.stack(errors).sum() * share
+        if penalty is not None:
+            terms["jvp"] = self.jvp_weight * self.output_scale * penalty
+        if self.features:
+            weight = self.feature_weight * share
+            error, added = (weight * one.sum() for one in self.features.errors(maps))
+            terms["features"] = error
+            terms |= {"jvp": terms["jvp"] + self.jvp_weight * _ON_MAPS * added} if maps else {}
         terms["distillation"] = self.outputs.loss(outputs, targets, self.temperature).sum() * share
         loss = (
             terms["distillation"] + terms.get("features", 0) + self.jvp_every * terms.get("jvp", 0)

@@ -59,10 +59,12 @@ def test_attention_and_very_wide_maps_give_no_hints():
 
 def test_the_error_and_its_gradient_are_those_of_the_best_adapter():
     teacher, student, images = network(4, 5, 6), network(3, 2, seed=1), randn(9, 2, 16, 16)
-    hints, errors = HintLoss(teacher, student, images[:2], Group()), []
+    hints = HintLoss(teacher, student, images[:2], Group())
     assert hints.pairs == [("1", "1"), ("0", "0")]
-    with hints.record(errors):
+    del hints.pairs[1]
+    with hints.record():
         teacher(images), student(images)
+    errors = hints.errors()
     x, y = (one.network[:2](images).permute(0, 2, 3, 1).flatten(0, 2) for one in (student, teacher))
     x = F.pad(x, (0, 1), value=1.0)
     ridge = 0.01 * x[:, :2].square().sum(0).mean() * torch.tensor([1.0, 1, 0]).diag()
@@ -87,18 +89,47 @@ def test_a_step_with_the_jvp_penalty_has_the_hints_of_a_plain_one(kind):
     close(*found, 1e-9)
 
 
+def test_the_penalty_and_its_gradient_are_those_of_a_finite_difference():
+    teacher, student = network(4, 5, 6), network(3, 2, seed=1).train()
+    images, tangent, step = randn(9, 2, 16, 16), randn(9, 2, 16, 16, seed=1), 1e-7
+    hints = HintLoss(teacher, student, images[:2], Group())
+    del hints.pairs[1]
+    guide = teacher.with_all_outputs()
+    loss_fn = DistillationLoss(guide, student.outputs, Group(), 2.0, "norm", 0.5, 1, hints, 5.0)
+    with_penalty, terms, _ = loss_fn(student.with_all_outputs(), images, tangent, 1 / 9)
+    plain = loss_fn(student.with_all_outputs(), images, None, 1 / 9)[0]
+
+    def rows(model, x):
+        return F.pad(model.network[:2](x).permute(0, 2, 3, 1).flatten(1, 2), (0, 1), value=1.0)
+
+    def slope(function):
+        return (function(images + step * tangent) - function(images - step * tangent)) / (2 * step)
+
+    x, y = rows(student, images).flatten(0, 1).detach(), rows(teacher, images)[..., :-1].detach()
+    ridge = 0.01 * x[:, :2].square().sum(0).mean() * torch.tensor([1.0, 1, 0]).diag()
+    adapter = torch.linalg.solve(x.T @ x + ridge, x.T @ y.flatten(0, 1))
+    added = slope(lambda x: rows(student, x) @ adapter).square().sum((1, 2)) / y.square().sum(
+        (1, 2)
+    )
+    expected = 0.5 * (slope(student).square().sum(1) + 4 * 5.0 * added).mean()
+    close(terms["jvp"], expected.detach(), 1e-5)
+    weight = student.network[0][0].weight
+    close(*(torch.autograd.grad(one, weight) for one in (with_penalty - plain, expected)), 1e-4)
+
+
 def test_a_pruned_student_is_held_to_the_channels_that_it_kept():
     teacher, student, images = network(4, 4, 4), network(4, 4, 4), randn(3, 2, 16, 16)
     plan = {"1.0": {"out": [0]}, "1.1": {"out": [0]}, "2.0": {"in": [0], "out": [2]}}
     plan |= {"2.1": {"out": [2]}, "5": {"in": [2]}}
     apply_plan(student.network, plan)
-    maps, errors = HintLoss(teacher, student, images, Group(), plan), []
+    maps = HintLoss(teacher, student, images, Group(), plan)
     assert {k: v.tolist() for k, v in maps.channels.items()} == {"1": [1, 2, 3], "2": [0, 1, 3]}
-    with maps.record(errors):
+    with maps.record():
         teacher(images), student(images)
+    errors = maps.errors()
     x, y = student.network[:3](images), teacher.network[:3](images)[:, [0, 1, 3]]
     expected = (x - y).square().sum((1, 2, 3)) / y.square().sum((1, 2, 3))
-    close(errors, [expected, torch.zeros_like(expected)], 1e-9)
+    close(errors, (expected, torch.zeros_like(expected)), 1e-9)
     weight = student.network[2][0].weight
     close(*(torch.autograd.grad(one.sum(), weight) for one in (errors[0], expected)), 1e-8)
 
