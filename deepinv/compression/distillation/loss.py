@@ -17,8 +17,8 @@ from deepinv.modules.channels import upcast
 from deepinv.modules.outputs import Output, all_values
 
 # The penalty's weight on the feature maps is this times the hints' own. At the default, that is
-# what noise of 6% of the images' spread would add to the hints' loss.
-_ON_MAPS = 4
+# what noise of 9% of the images' spread would add to the hints' loss.
+_ON_MAPS = 8
 
 
 @dataclass(frozen=True)
