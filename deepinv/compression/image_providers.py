@@ -130,8 +130,8 @@ class PinkNoiseProvider(ImageProvider):
 class DrawnProvider(ImageProvider):
     """``count`` drawn images, refined for ``steps`` as far as the model and its gradient allow.
 
-    Refinement covers an image with texture, so half as many again stay as they were drawn, with the
-    flat areas that pages and skies have.
+    Refinement covers an image with texture. So a quantizer gets half as many again as they were
+    drawn, with the flat areas in which rounding errors add up.
     """
 
     source = "drawn shapes and strokes"
@@ -157,7 +157,8 @@ class DrawnProvider(ImageProvider):
 
     def prepare(self, job: Job) -> None:
         self.data = self._drawn(job, "own", self._count, self._steps)
-        self._add(self._drawn(job, "plain", -(-self._count // 2), 0))
+        if job.plan.task.name == "quantize":
+            self._add(self._drawn(job, "plain", -(-self._count // 2), 0))
 
     def _add(self, more: LabelledImages) -> None:
         self.data = LabelledImages(*map(torch.cat, zip(self.data, more, strict=True)))

@@ -189,16 +189,16 @@ def _task(plan: Settings, networks: Networks, basis: str | None) -> Tree:
         training, images = _training(plan, networks)
         inherit = networks.is_student_fresh
         return training | {"images": images if task.ratio else "online", "inherit": inherit}
+    attempts = ["full", *["utmost"] * (getattr(task, "min_fidelity", None) is not None)]
     if isinstance(task, QuantizeOptions) and task.ratio:
         # Pruning needs more images than calibration does, and cheaper ones. They serve both.
         recovery = _training(plan, networks)[0] | {"flip": task.flip}
         recovery["shift"] = min(recovery["shift"], 0.125 if task.shift == AUTO else task.shift)
-        fixed = {"batch_size": 64, "shift": 0.125, "attempts": ["full"]}
+        fixed = {"batch_size": 64, "shift": 0.125, "attempts": attempts}
         return budget(512, 24) | fixed | {"recovery": recovery}
     if isinstance(task, QuantizeOptions):
         # 8-bit weights need little more than ranges. 4-bit ones are fitted to the images.
         usual = budget(128, 96) if task.weight_bits == 4 else budget(64, 32)
-        attempts = ["full", *["utmost"] * (task.min_fidelity is not None)]
         if plan.synthesis.source == "drawn" and task.weight_bits == 8:
             usual, attempts = budget(32, 9 if basis else 1), ["light", "full", "utmost"]
         return usual | {"batch_size": 16, "shift": 0.1, "attempts": attempts}

@@ -4,13 +4,13 @@ The job's own recovery is longer, which leaves a margin for the verdict.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 from deepinv.compression.distillation.distiller import Distiller
 from deepinv.compression.least_squares import Views
 from deepinv.distributed.collectives import broadcast_object
+from deepinv.errors import warn
 from deepinv.events.job import Job, Observer
 from deepinv.execution.state import DictState
 from deepinv.images.noise import example_images
@@ -22,7 +22,7 @@ from deepinv.modules.copies import faithful_copy
 
 RATIOS = (0.02, 0.035, *(step / 20 for step in range(1, 12)), 0.6, 0.7)
 TRIES, BRIEF = 4, 0.25  # the most ratios that are tried, and their share of the recovery's steps
-_MARGIN = 1.1
+_MARGIN, _MARGIN_TO_QUANTIZE = 1.1, 1.35
 
 
 @dataclass
@@ -30,9 +30,6 @@ class _Unsaved(Observer):
     """Lets ``job`` stop or save during work that is no part of its checkpoint."""
 
     job: Job
-
-    def around_loop(self) -> AbstractContextManager[Any]:
-        return self.job.loop()
 
     def on_safe_point(self, step: int, *, ends_step: bool, force: bool) -> None:
         self.job.safe_point(self.job.done, ends_step=False)
@@ -65,7 +62,7 @@ class RatioSearch:
             model, state.images[OWN], Job(job.plan, job.context, observers=[_Unsaved(job)])
         )
         seen = min(before, trial(model), key=lambda one: one.error.value)
-        is_enough = seen.responds and trial.is_enough(seen, _MARGIN)
+        is_enough = trial.is_enough(seen, _MARGIN_TO_QUANTIZE if state.quantizes else _MARGIN)
         job.say(f"a ratio of {ratio} keeps a fidelity of about {seen.fidelity.value:.1f}")
         return {"plan": plan, "fidelity": seen.fidelity.value, "is_enough": is_enough}
 
@@ -102,5 +99,6 @@ class RatioSearch:
         ]
         good = (float(k) for k in ratios if self._tries[k]["is_enough"])
         state.summary |= {"ratio": (ratio := max(good, default=0.0)), "ratio_search": rows}
-        found = f"{ratio:g}, the largest" if ratio else "0, since no cut was found"
-        state.lines["ratio"] = f"{found} that is good enough, of {', '.join(ratios)}"
+        state.lines["ratio"] = f"{ratio:g}, after trying {', '.join(ratios)}"
+        if not ratio:
+            warn(f"even a ratio of {ratios[0]} loses too much, so nothing is pruned")

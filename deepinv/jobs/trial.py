@@ -30,7 +30,8 @@ class Trial:
             micro_batch=getattr(task, "micro_batch", None),
             progress=job.progress,
         )
-        self._compare = Comparison(original, images, job.context, count, held_back=True)
+        size = job.plan.eval.batch_size
+        self._compare = Comparison(original, images, job.context, size, held_back=True)
 
     def __call__(self, model: ModelBase) -> Agreement:
         return self._compare(model)

@@ -146,6 +146,11 @@ def check_request(request: Settings, has_tensor: bool) -> None:
             raise UserError(f"student.ratio={student.ratio} and task.ratio={task.ratio} differ")
     elif isinstance(task, DistillOptions) and student.ratio:
         raise UserError(f"student.ratio={student.ratio} is for student=pruned")
+    elif isinstance(task, DistillOptions) and (task.ratio, task.images) == (AUTO, "online"):
+        raise UserError(
+            f"{setting('ratio')}=auto tries each cut on the same images, so {setting('images')} "
+            "must be a number"
+        )
     elif isinstance(task, DistillOptions) and task.ratio and task.name == "distill":
         raise UserError(f"{setting('ratio')}={task.ratio} is for pruning, and not for a student")
     for key in ROUNDS if isinstance(task, InversionOptions) else ():

@@ -84,11 +84,6 @@ class ImageModel(ModelBase):
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
 
     @property
-    def crop(self) -> float | None:
-        """The central share of a photograph that it is scored on, or ``None`` if stretched."""
-        return None if self.framing.is_stretched else self.framing.crop
-
-    @property
     def spread(self) -> Tensor:
         """The spread of its training images: ``std``, unless that only undoes a scale of 255."""
         return torch.where(self.std < 0.02, 0.25, self.std)

@@ -83,4 +83,5 @@ def resumed_plan(
         f"Keeping the settings that the job began with, in place of {', '.join(changes.values())}."
     )
     values = {key: one for key, one in new.items() if key not in changes}
-    return validated(Settings, nested(values | {k: v for k, v in leaves(kept) if k in changes}))
+    values |= {key: one for key, one in leaves(kept) if key in changes}
+    return resolve(validated(Settings, nested(values)))  # a kept value may make more keys count

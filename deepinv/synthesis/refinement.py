@@ -62,8 +62,8 @@ def refined(
     ]
 
     def current() -> Tensor:
-        coarse = sum(F.interpolate(one, size, mode="bilinear") for one in grids[1:])
-        return (images + (grids[0] + coarse)).clamp(0, 1)
+        smooth = sum(F.interpolate(one, size, mode="bilinear") for one in grids[1:])
+        return (images + (grids[0] + smooth)).clamp(0, 1)
 
     optimizer = torch.optim.Adam(grids, _RATE, betas=(0.5, 0.9))
     draws = rng.at("targets").integers(shard, 2**31).to(images.device)

@@ -108,6 +108,15 @@ def test_where_no_cut_is_good_enough_the_model_stays_whole():
     close(result.model.network.state_dict(), fashion.teacher().state_dict(), 0)
 
 
+def test_a_search_that_could_not_tell_cuts_apart_is_refused():
+    with pytest.raises(ValueError, match="same images, so images must be a number"):
+        deepinv.prune(fashion.teacher(), **FED, ratio="auto", images="online")
+    silent = nn.Sequential(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3), nn.Sigmoid())
+    silent[2].bias.data -= 20
+    with no_exports(), pytest.raises(ValueError, match="next to nothing in drawn images"):
+        deepinv.prune(silent, **FED, ratio="auto", output="raw")
+
+
 def test_a_search_goes_on_from_its_last_try_and_is_the_same_on_three_ranks(ranks, tmp_path):
     job, tried, attempt = [*AUTO, *tiny.TEACHER, "precision=fp64"], [], RatioSearch._try
     whole, again = tmp_path / "whole", tmp_path / "again"

@@ -1,6 +1,7 @@
 """Train each model to answer as the original does."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from deepinv.jobs.stage import OWN, Stage, State
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import plans_of
 from deepinv.modules.copies import faithful_copy
-from deepinv.options import DistillOptions
+from deepinv.options import CompressionOptions, DistillOptions
 
 # In forward passes of the student: a step with a weight update, and the jvp penalty.
 _TRAINING, _PENALTY = 4.5, 6.0
@@ -64,22 +65,31 @@ class Distill(Stage):
     def _trained(self, job: Job, name: str) -> ImageModel:
         state, student = self.state, self.state.models[name]
         plain = faithful_copy(student).eval()  # training synchronizes BatchNorm, and freezes layers
-        if state.pruner:
-            if not any(plans_of(student.network)[-1].values()):  # nothing was cut
-                return plain
-            start = DictState(tensors=[one.detach().clone() for one in plain.tensors()])
-            job.track(f"{name} refitted".strip(), start)
-            fill(plain.tensors(), start["tensors"])
+        if state.pruner and not any(plans_of(student.network)[-1].values()):  # nothing was cut
+            return plain
+        # An earlier version's checkpoint lacks the weights that its recovery began with.
+        start = DictState[Any](tensors=None)
+        if state.pruner and name == OWN:
+            if job.done <= self.first_step:
+                start["tensors"] = [one.detach().clone() for one in plain.tensors()]
+            job.track("refitted", start)
         metrics = self._metrics if name == OWN else None
         self._distiller.fit(student, state.images[name], job, metrics, name, self.first_step)
-        if state.pruner:
-            before, after = (state.trial(job)(one).error.value for one in (plain, student))
-            state.summary |= {"recovered": after <= before} if name == OWN else {}
-            if after > before:
-                job.say("the recovery made the model worse, so it is undone")
+        if start["tensors"] is not None:
+            fill(plain.tensors(), start["tensors"])
+            state.summary["recovered"] = not self._is_worse(student, plain, job)
+            if not state.summary["recovered"]:
+                state.lines["recovery"] = "undone, since it made the model worse"
                 return plain
         plain.load_state_dict(student.state_dict())
         return plain
+
+    def _is_worse(self, student: ImageModel, before: ImageModel, job: Job) -> bool:
+        """Drawn images overrule those that the user gave only if they leave no doubt."""
+        state, task = self.state, self.state.plan.task_as(CompressionOptions)
+        old, new = (state.trial(job)(one).error for one in (before, student))
+        is_given = state.given_images is not None or "own_images" in state.summary
+        return new.low > old.high if is_given or task.control == "real" else new.value > old.value
 
     def run(self, job: Job) -> None:
         for name in self.state.models:

@@ -133,7 +133,8 @@ class Export(Stage):
         margin = {"openvino": math.inf, "tensorrt": math.inf, "onnxruntime": 1.1}.get(
             target or "", 1
         )
-        if own is None or usual is None or own <= margin * usual:
+        is_uncut = summary.get("ratio") == 0 and not target
+        if own is None or usual is None or own <= margin * usual or is_uncut:
             return rows, None
         what = "file is slower than float" if target else "student is slower than the original"
         advice = "Time it on the processor and runtime that you deploy on, or keep the original"

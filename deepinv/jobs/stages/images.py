@@ -66,9 +66,8 @@ class Images(Stage):
     def _refinement(self) -> int:
         """The steps that a drawn image gets."""
         task = self.state.plan.task
-        return (
-            task.steps if isinstance(task, QuantizeOptions) and "light" in task.attempts else STEPS
-        )
+        is_brief = isinstance(task, QuantizeOptions) and task.weight_bits == 8 and not task.ratio
+        return task.steps if isinstance(task, QuantizeOptions) and is_brief else STEPS
 
     def seconds(self) -> float:
         state, task, recipe = self.state, self.state.plan.task, self.state.plan.synthesis

@@ -33,7 +33,7 @@ class Judge(Stage):
         if options.metric is not None and options.data is None:
             raise UserError(f"{setting('eval_metric')} needs the images in {setting('eval_data')}")
         self._task = state.plan.task_as(CompressionOptions)
-        self._is_new_student = self._task.name == "distill" and not self._task.ratio
+        self._is_new_student = self._task.name == "distill"
         self._is_real = data is not None and not has_synthetic(data)
         self._trusts_labels = (
             data is not None

@@ -57,7 +57,8 @@ class Prune(Stage):
         least = self._ratio or RATIOS[0]
         self._pruner = Pruner(state.original, least, example, world, task.exclude)
         self._training, state.pruner = training, self._pruner
-        state.remedies.append(f"a lower {setting('ratio')}")
+        lower = f"a lower {setting('ratio')}"
+        state.remedies.append(lower if self._ratio else f"{lower} than the one that was found")
 
     def seconds(self) -> float:
         """Small images need more views, so the fits see about the same number of pixels."""
@@ -65,6 +66,13 @@ class Prune(Stage):
         tried = views + 5.5 * BRIEF * self._training.steps * self._training.batch_size
         passes = views * len(self.state.models) + (0 if self._ratio else TRIES * tried)
         return passes * self.state.forward_seconds()
+
+    def announce(self, job: Job) -> None:
+        if not self._ratio and not self.state.trial(job)(self.state.original).responds:
+            raise UserError(
+                f"{setting('ratio')}=auto cannot tell a good cut from a bad one, since the model "
+                "finds next to nothing in drawn images. Give a number"
+            )
 
     def run(self, job: Job) -> None:
         state, training, step = self.state, self._training, self.first_step
