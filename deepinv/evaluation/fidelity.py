@@ -23,7 +23,8 @@ from deepinv.modules.outputs import Output
 _CPU_PIXELS = 2**19  # in a batch. On a CPU, more only take memory
 _SCALE_IMAGES, _SCALE_VALUES = 32, 2**26  # at most so many give the channels their scales
 _BUCKETS, _RESAMPLES, _TAIL = 64, 200, 0.05
-_EXAMPLES, _STAND_IN = 4, 1.12
+_EXAMPLES = 4
+_STAND_IN, _FORGOTTEN, _CLASSES_SHOWN = 1.12, 2.0, 32
 
 
 class Interval(NamedTuple):
@@ -95,6 +96,7 @@ class Comparison:
     On images that are ``held_back`` synthetic ones, the fidelity is an estimate of the real one.
     Beyond chance, the real error may be a factor of ``uncertainty`` away. That is more where an
     image gives very few values, as for two classes, since there is then little to average over.
+    It is also more for a ``retrained`` detector, which may have lost classes that no image shows.
     """
 
     @torch.no_grad()
@@ -106,6 +108,7 @@ class Comparison:
         batch_size: int,
         *,
         held_back: bool = False,
+        retrained: bool = False,
     ) -> None:
         self._reference, self._data, self._context = reference, data, context
         self._is_held_back, self._count = held_back, len(data.labels)
@@ -128,7 +131,11 @@ class Comparison:
                 self._channels[name] = _less_sure(self._channels[name])
             self._varies |= not torch.allclose(y, y[:1], 1e-5, 0)
         each = sum(x[0].numel() for x in next(iter(answers.values())).tensors.values())
-        self.uncertainty = max(_STAND_IN, 2 / math.sqrt(max(1, each - 1))) if held_back else 1.0
+        factor = max(_STAND_IN, 2 / math.sqrt(max(1, each - 1)))
+        channels = max((len(one.variance) for one in self._channels.values()), default=0)
+        if retrained and channels > _CLASSES_SHOWN and not reference.kind.is_classifier:
+            factor *= _FORGOTTEN
+        self.uncertainty = factor if held_back else 1.0
 
     def _split(self, indices: range) -> Iterator[range]:
         return (indices[k : k + self._size] for k in range(0, len(indices), self._size))

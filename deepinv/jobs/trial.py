@@ -30,8 +30,8 @@ class Trial:
             micro_batch=getattr(task, "micro_batch", None),
             progress=job.progress,
         )
-        size = job.plan.eval.batch_size
-        self._compare = Comparison(original, images, job.context, size, held_back=True)
+        how = {"held_back": True, "retrained": task.ratio is not None}
+        self._compare = Comparison(original, images, job.context, job.plan.eval.batch_size, **how)
 
     def __call__(self, model: ModelBase) -> Agreement:
         return self._compare(model)

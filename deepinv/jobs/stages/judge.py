@@ -85,8 +85,8 @@ class Judge(Stage):
 
     def _compared(self, data: Images, *, held_back: bool) -> Agreement:
         state, size = self.state, self.state.plan.eval.batch_size
-        comparison = Comparison(state.original, data, state.context, size, held_back=held_back)
-        return comparison(state.models[OWN])
+        how = {"held_back": held_back, "retrained": self._task.ratio is not None}
+        return Comparison(state.original, data, state.context, size, **how)(state.models[OWN])
 
     def run(self, job: Job) -> None:
         state, plan, held_back = self.state, self.state.plan, None
