@@ -41,6 +41,7 @@ hydra:
       Tasks
         task=distill     train a smaller network on synthetic images (the default)
         task=prune       remove channels: task.ratio=0.3 cuts 30% of the model's arithmetic
+          task.ratio=auto                      as much as still passes
         task=invert      write labelled images that the model takes for its training data
         task=quantize    write an ONNX model with task.weight_bits=8 or 4
           task.ratio=0.3                       prune it first, on the same images
