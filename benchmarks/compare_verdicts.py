@@ -11,7 +11,7 @@ import argparse
 import json
 from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +61,13 @@ RESULTS = {
 }
 
 
-def comparison(subject: Subject, at: Places, seed: int) -> Comparison:
+def comparison(subject: Subject, at: Places, seed: int, is_pruned: bool) -> Comparison:
     """On the held-back images of a job with that seed."""
     context, path = replace(at.context, rng=RngKey(seed)), at.cache / f"held-back-{seed}"
     if not path.exists():
         save_file({"images": drawn_set(subject.model, 32, context, "held-back").images}, path)
     data = LabelledImages(load_file(path)["images"], torch.full([32], -1))
-    return Comparison(subject.model, data, context, 32, held_back=True)
+    return Comparison(subject.model, data, context, 32, held_back=True, retrained=is_pruned)
 
 
 def remembered(path: Path, measure: Any) -> Any:
@@ -79,7 +79,7 @@ def remembered(path: Path, measure: Any) -> Any:
 def judged(name: str, at: Places, seeds: int) -> list[tuple[str, str, list[str]]]:
     """For each result of one model: its name, how good it really is, and each seed's verdict."""
     subject, rows = (FIRST_HALF | SECOND_HALF)[name](at), []
-    model, compare = subject.model, cache(lambda seed: comparison(subject, at, seed))
+    model, compare = subject.model, cache(partial(comparison, subject, at))
     before = remembered(at.cache / "original.score", lambda: subject.score(model.for_user()))
     for how in RESULTS[name].split():
         result = cache(lambda how=how: variant(how, model, at.cache))
@@ -92,7 +92,8 @@ def judged(name: str, at: Places, seeds: int) -> list[tuple[str, str, list[str]]
         answers, estimates = list[str](), []
         for seed in range(seeds):
             path = at.cache / f"{how}-{seed}.json"
-            saved = remembered(path, lambda r=result, seed=seed: compare(seed)(r())[:5])
+            which = seed, how.startswith("prune")
+            saved = remembered(path, lambda r=result, which=which: compare(*which)(r())[:5])
             seen = Agreement._make(
                 [Interval(*one) for one in saved[:3]] + saved[3:] + [None, None, ()]
             )

@@ -132,8 +132,8 @@ class Comparison:
             self._varies |= not torch.allclose(y, y[:1], 1e-5, 0)
         each = sum(x[0].numel() for x in next(iter(answers.values())).tensors.values())
         factor = max(_STAND_IN, 2 / math.sqrt(max(1, each - 1)))
-        channels = max((len(one.variance) for one in self._channels.values()), default=0)
-        if retrained and channels > _CLASSES_SHOWN and not reference.kind.is_classifier:
+        scores = max((int(one.is_score.sum()) for one in self._channels.values()), default=0)
+        if retrained and scores > _CLASSES_SHOWN and not reference.kind.is_classifier:
             factor *= _FORGOTTEN
         self.uncertainty = factor if held_back else 1.0
 

@@ -29,7 +29,7 @@ def test_a_released_folder_goes_on_from_its_saved_state(name, tmp_path, capsys):
     copy = shutil.copytree(FILES / "runs" / name, tmp_path / "run")
     expected = json.loads((copy / "expected.json").read_text())
     done = [row for row in metrics(copy) if row["step"] <= expected["step"]]
-    with mock.patch.object(Pruner, "choose", side_effect=AssertionError):
+    with mock.patch.object(Pruner, "survey", side_effect=AssertionError):
         train(copy, *expected["overrides"], all_images=True)
     assert f"Resuming after step {expected['step']} " in capsys.readouterr().out
     rows = metrics(copy)

@@ -30,7 +30,7 @@ JOBS = {
     ),
     "distill with the jvp": (
         [*DISTILL, "jvp.every=1"],
-        [(5, 2 * STUDENT_NORMS + 8), (4, 2 * STUDENT_NORMS), (3, 4 * 56794 + HINTS + STOP)],
+        [(4, 2 * STUDENT_NORMS), (4, 2 * STUDENT_NORMS), (3, 4 * 56794 + HINTS + STOP)],
     ),
     "pretrain": (
         ["task=pretrain", "task.batch_size=6", "task.data=IDX"],

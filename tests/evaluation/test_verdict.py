@@ -191,18 +191,22 @@ def test_an_estimate_from_very_few_classes_is_less_sure(classes, answer):
     assert judged(logits, lambda x: logits(x, 0.82))[2] == answer
 
 
-def test_a_pruned_detector_of_many_classes_gets_less_benefit_of_the_doubt():
+@pytest.mark.parametrize(("bias", "answer"), [(-5, "unverified"), (0, "pass")])
+def test_a_pruned_detector_of_many_classes_gets_less_benefit_of_the_doubt(bias, answer):
+    """With a bias of 0, the channels are no scores of rare classes."""
+
     def scores(x, gain=1.0):
-        return gain * (3 * blurred(x)[:, :1].repeat(1, 40, 1, 1) - 5).sigmoid()
+        each = torch.linspace(0.1, 1, 40).view(-1, 1, 1)
+        return gain * each * (3 * blurred(x)[:, :1] + bias).sigmoid() + (bias == 0)
 
     original, result = (
         kinds.wrapped(Function(scores), input_size=(3, 32, 32), output="raw") for _ in range(2)
     )
-    result.network.function = lambda x: scores(x, 0.85)
+    result.network.function = lambda x: scores(x, 0.82 if bias else 0.96)
     data = drawn_set(original, 16, cpu_context(), "held-back")
-    for retrained, answer in (False, "pass"), (True, "unverified"):
+    for retrained, expected in (False, "pass"), (True, answer):
         compare = Comparison(original, data, cpu_context(), 16, held_back=True, retrained=retrained)
-        assert decide(Evidence(compare(result)), original.kind, tolerance=5).answer == answer
+        assert decide(Evidence(compare(result)), original.kind, tolerance=5).answer == expected
 
 
 def test_few_images_that_all_agree_leave_room_for_doubt():
