@@ -73,7 +73,7 @@ def refined(
         for step in range(steps if len(images) else 0):
             views = jitter(current(), rng.at(step), shard, shift=0.06, flip=False)
             if coarse and 3 * (step + 1) <= 2 * steps:
-                views = F.adaptive_avg_pool2d(views, coarse)
+                views = F.adaptive_avg_pool2d(views, (coarse[0], coarse[1]))
             with stats or nullcontext():
                 output = model(views)
             loss = _STATISTICS_WEIGHT * stats.loss() if stats else images.new_zeros(())

@@ -23,7 +23,8 @@ class Multilabel(OutputKind):
     name, passing_fidelity, precedence = "multilabel", 85.0, 3
     has_classes, takes_logits = True, True
     measure, onnx_name = "the overlap of the labels that are given, in percent", "logits"
-    fewest_images, flip_rate = 30, 0.47
+    fewest_images = 30
+    flip_rate: float | None = 0.47
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:

@@ -21,10 +21,11 @@ def _split_means(graph: Graph) -> None:
     nodes = []
     for node in graph.nodes:
         options = attributes(node) if node.op_type == "ReduceMean" else {"keepdims": 0}
-        axes = options.get("axes", graph.constants.get("".join(node.input[1:]), ()))
-        is_pool = options.get("keepdims", 1) and sorted(axes) in ([2, 3], [-2, -1])
+        given = options.get("axes", graph.constants.get("".join(node.input[1:]), ()))
+        axes = sorted(np.ravel(given).tolist())
+        is_pool = options.get("keepdims", 1) and axes in ([2, 3], [-2, -1])
         if is_pool and node.name not in graph.excluded:
-            rows, (first, last) = f"{node.output[0]}/rows", sorted(axes)
+            rows, (first, last) = f"{node.output[0]}/rows", axes
             nodes.append(_mean_over(last, node, node.input[0], rows, graph))
             nodes.append(_mean_over(first, node, rows, node.output[0], graph))
         else:
