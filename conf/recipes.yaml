@@ -60,7 +60,7 @@ fields:
   terms:
     class: { weight: 0.5, margin: 4.0 }
     disagreement: { weight: 0.2 }
-    total_variation: { weight: 20.0 }
+    total_variation: { weight: 5.0 }
     image_norm: { weight: 10.0 }
   every: 60
   steps: 32
@@ -71,6 +71,7 @@ pruning:
   steps: 24
   terms:
     disagreement: { weight: 0.0 }
+    total_variation: { weight: 20.0 }
 
 generator:
   source: generator
