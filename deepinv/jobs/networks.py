@@ -67,7 +67,7 @@ def checked_module(role: str, module: Any) -> nn.Module:
 
 def _comes_with_names(own: NetworkOptions) -> bool:
     """Whether the source's class names are those of the weights that are used."""
-    if own.weights is None or own.source == "fashion":
+    if own.weights is None or own.source in ("fashion", "onnx"):
         return True
     folder = Path(own.name or "/", str(own.options.get("subfolder") or "")).expanduser()
     return own.weights.absolute().parent.resolve() == folder.resolve()

@@ -1,5 +1,7 @@
 """Jobs on ONNX files."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -78,6 +80,19 @@ def test_a_job_starts_light_and_goes_on_only_while_it_is_short(
     )
     assert result.plan["synthesis"] == {"source": "drawn"}
     assert made == attempts and result.summary["attempt"] in attempts
+
+
+def test_the_report_spells_a_recognisers_strings_with_the_files_characters(tmp_path):
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 8, 4, 4), torch.nn.ReLU(), torch.nn.Conv2d(8, 4, (4, 1))
+    network = torch.nn.Sequential(*layers, torch.nn.Flatten(1, 2), torch.nn.Linear(8, 4))
+    path, x = tmp_path / "net.onnx", torch.rand(1, 3, 16, 32)
+    torch.onnx.export(network, (x,), path, dynamo=False)
+    onnx.helper.set_model_props(graph := onnx.load(path), {"character": "p\nq"})
+    onnx.save(graph, path)
+    deepinv.quantize(path, mean=0.5, std=0.01, steps=1, eval_holdout=8).save(tmp_path / "out")
+    strings = re.findall("“(.*?)”", (tmp_path / "out/report.html").read_text(encoding="utf-8"))
+    assert {"p", "q"} & set("".join(strings)) and set("".join(strings)) <= set("pq ")
 
 
 def test_a_folded_detector_is_judged_on_its_merits(tmp_path):
