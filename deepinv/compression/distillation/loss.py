@@ -16,8 +16,9 @@ from deepinv.models.outputs.reading import AllOutputs, Outputs
 from deepinv.modules.channels import upcast
 from deepinv.modules.outputs import Output, all_values
 
-# The penalty's weight on the feature maps is this times the hints' own. At the default, that is
-# what noise of 9% of the images' spread would add to the hints' loss.
+# The penalty's weight on the feature maps is this times the hints' own, for grey images. At the
+# default, that is what noise of 9% of their spread would add to the hints' loss. In colour, the
+# channels share that noise: with as much in each, a CIFAR student lost over three points.
 _ON_MAPS = 8
 
 
@@ -86,7 +87,8 @@ class DistillationLoss:
             weight = self.feature_weight * share
             error, added = (weight * one.sum() for one in self.features.errors(maps))
             terms["features"] = error
-            terms |= {"jvp": terms["jvp"] + self.jvp_weight * _ON_MAPS * added} if maps else {}
+            if maps:
+                terms["jvp"] = terms["jvp"] + self.jvp_weight * _ON_MAPS / images.shape[1] * added
         terms["distillation"] = self.outputs.loss(outputs, targets, self.temperature).sum() * share
         loss = (
             terms["distillation"] + terms.get("features", 0) + self.jvp_every * terms.get("jvp", 0)

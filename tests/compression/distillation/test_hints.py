@@ -111,7 +111,7 @@ def test_the_penalty_and_its_gradient_are_those_of_a_finite_difference():
     added = slope(lambda x: rows(student, x) @ adapter).square().sum((1, 2)) / y.square().sum(
         (1, 2)
     )
-    expected = 0.5 * (slope(student).square().sum(1) + 8 * 5.0 * added).mean()
+    expected = 0.5 * (slope(student).square().sum(1) + 8 / 2 * 5.0 * added).mean()
     close(terms["jvp"], expected.detach(), 1e-5)
     weight = student.network[0][0].weight
     close(*(torch.autograd.grad(one, weight) for one in (with_penalty - plain, expected)), 1e-4)
