@@ -67,7 +67,7 @@ def checked_module(role: str, module: Any) -> nn.Module:
 
 def _comes_with_names(own: NetworkOptions) -> bool:
     """Whether the source's class names are those of the weights that are used."""
-    if own.weights is None or own.source in ("fashion", "onnx"):
+    if own.weights is None or own.source == "fashion":
         return True
     folder = Path(own.name or "/", str(own.options.get("subfolder") or "")).expanduser()
     return own.weights.absolute().parent.resolve() == folder.resolve()
@@ -98,7 +98,7 @@ def _built(
         load_weights(info.network, own.weights, trust=own.trust_pickle, key=own.weights_key)
     if own.source == "torchvision" and is_detector(info.network):
         info = network_info(info.network)
-    if not _comes_with_names(own):
+    if is_checkpoint and not _comes_with_names(own):
         info = info._replace(classes=None)
     return info._replace(name=name if key == "name" else Path(name).name)
 

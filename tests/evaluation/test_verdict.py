@@ -191,18 +191,22 @@ def test_an_estimate_from_very_few_classes_is_less_sure(classes, answer):
     assert judged(logits, lambda x: logits(x, 0.82))[2] == answer
 
 
-@pytest.mark.parametrize(("bias", "answer"), [(-5, "unverified"), (0, "pass")])
-def test_a_pruned_detector_of_many_classes_gets_less_benefit_of_the_doubt(bias, answer):
-    """With a bias of 0, the channels are no scores of rare classes."""
-
+@pytest.mark.parametrize(
+    ("bias", "floor", "kept", "answer"),
+    [(-5, 0, 0.82, "unverified"), (0, 1, 0.96, "pass")],
+    ids=["rare scores", "other values"],
+)
+def test_a_pruned_detector_of_many_classes_gets_less_benefit_of_the_doubt(
+    bias, floor, kept, answer
+):
     def scores(x, gain=1.0):
         each = torch.linspace(0.1, 1, 40).view(-1, 1, 1)
-        return gain * each * (3 * blurred(x)[:, :1] + bias).sigmoid() + (bias == 0)
+        return gain * each * (3 * blurred(x)[:, :1] + bias).sigmoid() + floor
 
     original, result = (
         kinds.wrapped(Function(scores), input_size=(3, 32, 32), output="raw") for _ in range(2)
     )
-    result.network.function = lambda x: scores(x, 0.82 if bias else 0.96)
+    result.network.function = lambda x: scores(x, kept)
     data = drawn_set(original, 16, cpu_context(), "held-back")
     for retrained, expected in (False, "pass"), (True, answer):
         compare = Comparison(original, data, cpu_context(), 16, held_back=True, retrained=retrained)
