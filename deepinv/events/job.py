@@ -15,10 +15,11 @@ from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, setting, warn
 from deepinv.execution.context import Context
-from deepinv.execution.state import State, Stateful
+from deepinv.execution.state import Blob, State, Stateful
 from deepinv.images.gallery import Gallery
 from deepinv.models.image_model import ImageModel
 from deepinv.options import Settings
+from deepinv.torch_internals import pytree
 
 Row = dict[str, float]
 Progress = Callable[[str, Sequence[Any]], Iterable[Any]]
@@ -133,8 +134,12 @@ class Job:
                 stack.enter_context(observer.around_loop())
             yield
 
-    def safe_point(self, step: int, *, ends_step: bool = True, force: bool = False) -> None:
+    def safe_point(
+        self, step: int | None = None, *, ends_step: bool = True, force: bool = False
+    ) -> None:
         """All parts agree after ``step`` steps, so a checkpoint may be taken, or must be."""
+        if step is None:
+            step, ends_step = self.done, False
         for observer in self.observers:
             observer.on_safe_point(step, ends_step=ends_step, force=force)
 
@@ -149,6 +154,12 @@ class Job:
             yield item
         if items:
             self.say(label, len(items), len(items))
+
+    iterate = progress
+
+    def apart(self, name: str) -> "Job | _Apart":
+        """The progress of a control, whose state is saved under its ``name``."""
+        return _Apart(self, name) if name else self
 
     def deliver(self, span: range, images: Tensor, labels: Tensor) -> None:
         """Hand over images that are part of the result. The job does not keep them."""
@@ -218,3 +229,34 @@ class Job:
         self.gallery = state["gallery"] and Gallery.from_state(state["gallery"], name)
         if (now := self.context.precision.name) != (before := state["precision"]):
             warn(f"{setting('precision')}=auto was {before} so far, and is {now} on this hardware")
+
+
+@dataclass
+class _Renamed:
+    """``part``, with a prefix on the names of its blocks."""
+
+    part: Stateful
+    prefix: str
+
+    def state_dict(self) -> State:
+        def renamed(block: Blob) -> Blob:
+            return Blob(f"{self.prefix}-{block.name}", block.read)
+
+        return pytree.tree_map_only(Blob, renamed, self.part.state_dict())
+
+    def load_state_dict(self, state: State) -> None:
+        self.part.load_state_dict(state)
+
+
+class _Apart:
+    """The progress of a control."""
+
+    def __init__(self, job: Job, name: str) -> None:
+        self._job, self._name = job, name
+        self.iterate, self.loop = job.iterate, job.loop
+
+    def track(self, name: str, part: Stateful) -> None:
+        self._job.track(f"{self._name} {name}", _Renamed(part, self._name))
+
+    def safe_point(self, *, force: bool = False) -> None:
+        self._job.safe_point(force=force)
