@@ -83,6 +83,9 @@ class Graph:
             **{key: getattr(model, key) for key in _ABOUT if model.HasField(key)},
         )
         shell.metadata_props.extend(model.metadata_props)
+        shell.graph.metadata_props.extend(model.graph.metadata_props)
+        if model.graph.doc_string:
+            shell.graph.doc_string = model.graph.doc_string
         return cls(nodes, constants, shell, feed or Feed.of(model.graph))
 
     def copy(self) -> "Graph":

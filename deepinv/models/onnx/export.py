@@ -3,17 +3,20 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.errors import UserError, error_context
+from deepinv.errors import UserError, error_context, is_out_of_memory
 from deepinv.files import temporary_folder
+from deepinv.models.onnx.notes import copy_user_notes
 from deepinv.models.onnx.opsets import OLDEST, all_graphs, oldest_opset, opset_of, with_opset
 from deepinv.models.onnx.runtime import Feed, Level, OnnxModule, open_session, true_inputs
 from deepinv.models.program import quiet_exporter
@@ -21,54 +24,34 @@ from deepinv.modules.copies import portable
 from deepinv.modules.outputs import tensors_of
 
 _EXPORTED_OPSET = 18  # the oldest that PyTorch's exporter writes
-# The folders of an absolute path. Labels such as /m/01g317 are none.
-_FOLDERS = re.compile(r"""(?<![\w:/.])(/[^\s/'"]{3,}|[A-Za-z]:|\\\\\w+)[/\\]([^\n/\\'",]*[/\\])*""")
-
-
-def _drop_notes(part: Any) -> None:
-    for field, value in part.ListFields():
-        if field.name in ("doc_string", "metadata_props"):
-            part.ClearField(field.name)
-        elif field.message_type is not None:
-            for one in [value] if hasattr(value, "ListFields") else value:
-                _drop_notes(one)
-
-
-def _clean(model: onnx.ModelProto) -> None:
-    """Drop unused opset domains, and the notes in which exporters leave stack traces and paths.
-
-    The model's own metadata may hold class names that a deployment reads, so it only loses paths.
-    """
-    domains = {"", *(node.domain for graph in all_graphs(model.graph) for node in graph.node)}
-    opsets = [one for one in model.opset_import if one.domain in domains]
-    del model.opset_import[:]
-    model.opset_import.extend(opsets)
-    for part in (model.graph, *model.functions):
-        _drop_notes(part)
-    if model.doc_string:
-        model.doc_string = _FOLDERS.sub("", model.doc_string)
-    for entry in model.metadata_props:
-        entry.value = _FOLDERS.sub("", entry.value)
+_TOLERANCE = 1e-3  # as a share of the largest output. Float32's rounding stays well below it
 
 
 def fold_constants(model: onnx.ModelProto, *, with_norms: bool = True) -> onnx.ModelProto:
     """``model`` with its constants computed, and BatchNorm merged into convolutions if asked."""
-    model, inputs = copy.deepcopy(model), true_inputs(model.graph)
-    graph = model.graph
-    del graph.input[:], graph.value_info[:]
-    graph.input.extend(inputs)
-    # The first would wrap a transformer's linear layers in reshapes.
-    without = [
-        "MatMulAddFusion",
-        *([] if with_norms else ["ConvBNFusion", "MatMul_BatchNormalization_Fusion"]),
-    ]
+    inputs = true_inputs(model.graph)
+    model = copy.deepcopy(model)
+    del model.graph.value_info[:]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    disabled = ["MatMulAddFusion"]  # which would wrap a transformer's linear layers in reshapes
+    if not with_norms:
+        disabled += ["ConvBNFusion", "MatMul_BatchNormalization_Fusion"]
     with temporary_folder() as folder:
-        file, path = model.SerializeToString(), folder / "folded.onnx"
-        # The basic level keeps to standard operators.
-        open_session(file, Level.ORT_ENABLE_BASIC, save_as=path, without=without)
+        path = folder / "folded.onnx"
+        level = Level.ORT_ENABLE_BASIC  # which keeps to standard operators
+        open_session(model.SerializeToString(), level, save_as=path, without=disabled)
         folded = onnx.load(path)
     folded.ir_version = model.ir_version
     return folded
+
+
+def _drop_unused_domains(model: onnx.ModelProto) -> None:
+    """ONNX Runtime imports every operator domain that it knows."""
+    used = {node.domain for graph in all_graphs(model.graph) for node in graph.node}
+    opsets = [opset for opset in model.opset_import if opset.domain in ("", *used)]
+    del model.opset_import[:]
+    model.opset_import.extend(opsets)
 
 
 def simplify(graph: onnx.ModelProto, opset: int | None = None) -> onnx.ModelProto:
@@ -77,50 +60,68 @@ def simplify(graph: onnx.ModelProto, opset: int | None = None) -> onnx.ModelProt
     By default it keeps its opset, unless that is too old to be quantized.
     """
     with error_context("the ONNX graph cannot be loaded"):
-        folded = fold_constants(with_opset(graph, opset or max(opset_of(graph), OLDEST)))
-    declared = {one.name: one for one in (*graph.graph.input, *graph.graph.output)}
+        opset = opset or max(opset_of(graph), OLDEST)
+        folded = fold_constants(with_opset(graph, opset))
+    declared = {value.name: value for value in (*graph.graph.input, *graph.graph.output)}
     for value in (*folded.graph.input, *folded.graph.output):
         value.CopyFrom(declared[value.name])
-    _clean(folded)
+    _drop_unused_domains(folded)
+    copy_user_notes(source=graph, target=folded)
     return folded
 
 
-def _name_layers(graph: onnx.GraphProto) -> None:
+def _name_layers(graph: ir.Graph) -> None:
     """Call each convolution and matrix product by the path of the module that ran it."""
     calls: Counter[str] = Counter()
-    for node in graph.node:
-        notes = {one.key: one.value for one in node.metadata_props}
-        scopes = re.findall(r"'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))
-        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") and len(scopes) > 2:
-            weight = node.input[1]  # a folded convolution has the scope of its BatchNorm
-            path = weight.removesuffix(".weight") if weight.endswith(".weight") else scopes[-2]
-            calls[path] += 1
-            node.name = path if calls[path] == 1 else f"{path}#{calls[path]}"
+    for node in graph:
+        if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            continue
+        # The exporter lists the root module, the paths of the modules inside it, and the operator.
+        scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "")
+        modules = re.findall(r"'([^']*)'", scopes)[1:-1]
+        if not modules:
+            continue
+        path = modules[-1]
+        weight = node.inputs[1].name
+        if weight.endswith(".weight"):  # a folded convolution has the scope of its BatchNorm
+            path = weight.removesuffix(".weight")
+        calls[path] += 1
+        node.name = path if calls[path] == 1 else f"{path}#{calls[path]}"
 
 
 def _name_weights(graph: onnx.GraphProto) -> None:
     """Call the transposed weights of linear layers, which the exporter numbers, by their layer."""
-    constants = {one.name: one for one in graph.initializer}
-    uses = Counter(k for one in all_graphs(graph) for node in one.node for k in node.input)
+    tensors = ir.convenience.create_value_mapping(ir.from_proto(graph))
+    initializers = {initializer.name: initializer for initializer in graph.initializer}
     for node in graph.node:
-        old, new = node.input[-1] if node.op_type == "MatMul" else "", f"{node.name}.weight"
-        if old in constants and uses[old] == 1 and new not in uses:
-            constants[old].name = node.input[-1] = new
+        if node.op_type != "MatMul":
+            continue
+        weight = tensors[node.input[1]]
+        name = f"{node.name}.weight"
+        if weight.is_initializer() and len(weight.uses()) == 1 and name not in tensors:
+            initializers[weight.name].name = name
+            node.input[1] = name
 
 
-def _name_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
+def _name_outputs(graph: ir.Graph, names: Sequence[str]) -> None:
     """The exporter would let a name such as ``mean`` clash with that of an inner tensor."""
-    new = {name: f"{name}/inner" for name in names}
-    new |= {one.name: name for one, name in zip(graph.output, names, strict=False)}
-    for part in all_graphs(graph):
-        for value in (*part.output, *part.value_info, *part.initializer):
-            value.name = new.get(value.name, value.name)
-        for tensors in (one for node in part.node for one in (node.input, node.output)):
-            tensors[:] = [new.get(name, name) for name in tensors]
+    tensors = ir.convenience.create_value_mapping(graph)
+    for name in names:
+        if name in tensors:
+            tensors[name].name = f"{name}/inner"
+    for output, name in zip(graph.outputs, names, strict=False):
+        output.name = name
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """The earliest error with a message in the chain that led to ``error``."""
+    while error.__cause__ is not None and str(error.__cause__).strip():
+        error = error.__cause__
+    return error
 
 
 def _export(
-    model: nn.Module, images: Tensor, output_names: Sequence[str], axes: dict[int, str]
+    model: nn.Module, images: Tensor, output_names: Sequence[str], free_axes: Mapping[int, str]
 ) -> onnx.ModelProto:
     with quiet_exporter():
         try:
@@ -129,21 +130,20 @@ def _export(
                 (images,),
                 input_names=["images"],
                 output_names=[f"{name}/output" for name in output_names],
-                dynamic_shapes=(axes,) if axes else None,
+                dynamic_shapes=(dict(free_axes),) if free_axes else None,
                 opset_version=_EXPORTED_OPSET,
                 dynamo=True,
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:  # its own text is a page of advice
-            cause: BaseException = error
-            while cause.__cause__ is not None and str(cause.__cause__).strip():
-                cause = cause.__cause__
+            cause = _first_cause(error)
+            if is_out_of_memory(cause):  # which says nothing on whether the axes can be free
+                raise cause from None
             raise UserError(str(cause).strip().partition("\n")[0]) from error
     assert program is not None
-    exported = program.model_proto
-    _name_outputs(exported.graph, output_names)
-    _name_layers(exported.graph)
-    return exported
+    _name_outputs(program.model.graph, output_names)
+    _name_layers(program.model.graph)
+    return program.model_proto
 
 
 @torch.no_grad()
@@ -155,24 +155,52 @@ def check_graph(
 ) -> None:
     """Refuse a ``graph`` whose outputs are not the ``original``'s."""
     with error_context("the exported graph differs from the model"):
-        runner = OnnxModule(graph.SerializeToString(), feed=feed)
+        runtime = OnnxModule(graph.SerializeToString(), feed=feed)
         for batch in batches:
-            pairs = zip(tensors_of(runner(batch)), tensors_of(original(batch)), strict=True)
-            for own, true in pairs:
-                limit = 1e-3 * (1 + float(true.float().nan_to_num(0, 0, 0).abs().max()))
-                torch.testing.assert_close(own, true, rtol=0, atol=limit)
+            pairs = zip(tensors_of(runtime(batch)), tensors_of(original(batch)), strict=True)
+            for output, expected in pairs:
+                finite = expected.float().nan_to_num(nan=0, posinf=0, neginf=0)
+                tolerance = _TOLERANCE * (1 + float(finite.abs().max()))
+                torch.testing.assert_close(output, expected, rtol=0, atol=tolerance)
 
 
 @torch.no_grad()
 def _other_sizes(model: nn.Module, image: Tensor) -> list[Tensor]:
-    """The image at those of a few other sizes that ``model`` takes, an odd one among them."""
+    """The image at those of two other sizes, one of them odd, that ``model`` takes."""
     height, width = image.shape[2:]
-    taken = []
+    accepted = []
     for size in (height + 32, width + 64), (height + 7, width + 3):
-        with suppress(Exception):  # a model may raise anything at a size it was not built for
-            model(resized := F.interpolate(image, size))
-            taken.append(resized)
-    return taken
+        resized = F.interpolate(image, size)
+        # A model may raise anything at a size it was not built for. A lack of memory is passed on.
+        with suppress(UserError), error_context("the model refuses this size"):
+            model(resized)
+            accepted.append(resized)
+    return accepted
+
+
+def _checked_export(
+    model: nn.Module,
+    output_names: Sequence[str],
+    opset: int | None,
+    free_axes: Mapping[int, str],
+    batches: Sequence[Tensor],
+) -> onnx.ModelProto:
+    """The graph that ``model`` gives for the first of the ``batches``, checked on all of them."""
+    exported = _export(model, batches[0], output_names, free_axes)
+
+    def at_opset(version: int) -> onnx.ModelProto:
+        graph = simplify(exported, version)
+        check_graph(graph, model, batches)
+        _name_weights(graph.graph)
+        return graph
+
+    if opset:
+        return at_opset(opset)
+    oldest = oldest_opset(exported)
+    if oldest < _EXPORTED_OPSET:
+        with suppress(UserError):  # an operator may mean something else there
+            return at_opset(oldest)
+    return at_opset(_EXPORTED_OPSET)
 
 
 def export_graph(
@@ -180,30 +208,27 @@ def export_graph(
     images: Tensor,
     output_names: Sequence[str] = ("logits",),
     opset: int | None = None,
+    *,
+    fixed_size: bool = False,
 ) -> onnx.ModelProto:
     """The simplified graph of ``model``, checked against it on ``images``.
 
-    Its batch, height and width are free as far as the model and the exporter allow. By default it
-    has the oldest opset that serves.
+    Its batch, height and width are free as far as the model and the exporter allow. With
+    ``fixed_size`` it takes only the height and width of ``images``. By default it has the oldest
+    opset that serves.
     """
-    model, images = portable(model), images.cpu().float()
+    model = portable(model)
+    images = images.cpu().float()
+    single = images[:1]
+    # The exporter takes an axis of size 1 as fixed.
     several = images if len(images) > 1 else torch.cat((images, images))
+    export = partial(_checked_export, model, output_names, opset)
 
-    def attempt(axes: dict[int, str], *batches: Tensor) -> onnx.ModelProto:
-        exported = _export(model, batches[0], output_names, axes)
-        for version in [opset] if opset else sorted({oldest_opset(exported), _EXPORTED_OPSET}):
-            try:
-                check_graph(graph := simplify(exported, version), model, batches)
-                break
-            except UserError:
-                if version in (opset, _EXPORTED_OPSET):
-                    raise
-        _name_weights(graph.graph)
-        return graph
-
-    if resized := _other_sizes(model, images[:1]):
+    # Each attempt frees fewer axes. A fault that has another cause is raised again by the last.
+    resized = [] if fixed_size else _other_sizes(model, single)
+    if resized:
         with suppress(UserError):
-            return attempt({0: "batch", 2: "height", 3: "width"}, several, *resized)
+            return export({0: "batch", 2: "height", 3: "width"}, [several, *resized])
     with suppress(UserError):
-        return attempt({0: "batch"}, several, images[:1])
-    return attempt({}, *images[:2].split(1))
+        return export({0: "batch"}, [several, single])
+    return export({}, images[:2].split(1))

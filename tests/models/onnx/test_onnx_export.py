@@ -144,16 +144,3 @@ def test_no_other_module_imports_onnx_runtime():
     texts = {path.name: path.read_text() for path in (ROOT / "deepinv").rglob("*.py")}
     phrases = "import onnxruntime", "from onnxruntime"
     assert [k for k, text in texts.items() if any(one in text for one in phrases)] == ["runtime.py"]
-
-
-def test_a_vendors_notes_lose_their_paths_and_its_labels_stay():
-    model = build("y = Relu(x)", "float[N,3,8,8] y")
-    labels = "{0: 'cat/dog', 1: '/m/01g317'}\n/\n\\\nhttps://example.org/license/text"
-    notes = {"names": labels, "about": r"trained on /home/ann lee/sets/a.yaml, C:\Users\ann\b.pt"}
-    onnx.helper.set_model_props(model, notes)
-    model.doc_string = "from /home/ann/net.py"
-    model.graph.doc_string = model.graph.node[0].doc_string = "/home/ann/net.py(7): y = relu(x)"
-    simple = simplify(model)
-    assert b"ann" not in simple.SerializeToString()
-    kept = {one.key: one.value for one in simple.metadata_props}
-    assert kept == {"names": labels, "about": "trained on a.yaml, b.pt"}
