@@ -49,7 +49,8 @@ class PostTrainingQuantization:
         exclude: Sequence[str] = (),
     ) -> None:
         self._model, self._task, self._context, self._exclude = model, task, context, exclude
-        self._source = ModelGraph(model, example_images(model, context), task.opset)
+        example, fixed_size = example_images(model, context), TARGETS[task.target].needs_fixed_size
+        self._source = ModelGraph(model, example, task.opset, fixed_size)
         if not isinstance(model.network, OnnxNetwork):
             names = [node.name for node in self._source.graph.graph.node]
             nodes = {_own_name(name): name for name in names if _own_name(name) != name}
@@ -99,7 +100,8 @@ class PostTrainingQuantization:
                 images = occluded(images, rng, indices)
             return self._source.feed(images)
 
-        result = quantizer.fit(sample, Measure(self._loss, self._compared), job, control, attempt)
+        measure = Measure(self._loss, self._compared)
+        result = quantizer.fit(sample, measure, self._context.world, job.apart(control), attempt)
         release_freed_memory()
         original = self._source.graph.SerializeToString()
         exact = TARGETS[self._task.target].dense_bits == 8  # such a file is not meant for x86

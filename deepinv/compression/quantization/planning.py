@@ -28,7 +28,7 @@ from deepinv.compression.quantization.ranges import (
 from deepinv.compression.quantization.targets.rules import Target
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError
-from deepinv.events.job import Job
+from deepinv.execution.progress import Progress
 from deepinv.execution.state import State
 from deepinv.models.outputs.channels import Channels
 
@@ -114,7 +114,7 @@ def worst_tensors(
 class Planner:
     """Plans the activations of ``graph``. Every rank must make the same calls.
 
-    It keeps its candidate grids and the damage of each trial in ``found``, which the ``job``'s
+    It keeps its candidate grids and the damage of each trial in ``found``, which the ``progress``'s
     checkpoints save. After a stop, the search retraces its steps without running the graph.
     """
 
@@ -126,17 +126,17 @@ class Planner:
         weight_bits: int,
         calibration: Calibration,
         measure: Measure,
-        job: Job,
+        progress: Progress,
         found: State,
     ) -> None:
-        self._target, self._weight_bits, self._job = target, weight_bits, job
+        self._target, self._weight_bits, self._progress = target, weight_bits, progress
         self._placer, self._effort = placer, calibration.effort
         self._placement = self._placer.place()
         if not found:
             streams, observed = stream_factors(graph, self._ranges(graph, calibration))
             free, paid = self._candidates(graph, observed)
             found.update(streams=streams, free=free, paid=paid, trials={})
-            job.safe_point(job.done, ends_step=False, force=True)
+            progress.safe_point(force=True)
         self._streams, self._trials = found["streams"], found["trials"]
         self._free = {name: Grid(*one) for name, one in found["free"].items()}
         self._paid = [(name, Grid(*one)) for name, one in found["paid"]]
@@ -154,7 +154,9 @@ class Planner:
         sites = self._placement.sites
         own = calibration.starts(self._effort.range_views)
         starts = [(start, stream) for stream in ("plain", "ranges") for start in own]
-        batches = (calibration.batch(*k) for k in self._job.progress("measuring ranges", starts))
+        batches = (
+            calibration.batch(*k) for k in self._progress.iterate("measuring ranges", starts)
+        )
         observed = observe(graph, sites, batches, calibration.world.group)
         for name, seen in observed.items():
             if not (seen.low.isfinite().all() and seen.high.isfinite().all()):
@@ -168,7 +170,7 @@ class Planner:
             _, quantized = quantize_activations(self._graph, placement, grids, self._target)
             self._trials[key] = self._meter(quantized)
             is_due = len(self._trials) % _TRIALS_PER_SAVE == 0
-            self._job.safe_point(self._job.done, ends_step=False, force=is_due)
+            self._progress.safe_point(force=is_due)
         return Damage(*self._trials[key])
 
     def _candidates(
@@ -226,7 +228,7 @@ class Planner:
         (grids, damage), in_float = self._equalized(), list[str]()
         fewest = (1 - self._effort.float_share) * len(self._placer.layers)
         before = math.inf
-        for _ in self._job.progress("searching for sensitive activations", range(ROUNDS)):
+        for _ in self._progress.iterate("searching for sensitive activations", range(ROUNDS)):
             if damage.error <= self._effort.slight_error or damage.loss >= 0.75 * before:
                 continue
             before = damage.loss

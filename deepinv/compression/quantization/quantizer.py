@@ -22,9 +22,10 @@ from deepinv.compression.quantization.rewrites import tidy
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.weights import fit_weights
 from deepinv.distributed.collectives import broadcast_object
+from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context, setting
-from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
+from deepinv.execution.progress import Progress
 from deepinv.execution.state import DictState
 from deepinv.models.onnx.export import simplify
 from deepinv.models.onnx.opsets import OLDEST, opset_of
@@ -137,21 +138,25 @@ class Quantizer:
         return bits
 
     def fit(
-        self, sample: Sample, measure: Measure, job: Job, control: str = "", attempt: str = "full"
+        self,
+        sample: Sample,
+        measure: Measure,
+        world: World,
+        progress: Progress,
+        attempt: str = "full",
     ) -> Quantized:
         """Calibrate on ``sample(stream, indices)``, whose stream "plain" is not augmented.
 
-        The fit lies between two steps of ``job``, whose checkpoints save it, apart from that of any
-        other ``control``. ``attempt`` names one of the ``EFFORTS``.
+        ``attempt`` names one of the ``EFFORTS``.
         Every rank must call this, and gets the same result.
         """
-        graph, target, world = self._graph, self._target, job.context.world
+        graph, target = self._graph, self._target
         # If another exporter writes another graph, the fit starts again.
         structure = [(node.name, *node.input, *node.output) for node in graph.nodes]
         checksum = zlib.crc32(repr([*structure, *sorted(graph.excluded)]).encode())
-        name = f"quantizer-{control or 'own'}-{checksum:08x}" + f"-{attempt}" * (attempt != "full")
+        name = f"quantizer-own-{checksum:08x}" + f"-{attempt}" * (attempt != "full")
         state = DictState[Any](search={}, plan=None, layers=[])
-        job.track(name, state)
+        progress.track(name, state)
         release_freed_memory()
         calibration = Calibration(graph, sample, world, effort_of(attempt, self._weight_bits))
         placer = target.placer(graph, calibration.sizes)
@@ -160,11 +165,11 @@ class Quantizer:
         if state["plan"] is None:
             found = state["search"]
             planner = Planner(
-                graph, placer, target, self._weight_bits, calibration, measure, job, found
+                graph, placer, target, self._weight_bits, calibration, measure, progress, found
             )
-            with job.loop():
+            with progress.loop():
                 state.update(plan=planner.plan(), search={})
-                job.safe_point(job.done, ends_step=False, force=True)
+                progress.safe_point(force=True)
         plan = state["plan"]
         sites, placement = placer.place().sites, placer.place(plan["in_float"])
         grids = {tensor: Grid(*one) for tensor, one in plan["grids"].items()}
@@ -173,7 +178,7 @@ class Quantizer:
         )
         bits = self._bits(placer, placement)
         weight_grids = fit_weights(
-            quantized, reference, bits, calibration, state["layers"], name, job
+            quantized, reference, bits, calibration, state["layers"], name, progress
         )
         release_freed_memory()
         errors = inspection.layer_errors(quantized, reference, calibration)

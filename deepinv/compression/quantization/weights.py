@@ -22,8 +22,8 @@ from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.qdq import input_scales
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
-from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
+from deepinv.execution.progress import Progress
 from deepinv.execution.state import Blob, State
 
 DAMPING, SCARCE_DAMPING = 0.01, 0.1
@@ -165,7 +165,7 @@ def fit_weights(
     calibration: Calibration,
     finished: list[State],
     name: str,
-    job: Job,
+    progress: Progress,
 ) -> dict[str, QParams]:
     """Put the weights of ``quantized`` on grids of ``bits``, in place. Every rank must call this.
 
@@ -178,11 +178,11 @@ def fit_weights(
     done = len(finished)
     activations, numbered = _Activations(quantized, reference, calibration), [*enumerate(layers)]
     # With the same stops as before, ONNX Runtime fuses the same nodes, and rounds as it did.
-    for index, layer in job.progress("passing finished layers", numbered[:done]):
+    for index, layer in progress.iterate("passing finished layers", numbered[:done]):
         if _is_fitted(layer) and done < len(layers):
             deque(activations.samples(index, layer), maxlen=0)
-    with job.loop():
-        for index, layer in job.progress("fitting layers", numbered[done:]):
+    with progress.loop():
+        for index, layer in progress.iterate("fitting layers", numbered[done:]):
             with gram_hint(layer.name, layer.width):
                 samples, own_bits = activations.samples(index, layer), bits.get(layer.name)
                 blocks = _blocks(layer, calibration.effort.widest)
@@ -197,6 +197,6 @@ def fit_weights(
             matrix, grid = broadcast_object(own, world.group)
             layer.store(matrix)
             finished.append({"matrix": Blob(f"{name}-{index}", layer.matrix), "grid": grid})
-            job.safe_point(job.done, ends_step=False)
+            progress.safe_point()
     pairs = zip(layers, finished, strict=True)
     return {layer.name: QParams(*saved["grid"]) for layer, saved in pairs if saved["grid"]}

@@ -29,7 +29,9 @@ class ModelGraph:
     That of a PyTorch model takes RGB images in [0, 1], and the user's own file keeps its input.
     """
 
-    def __init__(self, model: ImageModel, example: Tensor, opset: int | None = None) -> None:
+    def __init__(
+        self, model: ImageModel, example: Tensor, opset: int | None = None, fixed_size: bool = False
+    ) -> None:
         self._model, self.outputs = model, replace(model.outputs, sources=None)
         if isinstance(network := model.network, OnnxNetwork):
             self.graph = simplify(onnx.load_from_string(network.file), opset)
@@ -38,7 +40,8 @@ class ModelGraph:
             return
         with error_context("the model cannot be exported to ONNX"):
             flat = model.returning(Outputs.as_tuple)
-            self.graph = export_graph(flat, example, _output_names(self.outputs), opset)
+            names = _output_names(self.outputs)
+            self.graph = export_graph(flat, example, names, opset, fixed_size=fixed_size)
         self.inputs = Feed.of(self.graph.graph)
 
     def feed(self, images: Tensor) -> Tensor:

@@ -12,12 +12,8 @@ from deepinv.compression.quantization.planning import Measure
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
-from deepinv.events.job import Job
-from deepinv.execution.context import Context
-from deepinv.execution.precision import Precision
-from deepinv.execution.rng import RngKey
+from deepinv.execution.progress import Silent
 from deepinv.models.onnx.runtime import OnnxModule, open_session
-from deepinv.options import QuantizeOptions, Settings
 
 
 def build(body, outputs="float[N,?] y", batch="N", opset=21, **constants):
@@ -149,12 +145,12 @@ def loss(outputs, reference):
     return (outputs[0] - reference[0]).flatten(1).square().sum(1) / reference[0].var()
 
 
-def fit(model, bits=8, target="generic", group=None, callback=None, device="cpu", exclude=()):
+def fit(model, bits=8, target="generic", group=None, progress=None, device="cpu", exclude=()):
     world = World(group or Group(), torch.device(device))
     quantizer = Quantizer(model, weight_bits=bits, target=target, exclude=exclude)
-    context = Context(world, Precision.resolve("fp32", world.device, allow_half=False), RngKey(0))
-    job = Job(Settings(task=QuantizeOptions()), context, 1, [callback] if callback else [])
-    return quantizer.fit(sample, Measure(loss, lambda outputs: outputs[:1]), job)
+    return quantizer.fit(
+        sample, Measure(loss, lambda outputs: outputs[:1]), world, progress or Silent()
+    )
 
 
 @cache

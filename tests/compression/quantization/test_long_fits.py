@@ -14,7 +14,7 @@ from deepinv.compression.quantization.effort import EFFORTS
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.errors import memory_hint
-from deepinv.events.job import Observer
+from deepinv.execution.progress import Silent
 from deepinv.runs.checkpoint_files import CheckpointFiles, decode, encode
 from tests.compression.quantization import graphs
 from tests.compression.quantization.graphs import GRAPHS, build, far_from_zero, fit, fitted
@@ -24,26 +24,27 @@ class Killed(BaseException):
     pass
 
 
-class Interrupter(Observer):
+class Interrupter(Silent):
     """Saves at each safe point after the search, and kills the fit after ``saves`` of them."""
 
     def __init__(self, folder, saves=None):
         self.files, self.saves, self.totals = CheckpointFiles(folder), saves, {}
 
-    def on_state(self, name, part):
+    def track(self, name, part):
         self.name, self.part = name, part
         saved = decode(*self.files.read() or ("{}", {}), self.files.read_block)
         if name in saved:
             part.load_state_dict(saved[name])
 
-    def on_progress(self, label, done, total):
-        if done == total:
-            self.totals[label] = total
+    def iterate(self, label, items):
+        yield from items
+        if items:
+            self.totals[label] = len(items)
 
     def counts(self, **_):
         return self.part["plan"] is not None
 
-    def on_safe_point(self, step, **options):
+    def safe_point(self, **options):
         if self.saves is not None and self.counts(**options):
             self.files.write(*encode({self.name: self.part.state_dict()}))
             self.saves -= 1
@@ -56,8 +57,8 @@ def test_a_killed_fit_goes_on_at_its_layer_and_writes_the_same_file(name, bits, 
     whole = fitted(name, bits)
     for saves in (1, 2, 1):  # after the plan, two layers, and one more
         with pytest.raises(Killed):
-            fit(GRAPHS[name](), bits, callback=Interrupter(tmp_path, saves))
-    assert fit(GRAPHS[name](), bits, callback=(last := Interrupter(tmp_path))) == whole
+            fit(GRAPHS[name](), bits, progress=Interrupter(tmp_path, saves))
+    assert fit(GRAPHS[name](), bits, progress=(last := Interrupter(tmp_path))) == whole
     left = len(whole.layer_bits) - 3
     assert last.totals == {"passing finished layers": 3, "fitting layers": left}
 
@@ -81,18 +82,18 @@ def test_a_search_that_is_killed_again_and_again_repeats_no_pass(tmp_path, monke
     while result is None:
         starts += 1
         with suppress(Killed):
-            result = fit(far_from_zero(), callback=Interrupter(tmp_path, 1))
+            result = fit(far_from_zero(), progress=Interrupter(tmp_path, 1))
     assert (result, passes) == (whole, expected)
     assert starts == (2 + (len(expected) - 1) // 8 if forced else len(expected) + 1)
 
 
 def test_the_state_of_version_0_3_is_taken_up(tmp_path):
     with suppress(Killed):
-        fit(GRAPHS["mobile"](), callback=(first := Interrupter(tmp_path, 3)))
+        fit(GRAPHS["mobile"](), progress=(first := Interrupter(tmp_path, 3)))
     plan = {key: first.part["plan"][key] for key in ("stream_factors", "grids", "in_float")}
     layers = [{key: one[key] for key in ("matrix", "grid")} for one in first.part["layers"]]
     first.files.write(*encode({first.name: {"plan": plan, "layers": layers}}))
-    assert fit(GRAPHS["mobile"](), callback=(last := Interrupter(tmp_path))) == fitted("mobile")
+    assert fit(GRAPHS["mobile"](), progress=(last := Interrupter(tmp_path))) == fitted("mobile")
     assert last.totals == {"passing finished layers": 2, "fitting layers": 6}
 
 
@@ -109,8 +110,8 @@ def test_layers_are_solved_on_the_gpu(name, monkeypatch):
 
 def test_the_fit_of_another_graph_is_not_taken_up(tmp_path):
     with suppress(Killed):
-        fit(GRAPHS["mobile"](), callback=Interrupter(tmp_path, 3))
-    assert fit(GRAPHS["residual"](), callback=(last := Interrupter(tmp_path))) == fitted("residual")
+        fit(GRAPHS["mobile"](), progress=Interrupter(tmp_path, 3))
+    assert fit(GRAPHS["residual"](), progress=(last := Interrupter(tmp_path))) == fitted("residual")
     assert last.totals["fitting layers"] == 5
     assert last.totals["measuring ranges"] == 16
 

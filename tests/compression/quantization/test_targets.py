@@ -4,7 +4,9 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from torch import nn
 
+import deepinv
 from deepinv.compression.quantization.graph import Graph, attributes
 from deepinv.models.onnx.runtime import OnnxModule
 from tests.compression.quantization.graphs import GRAPHS, build, error, fit, fitted, kernels, sample
@@ -54,6 +56,23 @@ def test_a_tensorrt_file_keeps_the_rules_of_explicit_quantization(name):
             scale, zero = (graph.constants[one] for one in node.input[1:])
             assert scale.dtype == np.float32 and (scale > 0).all()
             assert zero.dtype == np.int8 and not zero.any()
+
+
+@pytest.mark.slow
+def test_a_module_for_tensorrt_gets_a_fixed_height_and_width(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1))
+    images = torch.rand(8, 3, 12, 16)
+    model(images)
+    fed = {"input_size": (3, 12, 16), "mean": 0.5, "std": 0.25, "output": "raw"}
+    short = {"images": images, "eval_holdout": 0, "progress": False}
+    deepinv.quantize(model.eval(), target="tensorrt", **fed, **short).save(tmp_path)
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    shapes = [
+        [axis.dim_param or axis.dim_value for axis in value.type.tensor_type.shape.dim]
+        for value in (*graph.input, *graph.output)
+    ]
+    assert shapes == [["batch", 3, 12, 16], ["batch", 2, 10, 14]]
 
 
 def test_tensorrt_gets_a_quantized_shortcut_beside_a_float_branch():

@@ -1,4 +1,4 @@
-"""Every layer in integers, as NPUs and Arm processors want, in a form that any runtime loads."""
+"""Every layer in integers, with UINT8 activations, as NPUs and Arm processors want."""
 
 import numpy as np
 from onnx import NodeProto, helper

@@ -17,6 +17,7 @@ class Target(NamedTuple):
     ``integer_layers``: those that should compute in integers, given each tensor's bytes per image.
     ``folds_float_layers``: the others store their weights in a form that loads as float.
     ``fuses_factors``: a Mul before a quantizer costs no time, so equalisation is free.
+    ``needs_fixed_size``: a module is exported for one height and width.
     ``finish``: last edits to the finished graph, which keep its function.
     """
 
@@ -27,6 +28,7 @@ class Target(NamedTuple):
     integer_layers: Callable[[Graph, Placer, Mapping[str, float]], list[Layer]] | None = None
     folds_float_layers: bool = False
     fuses_factors: bool = False
+    needs_fixed_size: bool = False
     finish: Callable[[Graph], None] = lambda _: None
 
     def placer(self, graph: Graph, sizes: Mapping[str, float]) -> Placer:
