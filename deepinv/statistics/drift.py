@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group, ProcessGroup
@@ -16,6 +15,7 @@ from deepinv.execution.state import State
 from deepinv.modules.inputs import sample_count
 from deepinv.statistics.batches import Meter, batches_of, split_batch
 from deepinv.statistics.layers import View
+from deepinv.statistics.random_windows import RandomWindows
 
 Features = dict[str, Tensor]  # by layer, a row for each sample
 _EXCEEDING_DRAWS = 100  # simulated windows above the threshold
@@ -113,9 +113,9 @@ class DriftMonitor:
             raise ValueError(f"the reference is not finite at layer {broken[0]!r}")
         # Sorted, so that the draws do not depend on how the ranks shared the samples.
         order = sum(x.double().sum(1) for x in reference.values()).argsort()  # type: ignore[union-attr]
-        shape = math.ceil(_EXCEEDING_DRAWS / self.false_alarms), window
-        draws = order[torch.randint(count, shape, generator=torch.Generator().manual_seed(0))]
-        self._units, scores = {}, []
+        windows = RandomWindows(count, window, math.ceil(_EXCEEDING_DRAWS / self.false_alarms))
+        level = 1 - _MARGIN * self.false_alarms
+        self._units, self._limits, total = {}, {}, torch.zeros(())
         for name, x in reference.items():
             var, mean = torch.var_mean(x.double(), 0, correction=0)
             floor = _LEAST_SPREAD**2 * var.mean() + 1e-10 * mean.square() + 1e-30
@@ -123,14 +123,11 @@ class DriftMonitor:
             # Each sample in the units of the others, as a new sample would be.
             others = (var - (x - mean).square() / (count - 1)).clamp(min=0) * count / (count - 1)
             rows = ((x - mean) / (others + floor).sqrt() * count / (count - 1)).to(x.dtype)
-            averages = (F.embedding_bag(some, rows, mode="mean") for some in draws.split(1024))
-            scores.append(torch.cat([one.double().square().mean(1) for one in averages]))
-        # A new window also differs from the reference by the reference's own error.
-        simulated = torch.stack(scores, 1) * window * (1 + window / count)
-        level = 1 - _MARGIN * self.false_alarms
-        self.threshold = float(simulated.mean(1).quantile(level))
-        limits = [float(one.quantile(level)) for one in simulated.T]
-        self._limits = dict(zip(reference, limits, strict=True))
+            # A new window also differs from the reference by the reference's own error.
+            scores = windows.scores(rows[order]) * (1 + window / count)
+            self._limits[name] = float(scores.quantile(level))
+            total = total + scores
+        self.threshold = float(total.quantile(level)) / len(reference)
 
     def _features(self, count: int | None) -> Features:
         moments = self._meter.samples(count).items()

@@ -68,7 +68,7 @@ class Inspect(Stage):
                     )
                 self._reference = self._shuffled(reference, max(_MOST_REFERENCE, 16 * task.window))
                 self._data = self._shuffled(data, len(data.labels)) if task.shuffle else data
-        each = math.ceil(task.batch_size / context.group.size)
+        each = math.ceil(min(task.batch_size, len(data.labels)) / context.group.size)
         self._most = min(each, task.micro_batch or each)
         self.steps = math.ceil(len(data.labels) / task.batch_size)
         self.batch_size = len(data.labels) / self.steps
@@ -123,7 +123,7 @@ class Inspect(Stage):
     def run(self, job: Job) -> None:
         state, context, size = self.state, self.state.context, self._task.batch_size
         seen, noise, count = self._evaluator(), self._evaluator(), len(self._data.labels)
-        shard = context.group.shard(size)
+        shard = context.group.shard(min(size, count))
         images = noise_images(state.original, context.rng.at("noise"), shard, context)
         with oom_hint(setting("micro_batch")):
             noise.add(images, torch.full([len(images)], -1))
