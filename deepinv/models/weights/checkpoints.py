@@ -1,6 +1,5 @@
 """Open a checkpoint as its author saved it, without running code from it."""
 
-import argparse
 import re
 import warnings
 import zipfile
@@ -14,9 +13,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from deepinv.errors import UserError, is_out_of_memory, setting
+from deepinv.models.weights.stand_ins import stand_ins
 
-_MOST_BYTES = 50 * 10**9
-_DEEPEST = 4
+_MAX_BYTES = 50 * 10**9  # the limit in docs/cluster.md
+_MAX_DEPTH = 4  # of the containers in which weights are sought
 _TORCH_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 _RESAVE = "save its state dict with torch.save"
 _OTHER_FORMATS = {
@@ -25,30 +25,6 @@ _OTHER_FORMATS = {
     rb"\x89HDF": f"an HDF5 file, as of Keras. Convert the model to PyTorch, and {_RESAVE}",
     rb"\x93NUMPY": f"a NumPy array. Load it into the model, and {_RESAVE}",
 }
-_NOTES = (
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
-    *(
-        f"{module}.{name}Path"
-        for module in ("pathlib", "pathlib._local")
-        for name in ("Posix", "Windows")
-    ),
-    "numpy.dtype",
-    "numpy.ndarray",
-)
-
-
-class _Ignored:
-    """Stands in for the scores and paths that scripts save beside weights. It runs nothing."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
 
 
 def _head(path: Path) -> bytes:
@@ -101,18 +77,14 @@ def _diagnosis(path: Path, error: Exception, trust: bool) -> str:
 
 def _open(path: Path, trust: bool) -> Any:
     is_safe = is_safetensors(path)
-    if (size := path.stat().st_size) > _MOST_BYTES:
-        raise UserError(
-            f"{path} has {size / 1e9:,.0f} GB, and the limit is {_MOST_BYTES / 1e9:.0f}"
-        )
+    if (size := path.stat().st_size) > _MAX_BYTES:
+        raise UserError(f"{path} has {size / 1e9:,.0f} GB, and the limit is {_MAX_BYTES / 1e9:.0f}")
     try:
         if is_safe:
             return load_file(path)
         with (
             warnings.catch_warnings(),
-            torch.serialization.safe_globals(
-                [argparse.Namespace, *((_Ignored, x) for x in _NOTES)]
-            ),
+            torch.serialization.safe_globals(stand_ins()),
             path.open("rb") as file,  # given a path, PyTorch would go by its suffix
         ):
             warnings.simplefilter("ignore")
@@ -127,10 +99,14 @@ def _state_dicts(content: Any, where: tuple[str, ...]) -> Iterator[tuple[str, di
     if isinstance(content, nn.Module):
         content = content.state_dict()
     if isinstance(content, list | tuple):
-        content = {i: one for i, one in enumerate(content) if isinstance(one, Mapping | nn.Module)}
-    if not isinstance(content, Mapping) or len(where) > _DEEPEST:
+        content = {
+            index: part
+            for index, part in enumerate(content)
+            if isinstance(part, Mapping | nn.Module)
+        }
+    if not isinstance(content, Mapping) or len(where) > _MAX_DEPTH:
         return
-    if tensors := {str(key): one for key, one in content.items() if isinstance(one, Tensor)}:
+    if tensors := {str(key): part for key, part in content.items() if isinstance(part, Tensor)}:
         yield ".".join(where), tensors
     for key, value in content.items():
         yield from _state_dicts(value, (*where, str(key)))

@@ -46,18 +46,19 @@ def _weights_only(state: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _listed(keys: Sequence[str]) -> str:
-    return ", ".join(keys[:8]) + ", ..." * (len(keys) > 8)
+    shown = ", ".join(keys[:8])
+    return f"{shown}, ..." if len(keys) > 8 else shown
 
 
 def _say_what_was_taken(
     path: Path, chosen: WeightSet, sets: list[WeightSet], key: str | None
 ) -> None:
-    others = [one for one in sets if one is not chosen]
+    others = [other for other in sets if other is not chosen]
     if others:
         advice = "" if key else f". {setting('weights_key')} chooses"
-        names = _listed([str(one) for one in others])
+        names = _listed([str(other) for other in others])
         warn(f"{path}: took the weights under {chosen}, and not those under {names}{advice}")
-    unused = set(chosen.left_out).difference(*(one.keys for one in others))
+    unused = set(chosen.left_out).difference(*(other.keys for other in others))
     if unused:
         warn(f"{path}: left out {_listed(sorted(unused))}, which the model does not have")
 
@@ -70,10 +71,11 @@ def load_weights(
     ``key`` chooses among several sets of weights. If the file is of a pruned network, ``network``
     is cut to its channel plan first.
     """
-    saved = {at: _weights_only(one) for at, one in read_checkpoint(path, trust=trust).items()}
+    checkpoint = read_checkpoint(path, trust=trust)
+    saved = {place: _weights_only(state) for place, state in checkpoint.items()}
     _cut_as_saved(network, path)
-    own = _weights_only(network.state_dict(keep_vars=True))
-    sets = find_sets(saved, own)
+    network_state = _weights_only(network.state_dict(keep_vars=True))
+    sets = find_sets(saved, network_state)
     with error_context(str(path)):
         chosen = choose_set(sets, key)
     if chosen.faults:
@@ -83,7 +85,7 @@ def load_weights(
     _say_what_was_taken(path, chosen, sets, key)
     with torch.no_grad():
         for name, tensor in chosen.state.items():
-            own[name].copy_(tensor.to_dense())
+            network_state[name].copy_(tensor.to_dense())
 
 
 def load_pruned(original: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
@@ -97,4 +99,5 @@ def load_pruned(original: nn.Module, path: str | os.PathLike[str]) -> nn.Module:
         load_weights(network, Path(path).expanduser())
     except UserError as error:
         raise ValueError(str(error)) from error
-    return network.eval()
+    network.eval()
+    return network

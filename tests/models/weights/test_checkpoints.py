@@ -1,16 +1,21 @@
 """Checkpoints as people save them."""
 
 import argparse
+import datetime
 import gzip
 import pickle
-from collections import OrderedDict
+import sys
+import uuid
+from collections import OrderedDict, defaultdict, deque
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import onnx
 import pytest
 import torch
+from omegaconf import OmegaConf
 from safetensors.torch import save_file, save_model
 from torch import nn
 
@@ -201,6 +206,35 @@ def test_a_deeper_model_is_not_cut_short(tmp_path):
 def test_numpy_scores_and_paths_beside_the_weights(tmp_path):
     notes = {"best": np.float64(0.9), "curve": np.ones(3), "args": argparse.Namespace(out=tmp_path)}
     torch.save({"model": under("", 0), **notes}, tmp_path / "a")
+    loads_the_same(tmp_path / "a", network(0), network(1))
+
+
+NOTES = {
+    "version": torch.__version__,
+    "date": datetime.datetime(2024, 1, 2, tzinfo=datetime.timezone.utc),
+    "duration": datetime.timedelta(hours=3),
+    "history": defaultdict(list, loss=[0.5, np.float32(0.4)]),
+    "recent": deque([0.5, 0.4], maxlen=2),
+    "settings": SimpleNamespace(epochs=range(3), frozen=frozenset("ab"), id=uuid.UUID(int=1)),
+    "hydra": OmegaConf.create({"lr": 0.1, "steps": [1, 2], "model": {"name": "a"}}),
+    "random": np.random.RandomState(0).get_state(),
+}
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("note", NOTES)
+def test_harmless_values_beside_the_weights(tmp_path, note, zipped):
+    content = {"model": under("", 0), note: NOTES[note]}
+    torch.save(content, tmp_path / "a", _use_new_zipfile_serialization=zipped)
+    loads_the_same(tmp_path / "a", network(0), network(1))
+
+
+def test_weights_in_the_dict_class_of_a_library_that_is_not_installed(tmp_path):
+    easy_dict = type("EasyDict", (dict,), {"__module__": "easydict"})
+    content = easy_dict(model=under("", 0), lr=0.1)
+    vars(content).update(content)
+    with mock.patch.dict(sys.modules, easydict=SimpleNamespace(EasyDict=easy_dict)):
+        torch.save(content, tmp_path / "a")
     loads_the_same(tmp_path / "a", network(0), network(1))
 
 
