@@ -14,6 +14,11 @@ set -uo pipefail
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=150 # seconds to save in; older versions of torchrun give 30
 # If a node's name resolves to its loopback, also export GLOO_SOCKET_IFNAME=<its network interface>.
 
+# torchrun would restart a job that ends with 2 or 3, and return 1. The ranks write those here.
+DEEPINV_STATUS_FILE=$(mktemp) || exit
+export DEEPINV_STATUS_FILE
+trap 'rm -f "$DEEPINV_STATUS_FILE"' EXIT
+
 requeue=false
 # shellcheck disable=SC2317 # the trap calls it
 on_time_limit() {
@@ -34,6 +39,11 @@ wait "$step"
 status=$?
 if "$requeue"; then
     wait "$step" # the signal ended the first wait, and the ranks are still saving
-    exec scontrol requeue "$SLURM_JOB_ID"
+fi
+if [ -s "$DEEPINV_STATUS_FILE" ]; then
+    read -r status <"$DEEPINV_STATUS_FILE"
+elif "$requeue"; then
+    scontrol requeue "$SLURM_JOB_ID"
+    status=$?
 fi
 exit "$status"

@@ -2,6 +2,7 @@
 
 import sys
 
+from deepinv.cli.shutdown import status_for_launcher
 from deepinv.cli.streams import outliving_the_reader
 from deepinv.runs.signals import signals
 
@@ -10,6 +11,6 @@ def main() -> None:
     with outliving_the_reader(), signals.handled():
         with signals.exiting():
             from deepinv.cli.hydra_main import launch
-        status = launch()
+        status = status_for_launcher(launch())
     if status:
         sys.exit(status)

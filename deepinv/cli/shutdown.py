@@ -18,7 +18,8 @@ from deepinv.runs.signals import Stopped, is_first_on_machine
 if TYPE_CHECKING:
     from deepinv.distributed.launch import World
 
-_BRIEF = 2
+_BRIEF = 2  # seconds of patience, where the other ranks are unlikely to come to the same end
+_FINAL_STATUSES = (2, 3)  # a refusal and a missed threshold, which a restart would only repeat
 _PACKAGE = Path(__file__).parents[1]
 _exiting = threading.Lock()
 
@@ -53,8 +54,9 @@ def _out_of_memory(error: BaseException) -> str:
     """What did not fit, and the setting that helps. Without a hint, no setting is blamed."""
     if (hint := memory_hint(error)) is None:
         frames = traceback.extract_tb(error.__traceback__)
-        own = [one for one in frames if Path(one.filename).is_relative_to(_PACKAGE)]
-        where = f" in {Path(own[-1].filename).relative_to(_PACKAGE.parent)}" if own else ""
+        paths = [Path(frame.filename) for frame in frames]
+        ours = [path for path in paths if path.is_relative_to(_PACKAGE)]
+        where = f" in {ours[-1].relative_to(_PACKAGE.parent)}" if ours else ""
         return f"out of memory{where}: {' '.join(str(error).split()) or type(error).__name__}"
     cause = f"out of memory for {hint.holding}" if hint.holding else "out of memory"
     if hint.name is None:
@@ -63,13 +65,31 @@ def _out_of_memory(error: BaseException) -> str:
     return f"{cause}. Lower {hint.name}{'' if is_free else ', in a new output_dir'}"
 
 
+def status_for_launcher(status: int) -> int:
+    """The status with which this process exits, when the job's is ``status``.
+
+    torchrun restarts after any status but 0, and returns 1 for all of them. So a script that
+    starts it may name a file in ``DEEPINV_STATUS_FILE``, and read a final status from there.
+    """
+    path = os.environ.get("DEEPINV_STATUS_FILE")
+    if not path or status not in _FINAL_STATUSES:
+        return status
+    try:
+        with Path(path).open("a", encoding="ascii") as file:  # each rank adds a line
+            file.write(f"{status}\n")
+    except OSError as error:
+        print(f"error: cannot write DEEPINV_STATUS_FILE: {error}", file=sys.stderr, flush=True)
+        return status
+    return 0
+
+
 def _leave(note: str | None) -> NoReturn:
     """Exit at once: the main thread may be inside a collective that will never end."""
     _exiting.acquire()
     status, message = json.loads(note) if note else (1, "error: lost contact with the launcher")
     if is_first_on_machine():
         print(message, file=sys.stderr, flush=True)
-    os._exit(status)
+    os._exit(status_for_launcher(status))
 
 
 @contextmanager
