@@ -1,12 +1,13 @@
 """Files that are whole after any crash, their checksums, and temporary folders."""
 
+import errno
 import os
 import shutil
 import tempfile
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -16,18 +17,23 @@ from deepinv.errors import TemporaryFolderFull, error_context
 
 DRAFT = ".deepinv.partial"  # ends the name of a folder that holds a file in the making
 _PAUSES = (0.05, 0.2, 0.5, 2)  # seconds
+_LOST_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)  # how fsync(2) reports them
 
 
 def flush(path: Path) -> None:
     """Wait until a file, or a folder's list of names, is on the disk."""
     is_folder = path.is_dir()
-    # Windows syncs only what is open for writing. It cannot sync a folder, nor can some mounts.
-    with suppress(OSError) if is_folder else nullcontext():
+    try:
+        # Windows syncs only what is open for writing.
         descriptor = os.open(path, os.O_RDONLY if is_folder else os.O_RDWR)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        # Windows cannot sync a folder, nor can some mounts.
+        if not is_folder or error.errno in _LOST_WRITES:
+            raise
 
 
 def _rename(draft: Path, path: Path) -> Path:
