@@ -33,4 +33,6 @@ def import_optional(package: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise UserError(f"{error}. Install it with `pip install {package}`") from error
+        if isinstance(error, ModuleNotFoundError) and error.name == package:
+            raise UserError(f"{error}. Install it with `pip install {package}`") from error
+        raise UserError(f"{package} is installed, but cannot be imported: {error}") from error

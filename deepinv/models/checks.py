@@ -9,8 +9,15 @@ from torch import Tensor, nn
 
 from deepinv.errors import UserError, setting
 from deepinv.models.image_model import ImageModel
-from deepinv.modules.copies import faithful_copy
-from deepinv.statistics.layers import Layer, has_running_statistics, running_statistics
+from deepinv.modules.copies import faithful_copy, named_layers
+from deepinv.modules.randomness import random_layer
+from deepinv.statistics.layers import (
+    Layer,
+    are_untrained,
+    has_running_statistics,
+    has_statistics,
+    running_statistics,
+)
 
 _ADVICE = "Its weights are damaged, or its training diverged"
 _CHEAP_VALUES = 2**22  # in an image that is simply tried
@@ -31,7 +38,7 @@ def check_size(model: ImageModel, device: torch.device) -> None:
     except Exception as error:  # a network that reads values can only be tried for real
         if not isinstance(error, NotImplementedError) and "meta" not in str(error).lower():
             raise UserError(f"{str(error).rstrip('.')}. {advice}") from error
-    needed = _COPIES * image.nbytes + sum(one.nbytes for one in set(saved))
+    needed = _COPIES * image.nbytes + sum(tensor.nbytes for tensor in set(saved))
     is_gpu = device.type == "cuda"
     total = torch.cuda.mem_get_info(device)[1] if is_gpu else psutil.virtual_memory().total
     if needed > total:
@@ -64,6 +71,19 @@ def check_weights(role: str, network: nn.Module, *, has_finite_output: bool) -> 
             raise UserError(f"{role}: {name} is not finite. {_ADVICE}")
 
 
+def check_repeatable(role: str, model: ImageModel) -> None:
+    """Refuse a network that answers at random: no export or cut of it could be checked."""
+    images = torch.rand(2, *model.input_size, generator=torch.Generator().manual_seed(0))
+    name = random_layer(model.network, model.normalise(images.to(model.mean)))
+    if name is not None:
+        kind = type(dict(named_layers(model.network))[name]).__name__
+        place = f"layer {name!r} ({kind})" if name else f"the forward of {kind}"
+        raise UserError(
+            f"{role} gives another output on each call, since {place} draws random numbers in "
+            "evaluation mode. If it calls F.dropout, pass that training=self.training"
+        )
+
+
 def _has_moved(weight: Tensor, bias: Tensor) -> bool:
     """Whether a layer has left its start: a constant bias, or PyTorch's draws within a bound."""
     bound = weight[0].numel() ** -0.5
@@ -82,16 +102,31 @@ def has_learned(network: nn.Module) -> bool:
     times its spread, which a long training leaves far behind.
     """
     layers: list[Any] = [x for x in network.modules() if torch.is_tensor(getattr(x, "bias", None))]
-    norms = [one.bias for one in layers if "Norm" in type(one).__name__]
-    plain = [one for one in layers if isinstance(one, nn.Linear | nn.Conv2d) and not norms]
-    moved = sum(_has_moved(one.weight, one.bias) for one in plain)  # type: ignore[arg-type]
-    if any(bias.min() < bias.max() for bias in norms) or moved > len(plain) / 2:
+    norm_biases = [layer.bias for layer in layers if "Norm" in type(layer).__name__]
+    if any(bias.min() < bias.max() for bias in norm_biases):
         return True
-    weights = [one.flatten(1) for one in network.parameters() if one.ndim > 1 and len(one) > 3]
-    small = [one[:256, :256].cpu().float() for one in weights[:: len(weights) // 16 + 1]]
+    plain: list[Any] = [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)]
+    if not norm_biases and sum(_has_moved(x.weight, x.bias) for x in plain) > len(plain) / 2:
+        return True
+    matrices = [x.flatten(1) for x in network.parameters() if x.ndim > 1 and len(x) > 3]
+    small = [matrix[:256, :256].cpu().float() for matrix in matrices[:: len(matrices) // 16 + 1]]
     ratios = [
         torch.linalg.matrix_norm(x, 2) / (x.square().mean().sqrt() * sum(n**0.5 for n in x.shape))
         for x in small
         if x.isfinite().all() and x.any()
     ]
     return bool(ratios) and float(torch.stack(ratios).median()) > 1.1
+
+
+def has_blank_statistics(network: nn.Module) -> bool:
+    """Whether its weights are trained, but its running statistics are all still 0 and 1.
+
+    That is what training in evaluation mode leaves. Such statistics say nothing about the data.
+    """
+    norms = [Layer("", layer) for layer in network.modules() if has_running_statistics(layer)]
+    return are_untrained(norms) and has_learned(network)
+
+
+def has_usable_statistics(network: nn.Module) -> bool:
+    """Whether a job should match its running statistics."""
+    return has_statistics(network) and not has_blank_statistics(network)

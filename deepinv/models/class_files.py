@@ -196,10 +196,9 @@ def _from_lines(text: str, suffix: str) -> list[str]:
     if names := _from_delimited_lines(lines):
         return names
     lines = _without_title([line.strip() for line in lines], suffix)
-    if len(lines) > 2 and re.fullmatch(r"\D+[,;\t]\D+|(?i:id|index)\s+\D+", lines[0]):
-        if names := _from_numbered_lines(lines[1:]):
-            return names
-    return _from_numbered_lines(lines) or [_unquoted(line) for line in lines]
+    has_heading = len(lines) > 2 and re.fullmatch(r"\D+[,;\t]\D+|(?i:id|index)\s+\D+", lines[0])
+    numbered = _from_numbered_lines(lines[1:] if has_heading else lines)
+    return numbered or [_unquoted(line) for line in lines]
 
 
 def _unquoted(line: str) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from deepinv.errors import UserError
 from deepinv.execution.context import Model
 from deepinv.modules.references import repoint
 from deepinv.torch_internals import (
@@ -118,15 +119,38 @@ def faithful_copy(model: Model) -> Model:
     memo: dict[Any, Any] = {id(group): None for group in groups if group is not None}
     with _Detaching():
         twin = copy.deepcopy(model, memo)
-    copies = {key: one for key, one in memo.items() if isinstance(key, int) and key != id(memo)}
+    copies = {key: new for key, new in memo.items() if isinstance(key, int) and key != id(memo)}
     repoint([twin], copies, set(map(id, copies.values())))
     return twin
 
 
 def portable(model: Model) -> Model:
     """A copy to export: float32, contiguous, on the CPU and in evaluation mode."""
-    model = faithful_copy(model).cpu().float().eval().requires_grad_(False)
-    return model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    twin = faithful_copy(model)
+    twin.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    twin.float()
+    return freeze(twin)
+
+
+def refuse_exported(model: nn.Module) -> None:
+    """The module of an exported program has neither layers nor an evaluation mode."""
+    for layer in model.modules():
+        if getattr(vars(layer).get("train"), "__module__", "").startswith("torch.export"):
+            raise UserError(
+                "the module of a torch.export program has operators in place of layers, and no "
+                "evaluation mode. Pass the eager model that it was exported from, or an ONNX file"
+            )
+
+
+def freeze(model: Model) -> Model:
+    """``model``, now in evaluation mode and without parameter gradients.
+
+    The calls are not chained, since people override ``train`` and forget to return the module.
+    """
+    refuse_exported(model)
+    model.eval()
+    model.requires_grad_(False)
+    return model
 
 
 @contextmanager
@@ -135,7 +159,7 @@ def frozen(model: nn.Module) -> Iterator[nn.Module]:
     modes = [(module, module.training) for module in model.modules()]
     flags = [(weight, weight.requires_grad) for weight in model.parameters()]
     try:
-        yield model.eval().requires_grad_(False)
+        yield freeze(model)
     finally:
         for module, training in modes:
             module.training = training

@@ -28,7 +28,7 @@ _probing = threading.RLock()
 def refusing_stray_writes(model: nn.Module, twin: nn.Module) -> Iterator[None]:
     """Raise if running ``twin`` in this block sets an attribute of ``model`` and not its own."""
     twins = dict(named_layers(twin))
-    pairs = [(name, one, twins[name]) for name, one in named_layers(model) if name in twins]
+    pairs = [(name, old, twins[name]) for name, old in named_layers(model) if name in twins]
     before = [(dict(vars(old)), dict(vars(new)), set(pre_hook_table(old))) for _, old, new in pairs]
     try:
         yield
@@ -56,8 +56,9 @@ def _outputs(model: nn.Module, x: Tensor) -> list[Tensor]:
         for layer, _ in before:
             buffers = {k: v if v is None else v.clone() for k, v in buffer_table(layer).items()}
             replace_tables(layer, buffers=buffers)
+        model.eval()
         with torch.random.fork_rng([x.device] if x.is_cuda else []):
-            return [one.detach().double() for one in tensors_of(model.eval()(x.clone()))]
+            return [output.detach().double() for output in tensors_of(model(x.clone()))]
     finally:
         for layer, state in before:
             for key in vars(layer).keys() - state.keys():

@@ -11,10 +11,10 @@ from deepinv.errors import UserError, setting
 from deepinv.evaluation.image_evaluator import try_layers
 from deepinv.execution.rng import RngKey
 from deepinv.images.noise import pink_noise
+from deepinv.models.checks import has_usable_statistics
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.outputs import Output
 from deepinv.options import Settings
-from deepinv.statistics.layers import has_statistics
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.statistics.targets import Statistics, Targets, read_targets
 from deepinv.synthesis.loss_terms import Term
@@ -25,7 +25,7 @@ from deepinv.torch_internals import child_table, replace_tables
 def check_targets(model: ImageModel, targets: Targets) -> None:
     """Refuse targets that do not fit ``model``, and statistics that cannot be read."""
     try:
-        if targets or has_statistics(model.network):
+        if targets or has_usable_statistics(model.network):
             FeatureStatistics(model.network, targets=targets)
         if (recorded := Statistics.of(targets)).at:
             try_layers(model, bool(recorded.classes), layers=list(targets), targets=targets)
@@ -69,13 +69,15 @@ class PixelStatistics(nn.Module):
 class GuidedModel(ImageModel):
     """A model that shows its images to a ``prior`` too, whose statistics count with its own."""
 
-    def __init__(self, model: ImageModel, prior: nn.Module) -> None:
+    def __init__(self, model: ImageModel, prior: nn.Module, *, measures_network: bool) -> None:
         vars(self).update(vars(model))
+        self._measures_network = measures_network
         replace_tables(self, modules={**child_table(model), "prior": prior})
 
     def measured(self) -> nn.Module:
         layers = nn.Module()
-        replace_tables(layers, modules={**child_table(self.network), "prior": self.prior})
+        children = child_table(self.network) if self._measures_network else {}
+        replace_tables(layers, modules={**children, "prior": self.prior})
         return layers
 
     def forward(self, images: Tensor) -> Output:
@@ -114,7 +116,7 @@ class Guidance:
         """What chiefly shapes the images: ``statistics``, ``prior`` or ``classes``."""
         if model.no_gradient:
             return None
-        if self.targets or has_statistics(model.network):
+        if self.targets or has_usable_statistics(model.network):
             return "statistics"
         if self.prior is not None:
             return "prior"
@@ -129,8 +131,11 @@ class Guidance:
 
     def guided(self, model: ImageModel) -> ImageModel:
         """``model``, with the prior that it needs in order to have statistics to match."""
+        is_measured = self.basis(model) == "statistics"
         if self.prior is not None:
-            return GuidedModel(model, AnySize(self.prior, self.prior.input_size[1:]))
-        if self.basis(model) == "statistics":
+            prior: nn.Module = AnySize(self.prior, self.prior.input_size[1:])
+        elif is_measured:
             return model
-        return GuidedModel(model, PixelStatistics(model.input_size).to(model.mean).eval())
+        else:
+            prior = PixelStatistics(model.input_size).to(model.mean).eval()
+        return GuidedModel(model, prior, measures_network=is_measured)

@@ -46,7 +46,9 @@ def _is_headless(network: Any) -> bool:
     paths = network.pretrained_cfg.get("classifier") or ""
     path = f"{paths if isinstance(paths, str) else paths[0]}."
     layers = network.named_modules()
-    return any(isinstance(one, nn.Identity) and path.startswith(f"{k}.") for k, one in layers)
+    return any(
+        isinstance(layer, nn.Identity) and path.startswith(f"{name}.") for name, layer in layers
+    )
 
 
 def timm_info(network: Any) -> NetworkInfo:
@@ -70,7 +72,7 @@ def _measure_processor(name: str, channels: int, place: dict[str, Any]) -> dict[
     try:
         processor = processors.from_pretrained(name, trust_remote_code=False, **place)
     except Exception as error:
-        if isinstance(error, OSError) and "valid JSON" not in str(error):  # there is none
+        if str(error).startswith("Can't load image processor"):  # there is none
             return {}
         return {"doubt": f"it does not load: {' '.join(str(error).split()).split('. ')[0]}"}
 

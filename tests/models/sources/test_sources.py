@@ -154,7 +154,7 @@ def test_a_huggingface_folder(tmp_path):
         built_model("model=huggingface", f"model.name={tmp_path}/headless").kind.name == "embedding"
     )
     shutil.copy(tmp_path / "hub" / "config.json", tmp_path / "headless")
-    with pytest.raises(UserError, match="not a whole ResNetForImageClassification"):
+    with pytest.raises(UserError, match=r"not a whole ResNetForImageClassification.*classifier"):
         built_model("model=huggingface", f"model.name={tmp_path}/headless")
 
 
@@ -266,3 +266,106 @@ def test_a_damaged_tensor_is_named_before_any_work(tmp_path, refused, key, value
     state[key][1] = value
     torch.save(state, tmp_path / "net.pt")
     refused(f"model: {key} is {fault}", f"model.weights={tmp_path}/net.pt")
+
+
+@pytest.fixture
+def timm_options(tmp_path):
+    """Builds a timm model whose pretrained weights lie in a local file."""
+    timm = pytest.importorskip("timm")
+
+    def options(role, name):
+        torch.save(timm.create_model(name).state_dict(), tmp_path / "hub.pth")
+        overlay = f"+{role}.options.pretrained_cfg_overlay={{file:'{tmp_path}/hub.pth'}}"
+        return [f"{role}=timm", f"{role}.name={name}", f"{role}.pretrained=true", overlay]
+
+    return options
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "tensor"),
+    [
+        ("test_resnet", "num_classes=5", "fc.weight"),
+        ("test_vit", "num_classes=5 weight_init=jax", "head.weight"),  # it starts at zero
+    ],
+)
+def test_a_new_head_on_timms_weights_is_refused(timm_options, refused, name, option, tensor):
+    typed = [f"+model.options.{word}" for word in option.split()]
+    message = f"{tensor} would be random.*model.weights"
+    refused(message, "task=quantize", *timm_options("model", name), *typed)
+
+
+def test_options_that_leave_timms_weights_whole_are_taken(timm_options, tmp_path):
+    model = built_model(*timm_options("model", "test_resnet"), "+model.options.num_classes=0")
+    close(model.network.conv1[0].weight, torch.load(tmp_path / "hub.pth")["conv1.0.weight"], 0)
+
+
+def test_a_student_may_have_a_new_head(timm_options, tmp_path):
+    sized = ["+student.options.num_classes=10", "+student.options.in_chans=1"]
+    sized += ["student.mean=[0.3]", "student.std=[0.3]"]
+    student = networks_of(*timm_options("student", "test_resnet"), *sized)["student"].network
+    assert student.fc.out_features == 10
+    close(student.conv1[3].weight, torch.load(tmp_path / "hub.pth")["conv1.3.weight"], 0)
+
+
+@pytest.mark.parametrize(
+    "options", [["num_labels=5"], ["num_labels=5", "ignore_mismatched_sizes=true"], ["depths=[2]"]]
+)
+def test_new_layers_on_huggingface_weights_are_refused(tmp_path, options):
+    save_version(tmp_path, 1)
+    typed = [f"+model.options.{option}" for option in options]
+    with pytest.raises(UserError, match=r"would be random.*model\.weights"):
+        built_model("model=huggingface", f"model.name={tmp_path}", *typed)
+
+
+def test_a_new_head_on_torchvisions_weights_is_refused(refused):
+    pytest.importorskip("torchvision")
+    named = ["model=torchvision", "model.name=resnet18", "+model.options.num_classes=5"]
+    refused("num_classes=5 would be random.*model.weights", *named)
+
+
+def test_a_torchvision_student_may_have_a_new_head(monkeypatch):
+    models = pytest.importorskip("torchvision").models
+    state = models.shufflenet_v2_x0_5().state_dict()
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
+    teacher = ["model=timm", "model.name=test_resnet", "model.pretrained=false"]
+    teacher += ["+model.options.num_classes=5", "model.input_size=[3,32,32]"]
+    named = ["student=torchvision", "student.name=shufflenet_v2_x0_5", "student.pretrained=true"]
+    student = networks_of(*teacher, *named, "+student.options.num_classes=5")["student"].network
+    assert student.fc.out_features == 5
+    close(student.conv5[0].weight, state["conv5.0.weight"], 0)
+
+
+@pytest.mark.parametrize("name", ["googlenet", "inception_v3.IMAGENET1K_V1"])
+def test_a_checkpoint_that_may_need_its_input_rescaled_is_refused(tmp_path, refused, name):
+    pytest.importorskip("torchvision")
+    torch.save({"fc.bias": torch.ones(3)}, tmp_path / "net.pt")
+    named = ["model=torchvision", f"model.name={name}", f"model.weights={tmp_path}/net.pt"]
+    refused(r"\+model.options.transform_input=true", *named)
+
+
+def test_googlenet_loads_in_the_form_that_the_options_give(tmp_path):
+    models = pytest.importorskip("torchvision").models
+    form = {"transform_input": True, "aux_logits": False, "init_weights": False}
+    network = models.googlenet(**form).eval()
+    torch.save(network.state_dict(), tmp_path / "net.pt")
+    named = ["model=torchvision", "model.name=googlenet", f"model.weights={tmp_path}/net.pt"]
+    typed = [f"+model.options.{key}={value}" for key, value in form.items()]
+    model = built_model(*named, *typed, "model.input_size=[3,32,32]")
+    assert model.network.transform_input
+
+
+def test_a_processor_that_cannot_be_fetched_is_not_taken_for_none(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("We couldn't connect to the hub")
+
+    save_version(tmp_path, 1)
+    monkeypatch.setattr("transformers.AutoImageProcessor.from_pretrained", fail)
+    with pytest.raises(UserError, match="couldn't connect"):
+        built_model("model=huggingface", f"model.name={tmp_path}")
+
+
+def test_a_broken_package_is_not_called_missing(refused, tmp_path, monkeypatch):
+    (tmp_path / "timm.py").write_text("import a_dependency_of_timm")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "timm", raising=False)
+    refused("timm is installed, but.*a_dependency_of_timm", "model=timm", "model.name=resnet18")
