@@ -12,24 +12,28 @@ from deepinv.compression.image_providers import ImageProvider, PinkNoiseProvider
 from deepinv.compression.quantization.planning import Measure
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.compression.quantization.targets import TARGETS
-from deepinv.evaluation.cost import latencies
+from deepinv.distributed.collectives import broadcast_object
+from deepinv.evaluation.cost import file_latencies
 from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.context import Context
 from deepinv.images.noise import example_images
 from deepinv.images.views import occluded, random_crops
 from deepinv.models.image_model import ImageModel
+from deepinv.models.onnx.fused import check_convolutions
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.opsets import opset_of
+from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.models.outputs.reading import AllOutputs
 from deepinv.modules.outputs import all_values, tensors_of
 from deepinv.options import QuantizeOptions
 
-_TINT = 0.3
+_TINT = 0.3  # how far the colours of a calibration view may shift
+_ERROR_VIEWS = 8  # on which the summary's logit_error is measured
 
 
-def _own_name(text: str) -> str:
+def _users_name(text: str) -> str:
     """``text``, in which layers are named as in the user's network, without our wrappers."""
     return re.sub(r"(?<![\w.])network\.", "", text)
 
@@ -48,12 +52,18 @@ class PostTrainingQuantization:
         context: Context,
         exclude: Sequence[str] = (),
     ) -> None:
-        self._model, self._task, self._context, self._exclude = model, task, context, exclude
-        example, fixed_size = example_images(model, context), TARGETS[task.target].needs_fixed_size
-        self._source = ModelGraph(model, example, task.opset, fixed_size)
+        self._task = task
+        self._context = context
+        self._exclude = exclude
+        self._example = example_images(model, context)
+        fixed_size = TARGETS[task.target].needs_fixed_size
+        self._source = ModelGraph(
+            model, self._example, task.opset, fixed_size=fixed_size, with_tail=True
+        )
+        check_convolutions(self._source.graph)
         if not isinstance(model.network, OnnxNetwork):
             names = [node.name for node in self._source.graph.graph.node]
-            nodes = {_own_name(name): name for name in names if _own_name(name) != name}
+            nodes = {_users_name(name): name for name in names if _users_name(name) != name}
             exclude = [nodes[name] for name in excluded_names(exclude, list(nodes))]
         self._quantizer = Quantizer(
             self._source.graph,
@@ -88,8 +98,8 @@ class PostTrainingQuantization:
         quantizer = self._quantizer
         if pruned is not None:
             with self._context.world.sync_errors():
-                own = PostTrainingQuantization(pruned, self._task, self._context, self._exclude)
-                quantizer = own._quantizer
+                method = PostTrainingQuantization(pruned, self._task, self._context, self._exclude)
+                quantizer = method._quantizer
 
         def sample(name: str, indices: slice) -> Tensor:
             rng = self._context.rng.at("calibration", name)
@@ -103,32 +113,46 @@ class PostTrainingQuantization:
         measure = Measure(self._loss, self._compared)
         result = quantizer.fit(sample, measure, self._context.world, job.apart(control), attempt)
         release_freed_memory()
-        original = self._source.graph.SerializeToString()
         exact = TARGETS[self._task.target].dense_bits == 8  # such a file is not meant for x86
-        quantized, in_float = (
-            RuntimeModel(one, self._source, exact=exact) for one in (result.file, original)
-        )
-        x = sample("plain", slice(0, 8))
-        values, expected = (
-            all_values(self._read(tensors_of(one.runtime(x)))) for one in (quantized, in_float)
-        )
-        latency, float_latency = latencies(
-            [quantized.runtime, in_float.runtime], x[:1].cpu().float()
-        )
+        quantized = RuntimeModel(result.file, self._source, exact=exact)
         return quantized, {
             "target": self._task.target,
             "opset": opset_of(onnx.load_from_string(result.file)),
             "weight_bits": self._task.weight_bits,
             "activation_bits": self._task.activation_bits,
             "layer_bits": result.layer_bits,
-            "layer_errors": {_own_name(k): v for k, v in result.layer_errors.items()},
+            "layer_errors": {_users_name(k): v for k, v in result.layer_errors.items()},
             "float_operators": result.float_operators,
-            "float_tensors": list(map(_own_name, result.float_tensors)),
+            "float_tensors": list(map(_users_name, result.float_tensors)),
             "quantized_convolutions": result.convolutions[0],
             "convolutions": result.convolutions[1],
-            "logit_error": float((values - expected).norm() / expected.norm().clamp(min=1e-30)),
-            "bytes": len(result.file),
-            "float_bytes": len(original),
-            "latency_ms": latency,
-            "float_latency_ms": float_latency,
+            **self._measurements(quantized, sample("plain", slice(0, _ERROR_VIEWS)), exact=exact),
         }
+
+    def _measurements(self, quantized: RuntimeModel, x: Tensor, *, exact: bool) -> dict[str, Any]:
+        """Its error on the inputs ``x``, and its size and speed beside those of the float file.
+
+        Rank 0 measures while the others wait, so that they do not compete with it.
+        """
+        source, world, figures = self._source, self._context.world, None
+        with world.sync_errors():
+            if world.is_main:
+                graph = source.graph.SerializeToString()
+                in_float = OnnxModule(graph, feed=source.inputs, axes=source.axes)
+                values, expected = (self._values(run(x)) for run in (quantized.runtime, in_float))
+                error = (values - expected).norm() / expected.norm().clamp(min=1e-30)
+                float_file = source.float_file()
+                files = [(quantized.file, source), (float_file, source)]
+                latency, float_latency = file_latencies(files, self._example[:1], exact=exact)
+                figures = {
+                    "logit_error": float(error),
+                    "bytes": len(quantized.file),
+                    "float_bytes": len(float_file),
+                    "latency_ms": latency,
+                    "float_latency_ms": float_latency,
+                }
+        return broadcast_object(figures, world.host_group)
+
+    def _values(self, outputs: Any) -> Tensor:
+        source = self._source
+        return all_values(source.outputs.read_all(source.in_original_form(tensors_of(outputs))))

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,12 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from deepinv.modules.outputs import Output, tensors_of
+
+if TYPE_CHECKING:  # it loads ONNX Runtime
+    from deepinv.models.onnx.graphs import ModelGraph
+
+_THREADS = 1  # for a reported latency, which then does not depend on how the job was launched
+_BUDGETS_MS = {5: 10_000, 31: 2_000}  # after so many turns, timing stops if it has taken so long
 
 
 @torch.no_grad()
@@ -34,12 +41,35 @@ def latencies(
     it counts for at most its processor time, which Windows measures too coarsely.
     """
     times: list[list[float]] = [[] for _ in models]
-    clocks = [time.perf_counter, *[time.process_time] * (image.is_cpu and os.name != "nt")]
+    clocks = [time.perf_counter]
+    if image.is_cpu and os.name != "nt":
+        clocks.append(time.process_time)
     for turn in range(turns):
-        if turn >= 5 and sum(map(sum, times)) > (2_000 if turn >= 31 else 10_000):
+        spent = sum(map(sum, times))
+        if any(turn >= enough and spent > budget for enough, budget in _BUDGETS_MS.items()):
             break
-        for model, own in zip(models, times, strict=True):
-            started = [clock() for clock in clocks]
-            tensors_of(model(image))[0].cpu()
-            own.append(1000 * min(clock() - at for clock, at in zip(clocks, started, strict=True)))
-    return [round(min(own), 3) for own in times]
+        for model, model_times in zip(models, times, strict=True):
+            starts = [clock() for clock in clocks]
+            for output in tensors_of(model(image))[:1]:
+                output.cpu()  # which waits for a GPU
+            seconds = min(clock() - start for clock, start in zip(clocks, starts, strict=True))
+            model_times.append(1000 * seconds)
+    return [round(min(model_times), 3) for model_times in times]
+
+
+def module_latencies(models: Sequence[nn.Module], image: Tensor) -> list[float]:
+    """The ``latencies`` to report for PyTorch modules."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(_THREADS)
+    try:
+        return latencies(models, image)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def file_latencies(
+    files: Sequence[tuple[bytes, "ModelGraph"]], image: Tensor, *, exact: bool = False
+) -> list[float]:
+    """The ``latencies`` to report for ONNX files, each with the graph that says how it is fed."""
+    runs = [source.timed_run(file, image, _THREADS, exact=exact) for file, source in files]
+    return latencies(runs, image.cpu())

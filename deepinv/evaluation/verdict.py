@@ -1,5 +1,6 @@
 """The verdict on a compressed model: ``pass``, ``fail``, or ``unverified`` if nothing can tell."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -28,7 +29,8 @@ class Evidence:
     """What is known of a compressed model.
 
     ``metric`` is the user's own score of the model and of its original. ``trusts_labels`` says
-    whether the accuracy on ``real`` images may decide.
+    whether the accuracy on ``real`` images may decide. A quantized model has
+    ``layer_bits``, the width of each layer's weights.
     """
 
     held_back: Agreement | None = None
@@ -36,6 +38,7 @@ class Evidence:
     metric: tuple[float, float] | None = None
     trusts_labels: bool = False
     is_new_student: bool = False
+    layer_bits: Mapping[str, int] | None = None
 
 
 def _by_error(error: Interval, where: str) -> Verdict:
@@ -104,6 +107,8 @@ def decide(
     Accuracy may lose ``tolerance`` points, and the user's own score twice as many percent.
     ``min_fidelity`` replaces the kind's mark, and must be met beside a score too.
     """
+    if evidence.layer_bits is not None and all(bits == 32 for bits in evidence.layer_bits.values()):
+        return Verdict("fail", "nothing was quantized, since every layer is too sensitive")
     mark = kind.passing_fidelity if min_fidelity is None else min_fidelity
     verdict = _without_data(evidence, mark)
     if (real := evidence.real) is not None:

@@ -14,6 +14,21 @@ from deepinv.modules.copies import shallow_copy
 _Self = TypeVar("_Self", bound="ModelBase")
 
 
+class Body(nn.Module):
+    """The part of a user's model that ends in float tensors with a row for each image.
+
+    The model may go on with a *tail* that selects, sorts, rounds or transposes them.
+    """
+
+    @property
+    def has_tail(self) -> bool:
+        raise NotImplementedError
+
+    def whole(self, images: Tensor) -> Any:
+        """What the model returns after its tail."""
+        raise NotImplementedError
+
+
 class ModelBase(nn.Module):
     """Maps RGB images in [0, 1], NCHW, to a network's main output, as logits if it has classes."""
 
@@ -39,8 +54,8 @@ class ModelBase(nn.Module):
         twin._finish = finish
         return twin
 
-    def for_user(self: _Self) -> _Self:
-        """Returns what the original returned."""
+    def for_user(self) -> nn.Module:
+        """Returns what the original returned. Only a quantized model keeps the original's tail."""
         return self.returning(Outputs.as_original)
 
     def for_job(self: _Self) -> _Self:
@@ -74,9 +89,12 @@ class ImageModel(ModelBase):
         name: str | None = None,
     ) -> None:
         super().__init__(Outputs())
-        self.network, self.input_size, self.classes = network, input_size, tuple(classes)
+        self.network = network
+        self.input_size = input_size
+        self.classes = tuple(classes)
         self.framing = framing or Framing()
-        self.is_bgr, self.name = is_bgr, name or type(network).__name__
+        self.is_bgr = is_bgr
+        self.name = name or type(network).__name__
         self.is_kind_given = False
         self.output_names = self.classes  # of classes, or of what a detector or recogniser finds
         self.wordnet_ids: Sequence[str] = ()  # of the classes, if the user gave them
@@ -93,6 +111,14 @@ class ImageModel(ModelBase):
         """Why the network has no gradient, if it is an ONNX file that has none."""
         return getattr(self.network, "no_gradient", None)
 
+    @property
+    def has_tail(self) -> bool:
+        return isinstance(self.network, Body) and self.network.has_tail
+
+    def with_tail(self) -> nn.Module:
+        """Returns what the user's model does, also if a job sees only its body."""
+        return _Whole(self) if self.has_tail else self.for_user()
+
     def measured(self) -> nn.Module:
         """The module whose layers hold the statistics that synthesis matches."""
         return self.network
@@ -107,3 +133,12 @@ class ImageModel(ModelBase):
 
     def run(self, images: Tensor) -> Any:
         return self.network(self.normalise(images))
+
+
+class _Whole(nn.Module):
+    def __init__(self, model: ImageModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Any:
+        return cast(Body, self.model.network).whole(self.model.normalise(images))

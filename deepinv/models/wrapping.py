@@ -1,8 +1,10 @@
 """Make an ``ImageModel`` of a network, and check that it runs as described."""
 
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from deepinv.errors import UserError, error_context, oom_hint, setting, warn
 from deepinv.execution.context import Context
@@ -10,6 +12,7 @@ from deepinv.models.checks import check_size, check_statistics, check_weights
 from deepinv.models.class_names import plain, split_wordnet_ids
 from deepinv.models.image_model import ImageModel
 from deepinv.models.outputs.kind import OutputKind, kinds_for
+from deepinv.models.outputs.raw import Raw
 from deepinv.models.outputs.reading import Outputs
 from deepinv.models.outputs.structure import named_tensors
 from deepinv.models.sources.detector_heads import DetectorHeads
@@ -21,6 +24,15 @@ from deepinv.options import ModelOptions
 from deepinv.statistics.layers import Layer, are_untrained, has_running_statistics, has_statistics
 
 
+class _Probe(NamedTuple):
+    """A network's ``output`` for two ``images``, with its graph if that matters, and for a few."""
+
+    images: Tensor
+    output: Any
+    all_images: Tensor
+    all_output: Any
+
+
 def _doubt(info: NetworkInfo) -> str:
     return f"the model's own preprocessing cannot be reproduced, since {info.doubt}"
 
@@ -30,8 +42,9 @@ def _framing(info: NetworkInfo, options: ModelOptions) -> Framing:
     if resize is None:
         advice = f"Give images of the model's size, or set {setting('resize')} to crop or stretch"
         return Framing(refusal=f"{_doubt(info)}. {advice}")
-    own_crop = None if options.resize == "stretch" != info.resize else info.crop
-    return Framing(options.crop or own_crop or 1.0, resize == "stretch")
+    is_newly_stretched = options.resize == "stretch" and info.resize != "stretch"
+    usual_crop = None if is_newly_stretched else info.crop
+    return Framing(options.crop or usual_crop or 1.0, resize == "stretch")
 
 
 def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
@@ -43,10 +56,8 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
         keys = ", ".join(setting(key) for key, value in unknown.items() if value is None)
         cause = _doubt(info) if info.doubt else "the model does not say how it was fed in training"
         raise UserError(f"{cause}. Give {keys}")
-    scale, is_bgr = (
-        options.scale or info.scale,
-        (options.channel_order or info.channel_order) == "bgr",
-    )
+    scale = options.scale or info.scale
+    is_bgr = (options.channel_order or info.channel_order) == "bgr"
     for key, values in (("mean", mean), ("std", std)):
         if len(values) not in (1, size[0]):
             raise UserError(
@@ -60,9 +71,14 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
         )
     if is_bgr and size[0] != 3:
         raise UserError(f"{setting('channel_order')}=bgr needs 3 input channels, not {size[0]}")
-    mean, std = ([value / scale for value in one][:: -1 if is_bgr else 1] for one in (mean, std))
-    fed = {"mean": mean, "std": std, "framing": _framing(info, options), "is_bgr": is_bgr}
-    return {"input_size": tuple(size), **fed}
+    to_rgb = slice(None, None, -1 if is_bgr else 1)
+    return {
+        "input_size": tuple(size),
+        "mean": [value / scale for value in mean][to_rgb],
+        "std": [value / scale for value in std][to_rgb],
+        "framing": _framing(info, options),
+        "is_bgr": is_bgr,
+    }
 
 
 def _probe_images(size: tuple[int, int, int]) -> torch.Tensor:
@@ -76,59 +92,93 @@ def _probe_images(size: tuple[int, int, int]) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _read_output(
-    model: ImageModel, kinds: list[type[OutputKind]], context: Context
-) -> tuple[int, bool]:
-    """Run ``model``, and set its ``outputs``. Gives its classes' count, and if it is finite."""
-    probes = context.precision.place(_probe_images(model.input_size))
-    images = probes[:2].clone()
+def _probe(model: ImageModel, context: Context) -> _Probe:
+    all_images = context.precision.place(_probe_images(model.input_size))
+    images = all_images[:2].clone()
     output = model.run(images)
     floats = [x for x in named_tensors(output).values() if x.is_floating_point()]
     if any(((x >= 0) & (x <= 1)).all() for x in floats):  # they may come from a sigmoid
         with torch.enable_grad():
             output = model.run(images.requires_grad_())
-    kind = next(one for one in kinds if len(kinds) == 1 or one.recognises(output, images))
-    model.outputs = Outputs.of(kind, output, model.run(probes), probes)
-    count = model.kind.scores(model.outputs.read(output)).shape[1] if kind.has_classes else 0
-    return count, all(x.isfinite().all() for x in tensors_of(kind.select(output)))
+    return _Probe(images, output, all_images, model.run(all_images))
+
+
+def _read_as(kind: type[OutputKind], probe: _Probe) -> Outputs:
+    """Raises a ``UserError`` if the output does not fit that ``kind``."""
+    outputs = Outputs.of(kind, probe.output, probe.all_output, probe.all_images)
+    outputs.read(probe.output)
+    return outputs
+
+
+def _guess_outputs(hint: str, probe: _Probe) -> Outputs:
+    """By the source's ``hint``, or else by the first kind that recognises and fits the output."""
+    hinted = [] if hint == "auto" else kinds_for(hint)
+    for kind in [*hinted, *kinds_for("auto")]:
+        if kind.name == hint or kind.recognises(probe.output, probe.images):
+            with suppress(UserError):
+                return _read_as(kind, probe)
+    return _read_as(Raw, probe)  # which says why no kind fits
 
 
 def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) -> ImageModel:
     """``info.network``, moved in place to the job's device. ``options`` overrule its metadata."""
     model = ImageModel(info.network, classes=(), name=info.name, **_input_format(info, options))
     model.is_kind_given = options.output != "auto"
-    kinds = kinds_for(options.output if model.is_kind_given else info.output)
-    failure = f"{role} cannot take images of size {list(model.input_size)}"
+    given_kind = kinds_for(options.output)[0] if model.is_kind_given else None
     with oom_hint(setting("input_size")), frozen(context.place(model)):
         check_statistics(role, model.network)
-        with error_context(failure):
+        with error_context(f"{role} cannot take images of size {list(model.input_size)}"):
             check_size(model, context.world.device)
-            count, is_finite = _read_output(model, kinds, context)
+            probe = _probe(model, context)
+        with error_context(f"{role} cannot be read"), torch.no_grad():
+            if given_kind is None:
+                model.outputs = _guess_outputs(info.output, probe)
+            else:
+                model.outputs = _read_as(given_kind, probe)
+            kind, main = model.kind, model.outputs.read(probe.output)
+            count = kind.scores(main).shape[1] if kind.has_classes else 0
+        is_finite = all(x.isfinite().all() for x in tensors_of(kind.select(probe.output)))
         check_weights(role, model.network, has_finite_output=is_finite)
     names, model.wordnet_ids = split_wordnet_ids(options.classes or info.classes or ())
     if options.classes and count and len(names) != count:
         raise UserError(
             f"{role} has {count} outputs, but {setting('class_names')} names {len(names)} classes"
         )
-    model.output_names = tuple(names)
+    model.output_names = tuple(names if options.classes else kind.output_names(names))
     model.classes = tuple(names if len(names) == count else map(str, range(count))) or ("",)
     return model
 
 
 def exportable(model: ImageModel) -> ImageModel:
-    """``model``, for a job that exports it. Such a job takes only a part of some detectors."""
-    if isinstance(model.network, DetectorHeads) and not model.is_kind_given:
-        choice = f"{setting('output')}=raw"
-        if model.network.is_two_stage:
-            raise UserError(
-                f"{model.name} is a two-stage detector, whose box heads cannot be compressed or "
-                f"exported. To take only its backbone and its region proposal head, set {choice}"
-            )
-        warn(
-            f"{model.name} keeps all its layers, but the result returns what its head does: decode "
-            f"the boxes and suppress overlaps after it. {choice} confirms this"
+    """``model``, for a job that exports it. A kind that is given asks for a detector's body."""
+    network = model.network
+    if isinstance(network, DetectorHeads) and model.is_kind_given:
+        network.drop_tail()
+    elif isinstance(network, DetectorHeads) and network.is_two_stage:
+        raise UserError(
+            f"{model.name} is a two-stage detector, whose box heads cannot be compressed or "
+            "exported. To take only its backbone and its region proposal head, set "
+            f"{setting('output')}=raw"
         )
     return model
+
+
+def warn_of_lost_tail(original: ImageModel) -> None:
+    """For a job whose result is a PyTorch network, which learns only the ``original``'s body."""
+    if not original.has_tail:
+        return
+    if isinstance(original.network, DetectorHeads):
+        warn(
+            f"{original.name} keeps all its layers, but the result returns what its head does: "
+            "decode the boxes and suppress overlaps after it. "
+            f"{setting('output')}=raw confirms this"
+        )
+    else:
+        shapes = ", ".join(str(list(head.shape[1:])) for head in original.outputs.heads.values())
+        warn(
+            f"the result returns the last float tensors of {original.name}, of shape {shapes} for "
+            "each image, without the nodes that select, sort, round or transpose them"
+        )
 
 
 def _says_nothing(info: NetworkInfo) -> bool:
@@ -138,8 +188,10 @@ def _says_nothing(info: NetworkInfo) -> bool:
 def _fed_like(info: NetworkInfo, model: ImageModel, options: ModelOptions) -> NetworkInfo:
     """With ``model``'s normalisation and order of channels, unless ``options`` give their own."""
     order = options.channel_order or ("bgr" if model.is_bgr and not options.mean else "rgb")
-    step, scale = -1 if order == "bgr" else 1, options.scale or 1
-    mean, std = ((scale * one).flatten().tolist()[::step] for one in (model.mean, model.std))
+    step = -1 if order == "bgr" else 1
+    scale = options.scale or 1
+    mean = (scale * model.mean).flatten().tolist()[::step]
+    std = (scale * model.std).flatten().tolist()[::step]
     return info._replace(mean=mean, std=std, scale=1, channel_order=order)
 
 
@@ -149,7 +201,7 @@ def _check_classes(role: str, model: ImageModel, teacher: ImageModel) -> None:
             f"{role} has {len(model.classes)} outputs, but the teacher has "
             f"{len(teacher.classes)} classes"
         )
-    names, expected = (list(map(plain, one.classes)) for one in (model, teacher))
+    names, expected = list(map(plain, model.classes)), list(map(plain, teacher.classes))
     if names != expected and sorted(names) == sorted(expected):
         raise UserError(f"{role} has the teacher's classes in another order")
 

@@ -112,7 +112,9 @@ def test_a_result_below_the_least_fidelity_is_saved_and_exits_with_3(tmp_path):
 
 
 def test_a_file_that_is_slower_than_float_leads_the_summary(monkeypatch):
-    monkeypatch.setattr("deepinv.compression.post_training.latencies", lambda *_: [2.0, 1.0])
+    monkeypatch.setattr(
+        "deepinv.compression.post_training.file_latencies", lambda *_, **__: [2.0, 1.0]
+    )
     result = deepinv.quantize(
         teacher(), images=torch.rand(8, 1, 28, 28), eval_holdout=0, eval_data=fashion.TEST_IMAGES
     )

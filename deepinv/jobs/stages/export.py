@@ -9,7 +9,7 @@ from torch import Tensor
 
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting, warn
-from deepinv.evaluation.cost import count_macs, latencies
+from deepinv.evaluation.cost import count_macs, file_latencies, module_latencies
 from deepinv.events.job import Job
 from deepinv.images.noise import example_images
 from deepinv.jobs.stage import OWN, Stage, State
@@ -17,6 +17,7 @@ from deepinv.models import program
 from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.weights.loading import save_weights
+from deepinv.models.wrapping import warn_of_lost_tail
 from deepinv.modules.copies import frozen
 from deepinv.options import CompressionOptions
 
@@ -27,17 +28,17 @@ def in_onnx_runtime(
     models: dict[str, ImageModel], example: Tensor, opset: int | None = None, *, warns: bool = True
 ) -> tuple[dict[str, float], bytes | None]:
     """The latency of each model that can be exported, and the file of the ``student``."""
-    runnable = {}
+    files = {}
     for role, model in models.items():
         try:
             source = ModelGraph(model, example, opset if role == "student" else None)
-            runnable[role] = RuntimeModel(source.graph.SerializeToString(), source)
+            files[role] = source.float_file(), source
         except UserError as error:  # the trained weights are worth saving without it
             if warns:
                 warn(f"the {role} has no ONNX file, since {error}")
-    times = latencies(list(runnable.values()), example[:1].cpu().float())
-    file = runnable["student"].file if "student" in runnable else None
-    return dict(zip(runnable, times, strict=True)), file
+    times = file_latencies(list(files.values()), example[:1])
+    file = files["student"][0] if "student" in files else None
+    return dict(zip(files, times, strict=True)), file
 
 
 def _write_program(student: ImageModel, path: Path) -> None:
@@ -59,6 +60,8 @@ class Export(Stage):
         with world.sync_errors(), error_context("torch.export cannot write the student"):
             if world.is_main and not self._is_quantized:
                 program.export_program(state.models[OWN])
+        if not self._is_quantized:
+            warn_of_lost_tail(state.original)
 
     def seconds(self) -> float:
         return 0 if self._is_quantized else 10 + 130 * self.state.forward_seconds()
@@ -78,7 +81,7 @@ class Export(Stage):
             if not self._is_quantized:
                 opset = state.plan.task_as(CompressionOptions).opset
                 costs["onnx_latency_ms"], file = in_onnx_runtime(models, example, opset)
-                times = latencies(list(models.values()), example[:1])
+                times = module_latencies(list(models.values()), example[:1])
                 costs["latency_ms"] = dict(zip(models, times, strict=True))
         prefixes = {"student": "", "teacher": f"{state.original_name}_"}
         return {

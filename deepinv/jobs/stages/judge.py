@@ -80,7 +80,9 @@ class Judge(Stage):
         ):
             if world.is_main:
                 function = resolve(metric) if isinstance(metric, str) else metric
-                value = float(function(model.for_user(), options.data))
+                is_whole = self.state.quantizes and model is self.state.original
+                shown = model.with_tail() if is_whole else model.for_user()
+                value = float(function(shown, options.data))
         return broadcast_object(value, world.host_group)
 
     def _compared(self, data: Images, *, held_back: bool) -> Agreement:
@@ -107,7 +109,12 @@ class Judge(Stage):
         after, before = self._metric(state.models[OWN]), self._original_metric
         metric = None if after is None or before is None else (after, before)
         evidence = Evidence(
-            held_back, real, metric if real else None, self._trusts_labels, self._is_new_student
+            held_back,
+            real,
+            metric if real else None,
+            self._trusts_labels,
+            self._is_new_student,
+            layer_bits=state.summary.get("layer_bits"),
         )
         verdict = decide(
             evidence,

@@ -2,8 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,13 @@ from onnx import ModelProto, helper, numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.errors import UserError, error_context
+from deepinv.errors import UserError, error_context, is_out_of_memory
 from deepinv.execution.precision import exact_fp32
 from deepinv.imports import import_optional
 from deepinv.models.onnx.export import fold_constants
 from deepinv.models.onnx.opsets import OLDEST, describe, expanded, opset_of, with_opset
 from deepinv.models.onnx.runtime import (
+    BatchAxes,
     Feed,
     Level,
     OnnxModule,
@@ -32,6 +33,16 @@ from deepinv.modules.outputs import tensors_of
 
 _NEWEST = 17  # that onnx2torch knows
 _LARGEST_ERROR = 0.05  # as a share of what differs between images of noise, which is little
+
+
+@contextmanager
+def _unless_out_of_memory() -> Iterator[None]:
+    """Go on after a fault of the twin, which may be of any type. A lack of memory is none."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
 
 
 class _SamePadding:
@@ -98,7 +109,7 @@ def _converted(model: ModelProto) -> tuple[nn.Module, ModelProto]:
 
 def _layers(module: nn.Module) -> dict[str, nn.Module]:
     """By the name of their node's first output."""
-    layers: list[Any] = [one for one in module.children() if hasattr(one, "onnx_mapping")]
+    layers: list[Any] = [child for child in module.children() if hasattr(child, "onnx_mapping")]
     return {layer.onnx_mapping.outputs[0]: layer for layer in layers}
 
 
@@ -106,7 +117,7 @@ def convert(model: ModelProto) -> tuple[nn.Module, ModelProto]:
     """The graph as it is if that converts, so that layers keep their names, or else folded."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        with suppress(Exception):
+        with _unless_out_of_memory():  # if the folded graph fails too, that error names the node
             return _converted(model)
         folded = fold_constants(with_opset(model, max(opset_of(model), OLDEST)), with_norms=False)
         for index, node in enumerate(folded.graph.node):  # onnx2torch's own names can clash
@@ -114,7 +125,14 @@ def convert(model: ModelProto) -> tuple[nn.Module, ModelProto]:
         return _converted(folded)
 
 
-def call(module: nn.Module, inputs: Sequence[str], feed: Feed, images: Tensor, size: int) -> Any:
+def call(
+    module: nn.Module,
+    inputs: Sequence[str],
+    feed: Feed,
+    images: Tensor,
+    size: int,
+    axes: BatchAxes | None = None,
+) -> Any:
     """The converted ``module``'s outputs, in batches of ``size``. It takes ``inputs`` in order."""
 
     def run(batch: Tensor) -> list[Tensor]:
@@ -126,25 +144,25 @@ def call(module: nn.Module, inputs: Sequence[str], feed: Feed, images: Tensor, s
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="onnx2torch")
-        return in_batches(run, images, size)
+        return in_batches(run, images, size, axes)
 
 
 def _check_nodes(module: nn.Module, model: ModelProto, feed: Feed, x: Tensor) -> None:
     """Node by node, since on noise the outputs may be too faint to show a fault."""
-    inputs, layers = [one.name for one in true_inputs(model.graph)], _layers(module)
-    with recording_outputs(layers) as seen, suppress(Exception):
-        call(module, inputs, feed, x, 0)
+    inputs, layers = [value.name for value in true_inputs(model.graph)], _layers(module)
+    with recording_outputs(layers) as recorded, _unless_out_of_memory():
+        call(module, inputs, feed, x, 0)  # the node that fails has no record, and is named below
     probe = copy.deepcopy(model)
     del probe.graph.output[:]
     probe.graph.output.extend(map(helper.make_empty_tensor_value_info, layers))
     values = open_session(probe.SerializeToString(), Level.ORT_DISABLE_ALL).run(None, feed(x))
     nodes = {node.output[0]: node for node in model.graph.node}
     for name, value in zip(layers, values, strict=True):
-        if name in seen:
-            pair = tensors_of(seen[name])[0], torch.as_tensor(value)
-            own, true = (one.cpu().float().nan_to_num(0, 0, 0).flatten() for one in pair)
+        if name in recorded:
+            pair = tensors_of(recorded[name])[0], torch.as_tensor(value)
+            found, true = (y.cpu().float().nan_to_num(0, 0, 0).flatten() for y in pair)
             limit = 0.01 * true.norm() + 1e-5 * len(true) ** 0.5
-            if own.shape == true.shape and (own - true).norm() <= limit:
+            if found.shape == true.shape and (found - true).norm() <= limit:
                 continue
         raise UserError(f"onnx2torch does not reproduce {describe(nodes[name])}")
 
@@ -155,13 +173,13 @@ def checked_batch(module: nn.Module, model: ModelProto, runtime: OnnxModule, x: 
 
     If there is none, the error names the first node at fault.
     """
-    inputs, feed = [one.name for one in true_inputs(model.graph)], runtime.feed
+    inputs, feed = [value.name for value in true_inputs(model.graph)], runtime.feed
     with torch.no_grad():
         _check_nodes(module, model, feed, x[[0] * (feed.batch or 1)])
         expected = tensors_of(runtime(x))
         for size in (0, feed.batch or 1):  # a reshape may assume the file's own batch
-            with suppress(RuntimeError, ValueError, IndexError):
-                outputs = tensors_of(call(module, inputs, feed, x, size))
+            with _unless_out_of_memory():
+                outputs = tensors_of(call(module, inputs, feed, x, size, runtime.axes))
                 if channel_error(outputs, expected) < _LARGEST_ERROR:
                     return size
     raise UserError("onnx2torch does not reproduce its outputs")

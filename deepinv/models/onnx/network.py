@@ -1,19 +1,31 @@
 """An ONNX file as a PyTorch module, with gradients where onnx2torch can provide them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from deepinv.errors import UserError, error_context, is_out_of_memory, setting
-from deepinv.models.onnx import conversion
-from deepinv.models.onnx.runtime import Feed, OnnxModule, true_inputs
+from deepinv.models.image_model import Body
+from deepinv.models.onnx import conversion, tail
+from deepinv.models.onnx.batching import Layout, put_batch_first
+from deepinv.models.onnx.files import read_model
+from deepinv.models.onnx.fused import unfused
+from deepinv.models.onnx.runtime import (
+    Feed,
+    OnnxModule,
+    bare_or_tuple,
+    check_takes_images,
+    is_channels_last,
+    true_inputs,
+)
 from deepinv.modules.outputs import tensors_of
+
+_FEWEST_LEVELS = 16  # integers that span less were meant as images in [0, 1], or normalised ones
 
 
 class NoGradient(UserError, RuntimeError):
@@ -33,87 +45,116 @@ class _WithoutGradient(torch.autograd.Function):
         raise NoGradient(f"this job needs gradients, and the ONNX file has none: {ctx.reason}")
 
 
-class OnnxNetwork(nn.Module):
+class OnnxNetwork(Body):
     """Takes float NCHW batches of any size, whatever the type, layout and batch of the ``file``.
 
-    ``inputs`` has the values of the file's other inputs. The first call checks the file's PyTorch
-    twin, ``graph``. If there is no true twin, ONNX Runtime runs the file, and ``no_gradient`` says
-    why.
+    It returns the outputs of the file's body, each with its batch first. ``inputs`` has the values
+    of the file's other inputs. The first call checks the body's PyTorch twin, ``graph``. If there
+    is no true twin, ONNX Runtime runs the body, and ``no_gradient`` says why.
     """
 
-    graph: nn.Module | None
+    graph: torch.nn.Module | None
 
     def __init__(self, path: Path, inputs: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        model = onnx.load(path.expanduser())
-        self.path, self.file = path.expanduser().resolve(), model.SerializeToString()
-        self.metadata = {one.key: one.value for one in model.metadata_props}
+        model = read_model(path.expanduser())
+        self.file = model.SerializeToString()
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        check_takes_images(model.graph)
         feed = Feed.of(model.graph, inputs)
-        if len(shape := feed.shape) != 3:
+        if len(feed.shape) != 3:
             raise UserError(f"its input {feed.name} is not a batch of images, which has 4 axes")
-        with error_context("ONNX Runtime cannot load it"):
-            self.runtime = OnnxModule(self.file, feed=feed)
-        self.is_nhwc = shape[2] in (1, 3, 4) and shape[0] not in (1, 3, 4)
-        size = [shape[2], *shape[:2]] if self.is_nhwc else shape
+        self.is_nhwc = is_channels_last(feed.shape)
+        size = [feed.shape[2], *feed.shape[:2]] if self.is_nhwc else feed.shape
         self.input_size = tuple(size) if all(size) else None
-        self._inputs, self._batch = [one.name for one in true_inputs(model.graph)], 0
-        makers = {node.output[0]: node.op_type for node in model.graph.node}
-        self._last_operators = [makers.get(one.name) for one in model.graph.output]
+        with error_context("ONNX Runtime cannot load it"):
+            self.whole_runtime = OnnxModule(self.file, feed=feed)
+        self.layout = Layout(feed.batch, None)
+
+        body = unfused(model)
+        parts = tail.cut(body)
+        self._is_cut = parts is not None
+        self._has_varying_sizes = parts is not None and tail.has_varying_sizes(parts.tail)
+        self.returns_a_label_map = parts is not None and tail.returns_a_label_map(parts)
+        self.runtime = self.whole_runtime
+        if parts is not None:
+            body = tail.with_outputs(parts.body, parts.measured)
+            self.runtime = OnnxModule(body.SerializeToString(), feed=feed)
+
+        self._inputs = [value.name for value in true_inputs(body.graph)]
+        makers = {node.output[0]: node.op_type for node in body.graph.node}
+        self._last_operators = [makers.get(value.name) for value in body.graph.output]
+        self._twin_batch = 0
+        self._unchecked: onnx.ModelProto | None = body
         self.no_gradient: str | None = None
-        self.graph, self._unchecked = None, [model]
         try:
-            self.graph, self._unchecked[0] = conversion.convert(model)
+            self.graph, self._unchecked = conversion.convert(body)
         except Exception as error:
             self._go_without_gradient(error)
+
+    @property
+    def has_tail(self) -> bool:
+        return self._is_cut or any(axis != 0 for axis in self.runtime.axes or ())
+
+    def whole(self, images: Tensor) -> Any:
+        return self.layout.run(self.whole_runtime, self.as_input(images))
 
     def _go_without_gradient(self, error: Exception) -> None:
         if is_out_of_memory(error):
             raise error
-        self.graph, self.no_gradient = None, " ".join(str(error).split())
+        self.graph = None
+        self.no_gradient = " ".join(str(error).split())
 
     def as_input(self, images: Tensor) -> Tensor:
         """NCHW ``images`` in the layout of the file."""
         return images.permute(0, 2, 3, 1) if self.is_nhwc else images
 
-    def _check(self, like: Tensor) -> None:
-        feed, (low, high) = self.runtime.feed, map(float, like.detach().aminmax())
+    def _noise(self, like: Tensor) -> Tensor:
+        """Three inputs in the range of ``like``, which must suit the type that the file takes."""
+        low, high = map(float, like.detach().aminmax())
         x = torch.rand(3, *like.shape[1:], generator=torch.Generator().manual_seed(0))
         x = (low + x * (high - low)).to(like)
-        if feed.dtype.kind in "iu":
-            x, limits = x.round(), np.iinfo(feed.dtype)
-            if low < limits.min - 1 or high > limits.max + 1 or high - low < 16:
-                keys = ", ".join(map(setting, ("scale", "mean", "std")))
-                raise UserError(
-                    f"it takes {feed.dtype}, but {keys} give values from {low:.1f} to {high:.1f}"
-                )
-        try:
-            self.runtime(x)
-        except Exception:  # many files declare a free batch, and were traced with one image
-            self.runtime.feed = replace(feed, batch=feed.batch or 1)
-            self.runtime(x)
-        try:
-            if self.graph is not None:
-                self._batch = conversion.checked_batch(
-                    self.graph, self._unchecked[0], self.runtime, x
-                )
-        except Exception as error:
-            self._go_without_gradient(error)
-        self._unchecked = []
+        dtype = self.runtime.feed.dtype
+        if dtype.kind not in "iu":
+            return x
+        limits = np.iinfo(dtype)
+        if low < limits.min - 1 or high > limits.max + 1 or high - low < _FEWEST_LEVELS:
+            keys = ", ".join(map(setting, ("scale", "mean", "std")))
+            raise UserError(
+                f"it takes {dtype}, but {keys} give values from {low:.1f} to {high:.1f}"
+            )
+        return x.round()
 
-    def forward(self, images: Tensor) -> Any:
-        x = self.as_input(images)
-        if self._unchecked and not x.is_meta:
-            self._check(x)
+    def _check(self, model: onnx.ModelProto, x: Tensor) -> None:
+        self.layout = Layout.of(self.whole_runtime, x, has_varying_sizes=self._has_varying_sizes)
+        put_batch_first(self.runtime, x)
         if self.graph is not None:
-            return conversion.call(self.graph, self._inputs, self.runtime.feed, x, self._batch)
-        outputs = tensors_of(self.runtime(x))
-        for index, (y, last) in enumerate(zip(outputs, self._last_operators, strict=True)):
+            try:
+                self._twin_batch = conversion.checked_batch(self.graph, model, self.runtime, x)
+            except Exception as error:
+                self._go_without_gradient(error)
+
+    def _in_runtime(self, x: Tensor) -> Any:
+        outputs = []
+        for y, last in zip(tensors_of(self.runtime(x)), self._last_operators, strict=True):
             if y.is_floating_point():
-                outputs[index] = y = y.to(x.dtype)
+                y = y.to(x.dtype)
             if y.is_floating_point() and x.requires_grad and torch.is_grad_enabled():
                 # A job tells probabilities from other values by the last step of their gradient.
-                y = _WithoutGradient.apply(
-                    y.logit() if last == "Sigmoid" else y, x, self.no_gradient
-                )
-                outputs[index] = y.sigmoid() if last == "Sigmoid" else y
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+                if last == "Sigmoid":
+                    y = _WithoutGradient.apply(y.logit(), x, self.no_gradient).sigmoid()
+                else:
+                    y = _WithoutGradient.apply(y, x, self.no_gradient)
+            outputs.append(y)
+        return bare_or_tuple(outputs)
+
+    def forward(self, images: Tensor) -> Any:
+        x, runtime = self.as_input(images), self.runtime
+        if self._unchecked is not None and not x.is_meta:
+            self._check(self._unchecked, self._noise(x))
+            self._unchecked = None
+        if self.graph is None:
+            return self._in_runtime(x)
+        return conversion.call(
+            self.graph, self._inputs, runtime.feed, x, self._twin_batch, runtime.axes
+        )

@@ -5,7 +5,7 @@ To add one, subclass ``OutputKind`` in a new file of this package.
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -113,6 +113,10 @@ class OutputKind:
     def scaled(self, fidelity: float, factor: float) -> float:
         """The fidelity of a model whose error is ``factor`` times as large."""
         return max(0.0, 100 - factor * (100 - fidelity))
+
+    def output_names(self, listed: Sequence[str]) -> Sequence[str]:
+        """The names of what it finds, from those that the model's metadata lists."""
+        return listed
 
     def shown(self, output: Output) -> Shown | None:
         """For one image, without the axis of the batch."""

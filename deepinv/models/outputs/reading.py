@@ -58,8 +58,9 @@ class Outputs:
         described = enumerate(heads[name].channels for name in _names_in(main))
         if not (counted := {index: one for index, one in described if one is not None}):
             raise UserError(
-                "none of its outputs is a float tensor with a row for each image. Give a detector "
-                "that ends before its non-maximum suppression"
+                "none of its outputs is a float tensor with a row for each image. To quantize a "
+                "module that returns labels, bytes, boxes after non-maximum suppression or a batch "
+                "on another axis, export it to ONNX and give that file"
             )
         form = with_tensors(output, {name: torch.empty(0) for name in tensors})
         (own := kind(counted)).adapt(kind.select(of_all), images)

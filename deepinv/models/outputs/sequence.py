@@ -1,5 +1,7 @@
 """Text recognisers that were trained with connectionist temporal classification (CTC)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -32,6 +34,10 @@ class Text(OutputKind):
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         pairs = zip(map(self.decoded, output), map(self.decoded, reference), strict=True)
         return torch.tensor([(bool(x) and x == y, bool(x or y)) for x, y in pairs]).view(-1, 2)
+
+    def output_names(self, listed: Sequence[str]) -> Sequence[str]:
+        """PaddleOCR lists neither the blank nor the space."""
+        return ["", *listed, " "] if listed else listed
 
     def shown(self, output: Tensor) -> Shown:
         return Shown(symbols=self.decoded(output))
