@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -60,6 +60,16 @@ class _SamePadding:
         return F.pad(x, pads, value=0 if hasattr(layer, "weight") else -torch.inf)
 
 
+class _PRelu(nn.Module):
+    """onnx2torch's own selects by a mask, which is slow, and fails under autocast."""
+
+    def forward(self, x: Tensor, slope: Tensor) -> Tensor:
+        slope = slope.to(x.dtype)
+        if x.ndim == 4 and slope.shape[-3:] == (x.shape[1], 1, 1):
+            return F.prelu(x, slope.flatten())
+        return torch.where(x < 0, slope * x, x)
+
+
 def _respell(model: ModelProto) -> dict[str, _SamePadding]:
     """Avoid the forms that onnx2torch lacks. Gives the padding that is owed, by output."""
     paddings, graph = {}, model.graph
@@ -101,6 +111,10 @@ def _converted(model: ModelProto) -> tuple[nn.Module, ModelProto]:
                 find = onnx2torch.node_converters.get_converter
                 find(node.op_type, version, node.domain)(twin, graph)
         raise
+    for name, layer in list(module.named_children()):
+        if isinstance(layer, onnx2torch.node_converters.activations.OnnxPReLU):
+            module.add_module(name, _PRelu())
+            module.get_submodule(name).onnx_mapping = layer.onnx_mapping
     for output, layer in _layers(module).items():
         if output in paddings:
             layer.register_forward_pre_hook(paddings[output])
@@ -183,3 +197,12 @@ def checked_batch(module: nn.Module, model: ModelProto, runtime: OnnxModule, x: 
                 if channel_error(outputs, expected) < _LARGEST_ERROR:
                     return size
     raise UserError("onnx2torch does not reproduce its outputs")
+
+
+@torch.no_grad()
+def takes_autocast(run: Callable[[Tensor], Any], x: Tensor) -> bool:
+    """Whether a twin can ``run`` in mixed precision. Some of onnx2torch's layers cannot."""
+    with _unless_out_of_memory(), torch.autocast(x.device.type):
+        run(x)
+        return True
+    return False

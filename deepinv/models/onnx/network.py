@@ -85,6 +85,7 @@ class OnnxNetwork(Body):
         makers = {node.output[0]: node.op_type for node in body.graph.node}
         self._last_operators = [makers.get(value.name) for value in body.graph.output]
         self._twin_batch = 0
+        self._takes_autocast = True
         self._unchecked: onnx.ModelProto | None = body
         self.no_gradient: str | None = None
         try:
@@ -131,8 +132,14 @@ class OnnxNetwork(Body):
         if self.graph is not None:
             try:
                 self._twin_batch = conversion.checked_batch(self.graph, model, self.runtime, x)
+                self._takes_autocast = conversion.takes_autocast(self._in_twin, x[:1])
             except Exception as error:
                 self._go_without_gradient(error)
+
+    def _in_twin(self, x: Tensor) -> Any:
+        assert self.graph is not None
+        feed, axes = self.runtime.feed, self.runtime.axes
+        return conversion.call(self.graph, self._inputs, feed, x, self._twin_batch, axes)
 
     def _in_runtime(self, x: Tensor) -> Any:
         outputs = []
@@ -149,12 +156,13 @@ class OnnxNetwork(Body):
         return bare_or_tuple(outputs)
 
     def forward(self, images: Tensor) -> Any:
-        x, runtime = self.as_input(images), self.runtime
+        x = self.as_input(images)
         if self._unchecked is not None and not x.is_meta:
             self._check(self._unchecked, self._noise(x))
             self._unchecked = None
         if self.graph is None:
             return self._in_runtime(x)
-        return conversion.call(
-            self.graph, self._inputs, runtime.feed, x, self._twin_batch, runtime.axes
-        )
+        if self._takes_autocast or x.is_meta:
+            return self._in_twin(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return self._in_twin(x)

@@ -13,7 +13,7 @@ from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.models.outputs.head import last_activation
 from tests.compression.quantization.graphs import build, sample, weights
 from tests.reference import close
-from tests.vendor import FILES, WITHOUT_GRADIENT, bytes_and_a_factor, vendor_file
+from tests.vendor import FILES, WITHOUT_GRADIENT, around, bytes_and_a_factor, vendor_file
 
 pytest.importorskip("onnx2torch")
 from deepinv.models.onnx.network import OnnxNetwork
@@ -95,3 +95,15 @@ def test_a_file_takes_any_batch_whatever_it_declares(tmp_path, batch):
 def test_the_other_inputs_need_values_that_fit(tmp_path, inputs, message):
     with pytest.raises(UserError, match=message):
         opened(tmp_path, bytes_and_a_factor(), inputs)
+
+
+@pytest.mark.parametrize("middle", ["b = PRelu(a, slope)", "b = ScatterND(a, places, rows)"])
+def test_a_twin_runs_under_autocast(tmp_path, middle):
+    constants = {"slope": (8, 1, 1), "places": [[0, 0]], "rows": (1, 6, 6)}
+    model = around(middle, **{name: value for name, value in constants.items() if name in middle})
+    network, x = opened(tmp_path, model), sample("test", slice(0, 3)).requires_grad_()
+    expected = network(x)
+    with torch.autocast("cpu"):
+        found = network(x)
+    assert network.no_gradient is None
+    assert (found - expected).norm() < 0.03 * expected.norm()
