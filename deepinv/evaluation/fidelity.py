@@ -1,9 +1,8 @@
 """Fidelity: how closely a compressed model agrees with its original, from 0 to 100."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -21,10 +20,15 @@ from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import Output
 
 _CPU_PIXELS = 2**19  # in a batch. On a CPU, more only take memory
-_SCALE_IMAGES, _SCALE_VALUES = 32, 2**26  # at most so many give the channels their scales
-_BUCKETS, _RESAMPLES, _TAIL = 64, 200, 0.05
-_EXAMPLES = 4
-_STAND_IN, _FORGOTTEN, _CLASSES_SHOWN = 1.12, 2.0, 32
+_SCALE_IMAGES = 32  # at most so many give the channels their scales
+_SCALE_VALUES = 2**26  # and their outputs, which are kept, hold at most so many values
+_BUCKETS = 64  # of images, which the bootstrap draws, so that memory does not grow with the images
+_RESAMPLES = 200  # of the bootstrap
+_TAIL = 0.05  # on each side of a 90% interval
+_EXAMPLES = 4  # that the report shows
+_STAND_IN = 1.12  # the measured factor between the errors on real and on synthetic images
+_CLASSES_SHOWN = 32  # about so many of a detector's classes show in the synthetic images
+_FORGOTTEN = 2.0  # allows for the others, which a retrained detector may have lost
 
 
 class Interval(NamedTuple):
@@ -37,7 +41,8 @@ class Interval(NamedTuple):
     @classmethod
     def of(cls, values: Tensor) -> "Interval":
         """From the measured value, followed by those of a bootstrap."""
-        value, ordered, tail = float(values[0]), values[1:].sort().values, int(_TAIL * _RESAMPLES)
+        value, ordered = float(values[0]), values[1:].sort().values
+        tail = int(_TAIL * _RESAMPLES)
         return cls(value, min(value, float(ordered[tail])), max(value, float(ordered[-1 - tail])))
 
     def text(self, digits: int = 1) -> str:
@@ -76,6 +81,17 @@ class _Answer(NamedTuple):
     tensors: dict[str, Tensor]
 
 
+class _Tally(NamedTuple):
+    """Counts that are summed into a few buckets of images, and the images that differ most.
+
+    The keys of ``sums`` are ``images``, ``("channels", name)`` for each tensor, and where they
+    apply ``kind``, ``responses``, ``trials`` and ``hits``. Each example has a key to sort by.
+    """
+
+    sums: dict[Any, Tensor]
+    worst: list[tuple[tuple[float, float, int], Example]]
+
+
 def _answer(model: ModelBase, images: Tensor) -> _Answer:
     output = model.run(images)
     return _Answer(model.outputs.read(output), model.outputs.compared(output))
@@ -86,8 +102,17 @@ def _less_sure(logits: Channels) -> Channels:
 
     That would flatter the error, so their variance is limited, though to no less than a sixteenth.
     """
-    most = (logits.variance / 16).clamp(min=4 * len(logits.variance))
-    return replace(logits, variance=logits.variance.minimum(most))
+    limit = (logits.variance / 16).clamp(min=4 * len(logits.variance))
+    return replace(logits, variance=logits.variance.minimum(limit))
+
+
+def _bootstrap_means(sums: dict[Any, Tensor]) -> dict[Any, Tensor]:
+    """For each count its mean over the images, followed by its means in the resamples."""
+    buckets = len(sums["images"])
+    draws = RngKey(0).generator().multinomial(buckets, [1 / buckets] * buckets, _RESAMPLES)
+    weights = torch.cat((torch.ones(1, buckets), torch.from_numpy(draws))).double()
+    weights /= (weights @ sums["images"])[:, None]
+    return {key: torch.tensordot(weights, counts, 1) for key, counts in sums.items()}
 
 
 class Comparison:
@@ -110,128 +135,167 @@ class Comparison:
         held_back: bool = False,
         retrained: bool = False,
     ) -> None:
-        self._reference, self._data, self._context = reference, data, context
-        self._is_held_back, self._count = held_back, len(data.labels)
+        self._reference = reference
+        self._data = data
+        self._context = context
+        self._is_held_out = held_back
+        self._count = len(data.labels)
         if context.world.device.type == "cpu":
             batch_size = min(batch_size, _CPU_PIXELS // math.prod(reference.input_size[1:]))
-        self._size = max(1, batch_size)
-        values = sum(math.prod(head.shape[1:]) for head in reference.outputs.heads.values())
-        most = min(_SCALE_IMAGES, max(4, _SCALE_VALUES // values))
-        chosen = range(0, self._count, -(-self._count // most))
+        self._batch_size = max(1, batch_size)
+
+        image_values = sum(math.prod(head.shape[1:]) for head in reference.outputs.heads.values())
+        scale_images = min(_SCALE_IMAGES, max(4, _SCALE_VALUES // image_values))
+        chosen = range(0, self._count, math.ceil(self._count / scale_images))
         with context.world.sync_errors(), frozen(reference), oom_hint(setting("eval_batch_size")):
-            answers = {
+            self._known = {
                 span: _answer(reference, context.precision.from_uint8(data.read(span)))
                 for span in self._split(chosen)
             }
-        self._known, self._channels, self._varies = answers, {}, False
-        for name in next(iter(answers.values())).tensors:
-            y = torch.cat([one.tensors[name] for one in answers.values()])
+        answers = list(self._known.values())
+        self._channels: dict[str, Channels] = {}
+        self._varies = False
+        for name in answers[0].tensors:
+            y = torch.cat([answer.tensors[name] for answer in answers])
             self._channels[name] = Channels.of(y)
             if held_back and reference.kind.is_classifier and name == reference.outputs.main:
                 self._channels[name] = _less_sure(self._channels[name])
-            self._varies |= not torch.allclose(y, y[:1], 1e-5, 0)
-        each = sum(x[0].numel() for x in next(iter(answers.values())).tensors.values())
-        factor = max(_STAND_IN, 2 / math.sqrt(max(1, each - 1)))
-        scores = max((int(one.is_score.sum()) for one in self._channels.values()), default=0)
-        if retrained and scores > _CLASSES_SHOWN and not reference.kind.is_classifier:
-            factor *= _FORGOTTEN
-        self.uncertainty = factor if held_back else 1.0
+            self._varies |= not torch.allclose(y, y[:1], rtol=1e-5, atol=0)
+        self.uncertainty = self._uncertainty(answers[0], retrained=retrained) if held_back else 1.0
 
-    def _split(self, indices: range) -> Iterator[range]:
-        return (indices[k : k + self._size] for k in range(0, len(indices), self._size))
+    def _uncertainty(self, answer: _Answer, *, retrained: bool) -> float:
+        image_values = sum(x[0].numel() for x in answer.tensors.values())
+        factor = max(_STAND_IN, 2 / math.sqrt(max(1, image_values - 1)))
+        scores = [int(channels.is_score.sum()) for channels in self._channels.values()]
+        may_forget = retrained and not self._reference.kind.is_classifier
+        if may_forget and max(scores, default=0) > _CLASSES_SHOWN:
+            return factor * _FORGOTTEN
+        return factor
 
-    def _tally(self, model: ModelBase) -> tuple[dict[Any, Tensor], list[Any]]:
-        """This rank's counts, summed into a few buckets of images, and its worst examples."""
+    def _split(self, indices: range) -> list[range]:
+        size = self._batch_size
+        return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+    def _counts(self, found: _Answer, expected: _Answer, span: range) -> dict[Any, Tensor]:
+        """A row for each image of a batch, under the keys of ``_Tally.sums``."""
+        kind = self._reference.kind
+        counts: dict[Any, Tensor] = {"images": torch.ones(len(span))}
+        for name, x in found.tensors.items():
+            counts["channels", name] = self._channels[name].counts(x, expected.tensors[name])
+        agreement = kind.agreement(found.main, expected.main)
+        if agreement is not None:
+            counts["kind"] = agreement
+            counts["responses"] = ~kind.fidelity(agreement.double()).isnan()
+            if not agreement.is_floating_point():
+                counts["trials"] = agreement[..., 1].reshape(len(span), -1).sum(1)
+        if has_labels(self._data) and kind.is_classifier:
+            classes = torch.stack((found.main.argmax(1), expected.main.argmax(1)), 1)
+            counts["hits"] = classes.cpu() == self._data.labels[list(span), None]
+        return counts
+
+    def _worst_first(
+        self, counts: dict[Any, Tensor], span: range
+    ) -> list[tuple[float, float, int]]:
+        """For each image of a batch: its fidelity, its negated error and its index, sorted."""
+        errors = [
+            channels.error(counts["channels", name]).cpu()
+            for name, channels in self._channels.items()
+        ]
+        fidelities = torch.zeros(len(span))
+        if "kind" in counts:
+            fidelities = self._reference.kind.fidelity(counts["kind"].double()).nan_to_num(100)
+        negated_errors = -torch.stack(errors).sum(0)
+        return sorted(zip(fidelities.tolist(), negated_errors.tolist(), span, strict=True))
+
+    def _tally(self, model: ModelBase) -> _Tally:
+        """That of this rank's batches."""
         kind, group = self._reference.kind, self._context.group
-        sums: dict[Any, Any] = defaultdict(int)
-        worst: list[tuple[tuple[float, float, int], Example]] = []
-        for span in list(self._split(range(self._count)))[group.rank :: group.size]:
-            images = self._context.precision.from_uint8(pixels := self._data.read(span))
-            own = _answer(model, images)
+        sums, worst = tally = _Tally({}, [])
+        for span in self._split(range(self._count))[group.rank :: group.size]:
+            pixels = self._data.read(span)
+            images = self._context.precision.from_uint8(pixels)
+            found = _answer(model, images)
             expected = self._known.get(span) or _answer(self._reference, images)
-            counts: dict[Any, Tensor] = {
-                ("channels", name): self._channels[name].counts(x, expected.tensors[name])
-                for name, x in own.tensors.items()
-            }
-            errors = torch.stack([self._channels[k].error(v).cpu() for (_, k), v in counts.items()])
-            fidelities = torch.zeros(len(span))
-            if (agreement := kind.agreement(own.main, expected.main)) is not None:
-                fidelities = kind.fidelity(agreement.double())
-                counts |= {"kind": agreement, "responses": ~fidelities.isnan()}
-                if not agreement.is_floating_point():
-                    counts["trials"] = agreement[..., 1].reshape(len(span), -1).sum(1)
-            if has_labels(self._data) and kind.is_classifier:
-                chosen = torch.stack((own.main.argmax(1), expected.main.argmax(1)), 1)
-                counts["hits"] = chosen.cpu() == self._data.labels[list(span), None]
-            for key, one in (counts | {"images": torch.ones(len(span))}).items():
-                empty = torch.zeros(min(_BUCKETS, self._count), *one.shape[1:], dtype=torch.float64)
-                buckets = torch.tensor(span) % _BUCKETS
-                sums[key] = sums[key] + empty.index_add(0, buckets, one.cpu().double())
-            ranks = zip(
-                fidelities.nan_to_num(100).tolist(), (-errors.sum(0)).tolist(), span, strict=True
-            )
-            for rank in sorted(ranks)[:_EXAMPLES] if isinstance(own.main, Tensor) else ():
-                row = rank[2] - span.start
-                before, after = (kind.shown(one.main[row].cpu()) for one in (expected, own))
+            counts = self._counts(found, expected, span)
+            buckets = torch.tensor(span) % _BUCKETS
+            for key, rows in counts.items():
+                empty = torch.zeros(min(_BUCKETS, self._count), *rows.shape[1:]).double()
+                sums[key] = sums.get(key, 0) + empty.index_add(0, buckets, rows.cpu().double())
+            if not isinstance(found.main, Tensor):
+                continue
+            for order in self._worst_first(counts, span)[:_EXAMPLES]:
+                row = order[2] - span.start
+                before = kind.shown(expected.main[row].cpu())
+                after = kind.shown(found.main[row].cpu())
                 if before is not None and after is not None:
-                    worst.append((rank, Example(pixels[row].clone(), before, after)))
-            worst = sorted(worst, key=lambda one: one[0])[:_EXAMPLES]
-        return dict(sums), worst
+                    worst.append((order, Example(pixels[row].clone(), before, after)))
+            worst[:] = sorted(worst, key=itemgetter(0))[:_EXAMPLES]
+        return tally
 
-    @torch.no_grad()
-    def __call__(self, model: ModelBase) -> Agreement:
-        world, reference, count = self._context.world, self._reference, self._count
+    def _tally_of_all_ranks(self, model: ModelBase) -> _Tally:
+        world = self._context.world
         with (
             world.sync_errors(),
             frozen(model),
-            frozen(reference),
+            frozen(self._reference),
             oom_hint(setting("eval_batch_size")),
         ):
-            tally = self._tally(model)
-        ranks = all_gather_objects(tally, world.host_group)
-        sums: dict[Any, Any] = {k: sum(own.get(k, 0) for own, _ in ranks) for k in ranks[0][0]}
-        buckets = len(sums["images"])
-        draws = RngKey(0).generator().multinomial(buckets, [1 / buckets] * buckets, _RESAMPLES)
-        weights = torch.cat((torch.ones(1, buckets), torch.from_numpy(draws))).double()
-        weights /= (weights @ sums["images"])[:, None]
-        means = {key: torch.tensordot(weights, one, 1) for key, one in sums.items()}
+            local_tally = self._tally(model)
+        tallies = all_gather_objects(local_tally, world.host_group)
+        sums: dict[Any, Any] = {
+            key: sum(tally.sums.get(key, 0) for tally in tallies) for key in tallies[0].sums
+        }
+        worst = sorted((pair for tally in tallies for pair in tally.worst), key=itemgetter(0))
+        return _Tally(sums, worst[:_EXAMPLES])
 
-        names = [key[1] for key in means if isinstance(key, tuple)]
-        others = [name for name in names if name in reference.outputs.others]
-        main = [name for name in names if name not in others]
-        kind, factor = reference.kind, self.uncertainty
+    def _error(self, means: dict[Any, Tensor], names: list[str], **options: float) -> Interval:
+        """The channel error of the worst among the tensors of those ``names``."""
+        errors = [self._channels[name].error(means["channels", name], **options) for name in names]
+        errors.append(torch.zeros(1 + _RESAMPLES).double())
+        value, low, high = Interval.of(torch.stack(errors).amax(0))
+        return Interval(value, low / self.uncertainty, high * self.uncertainty)
 
-        def error_of(chosen: list[str], **options: float) -> Interval:
-            rows = [self._channels[k].error(means["channels", k], **options) for k in chosen]
-            rows.append(torch.zeros(len(weights)).double())
-            value, low, high = Interval.of(torch.stack(rows).amax(0))
-            return Interval(value, low / factor, high * factor)
-
-        if "kind" in means and not (self._is_held_back and kind.flip_rate):
-            value, low, high = Interval.of(kind.fidelity(means["kind"]).nan_to_num(100))
-            if "trials" in sums:  # a bootstrap cannot foresee a difference that it has not seen
-                low = min(low, 100 * 0.1 ** (1 / max(1.0, float(sums["trials"].sum()))))
-            least = 1 / (factor * kind.harshness) if self._is_held_back else 1.0
-            fidelity = Interval(value, kind.scaled(low, factor), kind.scaled(high, least))
-        else:
+    def _fidelity(
+        self, sums: dict[Any, Tensor], means: dict[Any, Tensor], main: list[str]
+    ) -> Interval:
+        kind = self._reference.kind
+        if "kind" not in means or (self._is_held_out and kind.flip_rate):
             # Decisions flip with the error of all logits, and hardly with the worst of a thousand.
-            error = error_of(main, alone=0) if kind.flip_rate else error_of(main)
-            fidelity = Interval(*map(kind.expected_fidelity, (error.value, error.high, error.low)))
-        if "kind" in means and not kind.is_classifier:
-            responds = float(sums["responses"].sum()) >= min(count / 8, 8)
-        else:
-            responds = True
+            error = (
+                self._error(means, main, alone=0) if kind.flip_rate else self._error(means, main)
+            )
+            return Interval(*map(kind.expected_fidelity, (error.value, error.high, error.low)))
+        value, low, high = Interval.of(kind.fidelity(means["kind"]).nan_to_num(100))
+        if "trials" in sums:  # a bootstrap cannot foresee a difference that it has not seen
+            low = min(low, 100 * 0.1 ** (1 / max(1.0, float(sums["trials"].sum()))))
+        best_factor = 1 / (self.uncertainty * kind.harshness) if self._is_held_out else 1.0
+        return Interval(value, kind.scaled(low, self.uncertainty), kind.scaled(high, best_factor))
+
+    def _responds(self, sums: dict[Any, Tensor], means: dict[Any, Tensor], main: list[str]) -> bool:
+        if self._is_held_out and not self._varies:
+            return False
         if "kind" not in means:
-            responds = all(self._channels[k].responds(means["channels", k][0]) for k in main)
-        hits = (100 * sums["hits"].sum(0) / count).tolist() if "hits" in sums else (None, None)
-        worst = sorted((one for _, own in ranks for one in own), key=lambda one: one[0])
+            return all(self._channels[name].responds(means["channels", name][0]) for name in main)
+        if self._reference.kind.is_classifier:
+            return True
+        return float(sums["responses"].sum()) >= min(self._count / 8, 8)
+
+    @torch.no_grad()
+    def __call__(self, model: ModelBase) -> Agreement:
+        sums, worst = self._tally_of_all_ranks(model)
+        means = _bootstrap_means(sums)
+        others = [name for name in self._channels if name in self._reference.outputs.others]
+        main = [name for name in self._channels if name not in others]
+        accuracy = reference_accuracy = None
+        if "hits" in sums:
+            accuracy, reference_accuracy = (100 * sums["hits"].sum(0) / self._count).tolist()
         return Agreement(
-            fidelity,
-            error_of(names),
-            error_of(others),
-            count,
-            responds and (self._varies or not self._is_held_back),
-            hits[0],
-            hits[1],
-            tuple(example for _, example in worst[:_EXAMPLES]),
+            fidelity=self._fidelity(sums, means, main),
+            error=self._error(means, list(self._channels)),
+            side_error=self._error(means, others),
+            images=self._count,
+            responds=self._responds(sums, means, main),
+            accuracy=accuracy,
+            reference_accuracy=reference_accuracy,
+            worst=tuple(example for _, example in worst),
         )

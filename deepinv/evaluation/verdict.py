@@ -8,10 +8,11 @@ from deepinv.errors import setting
 from deepinv.evaluation.fidelity import Agreement, Interval
 from deepinv.models.outputs.kind import OutputKind
 
-# Whatever an output is taken to mean, a pass needs a channel error below the first of these. The
-# second fails. A new student fails on synthetic images only at the third.
-PASSING_ERROR, FAILING_ERROR, RUINOUS_ERROR = 0.5, 0.5, 0.85
-FEWEST_HELD_BACK = 8
+PASSING_ERROR = 0.5  # the largest channel error that passes, whatever an output is taken to mean
+RUINOUS_ERROR = 0.85  # the channel error at which a new student fails on synthetic images
+FEWEST_HELD_BACK = 8  # with fewer, a bootstrap gives no interval to trust
+_FLOAT_BITS = 32
+_WORST_FIRST = ("fail", "unverified", "pass")
 NEW_STUDENT = (
     "a new student differs from its teacher far more on synthetic images than on real ones"
 )
@@ -45,38 +46,39 @@ def _by_error(error: Interval, where: str) -> Verdict:
     text = f"the worst group of output channels is off by {error.text(2)} of its spread on {where}"
     if error.high <= PASSING_ERROR:
         return Verdict("pass", text)
-    answer: Literal["fail", "unverified"] = "fail" if error.low > FAILING_ERROR else "unverified"
+    answer: Literal["fail", "unverified"] = "fail" if error.low > PASSING_ERROR else "unverified"
     return Verdict(answer, f"{text}, and a pass needs at most {PASSING_ERROR:g}")
 
 
 def _both(first: Verdict, second: Verdict) -> Verdict:
     """The worse of two, or the first of equals."""
-    return min(first, second, key=lambda one: ("fail", "unverified", "pass").index(one.answer))
+    return min(first, second, key=lambda verdict: _WORST_FIRST.index(verdict.answer))
 
 
-def _by_fidelity(seen: Agreement, mark: float, fewest: int, source: str) -> Verdict:
-    where = f"{seen.images:,} {source} image{'s' * (seen.images > 1)}"
-    text = f"fidelity is {seen.fidelity.text()} on {where}, and the mark is {mark:g}"
-    if not seen.responds:
-        own = Verdict("unverified", f"the original finds next to nothing in {where}")
-    elif seen.images < fewest:
+def _by_fidelity(agreement: Agreement, threshold: float, fewest: int, source: str) -> Verdict:
+    where = f"{agreement.images:,} {source} {'images' if agreement.images > 1 else 'image'}"
+    text = f"fidelity is {agreement.fidelity.text()} on {where}, and the threshold is {threshold:g}"
+    if not agreement.responds:
+        verdict = Verdict("unverified", f"the original finds next to nothing in {where}")
+    elif agreement.images < fewest:
         return Verdict("unverified", f"{where} cannot tell, since it takes at least {fewest}")
-    elif seen.fidelity.low >= mark:
-        own = Verdict("pass", text)
-    elif seen.fidelity.high < mark:
-        own = Verdict("fail", text)
+    elif agreement.fidelity.low >= threshold:
+        verdict = Verdict("pass", text)
+    elif agreement.fidelity.high < threshold:
+        verdict = Verdict("fail", text)
     else:
-        own = Verdict("unverified", f"{text}, which is inside that interval")
-    return _both(own, _by_error(seen.error, where))
+        verdict = Verdict("unverified", f"{text}, which is inside that interval")
+    return _both(verdict, _by_error(agreement.error, where))
 
 
-def _without_data(evidence: Evidence, mark: float) -> Verdict:
-    if (seen := evidence.held_back) is None:
+def _without_data(evidence: Evidence, threshold: float) -> Verdict:
+    agreement = evidence.held_back
+    if agreement is None:
         return Verdict("unverified", f"{setting('eval_holdout')}=0 leaves no images to check on")
     if not evidence.is_new_student:
-        return _by_fidelity(seen, mark, FEWEST_HELD_BACK, "held-back synthetic")
-    if seen.images >= FEWEST_HELD_BACK and seen.error.low > RUINOUS_ERROR:
-        return _by_error(seen.error, "held-back synthetic images")
+        return _by_fidelity(agreement, threshold, FEWEST_HELD_BACK, "held-out synthetic")
+    if agreement.images >= FEWEST_HELD_BACK and agreement.error.low > RUINOUS_ERROR:
+        return _by_error(agreement.error, "held-out synthetic images")
     return Verdict("unverified", NEW_STUDENT)
 
 
@@ -91,30 +93,31 @@ def _by_score(evidence: Evidence, kind: OutputKind, tolerance: float) -> Verdict
     if real is None or not evidence.trusts_labels or real.images < kind.fewest_images:
         return None
     assert real.accuracy is not None and real.reference_accuracy is not None
-    own = Verdict(
+    verdict = Verdict(
         "pass" if real.reference_accuracy - real.accuracy <= tolerance else "fail",
         f"accuracy on real images went from {real.reference_accuracy:.2f} to {real.accuracy:.2f}%, "
         f"and may lose {tolerance:g} points",
     )
-    return _both(own, _by_error(real.side_error, "real images"))
+    return _both(verdict, _by_error(real.side_error, "real images"))
 
 
 def decide(
     evidence: Evidence, kind: OutputKind, *, tolerance: float, min_fidelity: float | None = None
 ) -> Verdict:
-    """By the best evidence that can tell: a score, then real images, then held-back ones.
+    """By the best evidence that can tell: a score, then real images, then held-out ones.
 
     Accuracy may lose ``tolerance`` points, and the user's own score twice as many percent.
-    ``min_fidelity`` replaces the kind's mark, and must be met beside a score too.
+    ``min_fidelity`` replaces the kind's threshold, and must be met beside a score too.
     """
-    if evidence.layer_bits is not None and all(bits == 32 for bits in evidence.layer_bits.values()):
+    if evidence.layer_bits is not None and set(evidence.layer_bits.values()) <= {_FLOAT_BITS}:
         return Verdict("fail", "nothing was quantized, since every layer is too sensitive")
-    mark = kind.passing_fidelity if min_fidelity is None else min_fidelity
-    verdict = _without_data(evidence, mark)
+    threshold = kind.passing_fidelity if min_fidelity is None else min_fidelity
+    verdict = _without_data(evidence, threshold)
     if (real := evidence.real) is not None:
-        measured = _by_fidelity(real, mark, kind.fewest_images, "real")
-        looks_good = real.fidelity.value >= mark and real.error.value <= PASSING_ERROR
-        # Real images that cannot tell leave it to the estimate, unless they lean the other way.
+        measured = _by_fidelity(real, threshold, kind.fewest_images, "real")
+        looks_good = real.fidelity.value >= threshold and real.error.value <= PASSING_ERROR
+        # Real images that cannot tell leave it to the estimate, unless their fidelity is on
+        # the other side of the threshold.
         if measured.answer != "unverified" or verdict.answer != ("pass" if looks_good else "fail"):
             verdict = measured
     if (scored := _by_score(evidence, kind, tolerance)) is None:

@@ -11,7 +11,9 @@ from deepinv.evaluation.fidelity import Example
 from deepinv.images.folders import to_picture, to_uint8
 from deepinv.models.outputs.kind import Shown
 
-_SIDE = 256
+_SIDE = 256  # of a panel, in pixels
+_FAR = 1e4  # a corner beyond this is outside any picture, and could overflow the pen
+_MAX_WORDS = 8  # in a caption
 Panel = tuple[Image.Image, str]
 
 
@@ -42,17 +44,19 @@ def _panel(pixels: Tensor, shown: Shown, classes: Sequence[str], ground: int) ->
         words = [name(label) for label in mask.unique().tolist() if label != ground]
     zoom, pen = picture.width / pixels.shape[2], ImageDraw.Draw(picture)
     for *corners, score, label in [] if shown.boxes is None else shown.boxes.nan_to_num(0).tolist():
-        left, top, right, bottom = (zoom * min(max(one, -1e4), 1e4) for one in corners)
+        left, top, right, bottom = (zoom * min(max(x, -_FAR), _FAR) for x in corners)
         pen.rectangle((left, top, max(left, right), max(top, bottom)), None, _colour(int(label)), 2)
         words.append(f"{name(int(label))} {score:.2f}")
-    return picture, ", ".join(words[:8] + ["…"] * (len(words) > 8)) or "nothing"
+    if len(words) > _MAX_WORDS:
+        words[_MAX_WORDS:] = ["…"]
+    return picture, ", ".join(words) or "nothing"
 
 
 def changes(examples: Sequence[Example], classes: Sequence[str]) -> list[tuple[Panel, ...]]:
     """For each example the image itself, the original's answer, and the result's."""
-    masks = [one.before.mask.flatten() for one in examples if one.before.mask is not None]
+    masks = [before.mask.flatten() for _, before, _ in examples if before.mask is not None]
     ground = int(torch.cat(masks).mode().values) if masks else 0
     return [
-        ((_picture(pixels), ""), *(_panel(pixels, one, classes, ground) for one in answers))
+        ((_picture(pixels), ""), *(_panel(pixels, answer, classes, ground) for answer in answers))
         for pixels, *answers in examples
     ]

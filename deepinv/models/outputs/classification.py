@@ -16,9 +16,14 @@ from deepinv.models.outputs.structure import is_alone, main_tensor, rows
 class Classification(OutputKind):
     """One logit for each class. Fidelity is top-1 agreement."""
 
-    name, passing_fidelity, precedence = "classification", 92.0, 2
-    has_classes, takes_logits, is_classifier = True, True, True
-    measure, onnx_name = "the percentage of images that get the same class", "logits"
+    name = "classification"
+    passing_fidelity = 92.0
+    precedence = 2
+    has_classes = True
+    takes_logits = True
+    is_classifier = True
+    measure = "the percentage of images that get the same class"
+    onnx_name = "logits"
     fewest_images = 30
     flip_rate: float | None = 0.17
 

@@ -10,13 +10,17 @@ from deepinv.models.outputs.kind import OutputKind, Shown
 from deepinv.models.outputs.structure import main_tensor
 from deepinv.modules.channels import upcast
 
-_CONFIDENT, _SAME_OBJECT, _MOST_BOXES = 0.25, 0.5, 300
+_CONFIDENT = 0.25  # the score from which YOLO's own tools show a box
+_SAME_OBJECT = 0.5  # the overlap at which AP50 counts a box as found
+_MAX_BOXES = 300  # in an image, as in YOLO's own suppression
 
 
 def _value_axis(x: Tensor | None) -> int | None:
     """The axis that holds four coordinates and then scores from 0 to 1, if there is one."""
-    for axis in sorted((1, 2), key=x.size) if x is not None and x.ndim == 3 else ():
-        scores = x.movedim(axis, 0)[4:]  # type: ignore[union-attr]
+    if x is None or x.ndim != 3:
+        return None
+    for axis in sorted((1, 2), key=x.size):
+        scores = x.movedim(axis, 0)[4:]
         if len(scores) and scores.min() >= 0 and scores.max() <= 1:
             return axis
     return None
@@ -26,7 +30,7 @@ def _overlaps(first: Tensor, second: Tensor) -> Tensor:
     """The intersection over union of each pair of boxes, which begin with their corners."""
     a, b = first[:, None, :4], second[:, :4]
     shared = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0).prod(2)
-    areas = sum((one[..., 2:] - one[..., :2]).prod(-1) for one in (a, b))
+    areas = sum((box[..., 2:] - box[..., :2]).prod(-1) for box in (a, b))
     return shared / (areas - shared).clamp(min=1e-12) * (first[:, None, 5] == second[:, 5])
 
 
@@ -37,16 +41,24 @@ class Detection(OutputKind):
     class, with an overlap of half, and at least half as confidently.
     """
 
-    name, passing_fidelity, precedence, is_spatial = "detection", 90.0, 4, True
-    measure, onnx_name = "the percentage of boxes that both models find", "detections"
-    harshness, axis, has_objectness = 2.0, 1, False
+    name = "detection"
+    passing_fidelity = 90.0
+    precedence = 4
+    is_spatial = True
+    measure = "the percentage of boxes that both models find"
+    onnx_name = "detections"
+    harshness = 2.0
+    axis = 1
+    has_objectness = False
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
         """Scores, beside centres in pixels that are spread over the image."""
-        if (axis := _value_axis(x := main_tensor(output))) is None:
+        x = main_tensor(output)
+        axis = _value_axis(x)
+        if x is None or axis is None:
             return False
-        centres, side = x.movedim(axis, 0)[:2], max(images.shape[2:])  # type: ignore[union-attr]
+        centres, side = x.movedim(axis, 0)[:2], max(images.shape[2:])
         return bool(centres.min() < side / 3 and side / 2 < centres.max() < 2 * side)
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
@@ -66,17 +78,18 @@ class Detection(OutputKind):
         corners = rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2
         boxes = torch.cat((*corners, *scores.max(1, keepdim=True)), 1)
         boxes = boxes[boxes[:, 4] >= least]
-        boxes = boxes[boxes[:, 4].argsort(descending=True, stable=True)[:_MOST_BOXES]]
+        boxes = boxes[boxes[:, 4].argsort(descending=True, stable=True)[:_MAX_BOXES]]
         return boxes[~(_overlaps(boxes, boxes).triu(1) > _SAME_OBJECT).any(0)]
 
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         counts = torch.zeros(len(output), 2, dtype=torch.long)
         for row, pair in zip(counts, zip(output, reference, strict=True), strict=True):
-            both = [self.boxes(one, _CONFIDENT / 2) for one in pair]
-            for own, other in (both, both[::-1]):
-                own = own[own[:, 4] >= _CONFIDENT]
-                fits = (_overlaps(own, other) >= _SAME_OBJECT) & (2 * other[:, 4] >= own[:, 4:5])
-                row += torch.tensor([fits.any(1).sum(), len(own)])
+            first, second = (self.boxes(y, _CONFIDENT / 2) for y in pair)
+            for boxes, others in ((first, second), (second, first)):
+                sure = boxes[boxes[:, 4] >= _CONFIDENT]
+                is_near = _overlaps(sure, others) >= _SAME_OBJECT
+                is_sure_enough = 2 * others[:, 4] >= sure[:, 4:5]
+                row += torch.tensor([(is_near & is_sure_enough).any(1).sum(), len(sure)])
         return counts
 
     def shown(self, output: Tensor) -> Shown:

@@ -15,7 +15,10 @@ from deepinv.modules.channels import upcast
 class Embedding(OutputKind):
     """A vector that is compared by its direction. Fidelity is the mean cosine."""
 
-    name, passing_fidelity, precedence, onnx_name = "embedding", 97.0, 2, "embedding"
+    name = "embedding"
+    passing_fidelity = 97.0
+    precedence = 2
+    onnx_name = "embedding"
     measure = "the mean cosine of the two vectors, in percent"
     tensor_names = ("image_embeds", "pooler_output", "embedding", "logits")
 

@@ -76,8 +76,9 @@ class Head:
 
     def fits(self, other: "Head") -> bool:
         """Whether their shapes differ only by axes of size 1 that one of them lacks."""
-        own, others = ([size for size in one.shape if size != 1] for one in (self, other))
-        return self.shape == other.shape or (own == others and len(self.shape) != len(other.shape))
+        if len(self.shape) == len(other.shape):
+            return self.shape == other.shape
+        return [n for n in self.shape if n != 1] == [n for n in other.shape if n != 1]
 
     def reshaped(self, x: Tensor) -> Tensor:
         """With this head's axes, such as the batch that ``squeeze()`` takes from one image."""

@@ -26,9 +26,15 @@ def _as_pixels(output: Tensor, images: Tensor) -> Tensor:
 class Picture(OutputKind):
     """Fidelity is the peak signal-to-noise ratio (PSNR) against the original's picture, in dB."""
 
-    name, passing_fidelity, precedence, is_spatial = "image", 38.0, 4, True
-    measure, onnx_name = "the PSNR against the original's picture, in dB", "image"
-    black, white, axis = 0.0, 1.0, 1
+    name = "image"
+    passing_fidelity = 38.0
+    precedence = 4
+    is_spatial = True
+    measure = "the PSNR against the original's picture, in dB"
+    onnx_name = "image"
+    black = 0.0
+    white = 1.0
+    axis = 1
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -39,7 +45,7 @@ class Picture(OutputKind):
         pixels = _as_pixels(x, images)
         if pixels.shape[1] != images.shape[1] or pixels.shape[2] < images.shape[2]:
             return False
-        pair = [F.adaptive_avg_pool2d(one.mean(1), 8).flatten() for one in (pixels, upcast(images))]
+        pair = [F.adaptive_avg_pool2d(y.mean(1), 8).flatten() for y in (pixels, upcast(images))]
         if last_activation(x) and (pair[0] - pair[1]).abs().mean() > 0.15:
             return False
         return bool(torch.stack(pair).corrcoef()[0, 1] > 0.8)

@@ -92,7 +92,8 @@ class OutputKind:
         triples = zip(
             self.channels.values(), self.counted(student), self.counted(teacher), strict=True
         )
-        return REGRESSION_WEIGHT * torch.stack([one.loss(x, y) for one, x, y in triples]).mean(0)
+        losses = [channels.loss(x, y) for channels, x, y in triples]
+        return REGRESSION_WEIGHT * torch.stack(losses).mean(0)
 
     def agreement(self, output: Output, reference: Output) -> Tensor | None:
         """Counts that can be summed over images, and that ``fidelity`` reads.
@@ -127,10 +128,10 @@ def kinds_for(name: str) -> list[type[OutputKind]]:
     """The kind called ``name``, or for ``auto`` all in this package, in the order to ask them."""
     files = pkgutil.iter_modules(outputs.__path__, f"{outputs.__name__}.")
     kinds = {
-        one.name: one
+        member.name: member
         for file in files
-        for one in vars(importlib.import_module(file.name)).values()
-        if OutputKind in getattr(one, "__mro__", ()) and hasattr(one, "name")
+        for member in vars(importlib.import_module(file.name)).values()
+        if OutputKind in getattr(member, "__mro__", ()) and hasattr(member, "name")
     }
     if name == "auto":
         return sorted(kinds.values(), key=lambda kind: -kind.precedence)

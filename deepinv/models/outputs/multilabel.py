@@ -20,9 +20,13 @@ class Multilabel(OutputKind):
     With a single logit it is the share of equal decisions.
     """
 
-    name, passing_fidelity, precedence = "multilabel", 85.0, 3
-    has_classes, takes_logits = True, True
-    measure, onnx_name = "the overlap of the labels that are given, in percent", "logits"
+    name = "multilabel"
+    passing_fidelity = 85.0
+    precedence = 3
+    has_classes = True
+    takes_logits = True
+    measure = "the overlap of the labels that are given, in percent"
+    onnx_name = "logits"
     fewest_images = 30
     flip_rate: float | None = 0.47
 
@@ -42,7 +46,8 @@ class Multilabel(OutputKind):
     def adapt(self, output: Tensor, images: Tensor) -> None:
         """A single logit is judged as two classes are."""
         if output.numel() == len(images):
-            (like := Classification()).adapt(output, images)
+            like = Classification()
+            like.adapt(output, images)
             self.passing_fidelity, self.flip_rate = like.passing_fidelity, like.flip_rate
             self.fewest_images = like.fewest_images
 

@@ -13,7 +13,10 @@ from deepinv.modules.outputs import Output
 class Raw(OutputKind):
     """Any tensors. Fidelity is 100 less the channel error in percent, for the worst of them."""
 
-    name, passing_fidelity, precedence, is_spatial = "raw", 80.0, 0, True
+    name = "raw"
+    passing_fidelity = 80.0
+    precedence = 0
+    is_spatial = True
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -27,7 +30,7 @@ class Raw(OutputKind):
 
     def adapt(self, output: Output, images: Tensor) -> None:
         """Scores that are nearly always low mark a detector, whose boxes survive more error."""
-        if any(one.is_score.any() for one in self.channels.values()):
+        if any(channels.is_score.any() for channels in self.channels.values()):
             self.passing_fidelity = 70.0
 
     def scores(self, output: Output) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -56,15 +57,17 @@ class Outputs:
                 channels = Channels.of(again[name], least=0.1) if is_usable else None
                 heads[name] = replace(head, ends_in=ends_in, axis=class_axis(x), channels=channels)
         described = enumerate(heads[name].channels for name in _names_in(main))
-        if not (counted := {index: one for index, one in described if one is not None}):
+        counted = {index: channels for index, channels in described if channels is not None}
+        if not counted:
             raise UserError(
                 "none of its outputs is a float tensor with a row for each image. To quantize a "
                 "module that returns labels, bytes, boxes after non-maximum suppression or a batch "
                 "on another axis, export it to ONNX and give that file"
             )
         form = with_tensors(output, {name: torch.empty(0) for name in tensors})
-        (own := kind(counted)).adapt(kind.select(of_all), images)
-        return cls(own, form, heads, main)
+        reader = kind(counted)
+        reader.adapt(kind.select(of_all), images)
+        return cls(reader, form, heads, main)
 
     def source(self, name: str) -> Head:
         return (self.sources or self.heads)[name]
@@ -77,18 +80,21 @@ class Outputs:
 
     def imitating(self, teacher: "Outputs") -> "Outputs":
         """These as a student's. Each of the teacher's gets the one of its name, or of its shape."""
-        own, wanted = _names_in(self.main), _names_in(teacher.main)
-        pairs = dict(zip(wanted, wanted if set(own) == set(wanted) else own, strict=False))
-        if len(own) != len(wanted) or not all(
-            teacher.heads[name].fits(self.heads[one]) for name, one in pairs.items()
-        ):
-            shapes = [self.heads[k].shape for k in own], [teacher.heads[k].shape for k in wanted]
-            raise UserError("student has outputs of shapes {}, but the teacher {}".format(*shapes))
-        places = [(name, name) for name in teacher.heads if name in self.heads]
-        for name, one in places + [(name, one) for name in teacher.heads for one in self.heads]:
-            is_free = name not in pairs and one not in pairs.values()
-            if is_free and teacher.heads[name].fits(self.heads[one]):
-                pairs[name] = one
+        given, wanted = _names_in(self.main), _names_in(teacher.main)
+        pairs = dict(zip(wanted, wanted if set(given) == set(wanted) else given, strict=False))
+
+        def fits(name: str, source: str) -> bool:
+            return teacher.heads[name].fits(self.heads[source])
+
+        if len(given) != len(wanted) or not all(fits(*pair) for pair in pairs.items()):
+            raise UserError(
+                f"student has outputs of shapes {[self.heads[name].shape for name in given]}, but "
+                f"the teacher {[teacher.heads[name].shape for name in wanted]}"
+            )
+        namesakes = [(name, name) for name in teacher.heads if name in self.heads]
+        for name, source in [*namesakes, *product(teacher.heads, self.heads)]:
+            if name not in pairs and source not in pairs.values() and fits(name, source):
+                pairs[name] = source
         heads = {name: head for name, head in teacher.heads.items() if name in pairs}
         return replace(teacher, heads=heads, sources={k: self.source(pairs[k]) for k in heads})
 
@@ -116,7 +122,8 @@ class Outputs:
             if head.channels is not None or name == self.main:
                 found[name] = x = head.reshaped(tensors[name])
                 if head.ends_in in ("softmax", "log_softmax"):
-                    found[name] = (x := head.to_logits(x)) - x.mean(head.axis, keepdim=True)
+                    logits = head.to_logits(x)
+                    found[name] = logits - logits.mean(head.axis, keepdim=True)
         return found
 
     def loss(self, student: AllOutputs, teacher: AllOutputs, temperature: float) -> Tensor:
@@ -137,11 +144,11 @@ class Outputs:
             return output
         tensors, shown = named_tensors(output), {}
         for name, head in self.heads.items():
-            own = self.sources[name]
-            is_alike = (own.shape, own.ends_in) == (head.shape, head.ends_in)
-            shown[name] = (
-                tensors[own.name] if is_alike else head.from_logits(self._logits(tensors, name))
-            )
+            source = self.sources[name]
+            if (source.shape, source.ends_in) == (head.shape, head.ends_in):
+                shown[name] = tensors[source.name]
+            else:
+                shown[name] = head.from_logits(self._logits(tensors, name))
         return with_tensors(self.form, shown)
 
     def as_plain(self, output: Any) -> Output:

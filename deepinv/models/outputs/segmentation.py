@@ -38,10 +38,17 @@ class Segmentation(Classification):
     Fidelity is the intersection over union of the masks, without the commonest class.
     """
 
-    name, passing_fidelity, precedence = "segmentation", 88.0, 1
-    measure, is_channels_last = "the overlap of the masks, in percent", False
-    fewest_images, harshness, flip_rate = 8, 2.0, None
-    is_classifier, is_spatial, tensor_names = False, True, ("logits", "out")
+    name = "segmentation"
+    passing_fidelity = 88.0
+    precedence = 1
+    measure = "the overlap of the masks, in percent"
+    is_channels_last = False
+    fewest_images = 8
+    harshness = 2.0
+    flip_rate = None
+    is_classifier = False
+    is_spatial = True
+    tensor_names = ("logits", "out")
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -77,11 +84,12 @@ class Segmentation(Classification):
 
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         """For each class: the pixels that get it from both models, from either, and originally."""
-        given, expected = (two_sided(one).max(1).indices.flatten(1) for one in (output, reference))
+        given, expected = (two_sided(y).max(1).indices.flatten(1) for y in (output, reference))
         empty = given.new_zeros(len(given), max(2, output.shape[1]))
         both = empty.scatter_add(1, given, (given == expected).long())
-        own, other = (empty.scatter_add(1, one, torch.ones_like(one)) for one in (given, expected))
-        return torch.stack((both, own + other - both, other), 2)
+        given_areas = empty.scatter_add(1, given, torch.ones_like(given))
+        expected_areas = empty.scatter_add(1, expected, torch.ones_like(expected))
+        return torch.stack((both, given_areas + expected_areas - both, expected_areas), 2)
 
     def fidelity(self, counts: Tensor) -> Tensor:
         commonest = counts[..., 2:].argmax(-2, keepdim=True)

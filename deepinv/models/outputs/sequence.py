@@ -13,9 +13,15 @@ from deepinv.models.outputs.kind import OutputKind, Shown
 class Text(OutputKind):
     """Logits of (images, steps, symbols). Fidelity is the share of equal decoded strings."""
 
-    name, passing_fidelity, is_spatial, takes_logits = "sequence", 90.0, True, True
-    measure, onnx_name = "the percentage of strings that are the same", "logits"
-    fewest_images, flip_rate, blank = 30, 0.47, 0
+    name = "sequence"
+    passing_fidelity = 90.0
+    is_spatial = True
+    takes_logits = True
+    measure = "the percentage of strings that are the same"
+    onnx_name = "logits"
+    fewest_images = 30
+    flip_rate = 0.47
+    blank = 0
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
         """The blank is the first symbol or the last, whichever images without text bring out."""
@@ -26,7 +32,8 @@ class Text(OutputKind):
 
     def decoded(self, output: Tensor) -> list[int]:
         """One image's best symbols, without repeats and blanks."""
-        return [one for one in output.argmax(1).unique_consecutive().tolist() if one != self.blank]
+        symbols = output.argmax(1).unique_consecutive().tolist()
+        return [symbol for symbol in symbols if symbol != self.blank]
 
     def distillation_loss(self, student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
         return divergence(student.mT, teacher.mT, temperature)

@@ -17,7 +17,7 @@ def _parts(output: Any) -> Mapping[Any, Any]:
     if isinstance(output, tuple | list):
         return dict(enumerate(output))
     if dataclasses.is_dataclass(output):
-        return {one.name: getattr(output, one.name) for one in dataclasses.fields(output)}
+        return {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
     return getattr(output, "__dict__", {})
 
 
@@ -44,8 +44,8 @@ def plain_tree(output: Any) -> Output:
 
 def with_tensors(output: Any, tensors: Mapping[str, Tensor]) -> Any:
     """A copy of ``output`` that holds ``tensors`` by name, and ``None`` for those not given."""
-    places = {name: id(one) for name, one in named_tensors(output).items()}
-    swaps = dict.fromkeys(places.values()) | {places[name]: one for name, one in tensors.items()}
+    places = {name: id(x) for name, x in named_tensors(output).items()}
+    swaps = dict.fromkeys(places.values()) | {places[name]: x for name, x in tensors.items()}
     return copy.deepcopy(output, swaps)
 
 
