@@ -1,6 +1,7 @@
 """What measuring adds to a step, and how memory grows with the length of a recording.
 
     python benchmarks/feature_statistics.py [--batch 10] [--rounds 7] model=...
+    python benchmarks/feature_statistics.py --host
 
 Steps take turns and are timed in CPU seconds, which other work on the machine disturbs least.
 """
@@ -8,12 +9,14 @@ Steps take turns and are timed in CPU seconds, which other work on the machine d
 import argparse
 import statistics
 import time
+import timeit
 from contextlib import ExitStack
 from functools import partial
 
 import torch
 from steps import prepare
 from timing import peak_memory
+from torch import Tensor, nn
 
 import deepinv
 from deepinv.models import fashion
@@ -59,12 +62,49 @@ def ratios(overrides: list[str], batch: int, rounds: int) -> None:
         )
 
 
+def host() -> None:
+    """A ResNet-50 that is 4 channels wide, on tiny images, leaves only the host's work to time."""
+    import timm
+
+    model = timm.create_model("resnet50", channels=(1, 2, 4, 8))
+    model.conv1, model.bn1 = nn.Conv2d(3, 4, 7, 2, 3), nn.BatchNorm2d(4)
+    first = model.layer1[0]
+    first.conv1, first.downsample[0] = nn.Conv2d(4, 1, 1), nn.Conv2d(4, 4, 1)
+    model(torch.rand(8, 3, 16, 16))
+    model.eval().requires_grad_(False)
+    whole, by_sample = (deepinv.FeatureStatistics(model, per_sample=flag) for flag in (False, True))
+
+    def floor(x: Tensor) -> None:
+        model(x).sum().backward()
+
+    def one_loss(x: Tensor) -> None:
+        with whole:
+            output = model(x)
+        (output.sum() + whole.loss()).backward()
+
+    def groups(x: Tensor) -> None:
+        with by_sample:
+            output = model(x)
+        (output.sum() + by_sample.group_losses([32] * (len(x) // 32)).sum()).backward()
+
+    for step, count in ((floor, 32), (one_loss, 32), (groups, 32), (floor, 320), (groups, 320)):
+        x = torch.rand(count, 3, 8, 8, requires_grad=True)
+        seconds = min(timeit.repeat(partial(step, x), timer=time.process_time, number=1, repeat=30))
+        print(f"{step.__name__}, {count} images: {1000 * seconds:.1f} ms", flush=True)
+        whole.close()
+        by_sample.close()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--batches", type=int, default=400, help="in the shorter recording")
+    parser.add_argument("--host", action="store_true", help="time only the host's fixed cost")
     options, overrides = parser.parse_known_args()
+    if options.host:
+        host()
+        return
     peaks(options.batches)
     if options.rounds:
         ratios(overrides, options.batch, options.rounds)

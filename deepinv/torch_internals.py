@@ -7,11 +7,12 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from contextvars import Context, copy_context
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from operator import attrgetter, methodcaller
 from typing import Any, TypeVar, cast
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -89,20 +90,31 @@ def is_replica(module: nn.Module) -> bool:
 _places = count()
 
 
-def numbering_replicas() -> AbstractContextManager[Any]:
-    """In this block, DataParallel's replicas are numbered as they are made: in batch order."""
-    replicate = nn.Module._replicate_for_data_parallel
+def _numbered_replica(module: nn.Module) -> nn.Module:
+    """Saved models name this function."""
+    replica = type(module)._replicate_for_data_parallel(module)
+    stop_numbering_replicas(replica)
+    vars(replica).update(_place_in_batch=next(_places), _made_in=copy_context())
+    return replica
 
-    def numbered(module: nn.Module) -> nn.Module:
-        vars(replica := replicate(module))["_place_in_batch"] = next(_places)
-        return replica
 
-    return mock.patch.object(nn.Module, "_replicate_for_data_parallel", numbered)
+def number_replicas(module: nn.Module) -> None:
+    """From now on, DataParallel's replicas of it are numbered as they are made: in batch order."""
+    vars(module)["_replicate_for_data_parallel"] = partial(_numbered_replica, module)
+
+
+def stop_numbering_replicas(module: nn.Module) -> None:
+    vars(module).pop("_replicate_for_data_parallel", None)
 
 
 def place_in_batch(module: nn.Module) -> int:
     """The number of such a replica, or else one above all so far."""
     return vars(module).get("_place_in_batch", next(_places))
+
+
+def context_of_replica(module: nn.Module) -> Context | None:
+    """The context variables of the call that made such a replica. Its own thread has none."""
+    return vars(module).get("_made_in")
 
 
 def replica_parameters(module: nn.Module) -> dict[str, Any]:
@@ -172,6 +184,11 @@ pack_sequence_kernel = torch._pack_padded_sequence
 def divide_all(tensors: Iterable[Tensor], divisor: int) -> None:
     """In place, in one kernel."""
     torch._foreach_div_(list(tensors), divisor)
+
+
+def copy_all(tensors: list[Tensor]) -> list[Tensor]:
+    """In one kernel."""
+    return list(torch._foreach_mul(tensors, 1))
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:

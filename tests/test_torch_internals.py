@@ -1,6 +1,7 @@
 """Each private PyTorch interface still does what deepinv uses it for."""
 
 import ast
+import contextvars
 import copy
 import re
 from pathlib import Path
@@ -187,10 +188,20 @@ def test_ddp(ranks):
 
 def test_numbered_replicas():
     layer = nn.ReLU()
-    with private.numbering_replicas():
-        first, second = replicate(layer), replicate(layer)
+    private.number_replicas(layer)
+    first, second = replicate(layer), replicate(layer)
+    private.stop_numbering_replicas(layer)
+    assert private.context_of_replica(first) == contextvars.copy_context()
+    assert private.context_of_replica(replicate(layer)) is None
     places = [private.place_in_batch(one) for one in (second, first, layer, replicate(layer))]
     assert places[1] < places[0] < places[2] < places[3]
+
+
+def test_copying_many_tensors():
+    tensors = [torch.ones(2), torch.ones(3).double()]
+    copies = private.copy_all(tensors)
+    tensors[0].zero_()
+    assert [one.tolist() for one in copies] == [[1, 1], [1, 1, 1]]
 
 
 def test_packing_calls_its_kernel():

@@ -6,10 +6,11 @@ node. The layer's gradient and that of its moments then take two passes over mem
 
 import inspect
 import threading
-from collections.abc import Callable
-from functools import cache, partial, wraps
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,6 @@ from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
 from deepinv.execution.global_modes import (
-    SharedMode,
     is_transformed,
     needs_primitives,
     outside_checkpoints,
@@ -26,18 +26,22 @@ from deepinv.modules import channels
 from deepinv.statistics.layers import Layer, as_written
 from deepinv.statistics.moments import Moments, measure, plain_moments, pull_back, values_in
 from deepinv.statistics.normalised_input import Watch, finish, is_watched
+from deepinv.statistics.overrides import overriding
 from deepinv.statistics.recording import Recording
 from deepinv.torch_internals import (
     BatchNormBase,
+    context_of_replica,
     has_hooks,
     has_saved_tensor_hooks,
     in_function_mode,
     is_batched,
     is_call_with_hooks,
+    number_replicas,
     post_hook_table,
     pre_hook_table,
     remove_post_hook,
     remove_pre_hook,
+    stop_numbering_replicas,
 )
 
 # These ask their input for its shape, and hand it to F.batch_norm.
@@ -45,6 +49,9 @@ _KNOWN = {
     (BatchNormBase.__module__, BatchNormBase.forward.__qualname__),
     ("timm.layers.norm_act", "BatchNormAct2d.forward"),
 }
+
+# A private recording belongs to the code inside its block, across awaits and asyncio.to_thread.
+_private: ContextVar[tuple[Recording, ...]] = ContextVar("private recordings", default=())
 
 
 class _Fused(torch.autograd.Function):
@@ -114,14 +121,14 @@ class Hook:
     def __call__(self, module: nn.Module, args: tuple[Any, ...], other: Any) -> Any:
         """``other`` is the keyword arguments before a call, and the output after it."""
         router, layer = self.router, self.layer
-        if router is None or layer is None or not router.open:
+        if router is None or layer is None or not router.recordings_of(module):
             return None
         if layer.at == "output":
             router.route(layer, module, other)
             return None
         x = args[0] if args else other.get(list(inspect.signature(layer.forward).parameters)[1])
         if layer.is_custom:
-            Watch(layer, module, x, partial(router.measure, layer, module, x)).start()
+            Watch(layer, module, x, partial(router.measure, layer, module)).start()
         elif len(args) == 1 and layer.view is None and fits(module, x, self):
             output, mean, var = _Fused.apply(layer.channels_first(x), module, layer.per_sample)
             router.route(layer, module, x, Moments(values_in(x, layer.per_sample), mean, var))
@@ -161,16 +168,13 @@ def recorded_directly(forward: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-@cache
-def seeing_direct_calls(kind: Any) -> SharedMode:
+def seeing_direct_calls(kind: type[nn.Module]) -> AbstractContextManager[None]:
     """Wraps the class's ``forward``. On an instance, DataParallel's replicas would inherit it."""
-    return SharedMode(
-        lambda: mock.patch.object(kind, "forward", recorded_directly(as_written(kind.forward)))
-    )
+    return overriding(kind, "forward", recorded_directly(as_written(kind.forward)))
 
 
 def _remove_orphans(module: nn.Module) -> None:
-    """Those of a copy, and ``finish`` once no ``Hook`` needs it."""
+    """Those of a copy, and what serves the hooks once no ``Hook`` needs it."""
     for table, remove in ((pre_hook_table, remove_pre_hook), (post_hook_table, remove_post_hook)):
         for key, hook in _own_hooks(table(module)).items():
             if hook.router is None:
@@ -178,6 +182,8 @@ def _remove_orphans(module: nn.Module) -> None:
     if not _own_hooks(pre_hook_table(module)):
         for key in [key for key, hook in post_hook_table(module).items() if hook is finish]:
             remove_post_hook(module, key)
+        if not _own_hooks(post_hook_table(module)):
+            stop_numbering_replicas(module)
 
 
 class Router:
@@ -186,7 +192,8 @@ class Router:
     def __init__(self) -> None:
         self.open: tuple[Recording, ...] = ()
         self.per_thread = threading.local()
-        self._hooked: dict[tuple[str, nn.Module], RemovableHandle] = {}
+        self.survey: Any = None  # the recorder's, which a copy must make anew
+        self._hooked: dict[tuple[str, nn.Module], tuple[Hook, RemovableHandle]] = {}
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Callable[[], "Router"], tuple[()]]:
@@ -196,28 +203,33 @@ class Router:
     def is_attached(self) -> bool:
         return bool(self._hooked)
 
-    def attach(self, layers: list[Layer]) -> None:
+    def attach(self, layers: list[Layer], is_private: bool = False) -> None:
         """Leave one hook on each of ``layers``, and none on layers that the model has lost."""
         wanted = {(layer.name, layer.module): layer for layer in layers}
         with self._lock:
             for key in self._hooked.keys() - wanted.keys():
-                self._hooked.pop(key).remove()
+                self._hooked.pop(key)[1].remove()
                 _remove_orphans(key[1])
             for key, layer in wanted.items():
                 if key not in self._hooked:
-                    _remove_orphans(layer.module)
-                    hook, module = Hook(self, layer), layer.module
-                    self._hooked[key] = (
-                        module.register_forward_pre_hook(hook, with_kwargs=True)
-                        if layer.at == "input"
-                        else module.register_forward_hook(hook)
-                    )
+                    self._hooked[key] = self._hook(layer, is_private)
+                hook, handle = self._hooked[key]
+                hook.layer = layer
                 if layer.is_custom and finish not in post_hook_table(layer.module).values():
                     layer.module.register_forward_hook(finish, prepend=True, always_call=True)
                 # Hooks that were added since may change the layer's input or output.
                 table = (pre_hook_table if layer.at == "input" else post_hook_table)(layer.module)
                 if not isinstance(next(reversed(table.values())), Hook):
-                    table[self._hooked[key].id] = table.pop(self._hooked[key].id)
+                    table[handle.id] = table.pop(handle.id)
+
+    def _hook(self, layer: Layer, is_private: bool) -> tuple[Hook, RemovableHandle]:
+        hook, module = Hook(self, layer), layer.module
+        _remove_orphans(module)
+        if layer.per_sample or is_private:
+            number_replicas(module)
+        if layer.at == "input":
+            return hook, module.register_forward_pre_hook(hook, with_kwargs=True)
+        return hook, module.register_forward_hook(hook)
 
     def detach(self, model: nn.Module) -> None:
         self.attach([])
@@ -225,24 +237,46 @@ class Router:
             _remove_orphans(module)
 
     def start(self, recording: Recording) -> None:
+        if recording.is_private:
+            _private.set((*_private.get(), recording))
         with self._lock:
             self.open = (*self.open, recording)
 
     def stop(self, recording: Recording) -> None:
+        if recording.is_private:
+            _private.set(tuple(other for other in _private.get() if other is not recording))
         with self._lock:
             self.open = tuple(other for other in self.open if other is not recording)
 
-    def measure(self, layer: Layer, module: nn.Module, x: Tensor, normalised: Tensor) -> None:
-        """Count a call on ``x``, in which the layer normalised something else."""
+    def recordings_of(self, module: nn.Module) -> Sequence[Recording]:
+        """Those that this call of ``module`` belongs to.
+
+        A thread with no recording of its own takes part in the others', unless they are private.
+        """
+        recordings = self.open
+        if not recordings:
+            return recordings
+        thread = threading.current_thread()
+        if not recordings[0].is_private:
+            return [one for one in recordings if one.owner is thread] or recordings
+        context = context_of_replica(module)
+        entered = _private.get() if context is None else context.get(_private, ())
+        if not entered:
+            for recording in recordings:
+                recording.has_missed_a_thread |= recording.owner is not thread
+        return [one for one in entered if one in recordings]
+
+    def measure(self, layer: Layer, module: nn.Module, normalised: Tensor) -> None:
+        """Count a call in which the layer normalised something else than its input."""
         with outside_checkpoints():
-            self.route(layer, module, x, measure(normalised.clone(), layer.per_sample))
+            moments = measure(normalised.clone(), layer.per_sample)
+            self.route(layer, module, normalised, moments)
 
     def route(
         self, layer: Layer, module: nn.Module, x: Any, moments: Moments | None = None
     ) -> None:
-        """Record in this thread's own recordings or, if it has none, in those of the others."""
-        thread, recordings = threading.current_thread(), self.open
-        recordings = tuple(one for one in recordings if one.owner is thread) or recordings
-        contested = len({one.owner for one in recordings}) > 1
+        """Count a call in the recordings that it belongs to."""
+        recordings = self.recordings_of(module)
+        contested = len({one.owner for one in recordings if not one.is_private}) > 1
         for recording in recordings:
             recording.add(layer, module, x, contested, moments)

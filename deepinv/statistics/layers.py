@@ -3,6 +3,7 @@
 import fnmatch
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from types import MethodType
 from typing import Any
@@ -17,9 +18,15 @@ from deepinv.torch_internals import BatchNormBase, ConvBase, InstanceNormBase, r
 # The axis of the channels, or a function from what a layer takes or returns to (N, C, ...).
 View = int | Callable[[Any], Tensor]
 
-_TRANSFORMERS = nn.TransformerEncoderLayer, nn.TransformerDecoderLayer, nn.Transformer
-_STACKS = nn.TransformerEncoder, nn.TransformerDecoder
-_SEQUENTIAL = nn.RNNBase, nn.MultiheadAttention, *_TRANSFORMERS, *_STACKS
+_TRANSFORMERS = (
+    nn.TransformerEncoderLayer,
+    nn.TransformerDecoderLayer,
+    nn.TransformerEncoder,
+    nn.TransformerDecoder,
+    nn.Transformer,
+)
+_SEQUENTIAL = nn.RNNBase, nn.MultiheadAttention, *_TRANSFORMERS
+_SAMPLES_FIRST = BatchNormBase, ConvBase, InstanceNormBase, nn.GroupNorm
 _PLAIN_AUTHORS = ("torch", "torchvision", "timm", "transformers", "deepinv")
 
 
@@ -67,6 +74,19 @@ def norm_layers(model: nn.Module) -> list[str]:
     return [name for name, module in named_layers(model) if _is_channel_norm(module)]
 
 
+def _is_batch_first(module: nn.Module) -> bool:
+    flags = (part.batch_first for part in module.modules() if hasattr(part, "batch_first"))
+    return bool(next(flags, True))
+
+
+def passes_tokens_first(parent: nn.Module) -> bool:
+    """Whether it is a transformer of PyTorch's whose children get (tokens, samples, channels)."""
+    is_stock = isinstance(parent, _TRANSFORMERS) and type(parent).forward.__module__.startswith(
+        "torch."
+    )
+    return is_stock and not _is_batch_first(parent)
+
+
 @dataclass(eq=False)
 class Layer:
     """Where one layer of the model is measured. Its replicas and shadows run the same hook."""
@@ -76,6 +96,7 @@ class Layer:
     at: str = "input"
     view: View | None = None
     per_sample: bool = False
+    gets_tokens_first: bool = False  # from its parent
     _axes: dict[int, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -108,15 +129,21 @@ class Layer:
         return (float(eps) or 1e-12) if isinstance(eps, float | int | Tensor) else 1e-5
 
     @property
+    def has_samples_first(self) -> bool:
+        """Whether its kind, its parent or its view says which axis holds the samples."""
+        is_known_kind = isinstance(self.module, _SAMPLES_FIRST) and self.view is None
+        return is_known_kind or self.has_own_target or self.gets_tokens_first or callable(self.view)
+
+    @cached_property
     def has_own_target(self) -> bool:
         return self.is_norm_input and has_running_statistics(self.module)
 
-    @property
+    @cached_property
     def forward(self) -> Callable[..., Any]:
         """The ``forward`` that the layer's author wrote, also after conversion to SyncBatchNorm."""
         return as_written(getattr(self.module, "converted_from", type(self.module)).forward)
 
-    @property
+    @cached_property
     def _is_rewritten(self) -> bool:
         author = str(self.forward.__module__).partition(".")[0]
         return author not in _PLAIN_AUTHORS or "forward" in vars(self.module)
@@ -129,17 +156,33 @@ class Layer:
     def channels_first(self, value: Any) -> Tensor:
         """The layer's input or output as (N, C, ...), safe to keep until the backward pass."""
         if self.is_norm_input:
-            return self._as_normalised(value)
+            return self.samples_first(self._as_normalised(self._padded(value)))
         x = next(iter(tensors_of(self.view(value) if callable(self.view) else value)), None)
         if x is None or not x.is_floating_point():
             raise ValueError(
                 f"the {self.at} of layer {self.name!r} is no floating-point tensor. Choose "
                 "another layer, or give it a view"
             )
+        x = self._padded(x)
         x = x.reshape(x.numel(), 1) if x.ndim < 2 else x
-        x = x if callable(self.view) else self._arranged(x)
+        x = x if callable(self.view) else self.samples_first(self._arranged(x))
         # The model may go on to overwrite it, as an in-place ReLU does.
         return x.clone() if x.requires_grad and torch.is_grad_enabled() else x
+
+    def samples_first(self, x: Tensor) -> Tensor:
+        """From (tokens, channels, samples), if that is how the layer's parent has left ``x``."""
+        knows_its_order = isinstance(self.module, _SEQUENTIAL) and self.view is None
+        if self.gets_tokens_first and x.ndim == 3 and not knows_its_order:
+            return x.transpose(0, 2)
+        return x
+
+    def _padded(self, x: Tensor) -> Tensor:
+        if x.is_nested:
+            raise ValueError(
+                f"the {self.at} of layer {self.name!r} is a nested tensor. Give the model a "
+                "padded batch, or the layer a view that returns an ordinary tensor"
+            )
+        return x
 
     def _arranged(self, x: Tensor) -> Tensor:
         module = self.module
@@ -151,8 +194,7 @@ class Layer:
                 )
             return x.movedim(self.view, 1)
         if isinstance(module, _SEQUENTIAL) and x.ndim == 3:
-            flags = (one.batch_first for one in module.modules() if hasattr(one, "batch_first"))
-            return x.mT if next(flags, True) else x.permute(1, 2, 0)
+            return x.mT if _is_batch_first(module) else x.permute(1, 2, 0)
         if isinstance(module, nn.Linear | nn.Embedding):
             return x.movedim(-1, 1)
         is_stock = self.forward in map(as_written, (nn.LayerNorm.forward, nn.RMSNorm.forward))
@@ -211,8 +253,8 @@ def running_statistics(module: nn.Module) -> Tensor:
 
 def are_untrained(layers: list[Layer]) -> bool:
     """Whether there are layers, and their running statistics are all still 0 and 1."""
-    held = (running_statistics(layer.module) for layer in layers)
-    return bool(layers) and all((mean == 0).all() and (var == 1).all() for mean, var in held)
+    pairs = (running_statistics(layer.module) for layer in layers)
+    return bool(layers) and all((mean == 0).all() and (var == 1).all() for mean, var in pairs)
 
 
 def is_borrowed(layer: nn.Module, model: nn.Module) -> bool:

@@ -66,7 +66,7 @@ class MicroBatches:
         self._whole, reduction = stats._recording(), stats._reduction()
         reduction.has_run = any(survey.has_run for survey in surveys)
         labels = [label for some in self._labels for label in some]
-        self._classes = stats._classes(reduction, labels) if has_labels else None
+        self._classes = reduction.classes(labels) if has_labels else None
         self._leaves = []
         for survey, some in zip(surveys, self._labels, strict=True):
             table, samples = survey.local(some, self._classes)

@@ -11,7 +11,7 @@ from deepinv.execution.precision import to_device
 from deepinv.modules import channels
 from deepinv.torch_internals import in_func_transform
 
-_LARGE_SAMPLE = 2**15  # values, which repay a call of the CPU's kernel for that sample alone
+_LARGE_SAMPLE = 2**15  # values in channels-last, which repay a call of the CPU's kernel each
 
 
 class Moments(NamedTuple):
@@ -63,6 +63,23 @@ def values_in(x: Tensor, per_sample: bool) -> int:
     return x.shape[2:].numel() if per_sample else channels.values_per_channel(x)
 
 
+def _sample_moments(x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """As ``plain_moments``, for each sample. Any ``offset`` stands for all channels."""
+    every_channel, axes = torch.empty(0), list(range(2, x.ndim))
+    if not axes or not x.numel():
+        return *primitive_moments(x, True)[1:], every_channel
+    if not x.is_cpu:
+        var, mean = torch.var_mean(channels.upcast(x), axes, correction=0)
+        return mean, var, None if x.itemsize < 4 else every_channel
+    if x.stride(1) == 1 and x.shape[1:].numel() >= _LARGE_SAMPLE:
+        mean, var = map(torch.stack, zip(*map(_one_pass, x.split(1)), strict=True))
+        if not _is_offset(mean, var).any():
+            return mean, var, None
+    x = channels.upcast(x)
+    mean = x.mean(axes)
+    return mean, (x - channels.per_channel(mean, x)).square_().mean(axes), every_channel
+
+
 def plain_moments(x: Tensor, per_sample: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
     """Mean and variance with no graph, and the channels whose spread is far below their mean.
 
@@ -70,11 +87,7 @@ def plain_moments(x: Tensor, per_sample: bool = False) -> tuple[Tensor, Tensor, 
     measured again around one of their own values.
     """
     if per_sample:
-        if x.is_cpu and len(x) and x.ndim > 2 and x[0].numel() >= _LARGE_SAMPLE:
-            mean, var = map(torch.stack, zip(*map(_one_pass, x.split(1)), strict=True))
-            if not _is_offset(mean, var).any():
-                return mean, var, None
-        return *primitive_moments(x, True)[1:], torch.arange(x.shape[1])
+        return _sample_moments(x)
     mean, var = _one_pass(x)
     if not x.is_cpu or not (is_offset := _is_offset(mean, var)).any():
         return mean, var, None
@@ -97,7 +110,8 @@ def pull_back(
         return channels.affine(x, *vectors)
     if per_sample:
         centre, scale, shift = (channels.per_channel(one, x) for one in vectors)
-        return torch.addcmul(shift - centre * scale, x, scale).to(x.dtype)
+        shift = torch.addcmul(shift, centre, scale, value=-1)
+        return torch.addcmul(shift, x, scale).to(x.dtype)
     gradient = channels.fused_affine(x, *vectors)
     if offset is not None:
         gradient[:, offset] = channels.affine(x[:, offset], *(one[offset] for one in vectors))

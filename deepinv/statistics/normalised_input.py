@@ -53,7 +53,7 @@ class Watch(TorchFunctionMode):
         )
         if not (self._is_inside or is_childs) and x.shape[1:2] == (self._layer.channels,):
             self._has_seen = True
-            self._record(x)
+            self._record(self._layer.samples_first(x))
 
     def end(self) -> None:
         """A layer that does the arithmetic itself is taken to normalise its input."""

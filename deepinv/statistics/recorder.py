@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from types import TracebackType
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from deepinv.distributed.ddp import tie, watch_outputs
 from deepinv.distributed.group import Group, ProcessGroup
-from deepinv.execution.global_modes import SharedMode, eager, is_transformed
+from deepinv.execution.global_modes import eager, is_transformed
 from deepinv.execution.state import State
-from deepinv.modules.copies import unwrap
+from deepinv.modules.copies import named_layers, unwrap
+from deepinv.statistics.groups import group_losses, size_list
 from deepinv.statistics.hooks import Router, seeing_direct_calls
 from deepinv.statistics.layers import (
     Layer,
@@ -22,11 +23,13 @@ from deepinv.statistics.layers import (
     are_untrained,
     find_layers,
     is_borrowed,
+    passes_tokens_first,
     views_by_name,
 )
 from deepinv.statistics.micro_batches import MicroBatches
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.normalised_input import abandon
+from deepinv.statistics.overrides import overriding
 from deepinv.statistics.recording import Recording, ReplicaKey
 from deepinv.statistics.reduction import (
     Labels,
@@ -37,12 +40,12 @@ from deepinv.statistics.reduction import (
     label_list,
     with_graph,
 )
+from deepinv.statistics.survey import Survey
 from deepinv.statistics.tables import NAMED, Divergence, Table
 from deepinv.statistics.targets import OWN_VIEW, Statistics, Targets
-from deepinv.torch_internals import never_compiled, numbering_replicas
+from deepinv.torch_internals import never_compiled
 
 _Part = TypeVar("_Part")
-_numbered_replicas = SharedMode(numbering_replicas)
 
 
 class FeatureStatistics:
@@ -70,9 +73,9 @@ class FeatureStatistics:
             divergence on each replica, and averages by sample count.
         layer_weights: Factors by layer name. Other layers weigh 1.
         targets: What ``record_statistics`` returned, or any dict of ``Moments`` by layer name.
-        per_sample: Whether to keep each sample's moments, which labels and ``sample_moments`` need.
-            By default they are kept if the targets have classes, until a recording that has no
-            gradients passes 32 batches.
+        per_sample: Whether to keep each sample's moments, which labels, ``group_losses`` and
+            ``sample_moments`` need. By default they are kept if the targets have classes, until a
+            recording that has no gradients passes 32 batches.
         carry: Pool each batch with the earlier ones, which weigh as their number of samples, and
             at most this share. The gradient is divided by the batch's own share.
         remember: Whether each batch whose loss you take joins the earlier ones. With ``False``
@@ -132,7 +135,7 @@ class FeatureStatistics:
         self._per_sample, self._remembers = per_sample, remember
         self._process_group, self._sync = process_group, sync
         self._router = Router()
-        self._check_options(self.layers())
+        self._check_options(self._find_layers())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_objective" not in state:  # saved inside a model by version 0.3 or earlier
@@ -144,7 +147,17 @@ class FeatureStatistics:
 
     def layers(self) -> list[Layer]:
         """What is measured in the model as it is now. Each has a ``name`` and a ``module``."""
+        return list(self._survey().layers)
+
+    def _survey(self) -> Survey:
+        survey = self._router.survey
+        if survey is None or not survey.is_current():
+            survey = self._router.survey = Survey(self._model, self._find_layers())
+        return survey
+
+    def _find_layers(self) -> list[Layer]:
         targets, found = self._objective.targets, []
+        modules = dict(named_layers(self._model))
         per_sample = bool(targets.classes) if self._per_sample is None else self._per_sample
         for name, module in find_layers(self._model, targets, self._patterns).items():
             at = (targets.at if name in targets else None) or self._at or "input"
@@ -154,7 +167,8 @@ class FeatureStatistics:
                     f"the target of layer {name!r} was recorded through a function, which a file "
                     "cannot hold. Pass the same view to FeatureStatistics"
                 )
-            found.append(Layer(name, module, at, view, per_sample))
+            tokens_first = bool(name) and passes_tokens_first(modules[name.rpartition(".")[0]])
+            found.append(Layer(name, module, at, view, per_sample, tokens_first))
         return found
 
     def _check_options(self, layers: list[Layer]) -> None:
@@ -170,7 +184,8 @@ class FeatureStatistics:
             if not math.isfinite(weight):
                 raise ValueError(f"layer_weights[{name!r}] is {weight}, and must be finite")
         for name, (_, mean, var) in targets.items():
-            if not mean.shape == var.shape == (width := channels.get(name) or mean.numel(),):
+            width = channels.get(name) or mean.numel()
+            if not mean.shape == var.shape == (width,):
                 raise ValueError(
                     f"targets[{name!r}] has shapes {tuple(mean.shape)} and {tuple(var.shape)}, "
                     f"but the layer has {width} channels"
@@ -186,28 +201,37 @@ class FeatureStatistics:
             )
 
     @contextmanager
-    def _record(self) -> Iterator[None]:
+    def _record(self) -> Iterator[Recording]:
         router = self._router
         router.per_thread.latest = None
-        layers, objective = self.layers(), replace(self._objective)
-        if is_first := not (router.is_attached or self._is_private):
+        survey, objective = self._survey(), replace(self._objective)
+        layers = survey.layers
+        is_first = not (router.is_attached or self._is_private)
+        if is_first:
             self._warn_if_untrained(layers)
-        router.attach(layers)
+        router.attach(layers, self._is_private)
         keeps = "replicas" if objective.scope == "replica" else None
-        keeps = "samples" if self._per_sample else keeps
-        recording = Recording(layers, objective.targets, self._model, keeps, self._is_private)
-        router.per_thread.latest, recording.objective = recording, objective
+        recording = Recording(
+            layers,
+            objective.targets,
+            self._model,
+            keeps="samples" if self._per_sample else keeps,
+            is_private=self._is_private,
+            tables=survey.tables,
+        )
+        recording.objective, recording.row_faults = objective, survey.sample_axes.faults
+        router.per_thread.latest = recording
         router.start(recording)
         try:
             with ExitStack() as stack:
                 stack.enter_context(eager.hold())
+                for encoder in survey.nesting_encoders:
+                    stack.enter_context(overriding(encoder, "use_nested_tensor", False))
+                stack.enter_context(survey.sample_axes.checking(recording))
                 stack.enter_context(watch_outputs(unwrap(self._model), recording.ddp_outputs))
-                if layers[0].per_sample:
-                    stack.enter_context(_numbered_replicas.hold())
-                kinds: set[type] = {type(layer.module) for layer in layers}
-                for kind in kinds:
-                    stack.enter_context(seeing_direct_calls(kind).hold())
-                yield
+                for kind in survey.directly_called:
+                    stack.enter_context(seeing_direct_calls(kind))
+                yield recording
         except BaseException as error:
             if not isinstance(error, Exception):
                 abandon()
@@ -261,17 +285,13 @@ class FeatureStatistics:
                 recording.cache = Reduction(recording, recording.objective, group)
         return recording.cache
 
-    def _classes(self, reduction: Reduction, labels: list[int]) -> list[int]:
-        if not self._objective.targets.classes or self._objective.scope != "global":
-            raise ValueError("labels need targets recorded with by_class=True, and scope='global'")
-        return reduction.classes(labels)
-
     @with_graph()
     def _merged(self, reduction: Reduction, labels: Labels | None = None) -> Merged:
         if labels is None:
             return reduction.merged or self._merge(reduction, reduction.local(), None)
-        classes = self._classes(reduction, own := label_list(labels))
-        return self._merge(reduction, reduction.local(own, classes), classes)
+        labels = label_list(labels)
+        classes = reduction.classes(labels)
+        return self._merge(reduction, reduction.local(labels, classes), classes)
 
     def _merge(self, reduction: Reduction, local: Local, classes: list[int] | None) -> Merged:
         merged = reduction.merge(local, classes)
@@ -281,13 +301,15 @@ class FeatureStatistics:
 
     def _layer_losses(self, reduction: Reduction, merged: Merged) -> Tensor:
         if reduction.unaimed:
-            seen = reduction.layout.seen(merged.table, reduction.dtype)
-            if missing := [name for name in reduction.unaimed if name in seen]:
-                raise ValueError(
-                    f"there is no target for the layers {missing}. Record them on data with "
-                    "deepinv.record_statistics, and pass the result as targets"
-                )
+            self._check_targets(reduction, reduction.layout.seen(merged.table, reduction.dtype))
         return merged.layer_losses
+
+    def _check_targets(self, reduction: Reduction, measured: Container[str]) -> None:
+        if missing := [name for name in reduction.unaimed if name in measured]:
+            raise ValueError(
+                f"there is no target for the layers {missing}. Record them on data with "
+                "deepinv.record_statistics, and pass the result as targets"
+            )
 
     def _tied(self, loss: Tensor) -> Tensor:
         """Parameters after the last measured layer do not move the loss, but DDP waits for them."""
@@ -301,8 +323,37 @@ class FeatureStatistics:
         label -1 form one more class, whose target is the whole data's.
         """
         reduction = self._reduction(for_gradient=True)
+        self._recording().groups = None
         losses = self._layer_losses(reduction, self._merged(reduction, labels))
         return self._tied(losses.sum().to(reduction.dtype))
+
+    @with_graph()
+    def group_losses(self, sizes: Sequence[int], labels: Labels | None = None) -> Tensor:
+        """The loss of each group, where this rank's batch is groups of ``sizes`` samples in a row.
+
+        Each is what ``loss(labels)`` gives for a recording of that group alone with ``sync=False``.
+        This needs ``per_sample=True``. It takes no collective, and does not wait for a GPU if the
+        ``labels`` are on the CPU. Afterwards, ``layer_losses`` gives the mean over the groups.
+
+        Example:
+            >>> import torch
+            >>> model = nn.BatchNorm1d(1).eval()
+            >>> _ = model.running_mean.fill_(2.0)
+            >>> with FeatureStatistics(model, divergence="l2", per_sample=True) as stats:
+            ...     _ = model(torch.tensor([[4.0], [6.0], [1.0], [3.0]]))
+            >>> stats.group_losses([2, 2])
+            tensor([3., 0.])
+        """
+        recording, sizes = self._recording(for_gradient=True), size_list(sizes)
+        if self._objective.carry or self._objective.scope != "global":
+            raise ValueError("groups are independent, so they need carry=0 and scope='global'")
+        reduction = Reduction(recording, recording.objective, Group())
+        if sum(sizes):
+            reduction.check_has_run()
+        self._check_targets(reduction, recording.seen_widths)
+        labels = None if labels is None else label_list(labels)
+        recording.groups = group_losses(reduction, sizes, labels)
+        return self._tied(recording.groups.losses.sum(1).to(reduction.dtype))
 
     def moments(self) -> dict[str, Moments]:
         """Differentiable moments over all replicas and ranks, for each layer that saw values.
@@ -324,7 +375,16 @@ class FeatureStatistics:
         return {name: moments[name] for name in moments if name in self._recording().seen_widths}
 
     def layer_losses(self, labels: Labels | None = None) -> dict[str, Tensor]:
-        """The share of ``loss(labels)`` of each layer that saw values, detached."""
+        """The share of ``loss(labels)`` of each layer that saw values, detached.
+
+        After ``group_losses`` it is the mean over the groups, of all ranks unless ``sync=False``.
+        """
+        recording = self._recording()
+        if recording.groups is not None:
+            if labels is not None:
+                self.group_losses(recording.groups.sizes, labels)
+            ranks = Group.of(self._process_group, self._sync, self._model, recording.ddp)
+            return {k: x.to(recording.dtype) for k, x in recording.groups.mean(ranks).items()}
         reduction = self._reduction()
         merged = self._merged(reduction, labels)
         shares = self._layer_losses(reduction, merged).detach().to(reduction.dtype)
@@ -373,7 +433,8 @@ class FeatureStatistics:
         latest = getattr(self._router.per_thread, "latest", None)
         with self:
             yield
-        self._merged(reduction := self._reduction(), labels)
+        reduction = self._reduction()
+        self._merged(reduction, labels)
         self._objective.history = reduction.history()
         self._router.per_thread.latest = latest
 
@@ -392,4 +453,5 @@ class FeatureStatistics:
     def close(self) -> None:
         """Take the hooks off and forget the last recording. Entering again puts them back."""
         self._router.detach(self._model)
+        self._router.survey = None
         self._router.per_thread.latest = None

@@ -13,8 +13,9 @@ from deepinv.execution.global_modes import (
     outside_checkpoints,
     without_stale_tangent,
 )
-from deepinv.statistics.layers import Layer, device_of, running_statistics
+from deepinv.statistics.layers import Layer, device_of
 from deepinv.statistics.moments import Moments, measure, pool, whole_batch
+from deepinv.statistics.running_statistics import RunningStatistics
 from deepinv.torch_internals import (
     buffer_table,
     graph_task_id,
@@ -24,7 +25,7 @@ from deepinv.torch_internals import (
     running_ddp,
 )
 
-_MOST_KEPT = 32  # calls of a layer, and replicas, before those that have no graph are pooled
+_MAX_KEPT = 32  # calls of a layer, and replicas, before those that have no graph are pooled
 
 
 class ReplicaKey(NamedTuple):
@@ -64,7 +65,7 @@ def pooled(calls: list[Call], device: torch.device) -> Moments:
 
 
 class Recording:
-    """One ``with`` block. Any thread may add to it, unless it is ``private``.
+    """One ``with`` block. If it ``is_private``, only the code inside the block adds to it.
 
     A long one stays small by pooling calls, unless it ``keeps`` their ``"samples"``, and by pooling
     finished replicas, unless it keeps those or the ``"replicas"``.
@@ -75,10 +76,18 @@ class Recording:
         layers: list[Layer],
         targets: Mapping[str, Moments],
         model: nn.Module,
+        *,
         keeps: str | None,
-        private: bool,
+        is_private: bool,
+        tables: dict[Any, Any],
     ) -> None:
-        self.layers, self._model, self._keeps, self._private = layers, model, keeps, private
+        self.layers, self._model, self._keeps = layers, model, keeps
+        self.is_private = is_private
+        self.has_missed_a_thread = False  # which ran the model outside any private recording
+        self.tables = tables  # which outlast the recording
+        self.shapes: dict[str, torch.Size] = {}  # of each layer's first call, as (N, C, ...)
+        self.row_faults: dict[str, str] = {}  # why a layer's rows cannot be taken as samples
+        self._running = RunningStatistics([x for x in layers if x.name not in targets])
         self.widths = {
             one.name: len(targets[one.name].mean) if one.name in targets else one.channels
             for one in layers
@@ -90,6 +99,7 @@ class Recording:
         self.targets = dict(targets)
         self.objective: Any = None  # the recorder's, as it was at the start
         self.cache: Any = None
+        self.groups: Any = None  # the latest losses of groups, until the next of the whole batch
         self.reentrant_layer: str | None = None
         self.contested = False
         self.ddp = running_ddp()
@@ -109,39 +119,35 @@ class Recording:
         """Count the input or output ``x`` of ``module``, which is ``layer`` or a copy of it."""
         if graph_task_id() not in (-1, self._graph_task):
             return  # a backward pass is recomputing a checkpointed segment
-        if (
-            self._private
-            and threading.current_thread() is not self.owner
-            and not is_replica(module)
-        ):
-            return
         # Forward mode is off only inside an autograd.Function, and in inference mode.
         in_function = not (is_forward_grad_enabled() or torch.is_inference_mode_enabled())
         if moments is None:
             with outside_checkpoints():
-                viewed = layer.channels_first(x)
-                moments = measure(viewed, layer.per_sample)
-            x = x if layer.is_norm_input else viewed
+                x = layer.channels_first(x)
+                moments = measure(x, layer.per_sample)
         name, width = layer.name, moments.mean.shape[-1]
         with self._lock:
-            if width != (expected := self.widths.get(name) or self.seen_widths.get(name, width)):
+            expected = self.widths.get(name) or self.seen_widths.get(name, width)
+            if width != expected:
                 raise ValueError(
                     f"the {layer.at} of layer {name!r} has {width} channels, where its target, "
                     f"its class or an earlier call has {expected}. If the channels are on "
                     "another axis, give the layer a view"
                 )
             self.seen_widths[name] = width
+            self.shapes.setdefault(name, x.shape)
             self._is_double |= moments.mean.dtype == torch.float64
             if in_function and self.grad_enabled and not torch.is_grad_enabled():
                 self.reentrant_layer = layer.name
             self.contested |= contested
-            self.cache, self.ddp = None, self.ddp or running_ddp()
+            self.cache = self.groups = None
+            self.ddp = self.ddp or running_ddp()
             self.keep_target(layer, module)
             replica = self._replica(layer.name, module, x.device)
             replica.tables[layer.name] = buffer_table(module)
             calls = replica.calls.setdefault(name, [])
             calls.append(Call(place_in_batch(module), moments))
-            if len(calls) > _MOST_KEPT and self._keeps != "samples" and not _has_graph(calls):
+            if len(calls) > _MAX_KEPT and self._keeps != "samples" and not _has_graph(calls):
                 calls[:] = [Call(calls[0].place, pooled(calls, replica.device))]
             if layer.name == next(iter(replica.calls)):
                 replica.samples += len(x)
@@ -151,7 +157,7 @@ class Recording:
 
     def keep_target(self, layer: Layer, module: nn.Module) -> None:
         if layer.name not in self.targets and layer.has_own_target:
-            self.targets[layer.name] = Moments(0, *running_statistics(module))
+            self.targets[layer.name] = self._running.before_call(layer.name, module)
 
     def _replica(self, name: str, module: nn.Module, device: torch.device) -> Replica:
         thread, table = threading.current_thread(), buffer_table(module)
@@ -163,7 +169,7 @@ class Recording:
         for replica in reversed(self._replicas):
             if replica.thread is thread and name not in replica.tables:
                 return replica
-        if len(self._replicas) > _MOST_KEPT and self._keeps is None:
+        if len(self._replicas) > _MAX_KEPT and self._keeps is None:
             self._pool_finished_replicas()
         self._replicas.append(Replica(device, thread, is_copy))
         return self._replicas[-1]
@@ -207,6 +213,6 @@ class Recording:
     @property
     def dtype(self) -> torch.dtype:
         """That of the results. A rank that ran nothing goes by its model."""
-        held = () if self._replicas else (*self._model.parameters(), *self._model.buffers())
-        is_double = self._is_double or any(one.dtype == torch.float64 for one in held)
+        tensors = () if self._replicas else (*self._model.parameters(), *self._model.buffers())
+        is_double = self._is_double or any(one.dtype == torch.float64 for one in tensors)
         return torch.float64 if is_double else torch.float32

@@ -68,20 +68,26 @@ class Layout:
 
     def pool(self, table: Table) -> Table:
         """The rows of ``table`` together."""
+        if len(table.count) == 1:
+            return table.row(0)
         _, mean, var = merge(table.count[..., self.layer], table.mean, table.var)
         return Table(table.count.sum(0), mean, var)
 
-    def group(self, table: Table, index: Tensor, groups: int) -> Table:
-        """A row for each group, which pools the rows that ``index`` puts in it."""
+    def group(self, table: Table, index: Tensor, groups: int, *, is_even: bool) -> Table:
+        """A row for each group, which pools the rows that ``index`` puts in it.
+
+        ``is_even`` says that all rows have the same counts, so that each needs just one weight.
+        """
 
         def sums(x: Tensor) -> Tensor:
             return x.new_zeros(groups, x.shape[1]).index_add(0, index, x)
 
         count = sums(table.count)
-        weight = (table.count / count[index].clamp(min=1))[:, self.layer]
+        weight = table.count / count.index_select(0, index).clamp(min=1)
+        weight = weight.amax(1, keepdim=True) if is_even else weight.index_select(1, self.layer)
         mean = sums(weight * table.mean)
-        spread = (table.mean - mean.index_select(0, index)).square()
-        return Table(count, mean, sums(weight * (table.var + spread)))
+        offset = table.mean - mean.index_select(0, index)
+        return Table(count, mean, sums(weight * table.var.addcmul(offset, offset)))
 
 
 def _root(x: Tensor) -> Tensor:
@@ -113,11 +119,12 @@ def divergences(
     if isinstance(kind, str):
         return NAMED[kind](measured, target, layout).masked_fill(measured.count == 0, 0)
     if measured.count.ndim == 2:
+        target = Table(*(column.expand(len(measured.count), -1) for column in target))
         rows = ((measured.row(i), target.row(i)) for i in range(len(measured.count)))
         return torch.stack([divergences(kind, *pair, layout, dtype) for pair in rows])
     zero = measured.mean[:0].sum()  # keeps a rank that saw nothing in the graph
     pairs = zip(*(layout.split(one, dtype).values() for one in (measured, target)), strict=True)
-    values = [zero + kind(seen, goal) if seen.count else zero for seen, goal in pairs]
+    values = [zero + kind(found, goal) if found.count else zero for found, goal in pairs]
     if any(value.ndim for value in values):
         raise ValueError("a divergence must return a scalar for each layer")
     return torch.stack(values)

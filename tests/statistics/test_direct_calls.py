@@ -94,3 +94,45 @@ def test_a_layer_that_runs_out_of_sight_is_named_and_an_unused_one_is_not():
         warnings.simplefilter("error")
         with FeatureStatistics(model := trained(Wired(lambda m, x: x))):
             model(x)
+
+
+def run_directly(layer, x):
+    return layer.forward(x)
+
+
+class Runner:
+    def run(self, layer, x):
+        return run_directly(layer, x)
+
+
+class Delegating(Wired):
+    def forward(self, x):
+        return self.wiring.run(self.norm, self.conv(x))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Wired(lambda m, x: m.norm.forward(m.conv(x))),
+        lambda: Wired(lambda m, x: run_directly(m.norm, m.conv(x))),
+        lambda: Wired(partial(lambda name, m, x: getattr(m.norm, name)(m.conv(x)), "forward")),
+        lambda: Delegating(Runner()),
+    ],
+)
+def test_a_direct_call_in_code_that_the_model_reaches(build):
+    model, x = trained(build()).eval(), randn(4, 2, 3, 3)
+    with FeatureStatistics(model) as stats:
+        model(x)
+    close(stats.moments()["norm"], ref.moments(model.conv(x)))
+
+
+def test_no_class_changes_for_a_model_that_does_not_need_it():
+    model = trained(nn.Sequential(network(), Wired(lambda m, x: m.norm(x))))
+    classes = {kind: dict(vars(kind)) for kind in (nn.BatchNorm2d, nn.Module)}
+    stats = FeatureStatistics(model, per_sample=True)
+    with stats:
+        assert classes == {kind: dict(vars(kind)) for kind in classes}
+    model[0] = Direct(*model[0])
+    with stats:
+        model[0](randn(4, 2, 3, 3))
+    assert set(stats.moments()) == {"0.1", "0.4"}
