@@ -22,7 +22,7 @@ from deepinv.models.wrapping import wrap
 from deepinv.modules.copies import faithful_copy
 from deepinv.options import ModelOptions
 from tests.commands import cpu_context, planned, views
-from tests.compression.quantization.graphs import GRAPHS, error, fit
+from tests.compression.quantization.graphs import GRAPHS, error, fit, sources
 from tests.reference import trained
 
 NAMES = ["stem", "layer2.0.conv", "layer2.1", "layer20", "head", "head#2", "/a/b/Conv", "x[0]"]
@@ -54,11 +54,10 @@ def check_in_float(file, original, names, folder):
     before = Graph.of(original)
     weights = {one.name: one.weight for one in find_layers(before)}
     for graph in map(Graph.of, (onnx.load_from_string(file), onnx.load(folder / "fused.onnx"))):
-        layers, producers = {one.name: one for one in find_layers(graph)}, graph.producers()
+        layers = {layer.name: layer for layer in find_layers(graph)}
         for name in names:
             np.testing.assert_array_equal(layers[name].weight, weights[name])
-            source = producers.get(layers[name].node.input[0])
-            assert source is None or source.op_type != "DequantizeLinear"
+            assert "DequantizeLinear" not in sources(graph, name)
 
 
 @pytest.mark.parametrize("target", ["generic", "tensorrt"])
@@ -84,8 +83,7 @@ def test_excluded_nodes_stay_in_float(name, nodes, target, tmp_path):
 
 def test_a_node_without_weights_reads_floats_and_some_layer_must_be_left():
     graph = Graph.of(onnx.load_from_string(fit(GRAPHS["residual"](), exclude=["s"]).file))
-    producers = graph.producers()
-    assert [producers[name].op_type for name in producers["s"].input] == ["Conv", "MaxPool"]
+    assert sources(graph, "s") == ["Conv", "MaxPool"]
     with pytest.raises(UserError, match="exclude leaves no layer"):
         fit(GRAPHS["residual"](), exclude=["*"])
 

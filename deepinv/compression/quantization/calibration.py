@@ -1,95 +1,142 @@
 """The views that a graph is calibrated on, as many as its size allows, shared among the ranks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
 
 from deepinv.compression.quantization.effort import Effort
-from deepinv.compression.quantization.graph import Array, Graph, Probe, Values, is_float, reads
-from deepinv.compression.quantization.layers import find_layers
+from deepinv.compression.quantization.graph import (
+    Array,
+    Arrays,
+    Graph,
+    is_float,
+    names_of,
+    names_read_by,
+)
+from deepinv.compression.quantization.layers import Layer, find_layers
+from deepinv.compression.quantization.probe import Probe
 from deepinv.distributed.launch import World
 
+# Takes the name of an endless stream of views, and gives a slice of it.
 Sample = Callable[[str, slice], Tensor]
 
-_WORK = 5e11 / 64  # multiplications for one view, above which a graph gets the fewest views
-_CACHE_BYTES, _BATCH_BYTES = 3 * 2**27, 2**27
-_NODES_AT_ONCE = 64
+_COSTLY = 5e11 / 64  # multiplications for one view, above which a graph gets the fewest views
+_PASS_BUDGET = 4 * _COSTLY  # multiplications for one pass over views that a graph could do without
+_MIN_TRIAL_VIEWS = 8
+_MAX_BATCH_SIZE = 8
+_BATCH_BYTES = 128 * 2**20  # for the inputs and outputs of all layers, in one batch
+_CACHE_BYTES = 384 * 2**20  # for the tensors that one ``ActivationCache`` keeps
+_FLOAT_BYTES = 4
+_NODES_AT_ONCE = 64  # whose outputs the survey has in memory
 
 
 def live_tensors(graph: Graph) -> list[list[str]]:
     """Before each node and after the last, the tensors that are made and will still be read."""
-    live: set[str] = set(graph.outputs)
-    made, result = {*graph.inputs, *graph.producers()}, []
+    computed = graph.tensors().keys() - graph.constants.keys()
+    live = set(graph.outputs)
+    backwards = [graph.outputs]
     for node in reversed(graph.nodes):
-        live = live.difference(node.output) | made.intersection(reads(node))
-        result.append(sorted(live))
-    return [*result[::-1], graph.outputs]
+        live.difference_update(names_of(node.outputs))
+        live.update(computed.intersection(names_read_by(node)))
+        backwards.append(sorted(live))
+    return backwards[::-1]
 
 
 class ActivationCache:
     """Keeps, for each batch, the tensors that are live where it stopped.
 
-    The nodes before that point must not change any more. ``batch`` gives the graph's input.
+    The nodes before that point must not change any more. ``batch`` gives the graph's inputs for
+    the batch that starts at a view.
     """
 
-    def __init__(self, graph: Graph, batch: Callable[[int], Values]) -> None:
-        self._graph, self._batch = graph, batch
+    def __init__(self, graph: Graph, batch: Callable[[int], Arrays]) -> None:
+        self._graph = graph
+        self._batch = batch
         self._live = live_tensors(graph)
-        self._kept: dict[int, Values] = {}
+        self._kept: dict[int, Arrays] = {}
 
     def advance(self, position: int, name: str, starts: Iterable[int]) -> Iterator[Array]:
         """Run each batch up to the node at ``position``, and give its live tensor ``name``."""
         probe = Probe(self._graph, [name, *self._live[position]])
         for start in starts:
-            self._kept[start] = probe(self._kept.get(start) or self._batch(start))
+            if start not in self._kept:
+                self._kept[start] = self._batch(start)
+            self._kept[start] = probe(self._kept[start])
             yield self._kept[start][name]
 
 
-def _survey(graph: Graph, values: Values) -> tuple[dict[str, float], set[str]]:
-    """Each tensor's bytes per image, and the names of those in float, a few nodes at a time."""
-    images, live = len(values[graph.input]), live_tensors(graph)
-    sizes, floats = dict[str, float](), set[str]()
-    for start in range(0, len(graph.nodes), _NODES_AT_ONCE):
-        nodes = graph.nodes[start : start + _NODES_AT_ONCE]
-        made = [name for node in nodes for name in node.output if name]
-        values = Probe(graph, [*live[start], *made])(values)
-        sizes |= {name: getattr(one, "nbytes", 0) / images for name, one in values.items()}
-        floats |= {name for name, one in values.items() if is_float(one)}
-        values = {name: values[name] for name in live[start + len(nodes)]}
-    return sizes, floats
+def _survey(graph: Graph, batch: Arrays) -> tuple[dict[str, float], set[str]]:
+    """Each tensor's bytes per image, and the names of the tensors in float."""
+    images = len(batch[graph.image_input])
+    nodes = list(graph.nodes)
+    live = live_tensors(graph)
+    sizes: dict[str, float] = {}
+    float_tensors: set[str] = set()
+    known = batch
+    for start in range(0, len(nodes), _NODES_AT_ONCE):
+        stop = min(start + _NODES_AT_ONCE, len(nodes))
+        outputs = [name for node in nodes[start:stop] for name in names_of(node.outputs)]
+        known = Probe(graph, [*live[start], *outputs])(known)
+        for name, value in known.items():
+            sizes[name] = getattr(value, "nbytes", 0) / images  # a sequence of tensors has none
+            if is_float(value):
+                float_tensors.add(name)
+        known = {name: known[name] for name in live[stop]}
+    return sizes, float_tensors
 
 
 class Calibration:
-    """Batches of ``sample``. Their sizes and counts do not depend on the number of ranks."""
+    """Batches of ``sample``. Their sizes and counts do not depend on the number of ranks.
+
+    ``sizes`` has each tensor's bytes per image.
+    """
 
     def __init__(self, graph: Graph, sample: Sample, world: World, effort: Effort) -> None:
-        self.world, self._sample, self._feed = world, sample, graph.feed
-        self.effort, (fewest, most, most_cheap), fixed = effort, effort.views, graph.feed.batch
-        self.batch_size = fixed or 1
-        sizes, self.float_tensors = _survey(graph, self.batch(0))
-        self.sizes = sizes
+        self.world = world
+        self.effort = effort
+        self._sample = sample
+        self._feed = graph.feed
+        self.batch_size = graph.feed.batch or 1  # until the sizes are known
+        self.sizes, self.float_tensors = _survey(graph, self.batch(0))
         layers = find_layers(graph)
-        work = sum(sizes[layer.output] / 4 * layer.width for layer in layers)
-        observed = sum(sizes[layer.node.input[0]] + sizes[layer.output] for layer in layers)
-        self.batch_size = fixed or 2 ** int(np.log2(np.clip(_BATCH_BYTES / observed, 1, 8)))
-        cheap = 4 * _WORK / work
-        self.probe_views = int(np.clip(cheap, 8, effort.probe_views))
-        # A view gives a layer after pooling one row. A light graph affords one for each weight.
-        wanted = min(cheap, max(layer.width for layer in layers), most_cheap)
-        views = max(np.clip(fewest * _WORK / work, fewest, most), wanted)
-        # Views only join as tensors shrink, so that none runs twice and the caches stay bounded.
-        self._views: dict[str, int] = {}
-        outputs = {layer.name: sizes[layer.output] for layer in layers}
-        for node, live in zip(graph.nodes[::-1], live_tensors(graph)[-2::-1], strict=True):
-            if node.name in outputs:
-                held = sum(sizes[name] for name in live) + outputs[node.name]
-                views = min(views, _CACHE_BYTES / held)
-                self._views[node.name] = max(int(views / self.batch_size), 1) * self.batch_size
+        if not graph.feed.batch:
+            self.batch_size = self._largest_batch(layers)
+
+        work = sum(self.sizes[layer.output] / _FLOAT_BYTES * layer.width for layer in layers)
+        affordable = _PASS_BUDGET / work
+        self.trial_views = int(np.clip(affordable, _MIN_TRIAL_VIEWS, effort.max_trial_views))
+        views = np.clip(effort.min_views * _COSTLY / work, effort.min_views, effort.max_views)
+        # A view gives a layer after pooling one row, and its fit wants one for each weight.
+        widest = max(layer.width for layer in layers)
+        views = max(views, min(widest, affordable, effort.max_views_if_wide))
+        self._layer_views = self._views_within_cache(graph, layers, views)
+
+    def _largest_batch(self, layers: Sequence[Layer]) -> int:
+        """The largest power of two for which the layers' inputs and outputs fit in the budget."""
+        image_bytes = sum(self.sizes[layer.input] + self.sizes[layer.output] for layer in layers)
+        fitting = np.clip(_BATCH_BYTES / image_bytes, 1, _MAX_BATCH_SIZE)
+        return 2 ** int(np.log2(fitting))
+
+    def _views_within_cache(
+        self, graph: Graph, layers: Sequence[Layer], views: float
+    ) -> dict[str, int]:
+        """For each layer, as many of the ``views`` as the cache holds there, in whole batches.
+
+        No layer gets more than a later one. So a view that has joined stays, and runs only once.
+        """
+        live_before = dict(zip(graph.nodes, live_tensors(graph), strict=False))
+        layer_views = {}
+        for layer in reversed(layers):
+            cached = [*live_before[layer.node], layer.output]
+            views = min(views, _CACHE_BYTES / sum(self.sizes[name] for name in cached))
+            batches = max(int(views / self.batch_size), 1)
+            layer_views[layer.name] = batches * self.batch_size
+        return layer_views
 
     def views_for(self, layer: str) -> int:
         """How many views this layer is fitted on."""
-        return self._views[layer]
+        return self._layer_views[layer]
 
     def starts(self, count: int) -> range:
         """Where this rank's batches begin, of the whole ones that cover ``count`` views."""
@@ -97,11 +144,13 @@ class Calibration:
         return range(group.rank * self.batch_size, count, group.size * self.batch_size)
 
     def views(self, start: int, stream: str) -> Tensor:
+        """The images of the batch that begins at the view ``start``."""
         return self._sample(stream, slice(start, start + self.batch_size)).cpu()
 
-    def batch(self, start: int, stream: str = "fit") -> Values:
+    def batch(self, start: int, stream: str = "fit") -> Arrays:
+        """All of the graph's inputs for that batch."""
         return self._feed(self.views(start, stream))
 
-    def batches(self, stream: str, count: int) -> Iterator[Values]:
+    def batches(self, stream: str, count: int) -> Iterator[Arrays]:
         """This rank's batches of the first ``count`` views of ``stream``."""
         return (self.batch(start, stream) for start in self.starts(count))

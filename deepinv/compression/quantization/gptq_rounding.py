@@ -7,11 +7,12 @@ from torch import Tensor
 
 from deepinv.execution.allocator import release_freed_memory
 
-_BLOCK = 64
+_BLOCK = 64  # columns, which learn of all earlier blocks' errors in one matrix product
+_GROWTH = 2**26  # bytes, beside the factor itself, that are worth handing back
 
 
-class QParams(NamedTuple):
-    """The values ``(code - zero) * scale`` for codes from 0 to ``2**bits - 1``."""
+class WeightGrid(NamedTuple):
+    """For each output channel, the values ``(code - zero) * scale`` for codes of ``bits`` bits."""
 
     scale: Tensor
     zero: Tensor
@@ -22,29 +23,49 @@ class QParams(NamedTuple):
         return (codes - self.zero) * self.scale
 
 
-def choose_qparams(weights: Tensor, energy: Tensor, bits: int, finest: Tensor) -> QParams:
+def choose_grid(weights: Tensor, energy: Tensor, bits: int, min_step: Tensor) -> WeightGrid:
     """For each row, the range that has the least squared error, weighted by its inputs' energy.
 
-    Grids of over 4 bits are symmetric, as integer kernels need. No step is below ``finest``.
+    Grids of over 4 bits are symmetric, as integer kernels need.
     """
-    weights, energy, dtype = weights.float(), energy.float(), weights.dtype
-    low, high = weights.amin(-1, True).clamp(max=0), weights.amax(-1, True).clamp(min=0)
+    dtype = weights.dtype
+    weights, energy = weights.float(), energy.float()
+    low = weights.amin(-1, keepdim=True).clamp(max=0)
+    high = weights.amax(-1, keepdim=True).clamp(min=0)
+    # The full step clips no weight. The coarser the grid, the more it gains from a smaller one.
     if bits > 4:
-        middle = torch.full_like(low, 2 ** (bits - 1))
-        step, shrinks = torch.maximum(-low, high) / (middle - 1), torch.linspace(1, 0.8, 6)
+        zero = torch.full_like(low, 2 ** (bits - 1))
+        full_step = torch.maximum(-low, high) / (zero - 1)
+        shares = torch.linspace(1, 0.8, steps=6)
     else:
-        step, shrinks = (high - low) / (2**bits - 1), torch.linspace(1, 0.4, 21)
-        middle = (-low / step.clamp(min=1e-30)).round()
-    best, least = step, torch.full_like(step, torch.inf)
-    for shrink in shrinks.tolist():
-        scale = torch.maximum(step * shrink, finest.float())
-        misses = (QParams(scale, middle, bits).nearest(weights) - weights).square()
-        error = (misses * energy).sum(-1, keepdim=True)
-        best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
-    return QParams(best.to(dtype), middle.to(dtype), bits)
+        full_step = (high - low) / (2**bits - 1)
+        zero = (-low / full_step.clamp(min=1e-30)).round()
+        shares = torch.linspace(1, 0.4, steps=21)
+
+    best_step = full_step
+    best_error = torch.full_like(full_step, torch.inf)
+    for share in shares.tolist():
+        step = torch.maximum(full_step * share, min_step.float())
+        squares = (WeightGrid(step, zero, bits).nearest(weights) - weights).square()
+        error = (squares * energy).sum(-1, keepdim=True)
+        best_step = torch.where(error < best_error, step, best_step)
+        best_error = torch.minimum(error, best_error)
+    return WeightGrid(best_step.to(dtype), zero.to(dtype), bits)
 
 
-def round_weights(matrix: Tensor, gram: Tensor, grid: QParams, count: int) -> Tensor:
+def _unit_upper_factor(gram: Tensor, order: Tensor) -> Tensor:
+    """The U with ones on its diagonal for which ``gram``, in that ``order``, is U D Uᵀ.
+
+    It is the Cholesky factor for the reverse order, flipped.
+    """
+    reverse = order.flip(0)
+    factor = torch.linalg.cholesky(gram[:, reverse[:, None], reverse])
+    release_freed_memory(factor.nbytes // 2 + _GROWTH)  # the reordered copy of a wide matrix
+    diagonal = factor.diagonal(dim1=1, dim2=2).clone()
+    return factor.div_(diagonal[:, None]).flip(1, 2)
+
+
+def round_weights(matrix: Tensor, gram: Tensor, grid: WeightGrid, count: int) -> Tensor:
     """Round the first ``count`` columns in turn, and let the later ones make up for each error.
 
     ``matrix`` is (groups, outputs, width). Columns with more energy go first. One that is left
@@ -54,17 +75,18 @@ def round_weights(matrix: Tensor, gram: Tensor, grid: QParams, count: int) -> Te
     energy = gram.diagonal(dim1=1, dim2=2).sum(0)
     order = torch.arange(width, device=matrix.device)
     order[:count] = energy[:count].argsort(descending=True, stable=True)
-    # gram = factor @ diagonal @ factor.mT for a unit upper factor, by Cholesky in reverse order.
-    factor = torch.linalg.cholesky(gram[:, order.flip(0)[:, None], order.flip(0)])
-    release_freed_memory(factor.nbytes // 2 + 2**26)  # the reordered copy of a wide matrix
-    factor = factor.div_(factor.diagonal(dim1=1, dim2=2)[:, None].clone()).flip(1, 2)
+    factor = _unit_upper_factor(gram, order)
+
+    # Transposed to (groups, width, outputs), so that each column is contiguous.
     columns = matrix[..., order].mT.contiguous()
-    errors, grid = columns.clone(), QParams(grid.scale.mT, grid.zero.mT, grid.bits)
+    grid = WeightGrid(grid.scale.mT, grid.zero.mT, grid.bits)
+    errors = columns.clone()  # once a column is done, its first value less its last
     for start in range(0, width, _BLOCK):
         stop = min(start + _BLOCK, width)
         columns[:, start:stop] += factor[:, :start, start:stop].mT @ errors[:, :start]
         for i in range(start, stop):
-            column = columns[:, i : i + 1] + factor[:, None, start:i, i] @ errors[:, start:i]
+            from_this_block = factor[:, None, start:i, i] @ errors[:, start:i]
+            column = columns[:, i : i + 1] + from_this_block
             columns[:, i : i + 1] = grid.nearest(column) if i < count else column
             errors[:, i] -= columns[:, i]
     return columns.mT[..., order.argsort()]

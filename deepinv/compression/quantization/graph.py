@@ -1,166 +1,264 @@
 """An ONNX graph in a form that is cheap to copy, to edit and to run in parts."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import NodeProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
-from deepinv.execution.allocator import release_freed_memory
-from deepinv.models.onnx.runtime import Feed, open_session
+from deepinv.models.onnx.runtime import Feed, true_inputs
 
 Array = NDArray[Any]
-Values = dict[str, Array]
-
-_ABOUT = "doc_string", "domain", "model_version"
-_GROWTH = 2**28  # bytes. The results that are kept leave holes that later ones do not fit into
+Arrays = dict[str, Array]  # by the name of their tensor
 
 
-def attributes(node: NodeProto) -> dict[str, Any]:
-    return {one.name: helper.get_attribute_value(one) for one in node.attribute}
+def is_float(array: object) -> bool:
+    return isinstance(array, np.ndarray) and array.dtype == np.float32
 
 
-def reads(node: NodeProto) -> list[str]:
-    """A node's inputs, with those that its branches or its loop body take from outside."""
-    inner = (k for one in node.attribute for child in one.g.node for k in reads(child))
-    return [name for name in (*node.input, *inner) if name]
+def names_of(tensors: Iterable[ir.Value | None]) -> list[str]:
+    """The names of inputs or outputs, without the optional ones that a node leaves out."""
+    return [tensor.name for tensor in tensors if tensor is not None and tensor.name]
 
 
-def rewire(node: NodeProto, old: str, new: str) -> None:
-    node.input[:] = [new if name == old else name for name in node.input]
+def names_read_by(node: ir.Node) -> list[str]:
+    """A node's inputs, and those of the nodes in its branches or its loop body."""
+    names = names_of(node.inputs)
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            for inner in attribute.as_graph().all_nodes():
+                names += names_of(inner.inputs)
+    return names
 
 
-def _known_shape(value: Array | list[Array]) -> tuple[int | None, ...]:
-    """The rank alone, but for a vector of integers, whose length shape inference may need."""
-    if isinstance(value, list):
-        return ()
-    return value.shape if value.ndim == 1 and value.dtype == np.int64 else (None,) * value.ndim
+def escapes(tensor: ir.Value) -> bool:
+    """Whether the graph returns the tensor, or a branch or a loop body reads it."""
+    is_read_inside = any(node.graph is not tensor.graph for node in tensor.consumers())
+    return tensor.is_graph_output() or is_read_inside
 
 
-def _declaration(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
-    """A graph's input that takes tensors, or sequences of them, of the same type as ``value``."""
-    if isinstance(value, list):
-        kind = helper.np_dtype_to_tensor_dtype(value[0].dtype)
-        return helper.make_tensor_sequence_value_info(name, kind, None)
-    kind = helper.np_dtype_to_tensor_dtype(value.dtype)
-    return helper.make_tensor_value_info(name, kind, _known_shape(value))
+def sole_reader(tensor: ir.Value, *op_types: str) -> ir.Node | None:
+    """The node that reads the tensor, if nothing else needs it and it is one of ``op_types``."""
+    readers = tensor.consumers()
+    if len(readers) == 1 and readers[0].op_type in op_types and not escapes(tensor):
+        return readers[0]
+    return None
+
+
+def has_other_readers(tensor: ir.Value) -> bool:
+    """Whether anything needs the tensor, beside one node of the graph itself that reads it."""
+    return len(tensor.consumers()) > 1 or escapes(tensor)
+
+
+def is_needed(tensor: ir.Value) -> bool:
+    return bool(tensor.uses()) or tensor.is_graph_output()
+
+
+def is_unused(node: ir.Node) -> bool:
+    return not any(map(is_needed, node.outputs))
+
+
+def producer_of(tensor: ir.Value | None, *op_types: str) -> ir.Node | None:
+    """The node that writes the tensor, if it is one of ``op_types``."""
+    node = None if tensor is None else tensor.producer()
+    return node if node is not None and node.op_type in op_types else None
+
+
+def new_node(
+    op_type: str,
+    inputs: Sequence[ir.Value],
+    output: str,
+    name: str | None = None,
+    **attributes: Any,
+) -> ir.Node:
+    """A node with one output. By default it is named after that output and its type."""
+    name = f"{output}/{op_type}" if name is None else name
+    return ir.node(op_type, inputs, attributes, outputs=[ir.Value(name=output)], name=name)
+
+
+def rewire(node: ir.Node, old: ir.Value, new: ir.Value) -> None:
+    """Let ``node`` read ``new`` wherever it reads ``old``."""
+    for index, tensor in enumerate(node.inputs):
+        if tensor is old:
+            node.replace_input_with(index, new)
+
+
+def _shell_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    """``model`` without its nodes and constants."""
+    graph = helper.make_graph(
+        nodes=[],
+        name=model.graph.name or "model",
+        inputs=true_inputs(model.graph),
+        outputs=model.graph.output,
+        doc_string=model.graph.doc_string,
+    )
+    graph.metadata_props.extend(model.graph.metadata_props)
+    shell = helper.make_model(
+        graph,
+        opset_imports=model.opset_import,
+        ir_version=model.ir_version,
+        functions=model.functions,
+        producer_name="deepinv",
+    )
+    shell.metadata_props.extend(model.metadata_props)
+    for field in ("doc_string", "domain", "model_version"):
+        if model.HasField(field):
+            setattr(shell, field, getattr(model, field))
+    return shell
+
+
+def _take_verbatim_fields(node: onnx.NodeProto) -> onnx.NodeProto:
+    """Move to a node of their own the fields that onnx_ir would not write back as they are.
+
+    It sorts the metadata, and leaves out an empty domain.
+    """
+    verbatim = onnx.NodeProto(
+        domain=node.domain if node.HasField("domain") else None, metadata_props=node.metadata_props
+    )
+    node.ClearField("metadata_props")
+    return verbatim
+
+
+def _nodes_of(graph: onnx.GraphProto) -> ir.Graph:
+    """The structure of ``graph``, with empty initializers, and a name of its own for each node."""
+    structure = helper.make_graph(
+        nodes=graph.node,
+        name=graph.name,
+        inputs=[onnx.ValueInfoProto(name=tensor.name) for tensor in true_inputs(graph)],
+        outputs=[onnx.ValueInfoProto(name=tensor.name) for tensor in graph.output],
+        initializer=[onnx.TensorProto(name=tensor.name) for tensor in graph.initializer],
+    )
+    taken = set()
+    for index, node in enumerate(structure.node):
+        if not node.name or node.name in taken:
+            node.name = f"{node.name or node.op_type}_{index}"
+        taken.add(node.name)
+    verbatim = [_take_verbatim_fields(node) for node in structure.node]
+    nodes = ir.from_proto(structure)
+    for node, fields in zip(nodes, verbatim, strict=True):
+        node.meta["verbatim"] = fields
+    return nodes
 
 
 @dataclass
 class Graph:
-    """Nodes in the order of execution, and constants. ``shell`` is the model without either.
+    """The ``nodes`` of a model in the order of execution, and its ``constants``.
 
-    Copies share their arrays, so a constant is replaced and never changed in place.
+    onnx_ir's objects refer to one another, so only the garbage collector frees them. The arrays of
+    the initializers are therefore kept beside them, and go as soon as the last graph that has them
+    does. Copies share these arrays, so a constant is replaced and never changed in place.
     """
 
-    nodes: list[NodeProto]
-    constants: Values
-    shell: onnx.ModelProto
+    nodes: ir.Graph
+    constants: Arrays
+    shell: onnx.ModelProto  # the rest of the model: its inputs, outputs, opsets and metadata
     feed: Feed
     excluded: frozenset[str] = frozenset()  # the nodes that must stay as they are, in float
 
     @classmethod
     def of(cls, model: onnx.ModelProto, feed: Feed | None = None) -> "Graph":
-        """``model``, in which every node has a name of its own."""
-        nodes, taken = copy.deepcopy(list(model.graph.node)), set()
-        for index, node in enumerate(nodes):
-            if not node.name or node.name in taken:
-                node.name = f"{node.name or node.op_type}_{index}"
-            taken.add(node.name)
-        constants = {one.name: numpy_helper.to_array(one) for one in model.graph.initializer}
-        inputs = [one for one in model.graph.input if one.name not in constants]
-        shell = helper.make_model(
-            helper.make_graph([], model.graph.name or "model", inputs, model.graph.output),
-            opset_imports=model.opset_import,
-            ir_version=model.ir_version,
-            functions=model.functions,
-            producer_name="deepinv",
-            **{key: getattr(model, key) for key in _ABOUT if model.HasField(key)},
-        )
-        shell.metadata_props.extend(model.metadata_props)
-        shell.graph.metadata_props.extend(model.graph.metadata_props)
-        if model.graph.doc_string:
-            shell.graph.doc_string = model.graph.doc_string
-        return cls(nodes, constants, shell, feed or Feed.of(model.graph))
+        constants = {
+            tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer
+        }
+        feed = feed or Feed.of(model.graph)
+        return cls(_nodes_of(model.graph), constants, _shell_of(model), feed)
 
     def copy(self) -> "Graph":
-        return replace(self, nodes=copy.deepcopy(self.nodes), constants=dict(self.constants))
+        return replace(self, nodes=self.nodes.clone(), constants=dict(self.constants))
 
     @property
-    def input(self) -> str:
-        """The one that takes images."""
+    def image_input(self) -> str:
         return self.feed.name
 
     @property
     def inputs(self) -> list[str]:
-        return [one.name for one in self.shell.graph.input]
+        return names_of(self.nodes.inputs)
 
     @property
     def outputs(self) -> list[str]:
-        return [one.name for one in self.shell.graph.output]
+        return names_of(self.nodes.outputs)
 
-    def position(self, node: NodeProto) -> int:
-        return [one.name for one in self.nodes].index(node.name)
+    def tensors(self) -> dict[str, ir.Value]:
+        """The constants, the inputs, and then the nodes' outputs in their order, by name."""
+        return ir.convenience.create_value_mapping(self.nodes, include_subgraphs=False)
 
-    def producers(self) -> dict[str, NodeProto]:
-        return {name: node for node in self.nodes for name in node.output}
+    def position(self, node: ir.Node) -> int:
+        return list(self.nodes).index(node)
 
-    def readers(self) -> dict[str, list[NodeProto]]:
-        """The nodes that read each tensor. The graph's outputs have a reader of type Output."""
-        readers = defaultdict(list)
-        for node in (*self.nodes, helper.make_node("Output", self.outputs, [])):
-            for name in dict.fromkeys(reads(node)):
-                readers[name].append(node)
-        return readers
+    def constant(self, tensor: ir.Value | None) -> Array | None:
+        """The tensor's array, if it is a constant."""
+        return None if tensor is None else self.constants.get(tensor.name)
 
-    def model(
-        self, given: Mapping[str, Array] | None = None, wanted: Sequence[str] | None = None
-    ) -> onnx.ModelProto:
-        """The whole model, or the part that computes ``wanted`` from tensors like ``given``."""
-        model = copy.deepcopy(self.shell)
-        graph, needed, nodes = model.graph, set(wanted or self.outputs), []
-        for node in reversed(self.nodes):
-            if needed.intersection(node.output).difference(given or ()):
-                needed.update(reads(node))
-                nodes.append(node)
-        graph.node.extend(reversed(nodes))
-        graph.initializer.extend(
-            numpy_helper.from_array(value, name)
-            for name, value in self.constants.items()
-            if name in needed
+    def constant_inputs(self, node: ir.Node) -> list[Array]:
+        return [self.constants[name] for name in names_of(node.inputs) if name in self.constants]
+
+    def set_constant(self, name: str, array: Array) -> ir.Value:
+        """Give the constant ``name`` this array. If the graph has none of that name, add it."""
+        if name not in self.constants:
+            self.nodes.initializers.add(ir.Value(name=name))
+        self.constants[name] = array
+        return self.nodes.initializers[name]
+
+    def compute_constant(self, node: ir.Node) -> None:
+        """Drop the constant that has the name of ``node``'s output, and read that in its place."""
+        (output,) = node.outputs
+        del self.constants[output.name]
+        constant = self.nodes.initializers.pop(output.name)
+        constant.replace_all_uses_with(output, replace_graph_outputs=True)
+
+    def bypass(self, node: ir.Node, source: ir.Value) -> None:
+        """Remove ``node``. Its input ``source`` takes the name and the readers of its output."""
+        (output,) = node.outputs
+        output.replace_all_uses_with(source, replace_graph_outputs=True)
+        self.nodes.remove(node, safe=True)
+        source.name = output.name
+
+    def replace(self, old: ir.Node, new: Sequence[ir.Node]) -> None:
+        """Put ``new`` nodes in the place of ``old``. The last of them writes its output."""
+        ir.convenience.replace_nodes_and_values(
+            self.nodes,
+            insertion_point=old,
+            old_nodes=[old],
+            new_nodes=new,
+            old_values=old.outputs,
+            new_values=new[-1].outputs,
         )
-        if given is not None:
-            del graph.input[:]
-            graph.input.extend(_declaration(name, value) for name, value in given.items())
-        if wanted is not None:
-            del graph.output[:]
-            graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))
+
+    def _needed(self, inputs: list[str], outputs: list[str]) -> ir.Graph:
+        """The nodes between these tensors. Extraction copies them, so a whole graph is spared."""
+        is_whole = set(inputs) == set(self.inputs) and outputs == self.outputs
+        if is_whole and not any(map(is_unused, self.nodes)):
+            return self.nodes
+        return ir.convenience.extract(self.nodes, inputs, outputs)
+
+    def model(self) -> onnx.ModelProto:
+        """The whole model, without the nodes and constants that no output needs."""
+        return self.part(self.shell.graph.input, self.shell.graph.output)
+
+    def part(
+        self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
+    ) -> onnx.ModelProto:
+        """The model that computes the tensors ``outputs`` from the tensors ``inputs``."""
+        needed = self._needed(
+            inputs=[tensor.name for tensor in inputs], outputs=[tensor.name for tensor in outputs]
+        )
+        model = copy.deepcopy(self.shell)
+        graph = model.graph
+        del graph.input[:]
+        del graph.output[:]
+        graph.input.extend(inputs)
+        graph.output.extend(outputs)
+        for node in needed:
+            written = graph.node.add()
+            ir.serde.serialize_node_into(written, node)
+            if "verbatim" in node.meta:
+                written.MergeFrom(node.meta["verbatim"])
+        for name, array in self.constants.items():
+            if name in needed.initializers and is_needed(needed.initializers[name]):
+                graph.initializer.append(numpy_helper.from_array(array, name))
         return model
-
-
-class Probe:
-    """Computes the ``wanted`` tensors of a graph, with quantizers simulated in float."""
-
-    def __init__(self, graph: Graph, wanted: Sequence[str]) -> None:
-        self._graph, self._wanted = graph, list(dict.fromkeys(wanted))
-        self._sessions: dict[object, Any] = {}
-
-    def __call__(self, given: Values) -> Values:
-        release_freed_memory(_GROWTH)
-        missing = [name for name in self._wanted if name not in given]
-        key = tuple((name, _known_shape(value)) for name, value in given.items())
-        if missing and key not in self._sessions:
-            file = self._graph.model(given, missing).SerializeToString()
-            self._sessions[key] = open_session(file, simulate=True)
-        results = self._sessions[key].run(None, given) if missing else []
-        values = given | dict(zip(missing, results, strict=True))
-        return {name: values[name] for name in self._wanted}
-
-
-def is_float(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == np.float32

@@ -1,16 +1,18 @@
 """Describe and check a finished graph."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from deepinv.compression.quantization.calibration import Calibration
-from deepinv.compression.quantization.graph import Graph, Probe
-from deepinv.compression.quantization.layers import find_layers
+from deepinv.compression.quantization.graph import Graph, names_of, producer_of
+from deepinv.compression.quantization.layers import LAYER_TYPES, find_layers
+from deepinv.compression.quantization.placement import INTEGER_OPERATORS
+from deepinv.compression.quantization.probe import Probe
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.errors import UserError
 from deepinv.models.onnx.runtime import Level, OnnxModule
@@ -19,28 +21,53 @@ from deepinv.modules.outputs import tensors_of
 
 _VIEWS = 8
 _HARMLESS_GAP = 0.2  # a channel error, which is large where a few views give nearly one output
-_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
-_INTEGER = {"Add", "MaxPool", "AveragePool", "GlobalAveragePool"}
-_NO_ARITHMETIC = {"QuantizeLinear", "DequantizeLinear", "Constant", "Shape", "Reshape", "Flatten"}
-_NO_ARITHMETIC |= {"Transpose", "Squeeze", "Unsqueeze", "Slice", "Gather", "Concat", "Identity"}
-_NO_ARITHMETIC |= {"Split", "Expand", "Pad", "Cast", "ConstantOfShape"}
+_INTEGER_KERNELS = {*LAYER_TYPES, *INTEGER_OPERATORS, "GlobalAveragePool"}
+_NO_ARITHMETIC = {
+    "Cast",
+    "Concat",
+    "Constant",
+    "ConstantOfShape",
+    "DequantizeLinear",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "Identity",
+    "Pad",
+    "QuantizeLinear",
+    "Reshape",
+    "Shape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
+
+
+def _is_integer_kernel(node: ir.Node) -> bool:
+    return node.op_type in _INTEGER_KERNELS and all(
+        producer_of(operand, "DequantizeLinear") for operand in node.inputs[:2]
+    )
+
+
+def _is_fused(node: ir.Node, graph: Graph, in_float: Collection[str]) -> bool:
+    """Whether ``node`` is a bias or a rectifier that the integer kernel before it computes."""
+    is_bias = node.op_type == "Add" and graph.constant_inputs(node)
+    if not is_bias and node.op_type not in ("Relu", "Clip"):
+        return False
+    kernels = [producer_of(operand, "Add", *LAYER_TYPES) for operand in node.inputs[:2]]
+    return any(kernel is not None and kernel.name not in in_float for kernel in kernels)
 
 
 def float_operators(graph: Graph, float_tensors: set[str]) -> dict[str, str]:
-    """The operators that compute on a float tensor which has not been through 8 bits."""
-    producers, operators = graph.producers(), {}
+    """The type of each node that computes on a float tensor which has not been through 8 bits."""
+    operators: dict[str, str] = {}
     for node in graph.nodes:
-        sources = [producers.get(name, onnx.NodeProto()) for name in node.input[:2]]
-        is_fed = all(one.op_type == "DequantizeLinear" for one in sources)
-        if node.op_type in _NO_ARITHMETIC or (is_fed and node.op_type in _LAYERS | _INTEGER):
+        if node.op_type in _NO_ARITHMETIC or _is_integer_kernel(node):
             continue
-        fusers = [one for one in sources if one.name and one.name not in operators]
-        is_bias = node.op_type == "Add" and graph.constants.keys() & node.input
-        if any(one.op_type in _LAYERS | {"Add"} for one in fusers) and (
-            is_bias or node.op_type in ("Relu", "Clip")
-        ):
+        if _is_fused(node, graph, in_float=operators):
             continue
-        if float_tensors.intersection((*node.input, *node.output)):
+        if float_tensors.intersection(names_of([*node.inputs, *node.outputs])):
             operators[node.name] = node.op_type
     return operators
 
@@ -48,23 +75,26 @@ def float_operators(graph: Graph, float_tensors: set[str]) -> dict[str, str]:
 def layer_errors(quantized: Graph, reference: Graph, calibration: Calibration) -> dict[str, float]:
     """The relative error of each layer's output, on views that no fit has used."""
     layers = find_layers(reference)
-    names, group = [layer.output for layer in layers], calibration.world.group
-    probes = [Probe(graph, names) for graph in (quantized, reference)]
-    sums = torch.zeros(2, len(layers), dtype=torch.float64)
+    names = [layer.output for layer in layers]
+    quantized_probe, float_probe = Probe(quantized, names), Probe(reference, names)
+    squares = torch.zeros(2, len(layers), dtype=torch.float64)  # of the errors, and of the outputs
     for batch in calibration.batches("check", _VIEWS):
-        outputs, expected = (probe(batch) for probe in probes)
-        norms = [[np.linalg.norm(outputs[k] - expected[k]) for k in names]]
-        norms.append([np.linalg.norm(expected[k]) for k in names])
-        sums += torch.tensor(np.array(norms)).square()
-    all_reduce_sum(sums := sums.to(calibration.world.device), group)
-    errors = (sums[0] / sums[1].clamp(min=1e-60)).sqrt().tolist()
+        outputs, expected = quantized_probe(batch), float_probe(batch)
+        error_norms = [np.linalg.norm(outputs[name] - expected[name]) for name in names]
+        output_norms = [np.linalg.norm(expected[name]) for name in names]
+        squares += torch.tensor(np.array([error_norms, output_norms])).square()
+    squares = squares.to(calibration.world.device)
+    all_reduce_sum(squares, calibration.world.group)
+    error_squares, output_squares = squares
+    errors = (error_squares / output_squares.clamp(min=1e-60)).sqrt().tolist()
     return {layer.name: error for layer, error in zip(layers, errors, strict=True)}
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    """As one batch, or as one column if their shapes differ."""
-    is_alike = parts[0].ndim > 0 and len({y.shape[1:] for y in parts}) == 1
-    return torch.cat([y if is_alike else y.flatten() for y in parts])
+def _joined(batches: Sequence[Tensor]) -> Tensor:
+    """One output's ``batches`` as one batch, or as one vector if their shapes differ."""
+    if batches[0].ndim > 0 and len({batch.shape[1:] for batch in batches}) == 1:
+        return torch.cat(list(batches))
+    return torch.cat([batch.flatten() for batch in batches])
 
 
 def check_file(file: bytes, reference: Graph, calibration: Calibration, *, exact: bool) -> None:
@@ -72,14 +102,18 @@ def check_file(file: bytes, reference: Graph, calibration: Calibration, *, exact
 
     They round a little differently, but must be about as close to each other as to float.
     """
-    batches = [calibration.views(i, "check") for i in range(0, _VIEWS, calibration.batch_size)]
+    starts = range(0, _VIEWS, calibration.batch_size)
+    batches = [calibration.views(start, "check") for start in starts]
 
-    def outputs(one: bytes, level: Any = Level.ORT_ENABLE_ALL) -> list[Tensor]:
-        results = map(tensors_of, map(OnnxModule(one, level, reference.feed, exact=exact), batches))
-        return [_joined(parts) for parts in zip(*results, strict=True)]
+    def outputs_of(model: bytes, level: Any) -> list[Tensor]:
+        runtime = OnnxModule(model, level, reference.feed, exact=exact)
+        by_batch = [tensors_of(runtime(batch)) for batch in batches]
+        return [_joined(output) for output in zip(*by_batch, strict=True)]
 
-    expected = outputs(reference.model().SerializeToString())
-    stepwise = outputs(file, Level.ORT_DISABLE_ALL)
-    gap = channel_error(outputs(file), stepwise)
-    if not gap <= _HARMLESS_GAP + 2 * channel_error(stepwise, expected):
+    in_float = outputs_of(reference.model().SerializeToString(), Level.ORT_ENABLE_ALL)
+    stepwise = outputs_of(file, Level.ORT_DISABLE_ALL)
+    fused = outputs_of(file, Level.ORT_ENABLE_ALL)
+    gap = channel_error(fused, stepwise)
+    is_harmless = gap <= _HARMLESS_GAP + 2 * channel_error(stepwise, in_float)  # False for a NaN
+    if not is_harmless:
         raise UserError(f"optimising the quantized file changes its outputs by {gap:.0%}")

@@ -1,46 +1,73 @@
 """The nodes of a graph that multiply by constant weights, seen as matrices."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx_ir as ir
 import torch
-from onnx import NodeProto
 from torch import Tensor
 
-from deepinv.compression.quantization.graph import Array, Graph, attributes, is_float, rewire
+from deepinv.compression.quantization.graph import (
+    Array,
+    Graph,
+    has_other_readers,
+    is_float,
+    names_of,
+    rewire,
+    sole_reader,
+)
 from deepinv.modules.conv_patches import ConvGeometry
+
+CONVOLUTIONS = ("Conv", "ConvTranspose")
+LAYER_TYPES = (*CONVOLUTIONS, "Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution or linear layer. The bias of a MatMul is the constant of the Add after it."""
+    """A convolution or linear layer. The bias of a MatMul is the constant of the Add after it.
+
+    ``input``, ``output``, ``weight_name`` and ``bias_name`` are the names of its tensors.
+    """
 
     graph: Graph
-    node: NodeProto
-    bias_node: NodeProto | None
+    node: ir.Node
+    bias_node: ir.Node | None
 
     @property
     def name(self) -> str:
         return self.node.name
 
     @property
-    def weight(self) -> Array:
-        return self.graph.constants[self.node.input[1]]
+    def last_node(self) -> ir.Node:
+        """The node that adds the bias, and writes the layer's output."""
+        return self.bias_node or self.node
 
     @property
-    def bias_name(self) -> str | None:
-        if self.bias_node is None:
-            return next(iter(self.node.input[2:]), None) or None
-        return next(name for name in self.bias_node.input if name in self.graph.constants)
+    def input(self) -> str:
+        return self.node.inputs[0].name
 
     @property
     def output(self) -> str:
-        return (self.bias_node or self.node).output[0]
+        return self.last_node.outputs[0].name
+
+    @property
+    def weight_name(self) -> str:
+        return self.node.inputs[1].name
+
+    @property
+    def weight(self) -> Array:
+        return self.graph.constants[self.weight_name]
+
+    @property
+    def bias_name(self) -> str | None:
+        inputs = self.node.inputs[2:] if self.bias_node is None else self.bias_node.inputs
+        return next((name for name in names_of(inputs) if name in self.graph.constants), None)
 
     @property
     def is_convolution(self) -> bool:
-        return self.node.op_type in ("Conv", "ConvTranspose")
+        return self.node.op_type in CONVOLUTIONS
 
     @property
     def is_transposed(self) -> bool:
@@ -48,21 +75,27 @@ class Layer:
 
     @property
     def groups(self) -> int:
-        return 1 if self.is_transposed else attributes(self.node).get("group", 1)
+        """The groups of the layer's matrix. A transposed convolution's is taken as one."""
+        return 1 if self.is_transposed else self.node.attributes.get_int("group", 1)
 
     @property
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.weight.shape[:2] == (self.groups, 1)
 
     @property
-    def axis(self) -> int:
+    def output_axis(self) -> int:
         """The weight's axis of output channels."""
-        return 0 if self.node.op_type == "Conv" else 1 - attributes(self.node).get("transB", 0)
+        is_first = self.node.op_type == "Conv" or self.node.attributes.get_int("transB", 0)
+        return 0 if is_first else 1
+
+    @property
+    def output_channels(self) -> int:
+        return self.weight.shape[self.output_axis]
 
     @property
     def width(self) -> int:
         """The number of weights for each output channel."""
-        return self.weight.size // self.weight.shape[self.axis]
+        return self.weight.size // self.output_channels
 
     @property
     def channel_axis(self) -> int:
@@ -72,85 +105,122 @@ class Layer:
     def geometry(self, input_shape: Sequence[int]) -> ConvGeometry:
         if not self.is_convolution:
             return ConvGeometry()
-        options, kernel = attributes(self.node), self.weight.shape[2:]
-        stride, dilation = (options.get(key, [1] * len(kernel)) for key in ("strides", "dilations"))
-        pads, mode = options.get("pads", [0] * 2 * len(kernel)), options.get("auto_pad", b"")
-        pairs = list(zip(pads[: len(kernel)], pads[len(kernel) :], strict=True))
-        if mode.startswith(b"SAME"):
-            axes = zip(input_shape[2:], kernel, stride, dilation, strict=True)
-            totals = [max((k - 1) * d - (size - 1) % s, 0) for size, k, s, d in axes]
-            order = 1 if mode == b"SAME_UPPER" else -1
-            pairs = [(total // 2, total - total // 2)[::order] for total in totals]
-        padding = [side for pair in reversed(pairs) for side in pair]
-        return ConvGeometry(kernel, stride, dilation, padding, self.groups)
+        attributes = self.node.attributes
+        kernel = self.weight.shape[2:]
+        axes = len(kernel)
+        strides = attributes.get_ints("strides", [1] * axes)
+        dilations = attributes.get_ints("dilations", [1] * axes)
+        pads = attributes.get_ints("pads", [0] * 2 * axes)  # before each axis, then after each
+        auto_pad = attributes.get_string("auto_pad", "NOTSET")
+        padding = []  # as F.pad takes it, from the last axis on
+        for axis in reversed(range(axes)):
+            before, after = pads[axis], pads[axes + axis]
+            if auto_pad.startswith("SAME"):
+                reach = (kernel[axis] - 1) * dilations[axis]
+                total = max(reach - (input_shape[2 + axis] - 1) % strides[axis], 0)
+                before = total // 2 if auto_pad == "SAME_UPPER" else math.ceil(total / 2)
+                after = total - before
+            padding += [before, after]
+        return ConvGeometry(kernel, strides, dilations, padding, self.groups)
 
     def matrix(self) -> Tensor:
-        """(groups, outputs of a group, weights of an output), then a column for a fitted bias."""
-        weight = torch.tensor(self.weight).movedim(self.axis, 0)
-        name = None if self.is_transposed else self.bias_name
-        bias = None if name is None else torch.tensor(self.graph.constants[name])
+        """The weights as (groups, outputs of a group, width), and the bias as one more column.
+
+        The bias of a transposed convolution is left out, since it is never fitted.
+        """
+        weight = torch.tensor(self.weight).movedim(self.output_axis, 0)
+        bias = None
+        if self.bias_name and not self.is_transposed:
+            bias = torch.tensor(self.graph.constants[self.bias_name])
         return ConvGeometry(groups=self.groups).matrix(weight, bias)
 
     def store(self, matrix: Tensor) -> None:
         """The inverse of ``matrix``."""
-        rows, old = matrix.flatten(0, 1).float().cpu().numpy(), self.weight.swapaxes(0, self.axis)
-        weight = rows[:, : old[0].size].reshape(old.shape).swapaxes(0, self.axis)
-        self.graph.constants[self.node.input[1]] = np.ascontiguousarray(weight)
+        rows = matrix.flatten(0, 1).float().cpu().numpy()
+        outputs_first = self.weight.swapaxes(0, self.output_axis).shape
+        weight = rows[:, : self.width].reshape(outputs_first).swapaxes(0, self.output_axis)
+        self.graph.constants[self.weight_name] = np.ascontiguousarray(weight)
         if self.bias_name and not self.is_transposed:
             self.graph.constants[self.bias_name] = rows[:, -1].copy()
 
     def scale_outputs(self, factors: Array) -> None:
+        """Multiply each output channel by its factor."""
         self.store(self.matrix() * torch.from_numpy(factors).view(self.groups, -1, 1))
 
     def scale_inputs(self, factors: Array) -> None:
-        matrix, taps = self.matrix(), int(np.prod(self.weight.shape[2:]))
-        columns = torch.from_numpy(factors).view(self.groups, 1, -1).repeat_interleave(taps, -1)
-        matrix[..., : columns.shape[-1]] *= columns
+        """Multiply the weights on each input channel by its factor."""
+        kernel_size = math.prod(self.weight.shape[2:])
+        by_group = torch.from_numpy(factors).view(self.groups, 1, -1)
+        matrix = self.matrix()
+        matrix[..., : self.width] *= by_group.repeat_interleave(kernel_size, -1)
         self.store(matrix)
 
 
-def _is_layer(node: NodeProto, graph: Graph) -> bool:
-    if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or node.domain:
+def _is_layer(node: ir.Node, graph: Graph) -> bool:
+    if node.op_type not in LAYER_TYPES or node.domain:
         return False
-    x, weight, *bias = (graph.constants.get(name) for name in node.input if name)
-    if x is not None or weight is None or not all(map(is_float, (weight, *bias))):
+    source, weight_name, *bias_names = names_of(node.inputs)
+    parameters = [graph.constants.get(name) for name in (weight_name, *bias_names)]
+    if source in graph.constants or not all(map(is_float, parameters)):
         return False
-    if node.op_type.startswith("Conv"):
+    if node.op_type in CONVOLUTIONS:
         return True
-    has_plain_bias = all(one is None or one.ndim < 2 or len(one) == 1 for one in bias)
-    return weight.ndim == 2 and has_plain_bias and not attributes(node).get("transA")
+    weight, *biases = graph.constant_inputs(node)
+    is_bias_a_row = all(bias.ndim < 2 or len(bias) == 1 for bias in biases)
+    return weight.ndim == 2 and is_bias_a_row and not node.attributes.get_int("transA", 0)
+
+
+def _bias_node(node: ir.Node, graph: Graph) -> ir.Node | None:
+    """The Add that gives each output channel of a MatMul a constant."""
+    if node.op_type != "MatMul":
+        return None
+    addition = sole_reader(node.outputs[0], "Add")
+    if addition is None:
+        return None
+    (weight,) = graph.constant_inputs(node)
+    shapes = [constant.shape for constant in graph.constant_inputs(addition)]
+    return addition if shapes == [weight.shape[1:]] else None
 
 
 def find_layers(graph: Graph, *, with_excluded: bool = False) -> list[Layer]:
-    """In the order of execution. An excluded one counts as an operator like any other."""
-    readers, layers = graph.readers(), []
-    for node in graph.nodes:
-        if _is_layer(node, graph) and (with_excluded or node.name not in graph.excluded):
-            after, bias_node = readers[node.output[0]], None
-            if node.op_type == "MatMul" and [one.op_type for one in after] == ["Add"]:
-                shapes = [graph.constants[k].shape for k in after[0].input if k in graph.constants]
-                if shapes == [graph.constants[node.input[1]].shape[1:]]:
-                    bias_node = after[0]
-            layers.append(Layer(graph, node, bias_node))
-    return layers
+    """The layers in the order of execution. An excluded one is an operator like any other."""
+    return [
+        Layer(graph, node, _bias_node(node, graph))
+        for node in graph.nodes
+        if _is_layer(node, graph) and (with_excluded or node.name not in graph.excluded)
+    ]
+
+
+def _copy_constant(layer: Layer, reader: ir.Node, name: str) -> None:
+    graph = layer.graph
+    private = graph.set_constant(f"{name}@{layer.name}", graph.constants[name])
+    rewire(reader, graph.nodes.initializers[name], private)
+
+
+def _make_bias_plain(layer: Layer) -> None:
+    """Give a Conv or Gemm a vector as its bias, and fold the factors alpha and beta of a Gemm."""
+    graph, node = layer.graph, layer.node
+    bias = np.zeros(layer.output_channels, np.float32)
+    if layer.bias_name:
+        bias += node.attributes.get_float("beta", 1) * graph.constants[layer.bias_name].ravel()
+    constant = graph.set_constant(layer.bias_name or f"{layer.name}/bias", bias)
+    node.resize_inputs(3)
+    node.replace_input_with(2, constant)
+    if "alpha" in node.attributes:
+        graph.set_constant(layer.weight_name, node.attributes.get_float("alpha") * layer.weight)
+    for factor in ("alpha", "beta"):
+        if factor in node.attributes:
+            node.attributes[factor] = ir.AttrFloat32(factor, 1.0)
 
 
 def normalize_layers(graph: Graph) -> None:
     """Give each layer constants of its own, and each Conv and Gemm a plain vector as its bias."""
-    readers, constants = graph.readers(), graph.constants
+    constants = graph.nodes.initializers
+    shared = {name for name, tensor in constants.items() if has_other_readers(tensor)}
     for layer in find_layers(graph):
-        node, adder = layer.node, layer.bias_node or layer.node
-        for owner, name in ((node, node.input[1]), (adder, layer.bias_name)):
-            if name and len(readers[name]) > 1:
-                constants[f"{name}@{layer.name}"] = constants[name]
-                rewire(owner, name, f"{name}@{layer.name}")
-        if node.op_type in ("Conv", "Gemm"):
-            options, name = attributes(node), layer.bias_name or f"{layer.name}/bias"
-            bias = np.zeros(layer.weight.shape[layer.axis], np.float32)
-            constants[name] = bias + options.get("beta", 1) * constants.get(name, bias).ravel()
-            if "alpha" in options:
-                constants[node.input[1]] = options["alpha"] * layer.weight
-            node.input[2:] = [name]
-            for attribute in node.attribute:
-                if attribute.name in ("alpha", "beta"):
-                    attribute.f = 1
+        if layer.weight_name in shared:
+            _copy_constant(layer, layer.node, layer.weight_name)
+        if layer.bias_name and layer.bias_name in shared:
+            _copy_constant(layer, layer.last_node, layer.bias_name)
+        if layer.node.op_type in ("Conv", "Gemm"):
+            _make_bias_plain(layer)

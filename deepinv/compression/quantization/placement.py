@@ -9,29 +9,38 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from onnx import NodeProto
+import onnx_ir as ir
 
-from deepinv.compression.quantization.graph import Graph, attributes, reads
+from deepinv.compression.quantization.graph import (
+    Graph,
+    escapes,
+    names_of,
+    names_read_by,
+    producer_of,
+    sole_reader,
+)
 from deepinv.compression.quantization.layers import Layer, find_layers
 
+Interval = tuple[float, float]
+
+# These compute in integers if all their inputs are made in integers.
+INTEGER_OPERATORS = {"Add", "MaxPool", "AveragePool"}
 _NORMALIZATIONS = {"LayerNormalization", "RMSNormalization", "Softmax"}
-_STREAM = {"Add", "Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"}
+_STREAM_OPERATORS = {"Add", "Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"}
 # ONNX Runtime moves quantizers through these, and then rounds a float layer's weights by itself.
 _TRANSPARENT = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
 # Beyond these inputs, an activation function is constant to well within one step.
 _SATURATION = {"HardSwish": (-3, math.inf), "Gelu": (-4, math.inf), "Sigmoid": (-9, 9)}
+_UNBOUNDED = (-math.inf, math.inf)
 
 
 class Site(NamedTuple):
-    """A quantized activation, whose values matter only within ``bounds``.
+    """An activation that gets a quantizer."""
 
-    If it ``is_shared``, it is made in integers, and all nodes read that. Otherwise only layers do.
-    """
-
-    label: str
-    axis: int
-    is_shared: bool
-    bounds: tuple[float, float]
+    label: str  # for the user, as in "input of conv1"
+    axis: int  # of its channels
+    is_shared: bool  # whether all nodes read the quantized tensor, or only the layers
+    bounds: Interval  # outside which its values do not matter
 
 
 class Placement(NamedTuple):
@@ -41,86 +50,147 @@ class Placement(NamedTuple):
     layers: set[str]
 
 
-def _saturation(readers: list[NodeProto]) -> tuple[float, float]:
-    """The interval outside which ``readers`` cannot tell values apart."""
-    gate, *others = readers
-    low, high = _SATURATION.get(gate.op_type, (-math.inf, math.inf))
-    if gate.op_type == "HardSigmoid" and (alpha := attributes(gate).get("alpha", 0.2)) > 0:
-        beta = attributes(gate).get("beta", 0.5)
-        low, high = -beta / alpha, (1 - beta) / alpha
-    if not others:
-        return low, high
-    is_swish = all(one.op_type == "Mul" and gate.output[0] in one.input for one in others)
-    return low if is_swish and "Sigmoid" in gate.op_type else -math.inf, math.inf
+def after_rectifier(tensor: ir.Value) -> ir.Value:
+    """The result of a Relu or Clip that a kernel would fuse with the tensor, or else the tensor."""
+    rectifier = sole_reader(tensor, "Relu", "Clip")
+    return tensor if rectifier is None else rectifier.outputs[0]
+
+
+def _saturation(node: ir.Node) -> Interval:
+    """The interval outside which ``node`` cannot tell values apart."""
+    if node.op_type == "HardSigmoid":
+        slope = node.attributes.get_float("alpha", 0.2)
+        offset = node.attributes.get_float("beta", 0.5)
+        if slope > 0:
+            return -offset / slope, (1 - offset) / slope
+    return _SATURATION.get(node.op_type, _UNBOUNDED)
+
+
+def _interval_read(tensor: ir.Value) -> Interval:
+    """The interval outside which no reader of the tensor can tell values apart."""
+    if escapes(tensor):
+        return _UNBOUNDED
+    readers = tensor.consumers()
+    if len(readers) == 1:
+        return _saturation(readers[0])
+    products = [node for node in readers if node.op_type == "Mul"]
+    gates = [node for node in readers if node.op_type in ("Sigmoid", "HardSigmoid")]
+    if len(gates) == 1 and len(products) == len(readers) - 1:
+        (gate,) = gates
+        is_swish = all(gate.outputs[0] in product.inputs for product in products)
+        if is_swish:  # x * gate(x) vanishes where the gate closes
+            return _saturation(gate)[0], math.inf
+    return _UNBOUNDED
+
+
+def _bounds(graph: Graph, tensor: ir.Value) -> Interval:
+    """The interval that matters to the tensor's readers, within that of a Clip that writes it."""
+    low, high = _interval_read(tensor)
+    clip = producer_of(tensor, "Clip")
+    if clip is not None:
+        limits = dict(zip(("min", "max"), map(graph.constant, clip.inputs[1:]), strict=False))
+        floor, ceiling = limits.get("min"), limits.get("max")
+        if floor is not None:
+            low = max(low, floor.item())
+        if ceiling is not None:
+            high = min(high, ceiling.item())
+    return low, high
+
+
+def _tensors_before_layers(graph: Graph) -> set[str]:
+    """The tensors on whose values some layer depends."""
+    tensors = {layer.input for layer in find_layers(graph, with_excluded=True)}
+    for node in reversed(graph.nodes):
+        if node.op_type != "Shape" and tensors.intersection(names_of(node.outputs)):
+            tensors.update(names_read_by(node))
+    return tensors
+
+
+def _tensors_before_excluded(graph: Graph) -> set[str]:
+    """The tensors that an excluded node reads, directly or through transparent nodes."""
+    tensors: set[str] = set()
+    for node in reversed(graph.nodes):
+        passes_on = node.op_type in _TRANSPARENT and node.outputs[0].name in tensors
+        if passes_on or node.name in graph.excluded:
+            tensors.update(names_read_by(node))
+    return tensors
+
+
+def _tensors_before_normalizations(graph: Graph) -> set[str]:
+    """The tensors that are summed into a normalisation's input, as a transformer's stream is."""
+    tensors: set[str] = set()
+    for node in reversed(graph.nodes):
+        passes_on = node.op_type in _STREAM_OPERATORS and node.outputs[0].name in tensors
+        if passes_on or node.op_type in _NORMALIZATIONS:
+            tensors.update(names_of(node.inputs))
+    return tensors
 
 
 class Placer:
-    """Places the quantizers of one graph. With ``fused_outputs``, also after convolutions."""
+    """Places quantizers before ``layers``, and with ``fuses_outputs`` also after convolutions."""
 
-    def __init__(self, graph: Graph, fused_outputs: bool) -> None:
-        self._graph, self.layers = graph, find_layers(graph)
-        self._readers, self._producers = graph.readers(), graph.producers()
-        self._fused_outputs = fused_outputs
-        self._before_layers = {one.node.input[0] for one in find_layers(graph, with_excluded=True)}
-        self._exact: set[str] = set()  # what an excluded node reads
-        self._streams: set[str] = set()
-        for node in reversed(graph.nodes):
-            is_passed_on = node.op_type in _TRANSPARENT and node.output[0] in self._exact
-            if is_passed_on or node.name in graph.excluded:
-                self._exact.update(reads(node))
-            if node.op_type != "Shape" and self._before_layers.intersection(node.output):
-                self._before_layers.update(reads(node))
-            is_stream = node.op_type in _STREAM and node.output[0] in self._streams
-            if is_stream or node.op_type in _NORMALIZATIONS:
-                self._streams.update(node.input)
+    def __init__(self, graph: Graph, layers: list[Layer], *, fuses_outputs: bool) -> None:
+        self.layers = layers
+        self._graph = graph
+        self._fuses_outputs = fuses_outputs
+        self._before_layers = _tensors_before_layers(graph)
+        self._before_excluded = _tensors_before_excluded(graph)
+        self._before_normalizations = _tensors_before_normalizations(graph)
 
-    def after_rectifier(self, name: str) -> str:
-        """The tensor, or the result of a Relu or Clip that a kernel would fuse with it."""
-        readers = self._readers[name]
-        is_fused = len(readers) == 1 and readers[0].op_type in ("Relu", "Clip")
-        return readers[0].output[0] if is_fused else name
-
-    def _output(self, layer: Layer) -> str | None:
-        """The tensor that the layer's integer kernel writes, if it must write integers."""
-        name = self.after_rectifier(layer.output)
-        if self._exact & {name, layer.output}:
+    def _integer_output(self, layer: Layer) -> ir.Value | None:
+        """The tensor that the layer's kernel writes, if it must write integers."""
+        if not self._fuses_outputs or layer.node.op_type != "Conv":
             return None
-        is_feature = name in self._before_layers and name not in self._streams
-        return name if self._fused_outputs and layer.node.op_type == "Conv" and is_feature else None
+        output = after_rectifier(layer.node.outputs[0])
+        if layer.output in self._before_excluded or output.name in self._before_excluded:
+            return None
+        if output.name not in self._before_layers or output.name in self._before_normalizations:
+            return None
+        return output
 
-    def _bounds(self, name: str) -> tuple[float, float]:
-        low, high = _saturation(self._readers[name])
-        if (node := self._producers.get(name)) and node.op_type == "Clip":
-            floor, ceiling, *_ = *map(self._graph.constants.get, node.input[1:]), None, None
-            low = low if floor is None else max(low, floor.item())
-            high = high if ceiling is None else min(high, ceiling.item())
-        return low, high
+    def _reads_shortcut(self, layer: Layer) -> bool:
+        """Whether the layer is a convolution whose input is also a residual block's shortcut."""
+        source = layer.node.inputs[0]
+        is_added = any(node.op_type == "Add" for node in source.consumers())
+        return is_added and layer.is_convolution and source.name not in self._before_normalizations
+
+    def _share_integer_results(self, sites: dict[str, Site]) -> None:
+        """An addition or a pool of tensors in integers writes integers too."""
+        for node in self._graph.nodes:
+            if node.op_type not in INTEGER_OPERATORS:
+                continue
+            output = after_rectifier(node.outputs[0]).name
+            inputs = names_of(node.inputs)
+            if output in sites and all(name in sites and sites[name].is_shared for name in inputs):
+                sites[output] = sites[output]._replace(is_shared=True)
 
     def place(self, in_float: Collection[str] = ()) -> Placement:
-        """A layer runs in float if one of its tensors is ``in_float``."""
-        sites, layers = dict[str, Site](), set()
+        """The placement in which a layer runs in float if one of its tensors is ``in_float``."""
+        sites: dict[str, Site] = {}
+        quantized_layers = set()
         for layer in self.layers:
-            source, output = layer.node.input[0], self._output(layer)
-            if source in in_float or output in in_float:
+            source = layer.node.inputs[0]
+            output = self._integer_output(layer)
+            if any(name in in_float for name in names_of([source, output])):
                 continue
-            layers.add(layer.name)
-            is_shared = source in sites and sites[source].is_shared
-            # Without fused outputs, a residual Add still reads what its block's first layer does.
-            is_shared |= not self._fused_outputs and self._is_residual(source, layer)
-            label = f"input of {layer.name}"
-            sites[source] = Site(label, layer.channel_axis, is_shared, self._bounds(source))
+            quantized_layers.add(layer.name)
+            is_shared = source.name in sites and sites[source.name].is_shared
+            if not self._fuses_outputs and self._reads_shortcut(layer):
+                is_shared = True  # such a runtime wants the Add to read what the layer reads
+            sites[source.name] = Site(
+                label=f"input of {layer.name}",
+                axis=layer.channel_axis,
+                is_shared=is_shared,
+                bounds=_bounds(self._graph, source),
+            )
             if output is not None:
-                sites[output] = Site(f"output of {layer.name}", 1, True, self._bounds(output))
-        for node in self._graph.nodes:
-            is_integer = all(name in sites and sites[name].is_shared for name in node.input)
-            if is_integer and node.op_type in ("Add", "MaxPool", "AveragePool"):
-                name = self.after_rectifier(node.output[0])
-                if name in sites:
-                    sites[name] = sites[name]._replace(is_shared=True)
-        for name in self._exact & sites.keys():
+                sites[output.name] = Site(
+                    label=f"output of {layer.name}",
+                    axis=layer.channel_axis,
+                    is_shared=True,
+                    bounds=_bounds(self._graph, output),
+                )
+        self._share_integer_results(sites)
+        for name in self._before_excluded.intersection(sites):
             sites[name] = sites[name]._replace(is_shared=False)
-        return Placement(sites, layers)
-
-    def _is_residual(self, name: str, layer: Layer) -> bool:
-        is_added = any(node.op_type == "Add" for node in self._readers[name])
-        return is_added and layer.is_convolution and name not in self._streams
+        return Placement(sites, quantized_layers)

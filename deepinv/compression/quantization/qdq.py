@@ -3,110 +3,146 @@
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+import onnx_ir as ir
+from onnx import TensorProto, helper
 
 from deepinv.compression.quantization.equalization import equalize, equalized_name
-from deepinv.compression.quantization.gptq_rounding import QParams
-from deepinv.compression.quantization.graph import Array, Graph, rewire
+from deepinv.compression.quantization.gptq_rounding import WeightGrid
+from deepinv.compression.quantization.graph import Array, Graph, new_node, producer_of, rewire
 from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.placement import Placement
 from deepinv.compression.quantization.ranges import Grid
 from deepinv.compression.quantization.targets.rules import Target
 
-
-def _node(kind: str, inputs: list[str], output: str, **attributes: int) -> NodeProto:
-    return helper.make_node(kind, inputs, [output], f"{output}/{kind}", **attributes)  # type: ignore[arg-type]
-
-
-def quantize_activations(
-    graph: Graph, placement: Placement, grids: Mapping[str, Grid], target: Target
-) -> tuple[Graph, Graph]:
-    """``graph`` equalised, and the same with a quantizer on each tensor that ``grids`` has."""
-    grids = {name: grid for name, grid in grids.items() if name in placement.sites}
-    factors = {name: one.factors.numpy() for name, one in grids.items() if one.factors is not None}
-    reference = equalize(graph, factors, placement.sites)
-    quantized, nodes, made = reference.copy(), [], set()
-    sources = {equalized_name(name) if name in factors else name: name for name in grids}
-    for node in quantized.nodes:
-        for name in [one for one in dict.fromkeys(node.input) if one in sources]:
-            grid, site = grids[sources[name]], placement.sites[sources[name]]
-            if not site.is_shared and node.name not in placement.layers:
-                continue
-            scale, zero, codes = f"{name}/scale", f"{name}/zero_point", f"{name}/codes"
-            if name not in made:
-                made.add(name)
-                quantized.constants[scale] = np.array(grid.scale, np.float32)
-                quantized.constants[zero] = (
-                    np.array(0, np.int8) if target.is_symmetric else np.array(grid.zero, np.uint8)
-                )
-                nodes.append(_node("QuantizeLinear", [name, scale, zero], codes))
-            nodes.append(_node("DequantizeLinear", [codes, scale, zero], f"{name}@{node.name}"))
-            rewire(node, name, f"{name}@{node.name}")
-        nodes.append(node)
-    quantized.nodes = nodes
-    return reference, quantized
+_UINT4 = helper.tensor_dtype_to_np_dtype(TensorProto.UINT4)
+_MAX_BIAS_CODE = 2**30  # leaves room in INT32 for the sum of the products
 
 
-def input_scales(graph: Graph) -> dict[str, float]:
-    """The step of each layer's input, for the layers whose input is quantized."""
-    producers = graph.producers()
-    sources = {layer.name: producers.get(layer.node.input[0]) for layer in find_layers(graph)}
-    return {
-        name: float(graph.constants[node.input[1]])
-        for name, node in sources.items()
-        if node is not None and node.op_type == "DequantizeLinear"
+def equalize_for(graph: Graph, placement: Placement, grids: Mapping[str, Grid]) -> Graph:
+    """A copy of ``graph`` in which each site is divided by the factors of its grid."""
+    factors = {
+        name: grid.factors.numpy()
+        for name, grid in grids.items()
+        if name in placement.sites and grid.factors is not None
     }
+    return equalize(graph, factors, placement.sites)
 
 
-def _dequantized(graph: Graph, name: str, scale: Array, kind: type, axis: int) -> NodeProto:
-    """The node that now gives the constant ``name``, from its codes."""
-    del graph.constants[name]
-    graph.constants[f"{name}/scale"] = scale
-    graph.constants[f"{name}/zero_point"] = np.zeros(len(scale), kind)
-    inputs = [f"{name}/codes", f"{name}/scale", f"{name}/zero_point"]
-    return _node("DequantizeLinear", inputs, name, axis=axis)
+def _quantizer(graph: Graph, tensor: ir.Value, grid: Grid, target: Target) -> ir.Node:
+    zero = np.array(0, np.int8) if target.is_symmetric else np.array(grid.zero, np.uint8)
+    scale = graph.set_constant(f"{tensor.name}/scale", np.array(grid.scale, np.float32))
+    zero_point = graph.set_constant(f"{tensor.name}/zero_point", zero)
+    return new_node("QuantizeLinear", [tensor, scale, zero_point], f"{tensor.name}/codes")
 
 
-def _weight_nodes(layer: Layer, grid: QParams, is_folded: bool) -> list[NodeProto]:
-    """4-bit codes are widened to INT8 by constant nodes, which runtimes fold as they load.
+def insert_quantizers(
+    graph: Graph, placement: Placement, grids: Mapping[str, Grid], target: Target
+) -> None:
+    """Quantize each site that ``grids`` has, in a ``graph`` that is equalised for them.
 
-    If the layer ``is_folded``, such nodes take its codes all the way to float.
+    A site gets one QuantizeLinear, and a DequantizeLinear for each reader.
     """
-    constants, name, nodes = layer.graph.constants, layer.node.input[1], []
-    shape = [-1 if axis == layer.axis else 1 for axis in range(layer.weight.ndim)]
-    scale = grid.scale.float().numpy().reshape(shape)
+    tensors = graph.tensors()
+    site_of: dict[ir.Value, str] = {}
+    for name, grid in grids.items():
+        if name in placement.sites:
+            site_of[tensors[name if grid.factors is None else equalized_name(name)]] = name
+
+    quantizers: dict[ir.Value, ir.Node] = {}
+    for node in list(graph.nodes):
+        for tensor in dict.fromkeys(node.inputs):
+            if tensor not in site_of:
+                continue
+            site = site_of[tensor]
+            if not placement.sites[site].is_shared and node.name not in placement.layers:
+                continue
+            if tensor not in quantizers:
+                quantizers[tensor] = _quantizer(graph, tensor, grids[site], target)
+                graph.nodes.insert_before(node, quantizers[tensor])
+            (codes,) = quantizers[tensor].outputs
+            _, scale, zero_point = quantizers[tensor].inputs
+            output = f"{tensor.name}@{node.name}"
+            dequantizer = new_node("DequantizeLinear", [codes, scale, zero_point], output)
+            graph.nodes.insert_before(node, dequantizer)
+            rewire(node, tensor, dequantizer.outputs[0])
+
+
+def input_step(layer: Layer) -> float | None:
+    """The step of the layer's input, if that is quantized."""
+    dequantizer = producer_of(layer.node.inputs[0], "DequantizeLinear")
+    if dequantizer is None:
+        return None
+    return float(layer.graph.constants[dequantizer.inputs[1].name])
+
+
+def _add_before(
+    layer: Layer, op_type: str, inputs: list[ir.Value], output: str, **attributes: int
+) -> ir.Node:
+    node = new_node(op_type, inputs, output, name=None, **attributes)
+    layer.graph.nodes.insert_before(layer.node, node)
+    return node
+
+
+def _dequantize(
+    layer: Layer, name: str, codes: ir.Value, scale: Array, dtype: type, axis: int
+) -> None:
+    """Let a DequantizeLinear give the layer its constant ``name``, from ``codes`` of ``dtype``."""
+    graph = layer.graph
+    inputs = [
+        codes,
+        graph.set_constant(f"{name}/scale", scale),
+        graph.set_constant(f"{name}/zero_point", np.zeros(len(scale), dtype)),
+    ]
+    graph.compute_constant(_add_before(layer, "DequantizeLinear", inputs, name, axis=axis))
+
+
+def _weight_codes(layer: Layer, grid: WeightGrid, scale: Array) -> ir.Value:
+    """The weights in INT8. 4-bit ones are widened by nodes that a runtime folds as it loads."""
+    graph, name = layer.graph, layer.weight_name
     codes = np.rint(layer.weight / scale)
     if grid.bits > 4:
-        constants[f"{name}/codes"] = codes.astype(np.int8)
+        return graph.set_constant(f"{name}/codes", codes.astype(np.int8))
+    zero = grid.zero.numpy().reshape(scale.shape).astype(np.int8)
+    packed = graph.set_constant(f"{name}/packed", (codes + zero).astype(_UINT4))
+    offset = graph.set_constant(f"{name}/offset", zero)
+    (wide,) = _add_before(layer, "Cast", [packed], f"{name}/wide", to=TensorProto.INT8).outputs
+    return _add_before(layer, "Sub", [wide, offset], f"{name}/codes").outputs[0]
+
+
+def _store_weight(layer: Layer, grid: WeightGrid, *, loads_as_float: bool) -> None:
+    graph, name, axis = layer.graph, layer.weight_name, layer.output_axis
+    per_channel = [1] * layer.weight.ndim
+    per_channel[axis] = -1
+    scale = grid.scale.float().numpy().reshape(per_channel)
+    codes = _weight_codes(layer, grid, scale)
+    if loads_as_float:  # a runtime folds a Cast and a Mul, but never a DequantizeLinear
+        cast = _add_before(layer, "Cast", [codes], f"{name}/float", to=TensorProto.FLOAT)
+        factors = [cast.outputs[0], graph.set_constant(f"{name}/scale", scale)]
+        graph.compute_constant(_add_before(layer, "Mul", factors, name))
     else:
-        zero = grid.zero.numpy().reshape(shape).astype(np.int8)
-        packed = (codes + zero).astype(helper.tensor_dtype_to_np_dtype(TensorProto.UINT4))
-        constants[f"{name}/packed"], constants[f"{name}/offset"] = packed, zero
-        nodes.append(_node("Cast", [f"{name}/packed"], f"{name}/wide", to=TensorProto.INT8))
-        nodes.append(_node("Sub", [f"{name}/wide", f"{name}/offset"], f"{name}/codes"))
-    if is_folded:
-        del constants[name]
-        constants[f"{name}/scale"] = scale
-        nodes.append(_node("Cast", [f"{name}/codes"], f"{name}/float", to=TensorProto.FLOAT))
-        return [*nodes, _node("Mul", [f"{name}/float", f"{name}/scale"], name)]
-    return [*nodes, _dequantized(layer.graph, name, scale.ravel(), np.int8, layer.axis)]
+        _dequantize(layer, name, codes, scale.ravel(), dtype=np.int8, axis=axis)
 
 
-def quantize_weights(graph: Graph, grids: Mapping[str, QParams], target: Target) -> Graph:
+def _store_bias(layer: Layer, name: str, scale: Array) -> None:
+    codes = np.rint(layer.graph.constants[name].astype(np.float64) / scale)
+    codes = codes.clip(-_MAX_BIAS_CODE, _MAX_BIAS_CODE).astype(np.int32)
+    constant = layer.graph.set_constant(f"{name}/codes", codes)
+    _dequantize(layer, name, constant, scale, dtype=np.int32, axis=0)
+
+
+def quantize_weights(graph: Graph, grids: Mapping[str, WeightGrid], target: Target) -> Graph:
     """A copy of ``graph`` that stores as codes the weights which already lie on ``grids``."""
-    graph, before = graph.copy(), {}
-    steps = input_scales(graph)
+    graph = graph.copy()
     for layer in find_layers(graph):
         if layer.name not in grids:
             continue
-        name, has_bias_input = layer.bias_name, layer.node.op_type in ("Conv", "Gemm")
-        is_folded = target.folds_float_layers and layer.name not in steps
-        before[layer.name] = _weight_nodes(layer, grids[layer.name], is_folded)
-        if name and has_bias_input and target.fuses_outputs and layer.name in steps:
-            scale = grids[layer.name].scale.float().numpy().ravel() * np.float32(steps[layer.name])
-            codes = np.rint(graph.constants[name].astype(np.float64) / scale)
-            graph.constants[f"{name}/codes"] = codes.clip(-(2**30), 2**30).astype(np.int32)
-            before[layer.name].append(_dequantized(graph, name, scale, np.int32, 0))
-    graph.nodes = [one for node in graph.nodes for one in (*before.get(node.name, ()), node)]
-    target.finish(graph)
+        grid = grids[layer.name]
+        step = input_step(layer)
+        _store_weight(layer, grid, loads_as_float=target.folds_float_layers and step is None)
+        has_integer_bias = target.fuses_outputs and layer.node.op_type in ("Conv", "Gemm")
+        if has_integer_bias and layer.bias_name and step is not None:
+            scale = grid.scale.float().numpy().ravel() * np.float32(step)
+            _store_bias(layer, layer.bias_name, scale)
+    if target.finish is not None:
+        target.finish(graph)
     return graph

@@ -1,33 +1,43 @@
 """Observe activations, and choose their grids: a step for each channel, and one zero point."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from deepinv.compression.quantization.graph import Array, Graph, Probe, Values
+from deepinv.compression.quantization.graph import Array, Arrays, Graph
 from deepinv.compression.quantization.placement import Site
+from deepinv.compression.quantization.probe import Probe
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 
-HEADROOM = 1.75  # photographs reach further in a channel than a few calibration images do
-SPREAD = 64  # the largest ratio between two channels' steps
-TAIL = 64  # the values that an image's extreme in a channel stands for
+MAX_SPREAD = 64  # the largest ratio between two channels' steps
+_HEADROOM = 1.75  # photographs reach further in a channel than a few calibration images do
+_TAIL = 64  # the number of values that an image's extreme in a channel stands for
+_TOP_CODE = 255
+_MIDDLE_CODE = 128
+_NO_RANGE = 1e-20  # a tensor with a narrower range is taken as all zeros
 
 
 class Observed(NamedTuple):
-    """Each channel's extremes in each image, its variance, and its count of values per image.
+    """What the calibration images showed of one tensor."""
 
-    ``shape`` is that in which one number for each channel broadcasts to the tensor.
-    """
+    low: Tensor  # (images, channels)
+    high: Tensor  # (images, channels)
+    variance: Tensor  # (channels,)
+    positions: int  # the number of values that one image gives one channel
+    shape: tuple[int, ...]  # in which one number for each channel broadcasts to the tensor
 
-    low: Tensor
-    high: Tensor
-    variance: Tensor
-    positions: int
-    shape: tuple[int, ...]
+    def reach(self) -> Tensor:
+        """Each channel's largest magnitude."""
+        return torch.maximum(-self.low, self.high).amax(0)
+
+    def divided_by(self, factors: Tensor) -> "Observed":
+        return self._replace(
+            low=self.low / factors, high=self.high / factors, variance=self.variance / factors**2
+        )
 
 
 class Grid(NamedTuple):
@@ -38,86 +48,114 @@ class Grid(NamedTuple):
     factors: Tensor | None = None
 
 
-def _summary(value: Array, axis: int, images: int) -> tuple[Tensor, int, tuple[int, ...]]:
-    x, shape = torch.from_numpy(value), (-1, *[1] * (value.ndim - 2 if axis == 1 else 0))
+_GRID_FOR_ZEROS = Grid(scale=1 / _TOP_CODE, zero=_MIDDLE_CODE)
+
+
+class _Summary(NamedTuple):
+    """One batch of one tensor. ``positions`` and ``shape`` are as in ``Observed``."""
+
+    statistics: Tensor  # the minimum, maximum, mean and mean square, each as (images, channels)
+    positions: int
+    shape: tuple[int, ...]
+
+
+def _summarize(array: Array, axis: int, images: int) -> _Summary:
+    x = torch.from_numpy(array)
     if axis == 1:
+        shape = (-1,) + (1,) * (x.ndim - 2)
         x = x.flatten(2)
     else:
-        x = x.reshape(np.gcd(x.numel() // x.shape[-1], images), -1, x.shape[-1]).mT
-    moments = x.mean(-1), torch.linalg.vector_norm(x, dim=-1).square() / x.shape[-1]
-    return torch.stack((x.amin(-1), x.amax(-1), *moments)), x.shape[-1], shape
+        shape = (-1,)
+        channels = x.shape[-1]
+        # A linear layer's rows need not be the same number for each image.
+        x = x.reshape(math.gcd(x.numel() // channels, images), -1, channels).mT
+    positions = x.shape[-1]  # x is now (images, channels, positions)
+    mean_square = torch.linalg.vector_norm(x, dim=-1).square() / positions
+    statistics = torch.stack((x.amin(-1), x.amax(-1), x.mean(-1), mean_square))
+    return _Summary(statistics, positions, shape)
 
 
 def observe(
-    graph: Graph, sites: Mapping[str, Site], batches: Iterable[Values], group: Group
+    graph: Graph, sites: Mapping[str, Site], batches: Iterable[Arrays], group: Group
 ) -> dict[str, Observed]:
-    """Over all ranks' ``batches``. Every rank must call this."""
+    """Observe the ``sites`` on the ``batches`` of all ranks. Every rank must call this."""
     probe = Probe(graph, list(sites))
-    summaries = [
-        {k: _summary(x, sites[k].axis, len(batch[graph.input])) for k, x in probe(batch).items()}
-        for batch in batches
-    ]
-    summaries = [one for part in all_gather_objects(summaries, group) for one in part]
+
+    def summarize(batch: Arrays) -> dict[str, _Summary]:
+        images = len(batch[graph.image_input])
+        return {name: _summarize(x, sites[name].axis, images) for name, x in probe(batch).items()}
+
+    by_rank = all_gather_objects([summarize(batch) for batch in batches], group)
     observed = {}
     for name in sites:
-        low, high, mean, square = torch.cat([one[name][0] for one in summaries], 1).double()
-        variance = (square.mean(0) - mean.mean(0).square()).clamp(min=0)
-        observed[name] = Observed(low, high, variance, *summaries[0][name][1:])
+        summaries = [batch[name] for rank in by_rank for batch in rank]
+        statistics = torch.cat([summary.statistics for summary in summaries], 1)
+        low, high, mean, mean_square = statistics.double()
+        variance = (mean_square.mean(0) - mean.mean(0).square()).clamp(min=0)
+        observed[name] = Observed(low, high, variance, summaries[0].positions, summaries[0].shape)
     return observed
 
 
-def _extents(seen: Observed, site: Site, headroom: float) -> tuple[Tensor, Tensor]:
-    """How far below and above zero each channel goes in each image."""
-    below, above = (seen.low * -headroom).clamp(min=0), (seen.high * headroom).clamp(min=0)
-    return below.clamp(max=max(-site.bounds[0], 0)), above.clamp(max=max(site.bounds[1], 0))
+def _extents(observed: Observed, site: Site, headroom: float) -> tuple[Tensor, Tensor]:
+    """How far below and above zero each channel goes in each image, within the site's bounds."""
+    # The fewer values an image gives, as after pooling, the further a new one may reach.
+    headroom *= 1 + observed.positions**-0.5
+    lowest, highest = site.bounds
+    below = (observed.low * -headroom).clamp(min=0, max=max(-lowest, 0))
+    above = (observed.high * headroom).clamp(min=0, max=max(highest, 0))
+    return below, above
 
 
-def _scarcity(seen: Observed) -> float:
-    """The fewer values an image gives, as after pooling, the further a new one may reach."""
-    return 1 + seen.positions**-0.5
+def _best_limit(extents: Tensor, width: float, positions: int) -> float:
+    """Where to clip one side of a range of this ``width``, for the least squared error."""
+    limits = extents.max() * torch.linspace(1, 0.2, 33, dtype=extents.dtype)
+    clipping = torch.stack([(extents - limit).clamp(min=0).square().mean() for limit in limits])
+    steps = (width - extents.max() + limits) / _TOP_CODE
+    rounding = steps.square() / 12
+    return float(limits[(rounding + clipping * _TAIL / positions).argmin()])
 
 
-def _steps(below: Tensor, above: Tensor, zero: Tensor) -> Tensor:
-    return torch.maximum(below / zero.clamp(min=1e-9), above / (255 - zero).clamp(min=1e-9))
-
-
-def plain_grid(seen: Observed, site: Site, is_symmetric: bool) -> Grid:
+def plain_grid(observed: Observed, site: Site, is_symmetric: bool) -> Grid:
     """One step for all channels, with the range clipped to the least squared error."""
-    sides = _extents(seen, site, _scarcity(seen))
-    width = float(sides[0].max() + sides[1].max())
-    if width < 1e-20:
-        return Grid(1 / 255, 128)
-    ends = []
-    for side in sides:
-        limits = side.max() * torch.linspace(1, 0.2, 33, dtype=side.dtype)
-        clipping = torch.stack([(side - one).clamp(min=0).square().mean() for one in limits])
-        rounding = ((width - side.max() + limits) / 255).square() / 12
-        ends.append(limits[(rounding + clipping * TAIL / seen.positions).argmin()])
-    below, above = map(float, ends)
+    below, above = _extents(observed, site, headroom=1)
+    width = float(below.max() + above.max())
+    if width < _NO_RANGE:
+        return _GRID_FOR_ZEROS
+    depth = _best_limit(below, width, observed.positions)
+    height = _best_limit(above, width, observed.positions)
     if is_symmetric:
-        return Grid(max(below, above) / 127, 128)
-    return Grid((below + above) / 255, round(255 * below / (below + above)))
+        return Grid(scale=max(depth, height) / (_TOP_CODE - _MIDDLE_CODE), zero=_MIDDLE_CODE)
+    span = depth + height
+    return Grid(scale=span / _TOP_CODE, zero=round(_TOP_CODE * depth / span))
 
 
-def equalized_grid(seen: Observed, site: Site, is_symmetric: bool, strength: float) -> Grid:
-    """A step for each channel that follows its range, raised to the power ``strength``."""
-    below, above = (side.amax(0) for side in _extents(seen, site, HEADROOM * _scarcity(seen)))
-    if (below + above).max() < 1e-20:
-        return Grid(1 / 255, 128)
-    zeros = torch.tensor([128.0]) if is_symmetric else torch.arange(256.0)
-    steps = _steps(below, above, zeros[:, None].double())
-    floor = (below + above).max() / 255 / SPREAD
-    steps = steps.clamp(min=floor)
+def equalized_grid(observed: Observed, site: Site, is_symmetric: bool, strength: float) -> Grid:
+    """A step for each channel that follows its range, raised to the power ``strength``.
+
+    The channels share a zero point. It is the one that makes their steps finest on average.
+    """
+    below, above = _extents(observed, site, _HEADROOM)
+    below, above = below.amax(0), above.amax(0)
+    widest = (below + above).max()
+    if widest < _NO_RANGE:
+        return _GRID_FOR_ZEROS
+    zeros = [_MIDDLE_CODE] if is_symmetric else range(_TOP_CODE + 1)
+    codes_below = torch.tensor(zeros, dtype=torch.float64)[:, None]
+    codes_above = _TOP_CODE - codes_below
+    # The steps have a row for each zero point, and a column for each channel.
+    steps = torch.maximum(below / codes_below.clamp(min=1e-9), above / codes_above.clamp(min=1e-9))
+    steps = steps.clamp(min=widest / _TOP_CODE / MAX_SPREAD)
     largest = steps.amax(1, keepdim=True)
     steps = largest * (steps / largest) ** strength
     best = int(steps.log().mean(1).argmin())
-    factors = (steps[best] / largest[best]).float().reshape(seen.shape)
-    return Grid(float(largest[best]), int(zeros[best]), factors)
+    factors = (steps[best] / largest[best]).float().reshape(observed.shape)
+    return Grid(scale=float(largest[best]), zero=zeros[best], factors=factors)
 
 
-def noise(seen: Observed, grid: Grid) -> float:
-    """The rounding noise of a channel as a share of its variance, on average."""
-    steps = grid.scale * torch.as_tensor(1.0 if grid.factors is None else grid.factors.ravel())
-    power = steps.square() / 12
-    live = seen.variance > 0
-    return float((power / (power + seen.variance))[live].sum() / live.sum().clamp(min=1))
+def noise(observed: Observed, grid: Grid) -> float:
+    """The share of rounding noise in a channel's variance, on average over those that vary."""
+    factors = torch.tensor(1.0) if grid.factors is None else grid.factors.ravel()
+    power = (grid.scale * factors).square() / 12
+    shares = power / (power + observed.variance)
+    varies = observed.variance > 0
+    return float(shares[varies].sum() / varies.sum().clamp(min=1))

@@ -1,81 +1,89 @@
 """Shorten what exporters spell out, so that quantizers are placed around whole operations."""
 
 import numpy as np
+import onnx_ir as ir
 import torch
-from onnx import NodeProto, helper
 
-from deepinv.compression.quantization.graph import Array, Graph
-from deepinv.compression.quantization.layers import find_layers
+from deepinv.compression.quantization.graph import Array, Graph, new_node, sole_reader
+from deepinv.compression.quantization.layers import Layer, find_layers
 
-
-class _Chains:
-    """Follows a tensor through nodes that are its only readers."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._readers = graph, graph.readers()
-
-    def after(self, name: str, *kinds: str) -> tuple[NodeProto, list[Array]] | None:
-        """The one reader of a tensor, if it is of one of these ``kinds``, and its constants."""
-        node, *others = self._readers[name] or [NodeProto()]
-        if others or node.op_type not in kinds or node.name in self._graph.excluded:
-            return None
-        return node, [self._graph.constants[k] for k in node.input if k in self._graph.constants]
+_SIXTH = float(np.float32(1 / 6))  # as a file stores it
 
 
-def _fold_scales(graph: Graph) -> set[str]:
-    """Take a product or sum with a constant for each channel into the convolution before it."""
-    chains, gone = _Chains(graph), set()
-    for layer in (one for one in find_layers(graph) if one.node.op_type == "Conv"):
-        per_channel = (1, len(layer.weight), *[1] * (layer.weight.ndim - 2))
-        while (found := chains.after(layer.output, "Mul", "Add")) and len(found[1]) == 1:
-            (node, (value,)), matrix = found, layer.matrix()
-            if layer.bias_name not in graph.constants or value.ndim > len(per_channel):
-                break
-            if (
-                value.size > 1
-                and (1,) * (len(per_channel) - value.ndim) + value.shape != per_channel
-            ):
-                break
-            rows = torch.tensor(value).flatten().expand(per_channel[1]).reshape(layer.groups, -1, 1)
-            if node.op_type == "Mul":
-                matrix *= rows
-            else:
-                matrix[..., -1:] += rows
-            layer.store(matrix)
-            layer.node.output[0] = node.output[0]
-            gone.add(node.name)
-    return gone
+def _follower(graph: Graph, node: ir.Node, *op_types: str) -> ir.Node | None:
+    """The only node that reads ``node``'s output, if it is one of ``op_types`` and may change."""
+    reader = sole_reader(node.outputs[0], *op_types)
+    return None if reader is None or reader.name in graph.excluded else reader
 
 
-def _are(values: list[Array], *numbers: float) -> bool:
-    return [one.ravel().tolist() for one in values] == [[number] for number in numbers]
+def _is_per_channel(constant: Array, layer: Layer) -> bool:
+    """Whether ``constant`` broadcasts to the layer's output as one number for each channel."""
+    rank = layer.weight.ndim
+    if constant.ndim > rank:
+        return False
+    shape = (1,) * (rank - constant.ndim) + constant.shape
+    return constant.size == 1 or shape[1] == constant.size == layer.output_channels
 
 
-def _fuse_hard_swish(graph: Graph) -> set[str]:
-    """``x * clip(x + 3, 0, 6) / 6`` becomes ``x * HardSigmoid(x)``."""
-    chains, gone = _Chains(graph), set()
-    for add in graph.nodes:
-        x = add.input[0] if add.op_type == "Add" and add.name not in graph.excluded else ""
-        if not (x and _are([graph.constants.get(add.input[1], np.zeros(0))], 3)):
-            continue
-        clip = chains.after(add.output[0], "Clip")
-        product = clip and _are(clip[1], 0, 6) and chains.after(clip[0].output[0], "Mul")
-        quotient = product and x in product[0].input and chains.after(product[0].output[0], "Div")
-        if (
-            clip
-            and product
-            and quotient
-            and _are([graph.constants.get(quotient[0].input[1], np.zeros(0))], 6)
-        ):
-            gate = helper.make_node("HardSigmoid", [x], clip[0].output, clip[0].name, alpha=1 / 6)
-            clip[0].CopyFrom(gate)
-            product[0].output[0] = quotient[0].output[0]
-            gone |= {add.name, quotient[0].name}
-    return gone
+def _fold_follower(layer: Layer) -> bool:
+    """Take a Mul or an Add of a constant into the convolution before it. Say if there was one."""
+    graph = layer.graph
+    node = _follower(graph, layer.node, "Mul", "Add")
+    if node is None:
+        return False
+    constants = graph.constant_inputs(node)
+    if len(constants) != 1 or not _is_per_channel(constants[0], layer):
+        return False
+    by_channel = torch.tensor(constants[0]).flatten().expand(layer.output_channels)
+    by_row = by_channel.reshape(layer.groups, -1, 1)
+    matrix = layer.matrix()
+    if node.op_type == "Mul":
+        matrix *= by_row
+    else:
+        matrix[..., -1:] += by_row
+    layer.store(matrix)
+    graph.bypass(node, layer.node.outputs[0])
+    return True
 
 
-def tidy(graph: Graph) -> None:
-    """In place, and with the same function. The excluded nodes stay as they are."""
-    for rewrite in (_fuse_hard_swish, _fold_scales):
-        gone = rewrite(graph)
-        graph.nodes = [node for node in graph.nodes if node.name not in gone]
+def _has_constants(graph: Graph, inputs: tuple[ir.Value, ...], *numbers: float) -> bool:
+    """Whether ``inputs`` are constants that each hold one of these ``numbers``, in order."""
+    constants = [graph.constant(tensor) for tensor in inputs]
+    found = [
+        constant.item() for constant in constants if constant is not None and constant.size == 1
+    ]
+    return found == list(numbers)
+
+
+def _fuse_hard_swish(graph: Graph, addition: ir.Node) -> None:
+    """If ``addition`` begins ``x * clip(x + 3, 0, 6) / 6``, write ``x * HardSigmoid(x)``."""
+    x = addition.inputs[0]
+    if not _has_constants(graph, addition.inputs[1:], 3):
+        return
+    clip = _follower(graph, addition, "Clip")
+    if clip is None or not _has_constants(graph, clip.inputs[1:], 0, 6):
+        return
+    product = _follower(graph, clip, "Mul")
+    if product is None or x not in product.inputs:
+        return
+    division = _follower(graph, product, "Div")
+    if division is None or not _has_constants(graph, division.inputs[1:], 6):
+        return
+    gate = new_node("HardSigmoid", [x], clip.outputs[0].name, name=clip.name, alpha=_SIXTH)
+    graph.replace(clip, [gate])
+    graph.nodes.remove(addition, safe=True)
+    graph.bypass(division, product.outputs[0])
+
+
+def shorten(graph: Graph) -> None:
+    """Rewrite ``graph`` in place, to the same function. The excluded nodes stay as they are.
+
+    Its layers must be normalised, so that each convolution has a bias of its own.
+    """
+    for node in list(graph.nodes):
+        if node.op_type == "Add" and node.name not in graph.excluded:
+            _fuse_hard_swish(graph, node)
+    for layer in find_layers(graph):
+        if layer.node.op_type == "Conv":
+            while _fold_follower(layer):
+                pass

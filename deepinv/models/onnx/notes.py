@@ -5,7 +5,7 @@ since they hold source lines and absolute paths.
 """
 
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import filterfalse
 from typing import Any
 
@@ -41,11 +41,11 @@ def _has_notes(part: Any) -> bool:
     return bool(part.doc_string or getattr(part, "metadata_props", ()))
 
 
-def _identity(part: Any) -> Hashable:
+def _identity(part: Any) -> tuple[str, ...]:
     """What stays of a part when its graph is converted or folded. A node need not have a name."""
     if isinstance(part, onnx.NodeProto) and not part.name:
-        return tuple(part.output)
-    return type(part), part.name
+        return "unnamed node", *part.output
+    return type(part).__name__, part.name
 
 
 def _is_exporter_text(text: str | bytes) -> bool:

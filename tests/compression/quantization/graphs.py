@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 import torch
 
-from deepinv.compression.quantization.planning import Measure
+from deepinv.compression.quantization.damage import Measure
+from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
@@ -131,7 +132,25 @@ def far_from_zero(start="t1 = Conv(x, w)", **constants):
     )
 
 
-GRAPHS = {one.__name__: one for one in (residual, mobile, transformer, detector, awkward)}
+def branching():
+    """Tensors between layers that the graph also returns, or that a branch also reads."""
+    sizes = np.geomspace(1, 50, 8).reshape(8, 1, 1, 1)
+    return build(
+        """a = Conv(x, wa)  ar = Relu(a)  b = Conv<group=8>(ar, wb)  br = Relu(b)
+        c = Conv<group=8>(br, wc)  total = ReduceSum<keepdims=0>(x)  always = Greater(total, low)
+        i = If<then_branch = t () => (float[N,8,8,8] p) { cr = Relu(c)  p = Add(cr, br) },
+               else_branch = e () => (float[N,8,8,8] q) { q = Neg(c) }>(always)
+        d = Conv(i, wd)  y = Flatten(d)""",
+        "float[N,?] y, float[N,8,8,8] ar",
+        wa=weights("wa", 8, 3, 1, 1) * sizes,
+        wb=1 / sizes,
+        **{"wc": (8, 1, 1, 1), "wd": (2, 8, 1, 1), "low": -1e9},
+    )
+
+
+GRAPHS = {
+    make.__name__: make for make in (residual, mobile, transformer, detector, awkward, branching)
+}
 
 
 def sample(stream, indices):
@@ -164,6 +183,16 @@ def error(file, model):
     both = [OnnxModule(one)(images) for one in (file, model.SerializeToString())]
     pairs = zip(*(one if isinstance(one, tuple) else [one] for one in both), strict=True)
     return max(float((a - b).norm() / b.norm()) for a, b in pairs if b.is_floating_point())
+
+
+def graph_of(file):
+    return Graph.of(onnx.load_from_string(file))
+
+
+def sources(graph, name):
+    """The types of the nodes whose outputs the node ``name`` reads."""
+    producers = [tensor.producer() for tensor in graph.nodes.node(name).inputs]
+    return [producer.op_type for producer in producers if producer is not None]
 
 
 def kernels(file, folder):

@@ -7,15 +7,14 @@ import torch
 from deepinv.compression.quantization.equalization import (
     Equalizer,
     equalize,
-    equalize_streams,
     equalized_name,
-    find_streams,
-    stream_factors,
 )
-from deepinv.compression.quantization.graph import Graph, Probe
-from deepinv.compression.quantization.layers import normalize_layers
+from deepinv.compression.quantization.graph import Graph
+from deepinv.compression.quantization.layers import find_layers, normalize_layers
 from deepinv.compression.quantization.placement import Placer
+from deepinv.compression.quantization.probe import Probe
 from deepinv.compression.quantization.ranges import observe
+from deepinv.compression.quantization.streams import equalize_streams, find_streams, stream_factors
 from deepinv.distributed.group import Group
 from tests.compression.quantization.graphs import GRAPHS, sample
 
@@ -26,7 +25,7 @@ def test_equalization_divides_each_tensor_and_preserves_the_function(name):
     given = {"x": sample("test", slice(0, 1)).numpy()}
     expected = Probe(graph, graph.outputs)(given)
     normalize_layers(graph)
-    sites = Placer(graph, fused_outputs=True).place().sites
+    sites = Placer(graph, find_layers(graph), fuses_outputs=True).place().sites
     factors, before = {}, Probe(graph, list(sites))(given)
     for tensor, site in sites.items():
         if Equalizer(graph, sites).is_possible(tensor, site.axis):
@@ -54,12 +53,12 @@ def test_factors_cost_a_node_only_where_they_cannot_fold(name, tensor, shape, ad
 def test_a_residual_stream_is_equalized_with_no_node_and_the_same_function():
     graph, given = Graph.of(GRAPHS["residual"]()), {"x": sample("test", slice(0, 8)).numpy()}
     assert [one.tensors for one in find_streams(graph)] == [{"a", "ar", "p", "c", "s", "sr"}]
-    sites = Placer(graph, fused_outputs=True).place().sites
+    sites = Placer(graph, find_layers(graph), fuses_outputs=True).place().sites
     before = observe(graph, sites, [given], Group())
     factors, predicted = stream_factors(graph, before)
     equalized = equalize_streams(graph, factors)
     after = observe(equalized, sites, [given], Group())
-    assert equalized.nodes == graph.nodes
+    assert equalized.model().graph.node == graph.model().graph.node
     assert after["sr"].high.amax(0).std() < before["sr"].high.amax(0).std()
     for name in sites:
         torch.testing.assert_close(after[name][:3], predicted[name][:3], rtol=1e-3, atol=1e-4)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from deepinv.compression.quantization.gptq_rounding import choose_qparams, round_weights
+from deepinv.compression.quantization.gptq_rounding import choose_grid, round_weights
 from tests.reference import close, randn
 
 
@@ -28,7 +28,7 @@ def test_rounding_is_the_slow_greedy_solution_and_beats_the_nearest(seed):
     width = count + draw.randint(0, 1)
     x = randn(groups, 400, width, seed=seed) + 2 * randn(groups, 400, 1, seed=9)
     matrix, gram = randn(groups, 5, width, seed=seed + 1), x.mT @ x
-    grid = choose_qparams(matrix[..., :count], torch.ones(()), bits, torch.tensor(1e-12))
+    grid = choose_grid(matrix[..., :count], torch.ones(()), bits, torch.tensor(1e-12))
     rounded = round_weights(matrix, gram, grid, count)
     close(rounded, slowly_rounded(matrix, gram, grid, count), 1e-8)
     nearest = torch.cat((grid.nearest(matrix[..., :count]), matrix[..., count:]), -1)

@@ -8,7 +8,7 @@ import onnx
 import pytest
 import torch
 
-from deepinv.compression.quantization import calibration, graph, planning, weights
+from deepinv.compression.quantization import calibration, graph, layer_fit, planning, probe
 from deepinv.compression.quantization.calibration import ActivationCache
 from deepinv.compression.quantization.effort import EFFORTS
 from deepinv.distributed.group import Group
@@ -87,6 +87,11 @@ def test_a_search_that_is_killed_again_and_again_repeats_no_pass(tmp_path, monke
     assert starts == (2 + (len(expected) - 1) // 8 if forced else len(expected) + 1)
 
 
+def test_a_fit_has_the_name_under_which_released_versions_saved_it(tmp_path):
+    fit(GRAPHS["mobile"](), progress=(progress := Interrupter(tmp_path)))
+    assert progress.name == "quantizer-own-114c1697"
+
+
 def test_the_state_of_version_0_3_is_taken_up(tmp_path):
     with suppress(Killed):
         fit(GRAPHS["mobile"](), progress=(first := Interrupter(tmp_path, 3)))
@@ -101,8 +106,10 @@ def test_the_state_of_version_0_3_is_taken_up(tmp_path):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_layers_are_solved_on_the_gpu(name, monkeypatch):
     model, alone, devices = GRAPHS[name](), fitted(name), set()
-    solve = weights.round_weights
-    monkeypatch.setattr(weights, "round_weights", lambda *a: devices.add(a[1].device) or solve(*a))
+    solve = layer_fit.round_weights
+    monkeypatch.setattr(
+        layer_fit, "round_weights", lambda *a: devices.add(a[1].device) or solve(*a)
+    )
     result = fit(model, device="cuda:0")
     assert devices == {torch.device("cuda:0")}
     assert graphs.error(result.file, model) < 1.5 * graphs.error(alone.file, model)
@@ -125,7 +132,7 @@ def chain(depth):
 
 
 def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
-    runs, open_session = Counter(), graph.open_session
+    runs, open_session = Counter(), probe.open_session
 
     def counted(file, **options):
         session, nodes = open_session(file, **options), onnx.load_from_string(file).graph.node
@@ -133,7 +140,7 @@ def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
         session.run = lambda *arguments: runs.update(names) or run(*arguments)
         return session
 
-    monkeypatch.setattr(graph, "open_session", counted)
+    monkeypatch.setattr(probe, "open_session", counted)
     # The search has a test of its own.
     monkeypatch.setitem(EFFORTS, "full", EFFORTS["full"]._replace(slight_error=1))
     most = []
@@ -148,7 +155,8 @@ def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
     ("width", "work", "views"), [(16, 5e11, 128), (320, 5e11, 320), (900, 5e11, 512), (900, 1, 64)]
 )
 def test_a_light_graph_gets_a_view_for_each_weight_of_a_layer(width, work, views, monkeypatch):
-    monkeypatch.setattr(calibration, "_WORK", work / 64)
+    monkeypatch.setattr(calibration, "_COSTLY", work / 64)
+    monkeypatch.setattr(calibration, "_PASS_BUDGET", work / 16)
     body = "a = Conv(x, w)  m = GlobalAveragePool(a)  f = Flatten(m)  y = Gemm<transB=1>(f, v)"
     model = graph.Graph.of(build(body, w=(width, 3, 1, 1), v=(5, width)))
     world = World(Group(), torch.device("cpu"))
@@ -176,7 +184,9 @@ def test_the_kept_activations_stay_within_their_budget(monkeypatch):
 
 
 def test_a_gram_matrix_that_does_not_fit_is_named(monkeypatch):
-    monkeypatch.setattr(weights, "round_weights", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        layer_fit, "round_weights", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     with pytest.raises(RuntimeError) as caught:
         fit(chain(1))
     assert memory_hint(caught.value) == (None, "the Gram matrix of t1 (3 x 3)")

@@ -13,5 +13,5 @@ def test_the_worst_tensors_are_found_in_a_bounded_number_of_passes(depth):
         passes.append(names)
         return sum(losses[name] for name in names)
 
-    assert worst_tensors(list(losses), loss, least=0.3) == ["31", "3"]
+    assert worst_tensors(list(losses), loss, threshold=0.3) == ["31", "3"]
     assert len(passes) <= 28

@@ -4,14 +4,14 @@ import numpy as np
 import onnx
 import pytest
 
-from deepinv.compression.quantization import planning
 from deepinv.compression.quantization.effort import EFFORTS
-from deepinv.compression.quantization.graph import Graph
+from deepinv.compression.quantization.equalization import Equalizer
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 from deepinv.errors import UserError
+from deepinv.models.onnx.runtime import Level, OnnxModule
 from tests.compression.quantization.graphs import (
     GRAPHS,
     build,
@@ -19,7 +19,10 @@ from tests.compression.quantization.graphs import (
     far_from_zero,
     fit,
     fitted,
+    graph_of,
     mobile,
+    sample,
+    sources,
 )
 from tests.vendor import FILES
 
@@ -65,13 +68,22 @@ def test_the_first_last_and_depthwise_layers_keep_eight_bits():
     assert [name for name, bits in result.layer_bits.items() if bits == 4] == [
         f"w{layer}" for layer in "gchi"
     ]
+
+
+def test_the_last_layers_error_is_that_of_the_files_output():
+    result = fitted("mobile", 4)
+    images = sample("check", slice(0, 8))
+    output = OnnxModule(result.file, Level.ORT_DISABLE_ALL)(images)
+    expected = OnnxModule(mobile().SerializeToString())(images)
     assert list(result.layer_errors) == list("abgcdhiy")
-    assert 0 < result.layer_errors["a"] < result.layer_errors["y"] < 0.3
+    assert result.layer_errors["y"] == pytest.approx(
+        float((output - expected).norm() / expected.norm()), rel=0.02
+    )
 
 
 def test_equalization_rescues_channels_of_uneven_ranges(monkeypatch):
     equalized = error(fitted("mobile").file, mobile())
-    monkeypatch.setattr(planning.Equalizer, "is_possible", lambda *_: False)
+    monkeypatch.setattr(Equalizer, "is_possible", lambda *_: False)
     monkeypatch.setitem(EFFORTS, "full", EFFORTS["full"]._replace(float_share=0))
     assert error(fit(mobile()).file, mobile()) > 3 * equalized
 
@@ -103,14 +115,10 @@ def test_a_tensor_that_no_grid_can_hold_stays_in_float():
 )
 def test_masks_residual_streams_and_box_arithmetic_stay_in_float(name, nodes):
     result = fitted(name)
-    graph = Graph.of(onnx.load_from_string(result.file))
-    producers = graph.producers()
-    assert set(nodes.split()) <= result.float_operators.keys()
-    for node in graph.nodes:
-        if node.name in nodes.split():
-            assert all(
-                producers[k].op_type != "DequantizeLinear" for k in {*node.input} & {*producers}
-            )
+    graph = graph_of(result.file)
+    for node in nodes.split():
+        assert node in result.float_operators
+        assert "DequantizeLinear" not in sources(graph, node)
 
 
 def test_a_fit_in_blocks_is_nearly_as_good_as_a_whole_one(monkeypatch):

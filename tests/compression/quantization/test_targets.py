@@ -7,53 +7,59 @@ import torch
 from torch import nn
 
 import deepinv
-from deepinv.compression.quantization.graph import Graph, attributes
 from deepinv.models.onnx.runtime import OnnxModule
-from tests.compression.quantization.graphs import GRAPHS, build, error, fit, fitted, kernels, sample
+from tests.compression.quantization.graphs import (
+    GRAPHS,
+    build,
+    error,
+    fit,
+    fitted,
+    graph_of,
+    kernels,
+    sample,
+    sources,
+)
+from tests.vendor import FILES
 
 
-def layers_of(result):
+def integer_layers(graph, result):
     """Each layer in integers, with the DequantizeLinear nodes of its input and its weights."""
-    graph = Graph.of(onnx.load_from_string(result.file))
-    producers = graph.producers()
-    for node in graph.nodes:
-        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
-            x, weight = (producers[name] for name in node.input[:2])
-            if (
-                weight.input[0] in graph.constants
-                and f"input of {node.name}" not in result.float_tensors
-            ):
-                assert x.op_type == weight.op_type == "DequantizeLinear"
-                yield graph, node, x, weight
+    layers = []
+    for name in result.layer_errors:
+        if f"input of {name}" not in result.float_tensors:
+            node = graph.nodes.node(name)
+            x, weight = (tensor.producer() for tensor in node.inputs[:2])
+            assert x.op_type == weight.op_type == "DequantizeLinear"
+            layers.append((node, x, weight))
+    assert len(layers) == len(result.layer_bits) - len(result.float_tensors)
+    return layers
 
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_no_pair_of_products_saturates_int16_without_vnni(name):
     result = fitted(name)
-    layers = list(layers_of(result))
-    assert len(layers) == len(result.layer_bits) - len(result.float_tensors)
-    for graph, node, x, weight in layers:
-        codes, _, zero = (graph.constants[one] for one in weight.input)
+    graph = graph_of(result.file)
+    for node, x, weight in integer_layers(graph, result):
+        codes, _, zero = graph.constant_inputs(weight)
         assert codes.dtype == np.int8 and not zero.any()
-        assert graph.constants[x.input[2]].dtype == np.uint8
+        assert graph.constant(x.inputs[2]).dtype == np.uint8
         # Depthwise kernels widen to 16 bits before they multiply.
-        if codes.shape[:2] != (attributes(node).get("group"), 1):
+        if codes.shape[:2] != (node.attributes.get_int("group"), 1):
             assert 2 * 255 * np.abs(codes.astype(int)).max() <= 2**15 - 1
 
 
 @pytest.mark.parametrize("name", GRAPHS)
 def test_a_tensorrt_file_keeps_the_rules_of_explicit_quantization(name):
     result = fitted(name, 8, "tensorrt")
-    layers = list(layers_of(result))
-    assert len(layers) == len(result.layer_bits) - len(result.float_tensors)
-    for graph, node, x, weight in layers:
-        assert graph.constants[x.input[1]].shape == ()
-        is_first = node.op_type == "Conv" or attributes(node).get("transB")
-        assert attributes(weight)["axis"] == (0 if is_first else 1)
-        assert all(graph.constants[bias].dtype == np.float32 for bias in node.input[2:])
+    graph = graph_of(result.file)
+    for node, x, weight in integer_layers(graph, result):
+        assert graph.constant(x.inputs[1]).shape == ()
+        is_first = node.op_type == "Conv" or node.attributes.get_int("transB")
+        assert weight.attributes.get_int("axis") == (0 if is_first else 1)
+        assert all(graph.constant(bias).dtype == np.float32 for bias in node.inputs[2:])
     for node in graph.nodes:
         if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            scale, zero = (graph.constants[one] for one in node.input[1:])
+            scale, zero = map(graph.constant, node.inputs[1:])
             assert scale.dtype == np.float32 and (scale > 0).all()
             assert zero.dtype == np.int8 and not zero.any()
 
@@ -76,9 +82,14 @@ def test_a_module_for_tensorrt_gets_a_fixed_height_and_width(tmp_path):
 
 
 def test_tensorrt_gets_a_quantized_shortcut_beside_a_float_branch():
-    graph = Graph.of(onnx.load_from_string(fitted("residual", 8, "tensorrt").file))
-    producers = graph.producers()
-    assert [producers[k].op_type for k in producers["s"].input] == ["Conv", "DequantizeLinear"]
+    graph = graph_of(fitted("residual", 8, "tensorrt").file)
+    assert sources(graph, "s") == ["Conv", "DequantizeLinear"]
+
+
+def test_the_float_operators_of_an_openvino_file_are_nodes_of_that_file():
+    result = fit(FILES["weights_in_nodes"](), target="openvino")
+    nodes = {node.name: node.op_type for node in graph_of(result.file).nodes}
+    assert result.float_operators.items() <= nodes.items()
 
 
 @pytest.mark.parametrize("bits", [8, 4])

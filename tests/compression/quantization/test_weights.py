@@ -7,8 +7,9 @@ from torch.nn import functional as F
 
 from deepinv.compression.least_squares import Regression, sample_rows
 from deepinv.compression.quantization.calibration import ActivationCache
-from deepinv.compression.quantization.graph import Graph, Probe
+from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import find_layers, normalize_layers
+from deepinv.compression.quantization.probe import Probe
 from deepinv.distributed.group import Group
 from tests.compression.quantization.graphs import GRAPHS, fitted, sample
 
@@ -20,7 +21,7 @@ def test_each_layer_is_a_matrix_product_of_cached_activations(name):
     given = {"x": sample("test", slice(0, 1)).numpy()}
     cache = ActivationCache(graph, lambda start: asked.append(start) or given)
     for layer in (one for one in find_layers(graph) if not one.is_transposed):
-        (x,) = cache.advance(graph.position(layer.node), layer.node.input[0], [0])
+        (x,) = cache.advance(graph.position(layer.node), layer.input, [0])
         y = Probe(graph, [layer.output])(given)[layer.output]
         patches, rows = sample_rows(
             layer.geometry(x.shape), *map(torch.from_numpy, (x, y)), count=9, seed=0
@@ -48,7 +49,7 @@ def test_four_bit_linear_layers_take_less_of_their_inputs_range():
         """Of the gains of LayerNorm, which equalisation evens out at the weights' expense."""
         graph = Graph.of(onnx.load_from_string(fitted("transformer", bits).file))
         norm = next(one for one in graph.nodes if one.op_type == "LayerNormalization")
-        gains = graph.constants[norm.input[1]]
+        gains = graph.constant(norm.inputs[1])
         return gains.max() / gains.min()
 
     assert 1.3 * spread(8) < spread(4)

@@ -3,6 +3,7 @@
 import onnx
 import pytest
 
+import deepinv
 from deepinv.models.onnx.export import simplify
 from tests.compression.quantization.graphs import build, fit
 
@@ -77,3 +78,20 @@ def test_a_trace_inside_a_branch_is_dropped():
     )
     model.graph.node[-1].attribute[0].g.node[0].doc_string = TRACES[0]
     assert b"/home/ann" not in simplify(model).SerializeToString()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("last", "output"),
+    [("Identity(b)", "float[N,2,8,8] y"), ("ArgMax<axis=1>(b)", "int64[N,1,8,8] y")],
+)
+def test_a_job_writes_the_users_metadata(last, output, tmp_path):
+    model = build(f"a = Conv(x, w)  b = Relu(a)  y = {last}", output, w=(2, 3, 1, 1))
+    for part in (model, *inner_parts(model)):
+        part.doc_string = TEXTS[3]
+        part.metadata_props.add(key="alphabet", value=TEXTS[1])
+        part.metadata_props.add(key="labels", value=TEXTS[0])
+    onnx.save(model, tmp_path / "net.onnx")
+    short = {"images": 8, "steps": 1, "eval_holdout": 0, "progress": False}
+    deepinv.quantize(tmp_path / "net.onnx", mean=0.5, std=0.5, **short).save(tmp_path / "result")
+    assert notes(onnx.load(tmp_path / "result/model.onnx")) == notes(model)

@@ -1,39 +1,48 @@
 """Every layer in integers, with UINT8 activations, as NPUs and Arm processors want."""
 
 import numpy as np
-from onnx import NodeProto, helper
+import onnx_ir as ir
 
-from deepinv.compression.quantization.graph import Graph, attributes
+from deepinv.compression.quantization.graph import Graph, new_node
 from deepinv.compression.quantization.targets.rules import Target
 
 
-def _mean_over(axis: int, node: NodeProto, source: str, result: str, graph: Graph) -> NodeProto:
-    if len(node.input) == 1:
-        return helper.make_node(
-            "ReduceMean", [source], [result], f"{node.name}/{axis}", axes=[axis]
-        )
-    graph.constants[f"axes/{axis}"] = np.array([axis], np.int64)
-    return helper.make_node("ReduceMean", [source, f"axes/{axis}"], [result], f"{node.name}/{axis}")
+def _axes_of(mean: ir.Node, graph: Graph) -> list[int]:
+    """A ReduceMean has its axes as an attribute before opset 18, and as an input from there on."""
+    if len(mean.inputs) == 1:
+        return sorted(mean.attributes.get_ints("axes", ()))
+    axes = graph.constant(mean.inputs[1])
+    return [] if axes is None else sorted(axes.ravel().tolist())
+
+
+def _mean_over(axis: int, source: ir.Value, output: str, like: ir.Node, graph: Graph) -> ir.Node:
+    name = f"{like.name}/{axis}"
+    if len(like.inputs) == 1:
+        return new_node("ReduceMean", [source], output, name, axes=[axis])
+    axes = graph.set_constant(f"axes/{axis}", np.array([axis], np.int64))
+    return new_node("ReduceMean", [source, axes], output, name)
 
 
 def _split_means(graph: Graph) -> None:
     """Between integer kernels, ONNX Runtime takes a mean far faster one axis at a time."""
-    nodes = []
-    for node in graph.nodes:
-        options = attributes(node) if node.op_type == "ReduceMean" else {"keepdims": 0}
-        given = options.get("axes", graph.constants.get("".join(node.input[1:]), ()))
-        axes = sorted(np.ravel(given).tolist())
-        is_pool = options.get("keepdims", 1) and axes in ([2, 3], [-2, -1])
-        if is_pool and node.name not in graph.excluded:
-            rows, (first, last) = f"{node.output[0]}/rows", axes
-            nodes.append(_mean_over(last, node, node.input[0], rows, graph))
-            nodes.append(_mean_over(first, node, rows, node.output[0], graph))
-        else:
-            nodes.append(node)
-    graph.nodes = nodes
+    for node in list(graph.nodes):
+        if node.op_type != "ReduceMean" or node.name in graph.excluded:
+            continue
+        axes = _axes_of(node, graph)
+        if axes not in ([2, 3], [-2, -1]) or not node.attributes.get_int("keepdims", 1):
+            continue
+        height, width = axes
+        output = node.outputs[0].name
+        rows = _mean_over(width, node.inputs[0], f"{output}/rows", like=node, graph=graph)
+        whole = _mean_over(height, rows.outputs[0], output, like=node, graph=graph)
+        graph.replace(node, [rows, whole])
 
 
-# Without VNNI, x86 adds pairs of products in INT16, which holds 2 x 255 x 64 and no more.
 RULES = Target(
-    is_symmetric=False, fuses_outputs=True, dense_bits=7, weight_bits=(4, 8), finish=_split_means
+    is_symmetric=False,
+    fuses_outputs=True,
+    # Without VNNI, x86 adds pairs of products in INT16, which holds 2 x 255 x 64 and no more.
+    dense_bits=7,
+    weight_bits=(4, 8),
+    finish=_split_means,
 )

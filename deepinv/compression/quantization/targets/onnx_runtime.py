@@ -9,63 +9,86 @@ every machine writes the same file.
 from collections.abc import Mapping
 
 import numpy as np
-from onnx import TensorProto, helper
+import onnx_ir as ir
+from onnx import TensorProto
 
-from deepinv.compression.quantization.graph import Graph
+from deepinv.compression.quantization.components import components
+from deepinv.compression.quantization.graph import Graph, escapes, names_of, new_node
 from deepinv.compression.quantization.layers import Layer
-from deepinv.compression.quantization.placement import Placer
+from deepinv.compression.quantization.placement import INTEGER_OPERATORS, Placer, after_rectifier
 from deepinv.compression.quantization.targets import generic
 
-# The multiplications in integers that pay for one value that a layer writes, and for one that
-# enters or leaves integers. A linear layer needs no change of layout.
-_OUTPUT_COST, _BORDER_COST, _LINEAR_BORDER_COST = 48, 512, 96
-_INTEGER = {"Add", "MaxPool", "AveragePool"}
+# Each cost is the number of multiplications in integers that pay for one value.
+_OUTPUT_COST = 48  # that a convolution writes
+_BORDER_COST = 512  # that enters or leaves integers
+_LINEAR_BORDER_COST = 96  # the same at a linear layer, which needs no change of layout
+_SMALL_TABLE = 256  # indices, whose narrowing would save less than its node takes
+
+
+def _linear_layer_pays(layer: Layer) -> bool:
+    return layer.weight.size > _LINEAR_BORDER_COST * (layer.width + layer.output_channels)
+
+
+def _integer_kernels(graph: Graph, placer: Placer) -> dict[ir.Node, ir.Value]:
+    """The nodes that would both read and write integers, each with the tensor that it writes."""
+    shared = {name for name, site in placer.place().sites.items() if site.is_shared}
+    convolutions = {layer.node for layer in placer.layers if layer.is_convolution}
+    kernels = {}
+    for node in graph.nodes:
+        follows = node.op_type in INTEGER_OPERATORS and shared.issuperset(names_of(node.inputs))
+        output = after_rectifier(node.outputs[0])
+        if (node in convolutions or follows) and output.name in shared:
+            kernels[node] = output
+    return kernels
 
 
 def _faster_layers(graph: Graph, placer: Placer, sizes: Mapping[str, float]) -> list[Layer]:
-    """The layers of each block of adjoining integer kernels that pays for its border."""
-    placement, readers = placer.place(), graph.readers()
-    shared = {name for name, site in placement.sites.items() if site.is_shared}
-    layers = {one.name: one for one in placer.layers}
-    blocks: dict[str, set[str]] = {}  # by node and by tensor, the names of all that adjoin it
-    kernels, written = set(), set()
-    for node in graph.nodes:
-        output = placer.after_rectifier(node.output[0])
-        is_fed = node.name in layers or (node.op_type in _INTEGER and shared >= set(node.input))
-        if node.name in layers and not layers[node.name].is_convolution:
-            names = [f"node {node.name}"]
-        elif is_fed and output in shared:
-            names = [f"node {node.name}", output, *placement.sites.keys() & node.input]
-            written.add(output)
-        else:
-            continue
-        kernels.add(node.name)
-        joined = set(names).union(*(blocks.get(name, ()) for name in names))
-        blocks |= dict.fromkeys(joined, joined)
+    """The layers that pay for the conversions around them.
 
-    def is_faster(block: set[str]) -> bool:
-        own = [layer for name, layer in layers.items() if f"node {name}" in block]
-        if len(block) == 1:
-            inner, outer = own[0].width, own[0].weight.size // own[0].width
-            return inner * outer > _LINEAR_BORDER_COST * (inner + outer)
-        gain = sum(sizes[layer.output] * (layer.width - _OUTPUT_COST) for layer in own)
-        inside = {k for k in block & written if all(one.name in kernels for one in readers[k])}
-        return gain > _BORDER_COST * sum(sizes[k] for k in block & placement.sites.keys() - inside)
+    A linear layer stands alone. Convolutions form blocks with the integer kernels that they adjoin.
+    """
+    kernels = _integer_kernels(graph, placer)
+    linear = {layer.node for layer in placer.layers if not layer.is_convolution}
+    sites = placer.place().sites
+    # A block is a set of kernels, and of the quantized tensors that they read and write.
+    block_of = components(
+        [node, output.name, *(name for name in names_of(node.inputs) if name in sites)]
+        for node, output in kernels.items()
+    )
+    never_converted = {
+        output.name
+        for output in kernels.values()
+        if not escapes(output)
+        and all(reader in kernels or reader in linear for reader in output.consumers())
+    }
 
-    return [one for k, one in layers.items() if k in kernels and is_faster(blocks[f"node {k}"])]
+    def block_pays(block: set[ir.Node | str]) -> bool:
+        layers = [layer for layer in placer.layers if layer.node in block]
+        gain = sum(sizes[layer.output] * (layer.width - _OUTPUT_COST) for layer in layers)
+        border = [name for name in sites if name in block and name not in never_converted]
+        return gain > _BORDER_COST * sum(sizes[name] for name in border)
+
+    def pays(layer: Layer) -> bool:
+        if not layer.is_convolution:
+            return _linear_layer_pays(layer)
+        return layer.node in kernels and block_pays(block_of[layer.node])
+
+    return [layer for layer in placer.layers if pays(layer)]
 
 
 def _narrow_indices(graph: Graph) -> None:
     """Tables of indices, as of an adaptive pool, can outweigh INT8 weights. A Cast folds too."""
-    for name, value in list(graph.constants.items()):
-        if value.dtype == np.int64 and value.size > 256 and np.abs(value).max() < 2**15:
-            is_byte = value.min() >= 0 and value.max() < 256
-            graph.constants[f"{name}/narrow"] = graph.constants.pop(name).astype(
-                "u1" if is_byte else "i2"
-            )
-            graph.nodes.insert(
-                0, helper.make_node("Cast", [f"{name}/narrow"], [name], to=TensorProto.INT64)
-            )
+    for name, table in list(graph.constants.items()):
+        if table.dtype != np.int64 or table.size <= _SMALL_TABLE:
+            continue
+        if np.abs(table).max() > np.iinfo(np.int16).max:
+            continue
+        fits_byte = table.min() >= 0 and table.max() <= np.iinfo(np.uint8).max
+        narrow = table.astype(np.uint8 if fits_byte else np.int16)
+        constant = graph.set_constant(f"{name}/narrow", narrow)
+        cast = new_node("Cast", [constant], name, name="", to=TensorProto.INT64)
+        graph.nodes.insert_before(graph.nodes[0], cast)
+        graph.compute_constant(cast)
 
 
 RULES = generic.RULES._replace(

@@ -5,37 +5,44 @@ between a convolution and that function would only stand in the way.
 """
 
 import numpy as np
-from onnx import helper
+import onnx_ir as ir
 
-from deepinv.compression.quantization.graph import Graph, attributes
+from deepinv.compression.quantization.graph import Graph, is_unused, new_node, producer_of
 from deepinv.compression.quantization.targets import generic
+
+
+def _hard_swish_gate(product: ir.Node) -> ir.Node | None:
+    """The HardSigmoid, if the Mul ``product`` is ``x * HardSigmoid(x)`` as in a hard-swish."""
+    for x, gated in (product.inputs, reversed(product.inputs)):
+        gate = producer_of(gated, "HardSigmoid")
+        if gate is None or gate.inputs[0] is not x:
+            continue
+        slope = gate.attributes.get_float("alpha", 0.2)
+        offset = gate.attributes.get_float("beta", 0.5)
+        if round(6 * slope, 4) == 1 and offset == 0.5:
+            return gate
+    return None
 
 
 def _spell_hard_swish(graph: Graph) -> None:
     """OpenVINO fuses ``x * clip(x + 3, 0, 6) / 6``, and not ``x * HardSigmoid(x)``."""
-    producers, nodes = graph.producers(), []
-    graph.constants |= {f"hard_swish/{k}": np.array(k, np.float32) for k in (0, 3, 6)}
-    for node in graph.nodes:
-        nodes.append(node)
-        for x, name in (node.input, node.input[::-1]) if node.op_type == "Mul" else ():
-            gate = producers.get(name, node)
-            slope, offset = attributes(gate).get("alpha", 0), attributes(gate).get("beta", 0.5)
-            if (gate.op_type, gate.input[0], round(6 * slope, 4), offset) == (
-                "HardSigmoid",
-                x,
-                1,
-                0.5,
-            ):
-                total, clipped, product = (f"{node.output[0]}/{k}" for k in ("Add", "Clip", "Mul"))
-                nodes[-1:] = [
-                    helper.make_node("Add", [x, "hard_swish/3"], [total], total),
-                    helper.make_node(
-                        "Clip", [total, "hard_swish/0", "hard_swish/6"], [clipped], clipped
-                    ),
-                    helper.make_node("Mul", [x, clipped], [product], product),
-                    helper.make_node("Div", [product, "hard_swish/6"], node.output, node.name),
-                ]
-    graph.nodes = nodes
+    zero = graph.set_constant("hard_swish/0", np.array(0, np.float32))
+    three = graph.set_constant("hard_swish/3", np.array(3, np.float32))
+    six = graph.set_constant("hard_swish/6", np.array(6, np.float32))
+    for node in list(graph.nodes):
+        gate = _hard_swish_gate(node) if node.op_type == "Mul" else None
+        if gate is None:
+            continue
+        x = gate.inputs[0]
+        output = node.outputs[0].name
+        add_name, clip_name, mul_name = f"{output}/Add", f"{output}/Clip", f"{output}/Mul"
+        addition = new_node("Add", [x, three], add_name, name=add_name)
+        clip = new_node("Clip", [addition.outputs[0], zero, six], clip_name, name=clip_name)
+        product = new_node("Mul", [x, clip.outputs[0]], mul_name, name=mul_name)
+        division = new_node("Div", [product.outputs[0], six], output, name=node.name)
+        graph.replace(node, [addition, clip, product, division])
+        if is_unused(gate):
+            graph.nodes.remove(gate, safe=True)
 
 
 RULES = generic.RULES._replace(fuses_outputs=False, fuses_factors=True, finish=_spell_hard_swish)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from deepinv.compression.quantization.graph import Graph
-from deepinv.compression.quantization.layers import Layer
+from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.placement import Placer
 
 
@@ -14,7 +14,9 @@ class Target(NamedTuple):
     ``is_symmetric``: activations are INT8 with a zero point of 0, not UINT8 with any.
     ``fuses_outputs``: an integer kernel needs a quantizer on its output, and an INT32 bias.
     ``dense_bits``: the bits that 8-bit weights may use outside depthwise convolutions.
-    ``integer_layers``: those that should compute in integers, given each tensor's bytes per image.
+    ``weight_bits``: the widths in which it takes weights.
+    ``integer_layers``: picks the layers that should compute in integers, from a placer for all of
+    them and each tensor's bytes per image. By default all do.
     ``folds_float_layers``: the others store their weights in a form that loads as float.
     ``fuses_factors``: a Mul before a quantizer costs no time, so equalisation is free.
     ``needs_fixed_size``: a module is exported for one height and width.
@@ -29,10 +31,12 @@ class Target(NamedTuple):
     folds_float_layers: bool = False
     fuses_factors: bool = False
     needs_fixed_size: bool = False
-    finish: Callable[[Graph], None] = lambda _: None
+    finish: Callable[[Graph], None] | None = None
 
     def placer(self, graph: Graph, sizes: Mapping[str, float]) -> Placer:
-        placer = Placer(graph, self.fuses_outputs)
-        if self.integer_layers is not None:
-            placer.layers = self.integer_layers(graph, placer, sizes)
-        return placer
+        """The placer for the layers that compute in integers in this runtime."""
+        for_all = Placer(graph, find_layers(graph), fuses_outputs=self.fuses_outputs)
+        if self.integer_layers is None:
+            return for_all
+        layers = self.integer_layers(graph, for_all, sizes)
+        return Placer(graph, layers, fuses_outputs=self.fuses_outputs)

@@ -1,0 +1,93 @@
+"""The grids between which the search chooses for each activation."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from deepinv.compression.quantization.equalization import Equalizer
+from deepinv.compression.quantization.graph import Graph, producer_of
+from deepinv.compression.quantization.placement import Site
+from deepinv.compression.quantization.ranges import (
+    Grid,
+    Observed,
+    equalized_grid,
+    noise,
+    plain_grid,
+)
+from deepinv.compression.quantization.targets.rules import Target
+
+_DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
+_COARSE_LINEAR_STRENGTH = 0.25  # 4-bit weights have less room for it than 8-bit tokens
+# A channel's own range is a guess where an image gives it few values, and real images may pass it.
+_CLIPPING_RISK = 0.4
+# A convolution that mixes channels also gains less, since it hardly hears its quietest ones.
+_DENSE_CLIPPING_RISK = 1.6
+_MIN_GAIN = 0.25  # the share of the plain grid's noise that equalisation must remove
+
+
+class Candidates(NamedTuple):
+    """The grids for the sites, by tensor name."""
+
+    free: dict[str, Grid]  # for every site, the best that costs no time
+    paid: list[tuple[str, Grid]]  # better ones that each cost a Mul, the most useful first
+
+
+def _strength(site: Site, has_dense_reader: bool, weight_bits: int) -> float:
+    """How far a channel's step follows its range, from 0 to 1."""
+    if not has_dense_reader:
+        return 1
+    if weight_bits == 4 and site.axis == -1:
+        return _COARSE_LINEAR_STRENGTH
+    return _DENSE_STRENGTH
+
+
+def _clipping_risk(site: Site, observed: Observed, has_dense_reader: bool) -> float:
+    """The noise that an equalised grid is expected to add by clipping real images."""
+    is_tokens = site.axis == -1 and observed.positions > 1
+    if is_tokens:  # LayerNorm keeps them in range
+        return 0
+    risk = _DENSE_CLIPPING_RISK if has_dense_reader else _CLIPPING_RISK
+    return risk / observed.positions
+
+
+def find_candidates(
+    graph: Graph,
+    sites: Mapping[str, Site],
+    observations: Mapping[str, Observed],
+    target: Target,
+    weight_bits: int,
+) -> Candidates:
+    equalizer = Equalizer(graph, sites)
+    tensors = graph.tensors()
+    free: dict[str, Grid] = {}
+    paid: dict[str, Grid] = {}
+    usefulness: dict[str, float] = {}
+    for name, site in sites.items():
+        observed = observations[name]
+        plain = plain_grid(observed, site, target.is_symmetric)
+        free[name] = plain
+
+        # A pool stays in integers only if its input and its output have one grid.
+        pool = producer_of(tensors[name], "MaxPool")
+        pooled = None if pool is None else free.get(pool.inputs[0].name)
+        if pooled is not None and pooled.factors is None:
+            free[name] = pooled
+
+        if not equalizer.is_possible(name, site.axis):
+            continue
+        has_dense_reader = equalizer.has_dense_reader(name)
+        strength = _strength(site, has_dense_reader, weight_bits)
+        equalized = equalized_grid(observed, site, target.is_symmetric, strength)
+        plain_noise = noise(observed, plain)
+        risk = _clipping_risk(site, observed, has_dense_reader)
+        gain = plain_noise - noise(observed, equalized) - risk
+        if gain <= _MIN_GAIN * plain_noise:
+            continue
+        is_fused = target.fuses_factors and not site.is_shared
+        if is_fused or equalizer.is_free(name, site.axis):
+            free[name] = equalized
+        else:
+            paid[name] = equalized
+            # Large maps come early, and all later layers inherit their noise.
+            usefulness[name] = gain * observed.positions**0.5
+    most_useful_first = sorted(paid, key=lambda name: -usefulness[name])
+    return Candidates(free, [(name, paid[name]) for name in most_useful_first])

@@ -1,0 +1,152 @@
+"""Refit one layer by least squares, and round its weights."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from deepinv.compression.least_squares import WIDEST, Regression
+from deepinv.compression.quantization.gptq_rounding import WeightGrid, choose_grid, round_weights
+from deepinv.compression.quantization.layers import Layer
+from deepinv.compression.quantization.qdq import input_step
+from deepinv.distributed.launch import World
+from deepinv.execution.allocator import release_freed_memory
+
+# Patches of a layer's input, and the outputs that it should give. Each is (groups, rows, columns).
+Rows = tuple[Tensor, Tensor]
+
+# Each damping holds the weights to their values, in units of the inputs' mean energy.
+_DAMPING = 0.01
+_SCARCE_DAMPING = 0.1  # added for each weight per row
+# Rounding hides errors where the calibration tokens are quiet, and real tokens may not be.
+_COARSE_LINEAR_DAMPING = 0.3
+# A free refit learns the calibration images, so it is held unless errors are large, as at 4 bits.
+_REFIT_DAMPING = 1
+_COARSE_REFIT_DAMPING = 0.1
+# A few outlying tokens would rule a linear layer's refit, so it moves little but the bias.
+_LINEAR_REFIT_DAMPING = 1000
+
+_MAX_BIAS_STEPS = 2**26  # so that the bias stays well within its 32 bits while it is fitted
+_ROWS_AT_ONCE = 2048  # for an efficient matrix product
+_GROWTH = 2**26  # bytes. glibc does not reuse the place of one Gram matrix for the next
+
+
+def is_fitted(layer: Layer) -> bool:
+    """Other layers are only rounded to the nearest value."""
+    return not layer.is_transposed and layer.width <= WIDEST
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Equal blocks of a layer's inputs, which are fitted apart. A fit is cubic in its width."""
+
+    count: int
+    width: int  # of the whole layer
+
+    @classmethod
+    def of(cls, layer: Layer, widest: int) -> "Blocks":
+        """The fewest that hold whole channels and at most ``widest`` weights, or else one."""
+        if is_fitted(layer) and layer.is_convolution and layer.groups == 1:
+            channels = layer.weight.shape[1]
+            fewest = math.ceil(layer.width / widest)
+            for count in range(fewest, 3 * fewest):  # smaller blocks would fit too poorly
+                if channels % count == 0:
+                    return cls(count, layer.width)
+        return cls(1, layer.width)
+
+    @property
+    def block_width(self) -> int:
+        return self.width // self.count
+
+    def split(self, x: Tensor) -> Tensor:
+        """One group's columns as a group for each block. The blocks share a bias equally."""
+        if self.count == 1:
+            return x
+        weights = x[0, :, : self.width].unflatten(1, (self.count, -1)).transpose(0, 1)
+        bias = (x[..., self.width :] / self.count).expand(self.count, -1, -1)
+        return torch.cat((weights, bias), -1)
+
+    def join(self, x: Tensor) -> Tensor:
+        """The inverse of ``split``."""
+        if self.count == 1:
+            return x
+        weights = x[..., : self.block_width].transpose(0, 1).flatten(1)
+        bias = x[..., self.block_width :].sum(0)
+        return torch.cat((weights, bias), 1)[None]
+
+
+def _in_chunks(samples: Iterable[Rows]) -> Iterator[list[Rows]]:
+    chunk: list[Rows] = []
+    for sample in samples:
+        chunk.append(sample)
+        if sum(patches.shape[1] for patches, _ in chunk) >= _ROWS_AT_ONCE:
+            yield chunk
+            chunk.clear()
+    if chunk:
+        yield chunk
+
+
+def _add_chunk(regression: Regression, matrix: Tensor, blocks: Blocks, chunk: list[Rows]) -> None:
+    """Each of the ``blocks`` makes up for an equal share of the error of ``matrix``."""
+    patches = torch.cat([patches for patches, _ in chunk], 1).to(matrix)
+    expected = torch.cat([outputs for _, outputs in chunk], 1).to(matrix)
+    errors = expected - patches @ matrix[..., : blocks.width].mT
+    patches = blocks.split(patches)
+    if regression.with_bias:
+        errors -= matrix[:, None, :, -1]
+    patches = F.pad(patches, (0, 1 if regression.with_bias else 0), value=1.0)
+    regression.add(patches, errors / blocks.count)
+
+
+def normal_equations(
+    layer: Layer, samples: Iterable[Rows], *, blocks: Blocks, bits: int | None, world: World
+) -> Regression:
+    """The regression that takes the layer's outputs to those in all ranks' ``samples``."""
+    matrix = layer.matrix().to(world.device)
+    regression = Regression(blocks.split(matrix), with_bias=layer.bias_name is not None)
+    for chunk in _in_chunks(samples):
+        _add_chunk(regression, matrix, blocks, chunk)
+    is_coarse_linear = bits == 4 and not layer.is_convolution
+    damping = _COARSE_LINEAR_DAMPING if is_coarse_linear else _DAMPING
+    regression.finish(world.group, damping, _SCARCE_DAMPING)
+    return regression
+
+
+def _refit_damping(layer: Layer, bits: int | None) -> float:
+    if not layer.is_convolution:
+        return _LINEAR_REFIT_DAMPING
+    return _COARSE_REFIT_DAMPING if bits == 4 else _REFIT_DAMPING
+
+
+def _min_step(layer: Layer, matrix: Tensor) -> Tensor:
+    """The bias is stored as an integer, in units of the input's step times the weight's."""
+    bias = matrix[..., layer.width :].abs().sum(-1, keepdim=True)
+    return bias / (input_step(layer) or math.inf) / _MAX_BIAS_STEPS + 1e-12
+
+
+def solve(
+    layer: Layer, regression: Regression | None, *, blocks: Blocks, bits: int | None
+) -> tuple[Tensor, WeightGrid | None]:
+    """The layer's new matrix and its grid, on the CPU. With no ``bits`` it is only refitted."""
+    release_freed_memory(_GROWTH)
+    width = layer.width
+    if regression is None:
+        matrix = layer.matrix().double()
+        energy = torch.ones(())
+    else:
+        matrix = blocks.join(regression.solution(_refit_damping(layer, bits)))
+        energy = blocks.join(regression.gram.diagonal(dim1=1, dim2=2)[:, None])[..., :width]
+    if bits is None:
+        return matrix.cpu(), None
+
+    grid = choose_grid(matrix[..., :width], energy, bits, _min_step(layer, matrix))
+    if regression is None:
+        matrix[..., :width] = grid.nearest(matrix[..., :width])
+    else:
+        release_freed_memory(_GROWTH)
+        rounded = round_weights(blocks.split(matrix), regression.gram, grid, blocks.block_width)
+        matrix = blocks.join(rounded)
+    return matrix.cpu(), WeightGrid(grid.scale.cpu(), grid.zero.cpu(), bits)

@@ -1,0 +1,60 @@
+"""Run a part of a graph in ONNX Runtime."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from deepinv.compression.quantization.graph import Array, Arrays, Graph
+from deepinv.execution.allocator import release_freed_memory
+from deepinv.models.onnx.runtime import open_session
+
+_GROWTH = 2**28  # bytes. The results that are kept leave holes that later ones do not fit into
+
+
+def _declared_shape(value: Array | list[Array]) -> tuple[int | None, ...]:
+    """Every axis is free, except in a vector of integers, whose length shape inference may need."""
+    if isinstance(value, list):
+        return ()
+    if value.ndim == 1 and value.dtype == np.int64:
+        return value.shape
+    return (None,) * value.ndim
+
+
+def _declaration(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
+    """A graph's input that takes tensors, or sequences of them, of the same type as ``value``."""
+    if isinstance(value, list):
+        dtype = helper.np_dtype_to_tensor_dtype(value[0].dtype)
+        return helper.make_tensor_sequence_value_info(name, dtype, None)
+    dtype = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, dtype, _declared_shape(value))
+
+
+class Probe:
+    """Computes the ``wanted`` tensors of a graph, with quantizers simulated in float."""
+
+    def __init__(self, graph: Graph, wanted: Sequence[str]) -> None:
+        self._graph = graph
+        self._wanted = list(dict.fromkeys(wanted))
+        self._sessions: dict[object, Any] = {}
+
+    def _session(self, given: Arrays, missing: Sequence[str]) -> Any:
+        signature = tuple((name, _declared_shape(value)) for name, value in given.items())
+        if signature not in self._sessions:
+            inputs = [_declaration(name, value) for name, value in given.items()]
+            outputs = [helper.make_empty_tensor_value_info(name) for name in missing]
+            file = self._graph.part(inputs, outputs).SerializeToString()
+            self._sessions[signature] = open_session(file, simulate=True)
+        return self._sessions[signature]
+
+    def __call__(self, given: Arrays) -> Arrays:
+        """``given`` has the graph's inputs, or any later tensors from which the wanted follow."""
+        release_freed_memory(_GROWTH)
+        known = dict(given)
+        missing = [name for name in self._wanted if name not in given]
+        if missing:
+            results = self._session(given, missing).run(None, given)
+            known.update(zip(missing, results, strict=True))
+        return {name: known[name] for name in self._wanted}
