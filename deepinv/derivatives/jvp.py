@@ -21,8 +21,8 @@ from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, synchronize
 from deepinv.distributed.collectives import gather
 from deepinv.distributed.ddp import tie
 from deepinv.distributed.group import Group, ProcessGroup
-from deepinv.errors import is_out_of_memory
 from deepinv.execution.global_modes import dual_level, eager
+from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.modules.channels import upcast
 from deepinv.modules.copies import named_weights, own_buffers, shadow, shallow_copy
 from deepinv.modules.copy_checks import refusing_stray_writes
@@ -452,7 +452,7 @@ def penalty_obstacle(model: nn.Module, x: Tensor, teacher: nn.Module | None) -> 
             weights = [weight for weight in trial.parameters() if weight.requires_grad]
             torch.autograd.grad(penalty, weights, allow_unused=True)
     except Exception as error:  # a user's own operators may raise anything
-        if is_out_of_memory(error):
+        if is_hardware_error(error):
             raise
         return re.split(r"\. |\n", f"{type(error).__name__}: {error}")[0].rstrip(".")
     return None

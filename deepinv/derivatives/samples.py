@@ -15,7 +15,9 @@ from deepinv.derivatives.jvp import Tangent, Transform, Transformed, as_module, 
 from deepinv.derivatives.mode import BACKWARD_PASSES, TrainableForwardMode
 from deepinv.derivatives.sharding import refuse_sharded
 from deepinv.execution.global_modes import eager
+from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.execution.precision import no_tf32
+from deepinv.execution.recurrent_layers import allow_backward_in_eval
 from deepinv.modules.copies import own_buffers, shadow, unwrap
 from deepinv.modules.copy_checks import check_copy, refusing_stray_writes
 from deepinv.modules.outputs import graph_of, leaves_of
@@ -128,6 +130,8 @@ class PerSample:
         self._hooked = [one for one in module.parameters() if has_gradient_hooks(one)]
         unhooked = {id(one): one.detach().requires_grad_(one.requires_grad) for one in self._hooked}
         twin: Any = own_buffers(shadow(Transformed(module, transform), unhooked))
+        if x.is_cuda:
+            allow_backward_in_eval(twin)
         self.model: nn.Module = twin.model
         self._transform: Transform | None = twin.transform
         x = x if len(x) else x.new_zeros(1, *x.shape[1:])
@@ -161,9 +165,9 @@ class PerSample:
         try:
             with torch.no_grad():
                 slopes = push_forward(self.model, x, tangent, self._transform, None, False, True)[1]
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_hardware_error(error):
+                raise
             return None
         return slopes.reshape(len(x), self.shape.numel())
 
@@ -179,7 +183,9 @@ class PerSample:
             return False
         try:
             return self._gives(x.contiguous(memory_format=torch.channels_last), expected)
-        except Exception:  # as from a call of view, or a model's own assertion
+        except Exception as error:  # as from a call of view, or a model's own assertion
+            if is_hardware_error(error):
+                raise
             return False
 
     def _probe(self, x: Tensor) -> None:

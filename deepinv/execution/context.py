@@ -8,6 +8,7 @@ from torch import nn
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.execution.precision import Precision
+from deepinv.execution.recurrent_layers import allow_backward_in_eval
 from deepinv.execution.rng import RngKey
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -26,6 +27,9 @@ class Context:
         return self.world.group
 
     def place(self, model: Model) -> Model:
+        """Move ``model``, which is the job's own, to its device and number format, in place."""
+        if self.world.device.type == "cuda":
+            allow_backward_in_eval(model)
         return model.to(self.world.device, self.precision.dtype)
 
     def begin(self, *step: str | int) -> RngKey:

@@ -1,7 +1,6 @@
 """``deepinv.ntk_vector_product``: the kernel times a vector, in the memory of one chunk."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from deepinv.derivatives.samples import (
 )
 from deepinv.distributed.collectives import all_reduce_sum, gather_shards
 from deepinv.distributed.group import Group, ProcessGroup
+from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.modules.channels import accumulation_dtype, upcast
 from deepinv.modules.outputs import graph_of
 from deepinv.tangent_kernel.rows import counted_parameters, parameters_in_graph, sample_gradients
@@ -89,8 +89,11 @@ def _from_one_graph(
     direction = _dense([part.detach() for part in parts])
     moving = [x for x in parts if x.requires_grad]
     if again and moving:
-        with suppress(RuntimeError):  # not every operator has a second derivative
+        try:
             return direction, torch.autograd.grad(moving, vector, [x.detach() for x in moving])[0]
+        except RuntimeError as error:  # not every operator has a second derivative
+            if is_hardware_error(error):
+                raise
     return direction, None
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.derivatives.samples import PerSample, agree, noise_like
+from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.modules.channels import per_channel, upcast
 from deepinv.modules.outputs import graph_of, leaves_of
 from deepinv.tangent_kernel.contraction import (
@@ -221,8 +222,8 @@ class Jacobian:
             output = self._function(x, uses)[1]
             if not (uses.folded and uses.touches_graph):
                 return output, uses
-        except RuntimeError:
-            if not (self._channels_last or self._fold):
+        except RuntimeError as error:
+            if is_hardware_error(error) or not (self._channels_last or self._fold):
                 raise
         if self._channels_last and not (uses.folded and uses.touches_graph):
             self._channels_last = False

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.pretend_gpu import autocast, memory
+from tests.pretend_gpu import autocast, cudnn, memory
 from tests.pretend_gpu.kernels import Gpus
 from tests.pretend_gpu.memory import META, Allocation, is_on_gpu
 
@@ -126,6 +126,8 @@ def _patches(gpus):
         (torch.cuda.random, {key: _cuda(gpus)[key] for key in _RANDOM_IMPORTS}),
         (torch.accelerator, {"current_accelerator": lambda check_available=False: None}),
         (torch, {name: _made_on_host(getattr(torch, name)) for name in ("tensor", "as_tensor")}),
+        (torch._VF, {name: cudnn.with_cudnn_rule(getattr(torch, name)) for name in cudnn.KERNELS}),
+        (torch, {"_use_cudnn_rnn_flatten_weight": lambda: False}),
         (Tensor, _tensor(gpus)),
         (torch.UntypedStorage, {"data_ptr": lambda one: pointer(getattr(one, "twin", one))}),
         *_distributed(gpus),
