@@ -14,9 +14,11 @@ from deepinv.errors import oom_hint
 from deepinv.execution.precision import to_device
 from deepinv.modules.conv_patches import ConvGeometry
 
-_ROWS_PER_WEIGHT, _FEWEST_ROWS = 8, 8192
-WIDEST = 10_000  # the Gram matrix of a wider patch would take over 0.8 GB
-_BLOCK = 512
+WIDEST = 10_000  # values in a patch. The Gram matrix of a wider one would take over 0.8 GB
+_ROWS_PER_WEIGHT = 8  # a fit then follows about an eighth of the noise in its rows
+_MIN_ROWS = 8192  # a narrow layer is cheap to fit, so it gets more than that rule gives
+_BLOCK = 512  # columns of a Gram matrix that are computed at once
+_JITTER = 1e-4  # the share by which a diagonal grows, so that Cholesky's method succeeds
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,17 @@ class Views:
         return range(self.group.rank * self.batch_size, count, self.group.size * self.batch_size)
 
     def at(self, start: int) -> Tensor:
+        """The batch that begins at ``start``."""
         return self.make(slice(start, start + self.batch_size))
 
     def __call__(self, count: int) -> Iterator[Tensor]:
+        """This rank's batches, of those that cover ``count`` images."""
         return map(self.at, self.starts(count))
 
 
 def rows_needed(width: int) -> int:
-    """For a fit whose patches have ``width`` values."""
-    return max(_ROWS_PER_WEIGHT * width, _FEWEST_ROWS)
+    """The number of rows for a good fit, if a patch has ``width`` values."""
+    return max(_ROWS_PER_WEIGHT * width, _MIN_ROWS)
 
 
 def sample_rows(
@@ -51,18 +55,27 @@ def sample_rows(
 ) -> tuple[Tensor, Tensor]:
     """Up to ``count`` patches of the input ``x``, and the same rows of the output ``y``.
 
-    A random sample bounds the cost of fitting a large feature map.
+    Both are shaped (groups, rows, values). A random sample bounds the cost of a large feature map.
     """
     if geometry.kernel:
-        x, y = geometry.windows(x).movedim(1, x.ndim - 1), y.movedim(1, -1)
+        # As (images, *positions, channels, *kernel) and (images, *positions, channels).
+        patches = geometry.windows(x).movedim(1, x.ndim - 1)
+        rows = y.movedim(1, -1)
     else:
-        x, y = x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1])
+        patches = x.reshape(-1, x.shape[-1])
+        rows = y.reshape(-1, y.shape[-1])
+
+    grid = rows.shape[:-1]
     generator = torch.Generator().manual_seed(seed)
-    chosen = torch.randperm(y.shape[:-1].numel(), generator=generator)[:count].sort().values
-    if len(chosen) < y.shape[:-1].numel():
-        index = np.unravel_index(chosen.numpy(), y.shape[:-1])
-        x, y = (one[tuple(to_device(torch.tensor(k), x.device) for k in index)] for one in (x, y))
-    patches, rows = (one.reshape(len(chosen), geometry.groups, -1) for one in (x, y))
+    chosen = torch.randperm(grid.numel(), generator=generator)[:count].sort().values
+    if len(chosen) < grid.numel():
+        coordinates = np.unravel_index(chosen.numpy(), grid)
+        index = tuple(to_device(torch.tensor(along_axis), x.device) for along_axis in coordinates)
+        patches = patches[index]
+        rows = rows[index]
+
+    patches = patches.reshape(len(chosen), geometry.groups, -1)
+    rows = rows.reshape(len(chosen), geometry.groups, -1)
     return patches.transpose(0, 1), rows.transpose(0, 1)
 
 
@@ -74,50 +87,64 @@ def gram_hint(layer: str, width: int) -> AbstractContextManager[None]:
 class Regression:
     """A ridge regression for one layer: its normal equations, summed over batches and ranks.
 
-    The layer's weights are ``matrix``, as ``ConvGeometry.matrix`` gives them.
+    ``matrix`` holds the layer's present weights, as ``ConvGeometry.matrix`` gives them. The fit
+    finds a change to them. ``rows`` counts the rows that were added, and ``gram`` is the Gram
+    matrix of their patches. An input's *energy* is its entry on that matrix's diagonal.
     """
 
     def __init__(self, matrix: Tensor, with_bias: bool) -> None:
         groups, outputs, width = matrix.shape
-        self.matrix, self.with_bias = matrix.detach().double(), with_bias
+        self.matrix = matrix.detach().double()
+        self.with_bias = with_bias
         self.rows = self.matrix.new_zeros(())
         with gram_hint("a layer", width):
             self.gram = self.matrix.new_zeros(groups, width, width)
         self._cross = self.matrix.new_zeros(groups, width, outputs)
 
     def add(self, patches: Tensor, errors: Tensor | None = None) -> None:
-        """``errors`` are the rows that the layer should give, less those that it gives."""
+        """Add rows. ``errors`` is what the layer should give for them, less what it gives."""
         self.rows += patches.shape[1]
-        for start in range(0, patches.shape[-1], _BLOCK):  # by symmetry, half of the products
+        # The Gram matrix is symmetric, so only its upper blocks are summed.
+        for start in range(0, patches.shape[-1], _BLOCK):
             stop = start + _BLOCK
-            block = patches[..., start:stop].mT @ patches[..., start:]
-            self.gram[:, start:stop, start:] += block
+            self.gram[:, start:stop, start:] += patches[..., start:stop].mT @ patches[..., start:]
         if errors is not None:
             self._cross += patches.mT @ errors
 
     def finish(self, group: Group, damping: float, scarce_damping: float = 0.0) -> None:
-        """Merge the ranks, and hold each weight to its value by ``damping`` x the mean energy.
+        """Merge the ranks, and hold each weight to its value by ``damping`` times the mean energy.
 
         The images may leave a channel quiet that real ones do not. So the mean is over all groups,
-        where a depthwise channel would be alone. A bias is hardly held. ``scarce_damping`` is
-        added for each weight per row, as a fit on few rows follows their noise.
+        where a depthwise channel would be alone. A bias is hardly held.
+
+        A fit on few rows follows their noise. So the damping grows by ``scarce_damping`` times the
+        number of weights for each row.
         """
         for total in (self.rows, self.gram, self._cross):
             all_reduce_sum(total, group)
-        for stop in range(_BLOCK, self.gram.shape[-1], _BLOCK):
-            self.gram[:, stop:, stop - _BLOCK : stop] = self.gram[:, stop - _BLOCK : stop, stop:].mT
-        diagonal = self.gram.diagonal(dim1=1, dim2=2)
-        weights = diagonal[:, :-1] if self.with_bias else diagonal
-        damping += scarce_damping * weights.shape[1] / max(float(self.rows), 1)
-        weights += damping * weights.mean() + 1e-12
-        diagonal *= 1 + 1e-4
+        for stop in range(_BLOCK, self.gram.shape[-1], _BLOCK):  # mirror the upper blocks
+            start = stop - _BLOCK
+            self.gram[:, stop:, start:stop] = self.gram[:, start:stop, stop:].mT
+
+        energies = self._energies(self.gram)
+        damping += scarce_damping * energies.shape[1] / max(float(self.rows), 1)
+        energies += damping * energies.mean() + 1e-12
+        self.gram.diagonal(dim1=1, dim2=2).mul_(1 + _JITTER)
 
     def solution(self, damping: float = 0.0) -> Tensor:
-        """The fitted matrix, with its weights held by a further ``damping`` x the mean energy."""
-        gram = self.gram.clone() if damping else self.gram
+        """The fitted matrix, its weights held by a further ``damping`` times the mean energy."""
+        gram = self.gram
         if damping:
-            weights = gram.diagonal(dim1=1, dim2=2)[:, : gram.shape[-1] - self.with_bias]
-            weights += damping * weights.mean()
-        factor = torch.linalg.cholesky(gram)  # cholesky_solve would copy it
-        half = torch.linalg.solve_triangular(factor, self._cross, upper=False)
-        return self.matrix + torch.linalg.solve_triangular(factor.mT, half, upper=True).mT
+            gram = gram.clone()
+            energies = self._energies(gram)
+            energies += damping * energies.mean()
+        factor = torch.linalg.cholesky(gram)
+        # Two triangular solves, since cholesky_solve would copy the factor.
+        halfway = torch.linalg.solve_triangular(factor, self._cross, upper=False)
+        change = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+        return self.matrix + change.mT
+
+    def _energies(self, gram: Tensor) -> Tensor:
+        """A view of the diagonal of ``gram``, without the entry of the bias."""
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        return diagonal[:, :-1] if self.with_bias else diagonal

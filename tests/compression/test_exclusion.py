@@ -146,7 +146,10 @@ def test_pruning_leaves_excluded_modules_as_they_are(exclude):
 
 @pytest.mark.parametrize(
     ("exclude", "message"),
-    [(["layer9"], "exclude has layer9, .* conv1"), (["layer*"], "at most 0.0 .* outside exclude")],
+    [
+        (["layer9"], "exclude has layer9, .* conv1"),
+        (["layer*"], "at most 0.0 .* exclude keeps layer"),
+    ],
 )
 def test_pruning_refuses_at_once(exclude, message):
     with pytest.raises(UserError, match=message):

@@ -3,6 +3,7 @@
 A head that learned from soft labels beside heavy hints reads those features poorly on real images.
 """
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -10,51 +11,71 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv.compression.least_squares import WIDEST, Regression
-from deepinv.compression.pruning.layers import watching
+from deepinv.compression.pruning.watching import watching
 from deepinv.distributed.group import Group
 from deepinv.modules.copies import frozen
 from deepinv.options import StudentTraining
 
-_ROWS_PER_WEIGHT, _MOST_OF_TRAINING = 40, 0.1
-_DAMPING = 1e-4
+_ROWS_PER_WEIGHT = 40  # each image gives one row, and this many leave little noise in the fit
+_MAX_SHARE_OF_STEPS = 0.1  # the fit's batches may number this share of the training's
+_DAMPING = 1e-4  # with so many rows, the weights need hardly be held
 
 
 @torch.no_grad()
 def find_head(student: nn.Module, example: Tensor) -> nn.Linear | None:
     """The trainable linear layer whose result is the student's output, if there is one."""
-    layers = {name: one for name, one in student.named_modules() if type(one) is nn.Linear}
-    calls: list[tuple[str, Tensor]] = []
-    with frozen(student), watching(layers, lambda name, _, y: calls.append((name, y.clone()))):
+    layers = {name: layer for name, layer in student.named_modules() if type(layer) is nn.Linear}
+    called_names = []
+    results = []
+
+    def record(name: str, _: Tensor, result: Tensor) -> None:
+        called_names.append(name)
+        results.append(result.clone())  # an activation may change it in place
+
+    with frozen(student), watching(layers, record):
         output = student(example)
-    if not calls or not isinstance(output, Tensor) or output.ndim != 2:
+    if not called_names or not isinstance(output, Tensor) or output.ndim != 2:
         return None
-    *earlier, (name, last) = calls
+    name = called_names[-1]
+    if called_names.count(name) > 1 or not torch.equal(results[-1], output):
+        return None
+
     head = layers[name]
-    own = [one for one in (head.weight, head.bias) if one is not None]
-    is_free = all(isinstance(one, nn.Parameter) and one.requires_grad for one in own)
-    is_output = name not in dict(earlier) and torch.equal(last, output)
-    return head if is_free and is_output and head.in_features < WIDEST else None
+    tensors = [head.weight] if head.bias is None else [head.weight, head.bias]
+    is_trainable = all(isinstance(x, nn.Parameter) and x.requires_grad for x in tensors)
+    return head if is_trainable and head.in_features < WIDEST else None
 
 
 def batches_for(head: nn.Linear, task: StudentTraining) -> int:
     """How many batches fit ``head`` well, or 0 if they would add much to the training."""
-    count = -(-_ROWS_PER_WEIGHT * head.in_features // task.batch_size)
-    return count if count <= _MOST_OF_TRAINING * task.steps else 0
+    count = math.ceil(_ROWS_PER_WEIGHT * head.in_features / task.batch_size)
+    return count if count <= _MAX_SHARE_OF_STEPS * task.steps else 0
 
 
 @torch.no_grad()
 def refit_head(
     student: nn.Module, head: nn.Linear, batches: Iterable[tuple[Tensor, Tensor]], group: Group
 ) -> None:
-    """``batches`` are this rank's images and the teacher's logits. Every rank must call this."""
+    """Fit ``head`` to the teacher's logits. Every rank must call this.
+
+    ``batches`` are pairs of this rank's images and those logits.
+    """
     has_bias = head.bias is not None
     matrix = torch.cat((head.weight, head.bias[:, None]), 1) if has_bias else head.weight
-    fit = Regression(matrix[None], has_bias)
-    inputs: list[Tensor] = []
-    with frozen(student), watching({"head": head}, lambda _, x, __: inputs.append(x)):
+    fit = Regression(matrix[None], has_bias)  # its first axis is for a convolution's groups
+    head_inputs = []
+
+    def record(_: str, x: Tensor, __: Tensor) -> None:
+        head_inputs.append(x)
+
+    with frozen(student), watching({"head": head}, record):
         for images, logits in batches:
             errors = logits.double() - student(images).double()
-            fit.add(F.pad(inputs.pop().double(), (0, int(has_bias)), value=1.0)[None], errors[None])
+            features = head_inputs.pop().double()
+            if has_bias:
+                features = F.pad(features, (0, 1), value=1.0)
+            fit.add(features[None], errors[None])
+
     fit.finish(group, _DAMPING)
     solution = fit.solution()[0]
     head.weight.copy_(solution[:, : head.in_features])

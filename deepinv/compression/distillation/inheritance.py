@@ -1,41 +1,58 @@
 """Start a student from its teacher's weights, where the shapes allow."""
 
-from itertools import takewhile
-
 import torch
 from torch import Tensor, nn
 
 from deepinv.torch_internals import buffer_table, parameter_table
 
+_Tensors = dict[str, Tensor]
 
-def _tensors(network: nn.Module) -> dict[str, dict[str, Tensor]]:
-    """By layer, its own weights and running statistics."""
+
+def _tensors_by_layer(network: nn.Module) -> dict[str, _Tensors]:
+    """The weights and running statistics of each layer that has some."""
     layers = {}
-    for name, layer in network.named_modules():
-        statistics = {k: v for k, v in buffer_table(layer).items() if k.startswith("running_")}
-        if own := {k: v for k, v in (parameter_table(layer) | statistics).items() if v is not None}:
-            layers[name] = own
+    for layer_name, layer in network.named_modules():
+        tensors: _Tensors = {}
+        for name, weight in parameter_table(layer).items():
+            if weight is not None:
+                tensors[name] = weight
+        for name, buffer in buffer_table(layer).items():
+            if buffer is not None and name.startswith("running_"):
+                tensors[name] = buffer
+        if tensors:
+            layers[layer_name] = tensors
     return layers
+
+
+def _shapes(tensors: _Tensors) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _has_frozen_parameter(tensors: _Tensors) -> bool:
+    parameters = [tensor for tensor in tensors.values() if isinstance(tensor, nn.Parameter)]
+    return not all(parameter.requires_grad for parameter in parameters)
 
 
 @torch.no_grad()
 def inherit_weights(student: nn.Module, teacher: nn.Module) -> list[str]:
-    """Copy the leading layers that match in shape, and any that match in name too.
+    """Copy the leading layers that match in shape, and any others that match in shape and name.
 
     Returns the student's names for them. A layer with a frozen parameter is left as it is.
     """
-    own, given = _tensors(student), _tensors(teacher)
+    student_layers = _tensors_by_layer(student)
+    teacher_layers = _tensors_by_layer(teacher)
 
-    def fits(pair: tuple[str, str]) -> bool:
-        shapes = [{k: v.shape for k, v in one.items()} for one in (own[pair[0]], given[pair[1]])]
-        return shapes[0] == shapes[1]
+    sources = {}
+    for name, tensors in student_layers.items():
+        if name in teacher_layers and _shapes(teacher_layers[name]) == _shapes(tensors):
+            sources[name] = teacher_layers[name]
+    for name, source in zip(student_layers, teacher_layers.values(), strict=False):
+        if _shapes(source) != _shapes(student_layers[name]):
+            break
+        sources[name] = source
 
-    sources = {name: name for name in own if name in given and fits((name, name))}
-    sources |= dict(takewhile(fits, zip(own, given, strict=False)))
-    copied = []
-    for name, source in sources.items():
-        if all(one.requires_grad for one in own[name].values() if isinstance(one, nn.Parameter)):
-            for key, tensor in own[name].items():
-                tensor.copy_(given[source][key])
-            copied.append(name)
-    return copied
+    inherited = [name for name in sources if not _has_frozen_parameter(student_layers[name])]
+    for name in inherited:
+        for key, tensor in student_layers[name].items():
+            tensor.copy_(sources[name][key])
+    return inherited

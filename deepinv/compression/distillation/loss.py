@@ -1,9 +1,9 @@
 """The student's loss: the teacher's soft labels and features, and a Jacobian regularizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,18 @@ from deepinv.models.outputs.reading import AllOutputs, Outputs
 from deepinv.modules.channels import upcast
 from deepinv.modules.outputs import Output, all_values
 
-# The penalty's weight on the feature maps is this times the hints' own, for grey images. At the
+# The penalty's weight on the feature maps is this times the hints' weight, for grey images. At the
 # default, that is what noise of 9% of their spread would add to the hints' loss. In colour, the
 # channels share that noise: with as much in each, a CIFAR student lost over three points.
-_ON_MAPS = 8
+_PENALTY_ON_MAPS = 8
+
+
+class _StudentPass(NamedTuple):
+    """The student's outputs. A step with a jvp adds their penalty, and the hinted maps' slopes."""
+
+    outputs: AllOutputs
+    penalty: Tensor | None = None
+    map_slopes: Sequence[Tensor] = ()
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,73 @@ class DistillationLoss:
     def uses_jvp(self, step: int) -> bool:
         return self.jvp_kind != "none" and self.jvp_weight > 0 and step % self.jvp_every == 0
 
-    def _main_slope(self, model: Callable[[Tensor], AllOutputs], images: Tensor) -> AllOutputs:
+    def __call__(
+        self, student: nn.Module, images: Tensor, tangent: Tensor | None, share: float
+    ) -> tuple[Tensor, dict[str, Tensor], tuple[Output, Output]]:
+        """This rank's loss, its weighted terms, and the student's and the teacher's main output.
+
+        A step without the jvp penalty has no ``tangent``. ``share`` is the weight of one image.
+        """
+        with self.features.record() if self.features else nullcontext():
+            if tangent is None:
+                student_pass = _StudentPass(student(images))
+            elif self.jvp_kind == "match":
+                student_pass = self._pass_with_match_penalty(student, images, tangent)
+            else:
+                student_pass = self._pass_with_norm_penalty(student, images, tangent, share)
+            with torch.no_grad():
+                targets = self.teacher(images)
+
+        terms = {}
+        if student_pass.penalty is not None:
+            terms["jvp"] = self.jvp_weight * self.output_scale * student_pass.penalty
+        if self.features:
+            hint_weight = self.feature_weight * share
+            errors, slope_errors = self.features.errors(student_pass.map_slopes)
+            terms["features"] = hint_weight * errors.sum()
+            if student_pass.map_slopes:
+                map_weight = self.jvp_weight * _PENALTY_ON_MAPS / images.shape[1]
+                terms["jvp"] = terms["jvp"] + map_weight * (hint_weight * slope_errors.sum())
+        divergences = self.outputs.loss(student_pass.outputs, targets, self.temperature)
+        terms["distillation"] = divergences.sum() * share
+
+        # The penalty also counts for the steps that go without it.
+        penalty = self.jvp_every * terms.get("jvp", 0)
+        loss = terms["distillation"] + terms.get("features", 0) + penalty
+        detached_terms = {name: term.detach() for name, term in terms.items()}
+        return loss, detached_terms, (student_pass.outputs[0], targets[0])
+
+    def _pass_with_match_penalty(
+        self, student: nn.Module, images: Tensor, tangent: Tensor
+    ) -> _StudentPass:
+        """The penalty is the squared difference between the student's and the teacher's slopes."""
+        outputs, penalty = jvp_penalty(
+            student,
+            images,
+            tangent,
+            teacher=self.teacher,
+            transform=self._with_main_slope_only,
+            return_output=True,
+            **self.group.options,
+        )
+        return _StudentPass(outputs, penalty)
+
+    def _pass_with_norm_penalty(
+        self, student: nn.Module, images: Tensor, tangent: Tensor, share: float
+    ) -> _StudentPass:
+        """The penalty is the squared slope of the student's main output."""
+        values, slopes = jvp(
+            student, images, tangent, transform=self._with_maps, **self.group.options
+        )
+        outputs, _ = values
+        output_slopes, map_slopes = slopes
+        main_slope, _ = output_slopes
+        penalty = upcast(all_values(main_slope)).square().sum() * share
+        return _StudentPass(outputs, penalty, map_slopes)
+
+    def _with_main_slope_only(
+        self, model: Callable[[Tensor], AllOutputs], images: Tensor
+    ) -> AllOutputs:
         """The penalty's weight suits the main output, so the others lose their tangents."""
         main, others = model(images)
         return main, {name: unpack_dual(others[name]).primal for name in self.outputs.others}
@@ -54,43 +128,6 @@ class DistillationLoss:
     def _with_maps(
         self, model: Callable[[Tensor], AllOutputs], images: Tensor
     ) -> tuple[AllOutputs, list[Tensor]]:
-        return model(images), self.features.student_maps() if self.features else []
-
-    def __call__(
-        self, student: nn.Module, images: Tensor, tangent: Tensor | None, share: float
-    ) -> tuple[Tensor, dict[str, Tensor], tuple[Output, Output]]:
-        """This rank's loss, its weighted terms as they count per step, and both main outputs."""
-        terms, maps, penalty = {}, list[Tensor](), None
-        with self.features.record() if self.features else nullcontext():
-            if tangent is None:
-                outputs = student(images)
-            elif self.jvp_kind == "match":
-                outputs, penalty = jvp_penalty(
-                    student,
-                    images,
-                    tangent,
-                    teacher=self.teacher,
-                    transform=self._main_slope,
-                    return_output=True,
-                    **self.group.options,
-                )
-            else:
-                options = self.group.options
-                both = jvp(student, images, tangent, transform=self._with_maps, **options)
-                (outputs, _), ((slope, _), maps) = both
-                penalty = upcast(all_values(slope)).square().sum() * share
-            with torch.no_grad():
-                targets = self.teacher(images)
-        if penalty is not None:
-            terms["jvp"] = self.jvp_weight * self.output_scale * penalty
-        if self.features:
-            weight = self.feature_weight * share
-            error, added = (weight * one.sum() for one in self.features.errors(maps))
-            terms["features"] = error
-            if maps:
-                terms["jvp"] = terms["jvp"] + self.jvp_weight * _ON_MAPS / images.shape[1] * added
-        terms["distillation"] = self.outputs.loss(outputs, targets, self.temperature).sum() * share
-        loss = (
-            terms["distillation"] + terms.get("features", 0) + self.jvp_every * terms.get("jvp", 0)
-        )
-        return loss, {name: term.detach() for name, term in terms.items()}, (outputs[0], targets[0])
+        outputs = model(images)
+        maps = self.features.student_maps() if self.features else []
+        return outputs, maps

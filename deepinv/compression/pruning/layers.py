@@ -1,9 +1,7 @@
 """The convolutions and linear layers of a network: what they cost, and which can be refitted."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,64 +9,46 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv.compression.least_squares import WIDEST, Regression, rows_needed, sample_rows
-from deepinv.errors import is_out_of_memory
+from deepinv.compression.pruning.watching import watching, watching_products
+from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.execution.precision import exact_fp32, to_device
 from deepinv.modules.conv_patches import ConvGeometry
+from deepinv.modules.copies import faithful_copy
 from deepinv.modules.outputs import all_values, reader_counts
 from deepinv.statistics.layers import has_running_statistics
 from deepinv.torch_internals import ConvBase, conv_padding, parameter_table
 
 Weighted = ConvBase | nn.Linear
 
-_MOST_VIEWS = 512
-_STOCK_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
-
-
-def is_hardware_error(error: Exception) -> bool:
-    """Whether ``error`` says nothing of the model, so that another rank may not meet it."""
-    words = "CUDA", "cuDNN", "CUBLAS", "NCCL", "device-side"
-    return (
-        is_out_of_memory(error)
-        or isinstance(error, torch.AcceleratorError)
-        or any(word in str(error) for word in words)
-    )
-
-
-@contextmanager
-def watching(
-    layers: Mapping[str, nn.Module], see: Callable[[str, Tensor, Tensor], Tensor | None]
-) -> Iterator[None]:
-    """Call ``see(name, input, output)`` after each call of a layer. It may give a new output."""
-
-    def hook(
-        name: str, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor
-    ) -> Tensor | None:
-        return see(name, (*args, *kwargs.values())[0], output)
-
-    with ExitStack() as stack:
-        for name, layer in layers.items():
-            stack.enter_context(layer.register_forward_hook(partial(hook, name), with_kwargs=True))
-        yield
+_MIN_VIEWS = 64  # so that even a fit on a large map sees varied content
+_MAX_VIEWS = 512  # bounds the time for a layer that has one row for each image
+_MIN_PIXELS = 2**19  # in all the views of a fit: small images are cheap, so they get more
+_TOLERANCE = 1e-2  # the relative difference up to which two ways of computing a layer agree
 
 
 def geometry(layer: Weighted) -> ConvGeometry:
     if isinstance(layer, nn.Linear):
         return ConvGeometry()
-    mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    padding = conv_padding(layer)
     return ConvGeometry(
-        layer.kernel_size, layer.stride, layer.dilation, padding, layer.groups, mode
+        kernel=layer.kernel_size,
+        stride=layer.stride,
+        dilation=layer.dilation,
+        padding=conv_padding(layer),
+        groups=layer.groups,
+        padding_mode="constant" if layer.padding_mode == "zeros" else layer.padding_mode,
     )
 
 
 def kept_outputs(output: Tensor, layer: nn.Module, channels: Sequence[int]) -> Tensor:
     """Some channels of the ``output`` of ``layer``."""
-    indices = to_device(torch.tensor(channels), output.device)
-    return output.index_select(-1 if isinstance(layer, nn.Linear) else 1, indices)
+    channel_axis = -1 if isinstance(layer, nn.Linear) else 1
+    return output.index_select(channel_axis, to_device(torch.tensor(channels), output.device))
 
 
 class TracedLayer(NamedTuple):
     """A convolution or linear layer, as one forward pass showed it.
+
+    ``macs`` are its multiply-accumulates for one image.
 
     ``is_plain``: it runs once, and is the matrix product that its settings describe.
 
@@ -82,77 +62,129 @@ class TracedLayer(NamedTuple):
 
     @property
     def width(self) -> int:
-        """The values in one patch of its input."""
+        """The number of values in one patch of its input."""
         return self.module.weight[0].numel()
 
     @property
+    def positions(self) -> float:
+        """At how many places of one image it is applied."""
+        return self.macs / self.module.weight.numel()
+
+    @property
     def has_offset(self) -> bool:
-        """Whether a constant can be added to its outputs, in a bias or in that BatchNorm."""
+        """Whether a constant can be added to its outputs, in a bias or in its BatchNorm."""
         return self.module.bias is not None or self.norm is not None
 
     def views_needed(self, pixels: int) -> int:
-        """The images, of so many ``pixels``, that give a fit enough rows, within bounds."""
-        positions = max(1, self.macs // self.module.weight.numel())
-        return min(_MOST_VIEWS, max(64, 2**19 // pixels, rows_needed(self.width) // positions))
+        """The number of images, of so many ``pixels`` each, that give a fit enough rows."""
+        for_enough_rows = rows_needed(self.width) // max(1, int(self.positions))
+        return min(_MAX_VIEWS, max(_MIN_VIEWS, _MIN_PIXELS // pixels, for_enough_rows))
+
+
+def modules_of(layers: Mapping[str, TracedLayer]) -> dict[str, Weighted]:
+    return {name: layer.module for name, layer in layers.items()}
 
 
 class LayerFit(Regression):
-    """The normal equations of a traced layer, or of ``module``, a cut copy of it."""
+    """The normal equations of ``module``, which is the traced ``layer`` or a cut copy of it.
 
-    def __init__(self, layer: TracedLayer, module: Weighted, views: int) -> None:
-        self._geometry, self._views, bias = geometry(module), views, module.bias
+    The rows are sampled evenly from ``view_count`` images.
+    """
+
+    def __init__(self, layer: TracedLayer, module: Weighted, view_count: int) -> None:
+        self._geometry = geometry(module)
+        self._view_count = view_count
+        bias = module.bias
         if bias is None and layer.has_offset:
             bias = module.weight.new_zeros(len(module.weight))
         super().__init__(self._geometry.matrix(module.weight, bias), layer.has_offset)
 
-    def add_batch(self, x: Tensor, errors: Tensor, images: int, seed: int, solve: bool) -> None:
-        """Add some rows of a batch. Without ``solve``, ``errors`` gives only its shape."""
-        count = 2 * rows_needed(self.gram.shape[-1]) * images // self._views
-        patches, rows = sample_rows(self._geometry, x, errors, max(1, count), seed)
-        patches = F.pad(patches, (0, int(self.with_bias)), value=1.0)
-        self.add(patches, rows if solve else None)
+    def add_inputs(self, x: Tensor, output: Tensor, image_count: int, seed: int) -> None:
+        """Add some rows of a batch to the Gram matrix alone."""
+        patches, _ = self._sample(x, output, image_count, seed)
+        self.add(patches)
+
+    def add_errors(self, x: Tensor, errors: Tensor, image_count: int, seed: int) -> None:
+        """Add some rows of a batch. ``errors`` is the wanted output less the actual one."""
+        self.add(*self._sample(x, errors, image_count, seed))
+
+    def _sample(self, x: Tensor, y: Tensor, image_count: int, seed: int) -> tuple[Tensor, Tensor]:
+        rows_in_all = 2 * rows_needed(self.gram.shape[-1])
+        rows_in_batch = max(1, rows_in_all * image_count // self._view_count)
+        patches, rows = sample_rows(self._geometry, x, y, rows_in_batch, seed)
+        if self.with_bias:
+            patches = F.pad(patches, (0, 1), value=1.0)
+        return patches, rows
 
 
 @torch.no_grad()
-def _is_plain(layer: Weighted, x: Tensor, output: Tensor) -> bool:
+def _is_matrix_product(layer: Weighted, x: Tensor, output: Tensor) -> bool:
+    """Whether ``output`` is what the layer's weights and settings give, in a size that fits."""
     if "weight" not in parameter_table(layer) or layer.weight[0].numel() > WIDEST:
         return False
-    shape = geometry(layer)
+    layout = geometry(layer)
     try:
-        product = (
-            shape.patches(x, layer.bias is not None) @ shape.matrix(layer.weight, layer.bias).mT
-        )
-        return bool((product - shape.rows(output)).norm() <= 1e-2 * output.norm())
-    except RuntimeError as error:  # a subclass that pads or reshapes, or a transposed convolution
+        patches = layout.patches(x, with_bias=layer.bias is not None)
+        product = patches @ layout.matrix(layer.weight, layer.bias).mT
+        difference = product - layout.rows(output)
+    except RuntimeError as error:  # the shapes do not fit, as for a transposed convolution
         if is_hardware_error(error):
             raise
         return False
+    return bool(difference.norm() <= _TOLERANCE * output.norm())
+
+
+@torch.no_grad()
+def _can_take_offsets(norm: Any, layer: Weighted, x: Tensor) -> bool:
+    """Whether an offset in each channel of ``layer`` can go into the running mean of ``norm``.
+
+    That is tried, since a frozen BatchNorm can be of any class. ``x`` is the layer's output.
+    """
+    channel_count = len(layer.weight)
+    has_channels_first = x.ndim == 2 or not isinstance(layer, nn.Linear)
+    if not has_channels_first or norm.running_mean.numel() != channel_count:
+        return False
+    offsets = (norm.running_var.flatten() + 1e-5).sqrt()  # large enough to show in every channel
+    shifted_norm = faithful_copy(norm)
+    shifted_norm.running_mean -= offsets.view_as(norm.running_mean)
+    shifted_input = (x.movedim(1, -1) + offsets).movedim(-1, 1)
+    expected = norm(shifted_input)
+    difference = shifted_norm(x.clone()) - expected
+    return bool(difference.norm() <= _TOLERANCE * expected.norm())
 
 
 @torch.enable_grad()
 @exact_fp32()
 def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, TracedLayer]:
     """The layers of ``network``, in the order in which ``model`` runs them."""
-    layers = {name: one for name, one in network.named_modules() if isinstance(one, Weighted)}
-    norms = {name: one for name, one in network.named_modules() if has_running_statistics(one)}
+    modules = dict(network.named_modules())
+    layers = {name: module for name, module in modules.items() if isinstance(module, Weighted)}
+    norms = {name: module for name, module in modules.items() if has_running_statistics(module)}
     traced: dict[str, TracedLayer] = {}
-    makers: dict[Any, str] = {}  # by autograd node, which an in-place operator replaces
-    normalised: dict[str, list[Tensor]] = defaultdict(list)
+    layer_by_node: dict[Any, str] = {}  # an in-place operator gives a tensor a new autograd node
+    norm_inputs: dict[str, list[Tensor]] = defaultdict(list)
 
-    def see(name: str, x: Tensor, output: Tensor) -> None:
-        layer, before = layers[name], traced.get(name)
+    def record_layer(name: str, x: Tensor, output: Tensor) -> None:
+        layer = layers[name]
         values = x if getattr(layer, "transposed", False) else output
         macs = values.numel() * layer.weight[0].numel() // len(images)
-        is_plain = before is None and _is_plain(layer, x, output)
-        traced[name] = TracedLayer(layer, macs + (before.macs if before else 0), is_plain)
-        makers[output.grad_fn] = name
+        if name in traced:
+            traced[name] = TracedLayer(layer, traced[name].macs + macs, is_plain=False)
+        else:
+            traced[name] = TracedLayer(layer, macs, _is_matrix_product(layer, x, output))
+        layer_by_node[output.grad_fn] = name
 
-    with watching(layers, see), watching(norms, lambda name, x, _: normalised[name].append(x)):
-        readers = reader_counts(all_values(model(images.detach().requires_grad_())))
-    for norm, (x, *others) in normalised.items():
-        name = makers.get(x.grad_fn) if readers[x.grad_fn] == 1 and not others else None
-        if name is None or not isinstance(norms[norm], _STOCK_NORMS):
-            continue
-        if x.ndim == 2 or not isinstance(layers[name], nn.Linear):  # the same channel axis
-            traced[name] = traced[name]._replace(norm=norm)
+    def record_norm(name: str, x: Tensor, _: Tensor) -> None:
+        norm_inputs[name].append(x)
+
+    with watching_products(layers, record_layer), watching(norms, record_norm):
+        outputs = model(images.detach().requires_grad_())
+    readers_by_node = reader_counts(all_values(outputs))
+
+    for norm_name, inputs in norm_inputs.items():
+        node = inputs[0].grad_fn
+        if len(inputs) == 1 and node in layer_by_node and readers_by_node[node] == 1:
+            name = layer_by_node[node]
+            if _can_take_offsets(norms[norm_name], layers[name], inputs[0]):
+                traced[name] = traced[name]._replace(norm=norm_name)
     return traced

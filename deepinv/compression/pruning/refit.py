@@ -1,6 +1,7 @@
 """Fit the layers of a cut network, on what now reaches them, to the original's outputs."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import dropwhile
 from typing import Any
@@ -9,74 +10,91 @@ import torch
 from torch import Tensor
 
 from deepinv.compression.least_squares import Views, gram_hint
-from deepinv.compression.pruning.layers import LayerFit, TracedLayer, kept_outputs, watching
+from deepinv.compression.pruning.layers import LayerFit, TracedLayer, kept_outputs
+from deepinv.compression.pruning.watching import Watcher, watching_products
 from deepinv.models.weights.channel_plan import Plan, kept
 
-DAMPING, SCARCE_DAMPING = 0.01, 0.1
-_PASSES = 10  # however deep the network is
+DAMPING = 0.01  # holds a weight to its value, as a share of the inputs' mean energy, as in GPTQ
+SCARCE_DAMPING = 0.1  # is added when a fit has as many weights as rows. See Regression.finish
+_MAX_PASSES = 10  # keeps the time linear in the network's depth
 
 
-class _Reached(Exception):
+class _LastLayerReached(Exception):
     """Ends a forward pass at the last layer of interest."""
 
 
-def _run_through(
-    model: Any, names: Sequence[str], images: Tensor, see: Callable[[str, Tensor, Tensor], Any]
-) -> None:
-    def until_last(name: str, x: Tensor, output: Tensor) -> Tensor | None:
-        output = see(name, x, output)
+def _run_through(model: Any, names: Sequence[str], images: Tensor, watcher: Watcher) -> None:
+    """Run ``model`` as far as the last of the named layers, and let ``watcher`` see each."""
+
+    def watch_until_last(name: str, x: Tensor, output: Tensor) -> Tensor | None:
+        replacement = watcher(name, x, output)
         if name == names[-1]:
-            raise _Reached
-        return output
+            raise _LastLayerReached
+        return replacement
 
     layers = {name: model.network.get_submodule(name) for name in names}
-    with watching(layers, until_last), suppress(_Reached):
+    with watching_products(layers, watch_until_last), suppress(_LastLayerReached):
         model(images)
 
 
 def _store(network: Any, name: str, layer: TracedLayer, matrix: Tensor) -> None:
+    """Write a fitted ``matrix`` into the layer. Its last column holds the offsets, if any."""
     module = network.get_submodule(name)
-    module.weight.copy_(matrix[:, : module.weight[0].numel()].reshape(module.weight.shape))
+    weights = matrix[:, : module.weight[0].numel()]
+    module.weight.copy_(weights.reshape(module.weight.shape))
     if module.bias is not None:
         module.bias.copy_(matrix[:, -1])
     elif layer.norm is not None:
-        network.get_submodule(layer.norm).running_mean -= matrix[:, -1]
+        running_mean = network.get_submodule(layer.norm).running_mean
+        running_mean -= matrix[:, -1].view_as(running_mean)
 
 
 @torch.no_grad()
 def refit(
     teacher: Any, student: Any, layers: Mapping[str, TracedLayer], plan: Plan, views: Views
 ) -> None:
-    """Each layer passes on the teacher's output, so that no two make up for the same error.
+    """Fit some ``layers`` of ``student``, which ``plan`` has cut. Every rank must call this.
 
-    Every rank must call this.
+    Meanwhile each layer passes on the teacher's output, so that no two make up for the same error.
     """
-    pixels = teacher.input_size[1] * teacher.input_size[2]
-    count = max(one.views_needed(pixels) for one in layers.values())
-    fits = {k: LayerFit(one, student.network.get_submodule(k), count) for k, one in layers.items()}
-    channels = {k: kept(plan, k, "out", len(one.module.weight)) for k, one in layers.items()}
-    targets: dict[str, Tensor] = {}
+    _, height, width = teacher.input_size
+    view_count = max(layer.views_needed(height * width) for layer in layers.values())
+    fits = {}
+    kept_channels = {}
+    for name, layer in layers.items():
+        fits[name] = LayerFit(layer, student.network.get_submodule(name), view_count)
+        kept_channels[name] = kept(plan, name, "out", len(layer.module.weight))
 
-    def keep(name: str, _: Tensor, output: Tensor) -> None:
-        targets[name] = kept_outputs(output, layers[name].module, channels[name])
+    def add_batch(images: Tensor, seed: int) -> None:
+        targets = {}
 
-    def add(name: str, x: Tensor, output: Tensor) -> Tensor:
-        fits[name].add_batch(x, targets[name] - output, len(images), start, solve=True)
-        return output.copy_(targets.pop(name))
+        def record_target(name: str, _: Tensor, output: Tensor) -> None:
+            targets[name] = kept_outputs(output, layers[name].module, kept_channels[name])
 
-    for start in views.starts(count):
-        images = views.at(start)
-        _run_through(teacher, list(layers), images.clone(), keep)
-        _run_through(student, list(layers), images, add)
+        def add_errors(name: str, x: Tensor, output: Tensor) -> Tensor:
+            target = targets.pop(name)
+            fits[name].add_errors(x, target - output, len(images), seed)
+            return output.copy_(target)
+
+        _run_through(teacher, list(layers), images.clone(), record_target)
+        _run_through(student, list(layers), images, add_errors)
+
+    for start in views.starts(view_count):
+        add_batch(views.at(start), seed=start)
     for name, fit in fits.items():
         with gram_hint(name, layers[name].width):
             fit.finish(views.group, DAMPING, SCARCE_DAMPING)
             _store(student.network, name, layers[name], fit.solution().flatten(0, 1))
 
 
+def loses_inputs(plan: Plan, name: str) -> bool:
+    return "in" in plan.get(name, {})
+
+
 def stretches(layers: Mapping[str, TracedLayer], plan: Plan) -> list[dict[str, TracedLayer]]:
-    """The ``layers`` from the first cut on, in the groups that are refitted together."""
-    later = dropwhile(lambda name: "in" not in plan.get(name, ()), layers)
-    names = [name for name in later if layers[name].is_plain]
-    size = max(1, -(-len(names) // _PASSES))
-    return [{k: layers[k] for k in names[i : i + size]} for i in range(0, len(names), size)]
+    """The plain ``layers`` from the first cut on, in the runs that are refitted together."""
+    from_first_cut = dropwhile(lambda name: not loses_inputs(plan, name), layers)
+    names = [name for name in from_first_cut if layers[name].is_plain]
+    length = max(1, math.ceil(len(names) / _MAX_PASSES))
+    runs = [names[start : start + length] for start in range(0, len(names), length)]
+    return [{name: layers[name] for name in run} for run in runs]

@@ -56,7 +56,7 @@ def test_only_a_free_layer_that_gives_the_output_is_a_head():
 
 def test_a_job_refits_the_head_once_and_no_short_job_does(tmp_path):
     train(tmp_path / "short", *SMALL)
-    with mock.patch.multiple(head_refit, _ROWS_PER_WEIGHT=1, _MOST_OF_TRAINING=100):
+    with mock.patch.multiple(head_refit, _ROWS_PER_WEIGHT=1, _MAX_SHARE_OF_STEPS=100):
         train(tmp_path / "whole", *SMALL)
         while not cut_off(tmp_path / "resumed", SMALL, saves=2):
             pass

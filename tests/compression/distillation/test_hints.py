@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from deepinv.compression.distillation.hints import HintLoss, as_map, last_maps
+from deepinv.compression.distillation.feature_maps import as_map, last_maps
+from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.inheritance import inherit_weights
 from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.distributed.group import Group

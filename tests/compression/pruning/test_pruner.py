@@ -8,16 +8,19 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from deepinv.compression.pruning import channel_groups, layers, saliency
+from deepinv.compression.pruning import channel_groups, layers, sensitivity, trial_cuts
 from deepinv.compression.pruning.allocation import allocate, macs_after
-from deepinv.compression.pruning.channel_groups import find_channel_groups
+from deepinv.compression.pruning.group_search import find_channel_groups
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.compression.pruning.saliency import Saliency
 from deepinv.evaluation.cost import count_macs
+from deepinv.execution.rng import RngKey
 from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.channels import Channels
 from deepinv.models.weights.channel_plan import apply_plan
 from deepinv.modules.copies import faithful_copy
-from tests.commands import cpu_context, views
+from tests.commands import cpu_context
+from tests.compression.pruning.cutting import pruned, wrapped
 from tests.reference import close, randn, relative_error, trained
 
 
@@ -54,22 +57,8 @@ def classifier(kind):
     return ImageModel(trained(Joined(kind)), (2, 6, 6), [0.0], [1.0], "abc").double().eval()
 
 
-def pruned(teacher, ratio, images):
-    student = faithful_copy(teacher)
-    pruner = Pruner(teacher, ratio, images[:2], cpu_context().world)
-    plan = pruner.survey(views(images), views(images.flip(3)))(ratio)
-    apply_plan(student.eval().network, plan)
-    for refit in pruner.refits(student, plan, views(images)):
-        refit()
-    return student, plan
-
-
 def layers_of(model, images):
     return layers.trace(model, model.network, images[:2])
-
-
-def wrapped(network, size=(2, 6, 6)):
-    return ImageModel(network, size, [0.0], [1.0], "abc").double().eval()
 
 
 def test_the_cost_of_a_channel_is_what_a_refit_cannot_recover():
@@ -104,9 +93,8 @@ def test_the_cost_of_a_channel_is_what_a_refit_cannot_recover():
 def test_only_channels_that_can_go_are_cut(kind, readers):
     teacher, images = classifier(kind), randn(200, 2, 6, 6)
     traced = layers.trace(teacher, teacher.network, images[:2])
-    assert [
-        sorted(one.readers) for one in find_channel_groups(teacher, traced, images[:2])
-    ] == readers
+    groups, _ = find_channel_groups(teacher, traced, images[:2])
+    assert [sorted(group.readers) for group in groups] == readers
     student, _ = pruned(teacher, 0.3, images)
     assert 0.56 < count_macs(student, images) / count_macs(teacher, images) <= 0.7
     assert relative_error(student(images), teacher(images)) < 0.25
@@ -161,13 +149,13 @@ def test_a_shift_is_the_first_order_change_of_the_output():
     teacher, images = classifier("residual"), randn(4, 2, 6, 6)
     traced = layers.trace(teacher, teacher.network, images)
     layer, step = traced["first.0"], 1e-7 * randn(12, 8 * 9 + 1)
-    (seen,) = saliency.pullbacks(teacher, {"first.0": layer}, views(images), 1)
-    shifts = saliency.output_shifts(layer, seen["first.0"], step[None])[:, 0]
+    pullbacks = sensitivity.pull_back(teacher, {"first.0": layer}, images, seed=0)
+    shifts = sensitivity.output_shifts(layer, pullbacks["first.0"], step[None])[:, 0]
     before = teacher(images)
     layer.module.weight.data += step[:, :-1].view(12, 8, 3, 3)
     teacher.network.first[1].running_mean -= step[:, -1]
-    direction = saliency.RngKey(0).at(0).normal(slice(0, 1), before.shape)[0]
-    direction = direction * saliency.Channels.of(before).weights(before)
+    direction = RngKey(0).at(0).normal(slice(0, 1), before.shape)[0]
+    direction = direction * Channels.of(before).weights(before)
     assert relative_error(shifts, ((teacher(images) - before) * direction).sum(1)) < 1e-4
 
 
@@ -175,7 +163,7 @@ def test_a_shift_is_the_first_order_change_of_the_output():
 def test_an_allocation_reaches_its_goal_at_near_the_least_damage(seed):
     teacher, images = wrapped(deep(2)), randn(2, 2, 6, 6)
     traced = layers.trace(teacher, teacher.network, images)
-    groups = find_channel_groups(teacher, traced, images)
+    groups, _ = find_channel_groups(teacher, traced, images)
     scales = randn(len(groups), seed=seed).exp().tolist()
     damage = {k: {cut: v * cut**2 for cut in k.cuts} for k, v in zip(groups, scales, strict=True)}
     goal = (0.3 + 0.1 * seed) * macs_after(traced, {})
@@ -224,7 +212,7 @@ def test_computed_weights_are_pruned_like_plain_ones(wrap):
 )
 def test_a_hardware_error_does_not_just_rule_out_a_group(error):
     with (
-        mock.patch.object(channel_groups, "_holds", side_effect=error),
+        mock.patch.object(trial_cuts, "_first_difference", side_effect=error),
         pytest.raises(Exception, match=str(error)),
     ):
         pruned(classifier("residual"), 0.3, randn(4, 2, 6, 6))
@@ -254,7 +242,7 @@ def test_silent_channels_under_a_response_norm_go_without_a_trace(channels_last)
     mlp.fc1.weight.data[::2], mlp.fc1.bias.data[::2] = 0, 0
     teacher = wrapped(nn.Sequential(mlp, nn.AdaptiveAvgPool2d((3, 1)), nn.Flatten()), (2, 2, 2))
     images = randn(64, 2, 2, 2)
-    (group,) = find_channel_groups(teacher, layers_of(teacher, images), images[:2])
+    (group,), _ = find_channel_groups(teacher, layers_of(teacher, images), images[:2])
     student = faithful_copy(teacher)
     apply_plan(student.network, channel_groups.plan_for([(group, list(range(0, 16, 2)))]))
     assert student.network[0].grn.weight.shape == (8,)
