@@ -22,6 +22,8 @@ from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.progress import Progress
 from deepinv.execution.state import Blob, State
 
+_GROWTH = 2**26  # bytes. Less is not worth handing back, as the next layer would take it again
+
 
 class _Walk:
     """Walks through both graphs together, so that each node runs once for each view.
@@ -41,7 +43,7 @@ class _Walk:
 
     def _samples(self, index: int) -> Iterator[Rows]:
         """Batch by batch, patches of the layer's quantized input, and the float model's output."""
-        release_freed_memory()
+        release_freed_memory(_GROWTH)
         calibration = self._calibration
         layer, twin = self.layers[index], self._float_layers[index]
         views = calibration.views_for(layer.name)

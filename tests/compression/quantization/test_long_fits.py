@@ -152,18 +152,18 @@ def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("width", "work", "views"), [(16, 5e11, 128), (320, 5e11, 320), (900, 5e11, 512), (900, 1, 64)]
+    ("width", "is_costly", "views"),
+    [(16, False, 40), (72, False, 72), (900, False, 96), (900, True, 24)],
 )
-def test_a_light_graph_gets_a_view_for_each_weight_of_a_layer(width, work, views, monkeypatch):
-    monkeypatch.setattr(calibration, "_COSTLY", work / 64)
-    monkeypatch.setattr(calibration, "_PASS_BUDGET", work / 16)
+def test_a_cheap_graph_gets_a_view_for_each_weight_of_a_layer(width, is_costly, views, monkeypatch):
+    if is_costly:
+        monkeypatch.setattr(calibration, "_COSTLY", 1)
+        monkeypatch.setattr(calibration, "_PASS_BUDGET", 1)
     body = "a = Conv(x, w)  m = GlobalAveragePool(a)  f = Flatten(m)  y = Gemm<transB=1>(f, v)"
     model = graph.Graph.of(build(body, w=(width, 3, 1, 1), v=(5, width)))
     world = World(Group(), torch.device("cpu"))
-    assert (
-        calibration.Calibration(model, graphs.sample, world, EFFORTS["full"]).views_for("y")
-        == views
-    )
+    effort = EFFORTS["full"]._replace(min_views=24, max_views=40, max_views_if_wide=96)
+    assert calibration.Calibration(model, graphs.sample, world, effort).views_for("y") == views
 
 
 def test_the_kept_activations_stay_within_their_budget(monkeypatch):
