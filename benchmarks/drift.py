@@ -1,20 +1,24 @@
 """How often ``DriftMonitor`` raises its alarm, on clean images and on shifted ones.
 
     python benchmarks/drift.py FOLDER [--reference 3000] [--windows 64 16] model=...
+    python benchmarks/drift.py FOLDER --overhead BATCH [--share 0.1] model=...
 
 The folder is split at random into the reference and the rest. Windows are drawn from the rest.
+With ``--overhead`` it prints what ``watch`` adds to the CPU time of serving batches of that size.
 """
 
 import argparse
 import io
+import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import torch
 from benchmarking import composed
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv import DriftMonitor
@@ -22,6 +26,7 @@ from deepinv.images.folders import to_uint8
 from deepinv.images.loading import read_images
 
 DRAWS = 2000
+ROUNDS = 7
 
 
 def blurred(x: Tensor, pixels: float = 0.5) -> Tensor:
@@ -54,12 +59,44 @@ def alarm_rate(monitor: DriftMonitor, rows: dict[str, Tensor], count: int) -> fl
     return sum(report.drifted for report in reports) / DRAWS
 
 
+@torch.inference_mode()
+def overhead(model: nn.Module, reference: Tensor, batch: int, share: float) -> None:
+    """Rounds with no hooks on the model take turns with watched ones."""
+    monitor, x = DriftMonitor(model, reference), reference[:batch]
+    requests = max(round(20 / share / batch), 2)
+
+    def plain() -> None:
+        model(x)
+
+    def watched() -> None:
+        with monitor.watch(share=share):
+            model(x)
+
+    def seconds(serve: Callable[[], None]) -> float:
+        serve()
+        started = time.process_time()
+        for _ in range(requests):
+            serve()
+        elapsed = time.process_time() - started
+        monitor.close()
+        return elapsed / requests
+
+    rounds = [(seconds(plain), seconds(watched)) for _ in range(ROUNDS)]
+    added = sorted(after / before - 1 for before, after in rounds)
+    print(
+        f"{1000 * median(before for before, _ in rounds):.1f} ms a request. watch adds "
+        f"{median(added):.1%} (from {added[0]:.1%} to {added[-1]:.1%})"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--reference", type=int, default=3000)
     parser.add_argument("--windows", type=int, nargs="+", default=[64])
     parser.add_argument("--false-alarms", type=float, default=0.01)
+    parser.add_argument("--overhead", type=int, metavar="BATCH")
+    parser.add_argument("--share", type=float, default=1.0)
     parser.add_argument("--seed", type=int, default=0)
     options, overrides = parser.parse_known_args()
     with composed("task=inspect", *overrides) as (_, networks, context):
@@ -68,6 +105,9 @@ def main() -> None:
     torch.manual_seed(options.seed)
     images = data.read(torch.randperm(len(data.labels)).tolist()) / 255
     reference, rest = images[: options.reference], images[options.reference :]
+    if options.overhead:
+        overhead(model, reference, options.overhead, options.share)
+        return
     monitors = [DriftMonitor(model, reference, n, options.false_alarms) for n in options.windows]
     print("| shift |", *(f"alarms in windows of {n} |" for n in options.windows))
     print("| --- " * (len(monitors) + 1) + "|")

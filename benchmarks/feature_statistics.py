@@ -12,6 +12,7 @@ import time
 import timeit
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 from steps import prepare
@@ -66,7 +67,7 @@ def host() -> None:
     """A ResNet-50 that is 4 channels wide, on tiny images, leaves only the host's work to time."""
     import timm
 
-    model = timm.create_model("resnet50", channels=(1, 2, 4, 8))
+    model: Any = timm.create_model("resnet50", channels=(1, 2, 4, 8))
     model.conv1, model.bn1 = nn.Conv2d(3, 4, 7, 2, 3), nn.BatchNorm2d(4)
     first = model.layer1[0]
     first.conv1, first.downsample[0] = nn.Conv2d(4, 1, 1), nn.Conv2d(4, 4, 1)

@@ -53,6 +53,12 @@ def replace_tables(module: nn.Module, **tables: Any) -> None:
     vars(module).update({f"_{name}": table for name, table in tables.items()})
 
 
+def saved_tensors(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters and buffers that its ``state_dict`` has, with no hook run."""
+    tensors = {**replica_parameters(module), **module._buffers}
+    return {k: x for k, x in tensors.items() if k not in module._non_persistent_buffers_set}
+
+
 def remove_pre_hook(module: nn.Module, key: int) -> None:
     del module._forward_pre_hooks[key]
     module._forward_pre_hooks_with_kwargs.pop(key, None)

@@ -64,6 +64,12 @@ def test_the_tables_of_a_module():
     assert (layer.weight, layer.running_var, len(model)) == (1, 2, 0)
 
 
+def test_the_tensors_that_a_module_saves():
+    layer = nn.BatchNorm1d(2)
+    layer.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert private.saved_tensors(layer).keys() == layer.state_dict().keys()
+
+
 def test_the_hooks_of_a_module():
     layer = nn.ReLU()
     handle = layer.register_forward_pre_hook(print, with_kwargs=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from deepinv.execution.state import State
-from deepinv.statistics.drift import DriftMonitor
+from deepinv.statistics.drift import DriftMonitor, DriftReport, Ids
 
 
 class FolderDrift:
@@ -24,18 +24,20 @@ class FolderDrift:
         self._moved: Counter[str] = Counter()
 
     @contextmanager
-    def watch(self, images: int) -> Iterator[None]:
-        with self.monitor.watch(images) as reports:
-            yield
+    def watch(self, images: int, ids: Ids | None = None) -> Iterator[list[DriftReport]]:
+        """As ``DriftMonitor.watch``, on a batch of this rank's ``images``."""
+        with self.monitor.watch(images, ids=ids) as reports:
+            yield reports
         scores = [report.score for report in reports]
         self.scores += scores
         self._moved.update(name for report in reports for name in report.layers)
         self.latest = {}
         if scores:
-            figures = max(scores), self.monitor.threshold, len(self.scores)
-            self.latest = dict(
-                zip(("drift/score", "drift/threshold", "drift/window"), figures, strict=True)
-            )
+            self.latest = {
+                "drift/score": max(scores),
+                "drift/threshold": self.monitor.threshold,
+                "drift/window": len(self.scores),
+            }
 
     def summary(self) -> dict[str, Any]:
         monitor, windows = self.monitor, len(self.scores)
@@ -48,11 +50,11 @@ class FolderDrift:
             f"{alarms} of {windows} windows of {monitor.window} images raised the alarm, where "
             f"chance explains about {windows * rate:.2g}"
         )
+        if layers:
+            reason += f". Most moved: {', '.join(layers[:3])}"
         return {
             "verdict": "drifted" if drifted else "steady",
-            "verdict_reason": f"{reason}. Most moved: {', '.join(layers[:3])}"
-            if layers
-            else reason,
+            "verdict_reason": reason,
             "drift": {
                 "drifted": drifted,
                 "alarms": alarms,

@@ -73,7 +73,8 @@ def _reached_from(thing: Any) -> Iterator[Any]:
 
 def may_call_forward(model: nn.Module) -> bool:
     parents = [module for module in model.modules() if child_table(module)]
-    waiting = [thing for module in parents for thing in (type(module), *vars(module).values())]
+    waiting: list[Any] = [type(module) for module in parents]
+    waiting += [value for module in parents for value in vars(module).values()]
     visited: dict[int, Any] = {}
     while waiting:
         thing = waiting.pop()

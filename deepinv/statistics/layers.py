@@ -13,7 +13,13 @@ from torch import Tensor, nn
 
 from deepinv.modules.copies import named_layers, shadow
 from deepinv.modules.outputs import tensors_of
-from deepinv.torch_internals import BatchNormBase, ConvBase, InstanceNormBase, replace_tables
+from deepinv.torch_internals import (
+    BatchNormBase,
+    ConvBase,
+    InstanceNormBase,
+    buffer_table,
+    replace_tables,
+)
 
 # The axis of the channels, or a function from what a layer takes or returns to (N, C, ...).
 View = int | Callable[[Any], Tensor]
@@ -35,11 +41,18 @@ def as_written(forward: Any) -> Callable[..., Any]:
     return getattr(forward, "as_written", forward)
 
 
+def running_buffers(module: nn.Module) -> tuple[Any, Any]:
+    """Its ``running_mean`` and ``running_var``, or ``None`` for each."""
+    table = buffer_table(module)  # much faster than the attributes
+    if "running_mean" in table and "running_var" in table:
+        return table["running_mean"], table["running_var"]
+    return getattr(module, "running_mean", None), getattr(module, "running_var", None)
+
+
 def has_running_statistics(module: nn.Module) -> bool:
     """True of all BatchNorm that tracks them, frozen kinds included, whatever their class."""
-    buffers = (getattr(module, name, None) for name in ("running_mean", "running_var"))
     return not isinstance(module, InstanceNormBase) and all(
-        isinstance(buffer, Tensor) and buffer.ndim > 0 for buffer in buffers
+        isinstance(buffer, Tensor) and buffer.ndim > 0 for buffer in running_buffers(module)
     )
 
 
@@ -113,8 +126,8 @@ class Layer:
         side = "in" if self.at == "input" else "out"
         if self.view is not None:
             return 0
-        if has_running_statistics(layer):
-            return layer.running_mean.numel()
+        if self.has_own_target or has_running_statistics(layer):
+            return running_buffers(layer)[0].numel()
         if _is_channel_norm(layer):
             count = getattr(layer, "num_channels", 0) or getattr(layer, "num_features", 0)
             return count or (getattr(layer, "normalized_shape", None) or layer.weight.shape)[0]
@@ -247,8 +260,7 @@ class Layer:
 
 def running_statistics(module: nn.Module) -> Tensor:
     """A copy of the running mean and variance, shaped (2, C)."""
-    buffers = [getattr(module, name) for name in ("running_mean", "running_var")]
-    return torch.stack(buffers).detach().flatten(1)
+    return torch.stack(running_buffers(module)).detach().flatten(1)
 
 
 def are_untrained(layers: list[Layer]) -> bool:

@@ -29,6 +29,7 @@ from deepinv.statistics.layers import (
 from deepinv.statistics.micro_batches import MicroBatches
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.normalised_input import abandon
+from deepinv.statistics.origin import Preprocessing
 from deepinv.statistics.overrides import overriding
 from deepinv.statistics.recording import Recording, ReplicaKey
 from deepinv.statistics.reduction import (
@@ -73,6 +74,9 @@ class FeatureStatistics:
             divergence on each replica, and averages by sample count.
         layer_weights: Factors by layer name. Other layers weigh 1.
         targets: What ``record_statistics`` returned, or any dict of ``Moments`` by layer name.
+            Recorded targets are refused if the model has other weights now.
+        preprocessing: A description of how the inputs are prepared, as in ``record_statistics``.
+            Targets that were recorded with another are refused.
         per_sample: Whether to keep each sample's moments, which labels, ``group_losses`` and
             ``sample_moments`` need. By default they are kept if the targets have classes, until a
             recording that has no gradients passes 32 batches.
@@ -97,6 +101,7 @@ class FeatureStatistics:
     """
 
     _is_private = False
+    _checks_rows = True
 
     def __init__(
         self,
@@ -109,6 +114,7 @@ class FeatureStatistics:
         scope: str = "global",
         layer_weights: Mapping[str, float] | None = None,
         targets: Targets | None = None,
+        preprocessing: Preprocessing | None = None,
         per_sample: bool | None = None,
         carry: float = 0.0,
         remember: bool = True,
@@ -136,6 +142,7 @@ class FeatureStatistics:
         self._process_group, self._sync = process_group, sync
         self._router = Router()
         self._check_options(self._find_layers())
+        goals.check(model, preprocessing)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_objective" not in state:  # saved inside a model by version 0.3 or earlier
@@ -164,8 +171,8 @@ class FeatureStatistics:
             view: Any = self._views.get(name, targets.views.get(name))
             if view == OWN_VIEW:
                 raise ValueError(
-                    f"the target of layer {name!r} was recorded through a function, which a file "
-                    "cannot hold. Pass the same view to FeatureStatistics"
+                    f"layer {name!r} was recorded through a function, which a file cannot hold. "
+                    "Pass the same view again"
                 )
             tokens_first = bool(name) and passes_tokens_first(modules[name.rpartition(".")[0]])
             found.append(Layer(name, module, at, view, per_sample, tokens_first))
@@ -206,8 +213,8 @@ class FeatureStatistics:
         router.per_thread.latest = None
         survey, objective = self._survey(), replace(self._objective)
         layers = survey.layers
-        is_first = not (router.is_attached or self._is_private)
-        if is_first:
+        is_first = not router.is_attached
+        if is_first and not self._is_private:
             self._warn_if_untrained(layers)
         router.attach(layers, self._is_private)
         keeps = "replicas" if objective.scope == "replica" else None
@@ -227,7 +234,8 @@ class FeatureStatistics:
                 stack.enter_context(eager.hold())
                 for encoder in survey.nesting_encoders:
                     stack.enter_context(overriding(encoder, "use_nested_tensor", False))
-                stack.enter_context(survey.sample_axes.checking(recording))
+                if self._checks_rows:
+                    stack.enter_context(survey.sample_axes.checking(recording))
                 stack.enter_context(watch_outputs(unwrap(self._model), recording.ddp_outputs))
                 for kind in survey.directly_called:
                     stack.enter_context(seeing_direct_calls(kind))

@@ -1,20 +1,11 @@
 """Copies of the running statistics that a recording aims at, taken with one operator."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from deepinv.statistics.layers import Layer
+from deepinv.statistics.layers import Layer, running_buffers
 from deepinv.statistics.moments import Moments
-from deepinv.torch_internals import buffer_table, copy_all, tensor_version
-
-
-def _buffers(module: Any) -> tuple[Tensor, Tensor]:
-    table = buffer_table(module)  # much faster than the attributes
-    if "running_mean" in table and "running_var" in table:
-        return table["running_mean"], table["running_var"]
-    return module.running_mean, module.running_var
+from deepinv.torch_internals import copy_all, tensor_version
 
 
 def _stamp(buffers: tuple[Tensor, Tensor]) -> list[tuple[int, int]]:
@@ -37,9 +28,9 @@ class RunningStatistics:
     def before_call(self, name: str, module: nn.Module) -> Moments:
         """Those that ``module`` has now. It is the layer of that ``name``, or a replica of it."""
         if not self._copies:
-            found = {layer.name: _buffers(layer.module) for layer in self._layers}
+            found = {layer.name: running_buffers(layer.module) for layer in self._layers}
             self._copy({k: v for k, v in found.items() if not nn.parameter.is_lazy(v[0])})
-        buffers = _buffers(module)
+        buffers = running_buffers(module)
         if _stamp(buffers) != self._stamps.get(name):
             self._copy({name: buffers})
         return self._copies[name]

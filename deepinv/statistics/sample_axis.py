@@ -38,10 +38,6 @@ class SampleAxes:
         self._unsettled = [x for x in layers if x.per_sample and not x.has_samples_first]
         self.faults: dict[str, str] = {}  # by layer, why its rows cannot be taken as samples
 
-    def trust(self) -> None:
-        """Take the first axis of the remaining layers to hold the samples."""
-        self._unsettled = []
-
     @contextmanager
     def checking(self, recording: "Recording") -> Iterator[None]:
         """Settle what the model's first call in this block can."""

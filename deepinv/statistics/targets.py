@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepinv.errors import UserError, error_context, setting
 from deepinv.files import replacing, save_tensors
 from deepinv.statistics.moments import Moments, pool
+from deepinv.statistics.origin import Origin, Preprocessing
 
 FILE = "moments.safetensors"
 OWN_VIEW = "function"  # stands for a view that a file cannot hold
@@ -30,13 +31,16 @@ def _merged(left: Targets, right: Targets) -> dict[str, Moments]:
 class Statistics(dict[str, Moments]):
     """A dict of ``Moments`` by layer name, as ``record_statistics`` returns it.
 
-    The sum ``a + b`` has the statistics of both sets of data together.
+    The sum ``a + b``, or ``sum(shards)``, has the statistics of all their data together.
 
     Attributes:
         classes: For each label, such a dict for the samples of that class alone.
         at: ``"input"`` or ``"output"``, or ``None`` if it is not known where they were measured.
         views: The axis of the channels for each layer that was given one, or ``"function"``.
+        origin: The weights and the preprocessing that they were measured with, as far as known.
     """
+
+    origin = Origin()  # of those that an earlier version pickled
 
     def __init__(
         self,
@@ -44,10 +48,12 @@ class Statistics(dict[str, Moments]):
         classes: Mapping[int, Targets] | None = None,
         at: str | None = None,
         views: Mapping[str, int | str] | None = None,
+        origin: Origin | None = None,
     ) -> None:
         super().__init__(moments or {})
         self.classes = {label: dict(one) for label, one in sorted((classes or {}).items())}
         self.at, self.views = at, dict(views or {})
+        self.origin = origin or Origin()
 
     @classmethod
     def of(cls, targets: Targets | None) -> "Statistics":
@@ -56,7 +62,34 @@ class Statistics(dict[str, Moments]):
         items = (targets or {}).items()
         return cls({k: Moments(int(n), mean.detach(), var.detach()) for k, (n, mean, var) in items})
 
+    def check(self, model: nn.Module, preprocessing: Preprocessing | None = None) -> None:
+        """Raise ``ValueError`` if they were measured with other weights or other preprocessing."""
+        if self.origin == Origin():
+            return
+        if difference := self.origin.difference(Origin.of(model, preprocessing)):
+            raise ValueError(
+                f"the statistics were measured with {difference}. Record them again, or pass "
+                "targets.for_any_model() to use them all the same"
+            )
+
+    def for_any_model(self) -> "Statistics":
+        """The same statistics without their ``origin``, so that no model or sum refuses them."""
+        return Statistics(self, self.classes, self.at, self.views)
+
+    def __radd__(self, other: object) -> "Statistics":
+        return self + Statistics() if other == 0 else NotImplemented  # as in sum()
+
     def __add__(self, other: "Statistics") -> "Statistics":
+        if not isinstance(other, Statistics):
+            return NotImplemented
+        if not (self and other):
+            kept = self or other
+            return Statistics(kept, kept.classes, kept.at, kept.views, kept.origin)
+        if difference := self.origin.difference(other.origin):
+            raise ValueError(
+                f"cannot merge statistics that were measured with {difference}. To merge them all "
+                "the same, write a.for_any_model() + b"
+            )
         shared = self.keys() & other.keys()
         if self.at != other.at or any(self.views.get(k) != other.views.get(k) for k in shared):
             raise ValueError("cannot merge statistics that differ in `at` or in a layer's view")
@@ -64,14 +97,15 @@ class Statistics(dict[str, Moments]):
             label: _merged(self.classes.get(label, {}), other.classes.get(label, {}))
             for label in self.classes | other.classes
         }
-        return Statistics(_merged(self, other), classes, self.at, self.views | other.views)
+        views, origin = self.views | other.views, self.origin.shared_with(other.origin)
+        return Statistics(_merged(self, other), classes, self.at, views, origin)
 
     def to(self, device: torch.device | str) -> "Statistics":
         def moved(moments: Targets) -> Targets:
             return {name: pool([one], torch.device(device)) for name, one in moments.items()}
 
         classes = {label: moved(one) for label, one in self.classes.items()}
-        return Statistics(moved(self), classes, self.at, self.views)
+        return Statistics(moved(self), classes, self.at, self.views, self.origin)
 
     def tensors(self) -> dict[str, Tensor]:
         """As the file holds them."""
@@ -108,7 +142,8 @@ class Statistics(dict[str, Moments]):
         return found
 
     def write(self, path: Path) -> None:
-        where = {"layers": list(self), "at": self.at, "views": self.views}
+        origin = self.origin.as_dict()
+        where = {"layers": list(self), "at": self.at, "views": self.views, "origin": origin}
         save_tensors(self.tensors(), path, {"deepinv": json.dumps(where)})
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -135,7 +170,8 @@ def load_statistics(path: str | os.PathLike[str]) -> Statistics:
             raise UserError("it holds no moments")
         where = json.loads((file.metadata() or {}).get("deepinv", "{}"))
         in_order = {name: found[name] for name in where.get("layers", found)}
-        return Statistics(in_order, found.classes, where.get("at"), where.get("views"))
+        origin = Origin(**where.get("origin", {}))
+        return Statistics(in_order, found.classes, where.get("at"), where.get("views"), origin)
 
 
 def read_targets(path: Path | None) -> Statistics:

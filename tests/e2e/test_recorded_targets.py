@@ -78,11 +78,12 @@ def test_the_other_jobs_take_the_file(task, tmp_path):
 
 def test_targets_of_another_model_are_refused(refused, tmp_path):
     x, path = torch.rand(2, 3, 8, 12), tmp_path / "statistics.safetensors"
-    deepinv.record_statistics(kinds.build(width=5), [x], layers="body.2").save(path)
-    refused(
-        "statistics.targets: .*'body.2' has 8 channels",
-        *("task=invert", *MODEL, f"statistics.targets={path}"),
-    )
+    targets = deepinv.record_statistics(kinds.build(width=5), [x], layers="body.2")
+    job = "task=invert", *MODEL, f"statistics.targets={path}"
+    targets.save(path)
+    refused("statistics.targets: .*other weights.*'body.0.weight'", *job)
+    targets.for_any_model().save(path)
+    refused("statistics.targets: .*'body.2' has 8 channels", *job)
 
 
 def test_an_inspection_finds_drift(folders, tmp_path, server):

@@ -7,10 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from deepinv import FeatureStatistics, Moments, record_statistics
 from tests import reference as ref
+from tests.by_class import CLASSES, DATA, LABELS, RUNS, batch, class_gap, recorder
 from tests.layers import frozen
 from tests.ranks import Collectives, mine
 from tests.reference import close, gradients, network, randn
-from tests.statistics.test_classes import CLASSES, DATA, LABELS, RUNS, batch, class_gap, recorder
 
 SIZES, WEIGHTS = [3, 1, 3], torch.tensor([1.0, -2.0, 3.0]).double()
 
