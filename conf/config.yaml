@@ -1,5 +1,6 @@
-# Every key, with its type, default and meaning, is in deepinv/options.py. The choices of the groups
-# below come from there too, and a folder given as --config-dir may add its own.
+# Every key, with its type, default and meaning, is in deepinv/options.py or in its task's module in
+# deepinv/jobs/tasks/. The choices of the groups below come from there too, and a folder given as
+# --config-dir may add its own.
 defaults:
   - settings
   - _self_
@@ -15,6 +16,7 @@ defaults:
 
 # The run folder is output_dir, so Hydra writes nothing of its own.
 hydra:
+  searchpath: [deepinv://tasks]
   output_subdir: null
   run:
     dir: .

@@ -1,5 +1,6 @@
 # The recipes that synthesis=NAME chooses. A key that the user gives always replaces the recipe's.
-# The class Recipe in deepinv/options.py explains each key, and docs/inversion.md each term.
+# deepinv/options.py explains each key, and docs/inversion.md each term. The values are those for
+# 224 pixels, which deepinv/jobs/recipe_plan.py adapts to the model.
 
 pixels:
   source: pixels
@@ -72,6 +73,24 @@ pruning:
   terms:
     disagreement: { weight: 0.0 }
     total_variation: { weight: 20.0 }
+
+# Drawn shapes and strokes, and a few steps that make them excite the model as photographs do.
+# Unrefined, they drive no feature far, and so would miss a range that is clipped.
+drawn:
+  source: drawn
+  lr: 0.025
+  stages: [[0.5, 2], [1.0, 1]]
+  min_size: 96
+  terms:
+    statistics: { weight: 3.0, layers: sum }
+    class: { weight: 0.5, margin: 0.0 }
+    disagreement: { weight: 0.0, form: kl, temperature: 1.0 }
+    total_variation: { weight: 0.0, form: scale_free }
+    image_norm: { weight: 0.0, form: scale_free }
+    jvp: { weight: 0.0 }
+  steps: 12
+  warmup_rounds: 0
+  batch_size: 16
 
 generator:
   source: generator

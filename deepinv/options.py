@@ -1,12 +1,12 @@
-"""Every setting of a job, with its type, its default and its meaning.
+"""The settings that tasks share, each with its type, its default and its meaning.
 
-The command line and the Python functions both fill ``Settings``. A key whose default is ``AUTO``
-depends on the model or on other keys, and gets its value in ``jobs/plan.py``. A key that was given
-is one that pydantic counts as set. This module loads without PyTorch.
+A task's own keys are in its module, in ``jobs/tasks/``. A key whose default is ``AUTO`` depends on
+the model or on other keys, and gets its value in the plan. A key that was given is one that
+pydantic counts as set. This module loads without PyTorch.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -26,11 +26,10 @@ from pydantic import (
 )
 
 from deepinv.errors import UserError
-from deepinv.models.class_names import read_class_file
+from deepinv.models.class_files import read_class_file
+from deepinv.trees import Key, Tree, merged
 
 AUTO: Any = "auto"
-Tree = dict[str, Any]
-Key = tuple[str, ...]
 
 
 def conf_folder() -> Path:
@@ -39,46 +38,13 @@ def conf_folder() -> Path:
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 
-def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Tree:
-    """``base`` with ``changes`` applied at every depth."""
-    result = dict(base)
-    for key, value in changes.items():
-        is_section = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        result[key] = merged(base[key], value) if is_section else value
-    return result
-
-
-def leaves(tree: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Each value in nested dicts, with the keys that lead to it."""
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from leaves(value, (*above, str(name)))
-        else:
-            yield (*above, str(name)), value
-
-
-def nested(values: Mapping[Key, Any]) -> Tree:
-    """The inverse of ``leaves``."""
-    tree: Tree = {}
-    for (*sections, name), value in values.items():
-        place = tree
-        for section in sections:
-            place = place.setdefault(section, {})
-        place[name] = value
-    return tree
-
-
-def section_of(key: Key, sections: Collection[str]) -> str | None:
-    """The first of the dotted names in ``sections`` that is ``key`` or lies above it."""
-    return next((one for one in sections if f"{'.'.join(key)}.".startswith(f"{one}.")), None)
-
-
 @cache
 def recipes() -> dict[str, Tree]:
     """The contents of ``conf/recipes.yaml``, each over the recipe that it extends."""
     found: dict[str, Tree] = {}
-    for name, own in yaml.safe_load((conf_folder() / "recipes.yaml").read_bytes()).items():
-        found[name] = merged(found.get(own.pop("extends", ""), {}), own)
+    for name, recipe in yaml.safe_load((conf_folder() / "recipes.yaml").read_bytes()).items():
+        base = found[recipe.pop("extends")] if "extends" in recipe else {}
+        found[name] = merged(base, recipe)
     return found
 
 
@@ -113,6 +79,10 @@ def _as_list(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def _as_globs(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _callable_name(value: Any) -> str:
     return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
 
@@ -131,9 +101,10 @@ Shift = Annotated[Weight, Field(lt=1)]
 Ratio = Annotated[Number, Field(gt=0, lt=1)]
 Location = Annotated[Path, BeforeValidator(_path_text), AfterValidator(Path.expanduser)]
 ClassChoice = Annotated[list[StrictInt | str], Field(min_length=1)]
-Globs = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
+Globs = Annotated[list[str], BeforeValidator(_as_globs)]
 Function = Annotated[str | Callable[..., Any], PlainSerializer(_callable_name, when_used="json")]
 Source = Literal["fashion", "timm", "torchvision", "huggingface", "custom", "onnx"]
+Target = Literal["generic", "onnxruntime", "openvino", "tensorrt"]
 ROLES = ("model", "student", "verifier", "prior")
 
 
@@ -149,14 +120,13 @@ class Options(BaseModel):
         if not isinstance(values, Mapping):
             return values
         defaults = {field.alias or name: field.default for name, field in cls.model_fields.items()}
-        if defaults.get("name") == "distill" and values.get("images", AUTO) is None:
-            values = {**values, "images": "online"}
-        return {
-            key: value
-            for key, value in values.items()
-            if key not in defaults
-            or not (value is None or (defaults[key] is AUTO and str(value).lower() == AUTO))
-        }
+
+        def asks_for_default(key: str, value: Any) -> bool:
+            if key not in defaults:
+                return False
+            return value is None or (defaults[key] is AUTO and str(value).lower() == AUTO)
+
+        return {key: value for key, value in values.items() if not asks_for_default(key, value)}
 
     def given(self, mode: str = "python") -> Tree:
         """The keys that are set, as nested dicts."""
@@ -179,43 +149,72 @@ class ModelOptions(Options):
     ] = None
     resize: Annotated[Literal["crop", "stretch"] | None, AnyCase] = None  # how photographs fit
     crop: Annotated[Share, Field(gt=0)] | None = None  # the central share of them that is kept
-    # For an ONNX file with more inputs than the images: each one's value for one image, by name.
-    inputs: dict[str, Annotated[Any, BeforeValidator(_as_list)]] | None = None
 
 
-class NetworkOptions(ModelOptions):
-    """Where a network comes from, unless it is passed as a module."""
+class WeightOptions(Options):
+    """A network whose weights may come from a checkpoint."""
 
-    source: Literal["none", "pruned", Source] = AUTO  # custom if there is a factory
-    name: str | None = None  # the architecture or checkpoint, as the source calls it
-    factory: str | None = None  # for custom: file.py:function or module:function
-    options: dict[str, Any] = Field(default_factory=dict)  # keywords for the source or factory
     pretrained: StrictBool = AUTO  # load the source's weights, unless the job trains the network
     weights: Location | None = None  # a checkpoint to load instead; for onnx, the file
     weights_key: str | None = None  # which set of weights in it, as a key or a prefix
     trust_pickle: StrictBool = False  # let that checkpoint run code as it loads
 
 
+class NamedNetworkOptions(WeightOptions, ModelOptions):
+    """A network that a library builds by its name."""
+
+    name: str | None = None  # the architecture or checkpoint, as the source calls it
+    options: dict[str, Any] = Field(default_factory=dict)  # keywords for the source
+
+
+class CustomNetworkOptions(WeightOptions, ModelOptions):
+    """A network that the user's own function builds."""
+
+    factory: str | None = None  # file.py:function or module:function
+    options: dict[str, Any] = Field(default_factory=dict)  # keywords for it
+
+
+class OnnxFileOptions(WeightOptions, ModelOptions):
+    """A network in the ONNX file ``weights``."""
+
+    # If it has more inputs than the images: each one's value for one image, by name.
+    inputs: dict[str, Annotated[Any, BeforeValidator(_as_list)]] | None = None
+
+
+NETWORK_SOURCES: dict[str, type[Options]] = {
+    "fashion": NamedNetworkOptions,
+    "timm": NamedNetworkOptions,
+    "torchvision": NamedNetworkOptions,
+    "huggingface": NamedNetworkOptions,
+    "custom": CustomNetworkOptions,
+    "onnx": OnnxFileOptions,
+    "pruned": WeightOptions,
+}
+
+
+class NetworkOptions(OnnxFileOptions, CustomNetworkOptions, NamedNetworkOptions):
+    """Where a network comes from, unless it is passed as a module.
+
+    A request may have the keys of any source. The plan keeps those of the one that is chosen.
+    """
+
+    source: Literal["none", "pruned", Source] = AUTO  # custom if there is a factory
+
+
 class StudentOptions(NetworkOptions):
     ratio: Ratio | None = None  # with student=pruned, another name for task.ratio
-
-
-class Task(Options):
-    """What all tasks have. A batch size always counts the images of all ranks together."""
-
-    name: str
-    stages: list[str | dict[str, Any]] = AUTO  # names in jobs/stages/, or file.py:Class
-    effort: Positive = 1.0  # multiplies the work that the automatic steps and images stand for
 
 
 class ViewOptions(Options):
     """How images are varied before a network sees them."""
 
     shift: Shift = AUTO  # images move by up to this share of their size
-    flip: StrictBool = True  # mirror half of the images
+    flip: StrictBool = AUTO  # mirror half of the images, unless that changes the model's answers
 
 
 class TrainingOptions(ViewOptions):
+    """How a network is trained. The batch size counts the images of all ranks together."""
+
     steps: Count = AUTO  # the learning rate's schedule scales to it
     batch_size: Annotated[BatchSize, Field(ge=2)] = AUTO
     lr: Positive = AUTO  # the peak of the schedule
@@ -233,96 +232,23 @@ class StudentTraining(TrainingOptions):
     backdrop: Share = AUTO  # the share of images that are cut out and set on a plain background
 
 
-class RecoveryOptions(StudentTraining):
-    flip: StrictBool = AUTO  # as the task's
-
-
-class InversionOptions(ViewOptions):
+class ImageSetOptions(ViewOptions):
     """How a fixed number of images is synthesised."""
 
     images: ImageCount = AUTO
     classes: ClassChoice | None = None  # indices or names, which take turns. By default all
-    steps: Count = AUTO  # for each batch
-    batch_size: BatchSize = AUTO
-    micro_batch: Count | None = None  # the most images that a rank passes through the model at once
+    steps: Count = AUTO  # for each group
+    batch_size: BatchSize = AUTO  # the images in a group, which share one statistics loss
+    # The most images that a rank passes through the model at once: part of a group, or several.
+    micro_batch: Count | None = None
 
 
-class CompressionOptions(Task):
-    # The share of multiply-accumulates to prune, which for task=prune is 0.3 by default. auto looks
-    # for the largest that passes, or that meets min_fidelity.
-    ratio: Annotated[Ratio | Literal["auto"] | None, AnyCase] = None
-    exclude: Globs = Field(default_factory=list)  # layers to keep out of pruning and quantization
-    min_fidelity: Annotated[Weight, Field(le=100)] | None = None  # below it, the job exits with 3
-    control: Literal["none", "noise", "pink", "real"] = "none"  # use those images instead
-    data: Location | None = None  # real images for the real control
-    own_images: Location | None = None  # a folder of a few unlabelled ones, to use beside the rest
-    # Of the ONNX file. By default that of the model's own file, or else the oldest that serves.
-    opset: Annotated[int, Field(strict=True, ge=13, le=26)] | None = None
+class QuantizationOptions(Options):
+    """The integer file that a quantization writes."""
 
-
-class DistillOptions(StudentTraining, CompressionOptions):
-    name: Literal["distill", "prune"] = "distill"
-    # How many to make before the first step. online, or null, makes a batch every few steps.
-    images: ImageCount | Literal["online"] = AUTO
-    head_start: Share = 0.25  # of online batches, the share that is made before the first step
-    pool_size: Count = 16384  # of online images, how many of the latest are kept
-    micro_batch: Count | None = None  # in synthesis
-    inherit: StrictBool = AUTO  # start from the teacher's weights, if the student is untrained
-    autocast: StrictBool = True  # whether precision=auto may choose bf16
-
-    @property
-    def fixed_images(self) -> int | None:
-        """How many images are made before the first step, unless they are made online."""
-        return self.images if isinstance(self.images, int) else None
-
-
-class QuantizeOptions(InversionOptions, CompressionOptions):
-    name: Literal["quantize"] = "quantize"
     weight_bits: Literal[4, 8] = 8  # the first and the last layer always keep 8
     activation_bits: Literal[8] = 8
-    target: Annotated[Literal["generic", "onnxruntime", "openvino", "tensorrt"], AnyCase] = (
-        "generic"
-    )
-    # How hard to try, in order. Each is made only if the best result so far is short of the mark.
-    attempts: Annotated[list[Literal["light", "full", "utmost"]], Field(min_length=1)] = AUTO
-    recovery: RecoveryOptions = RecoveryOptions()  # the training after a cut by ratio
-
-
-class InvertOptions(InversionOptions, Task):
-    name: Literal["invert"] = "invert"
-
-
-class CalibrateOptions(InversionOptions, Task):
-    name: Literal["calibrate"] = "calibrate"
-    layout: Annotated[Literal["nchw", "nhwc"], AnyCase] = AUTO  # as the network or file takes it
-
-
-class InspectOptions(Task):
-    name: Literal["inspect"] = "inspect"
-    data: Location | None = None  # a folder of images. By default eval.data
-    batch_size: BatchSize = 64
-    micro_batch: Count | None = None
-    layers: list[str] | None = None  # names or globs. By default the normalisation layers
-    at: Literal["input", "output"] | None = None  # by default that of the targets, or the input
-    by_class: bool = False  # also save the moments of each class folder
-    reference: Location | None = None  # a folder of trusted images, for a verdict on drift
-    window: Count = 64  # the images in one test for drift
-    false_alarms: Annotated[float, Field(ge=1e-4, lt=1)] = 0.01  # their most, as a share
-    shuffle: bool = True  # false fills the windows in the order of the files' names
-
-
-class NtkOptions(Task):
-    name: Literal["ntk"] = "ntk"
-    data: Location | None = None  # a folder of images. By default eval.data
-    images: Count = 1000  # at most; of a larger folder, evenly spaced ones
-    kind: Literal["trace", "diagonal", "full"] = "trace"  # which part of the kernel is saved
-    classes: ClassChoice | None = None  # the logits to differentiate. By default all
-    micro_batch: Count | None = None  # the most images whose Jacobian a rank holds at once
-
-
-class PretrainOptions(TrainingOptions, Task):
-    name: Literal["pretrain"] = "pretrain"
-    data: Location = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+    target: Annotated[Target, AnyCase] = "generic"  # the runtime that the file is for
 
 
 class TermOptions(Options):
@@ -366,29 +292,34 @@ class LossOptions(Options):
     jvp: TermOptions = TermOptions()
 
 
-class Recipe(Options):
-    """How images are made. ``recipe`` names the entry of ``conf/recipes.yaml`` that fills it."""
+class OptimisedOptions(Options):
+    """What every recipe has whose images are optimised."""
 
-    recipe: Annotated[str, AfterValidator(_is_recipe)] = AUTO
-    # The plan chooses tensor for the caller's images, and drawn for 8-bit quantization of a model
-    # with large images, or if nothing could shape any.
-    source: Literal["pixels", "generator", "plain_pixels", "folder", "tensor", "drawn"] = AUTO
-    data: Location | None = None  # for folder: the run folder of a task=invert
     lr: Positive = AUTO
     terms: LossOptions = LossOptions.model_validate({})
-    # The rounds of a distillation or a pruning. Each round adds one batch to the images.
-    every: Count = AUTO  # the student's steps between two rounds
-    steps: Count = AUTO  # in a round
+
+
+class RoundOptions(Options):
+    """How a distillation or a pruning adds images to its pool. Other tasks have task.steps."""
+
+    every: Count = AUTO  # the student's steps for each new group of images
+    steps: Count = AUTO  # of synthesis, for each group
     warmup_rounds: Annotated[int, Field(strict=True, ge=0)] = AUTO  # whose images are not kept
-    batch_size: Annotated[BatchSize, Field(ge=2)] = AUTO
-    # For generator.
-    width: Count = AUTO  # its channels
-    latent_lr: Weight = AUTO
-    meta_lr: Weight = AUTO  # above 0, each batch starts from meta-learned weights
-    # For pixels and plain_pixels: pairs of a scale and its share of the steps, and a least side.
+    batch_size: Annotated[BatchSize, Field(ge=2)] = AUTO  # the images in a group
+    groups: Count = AUTO  # how many groups one round makes, side by side on the ranks
+
+
+class StagedOptions(OptimisedOptions, RoundOptions):
+    """A recipe in which the model sees the images at a smaller size first."""
+
+    # Pairs of a scale and its share of the steps.
     stages: Annotated[list[tuple[Share, Positive]], AfterValidator(_ends_at_full_size)] = AUTO
-    min_size: Count = AUTO
-    # For pixels.
+    min_size: Count = AUTO  # no stage makes a side shorter than this
+
+
+class PyramidOptions(StagedOptions):
+    """Each image is a sum of grids, from coarse to fine, and its views are distorted."""
+
     final_lr: Share = AUTO  # as a share of lr
     momentum: Shift = AUTO  # Adam's first beta
     weight_decay: Weight = AUTO
@@ -400,12 +331,44 @@ class Recipe(Options):
     colour: Share = AUTO  # contrast changes by up to this share, and the tint with it
     noise: Weight = AUTO  # its standard deviation
 
+
+class GeneratorOptions(OptimisedOptions, RoundOptions):
+    """The images come from a small network, which is trained with them."""
+
+    width: Count = AUTO  # its channels
+    latent_lr: Weight = AUTO
+    meta_lr: Weight = AUTO  # above 0, each group starts from meta-learned weights
+
+
+class FolderOptions(Options):
+    """The images of an earlier job stand in for synthesis."""
+
+    data: Location | None = None  # the run folder of a task=invert
+
+
+IMAGE_SOURCES: dict[str, type[Options]] = {
+    "pixels": PyramidOptions,
+    "plain_pixels": StagedOptions,
+    "drawn": StagedOptions,
+    "generator": GeneratorOptions,
+    "folder": FolderOptions,
+    "tensor": Options,
+}
+
+
+class Recipe(FolderOptions, GeneratorOptions, PyramidOptions):
+    """How images are made. ``recipe`` names the entry of ``conf/recipes.yaml`` that fills it.
+
+    A request may have the keys of any source. The plan keeps those of the one that is chosen.
+    """
+
+    recipe: Annotated[str, AfterValidator(_is_recipe)] = AUTO
+    # The plan chooses tensor for the caller's own images.
+    source: Literal["pixels", "plain_pixels", "drawn", "generator", "folder", "tensor"] = AUTO
+
     @property
     def is_optimised(self) -> bool:
-        return self.source in ("pixels", "generator", "plain_pixels")
-
-
-ROUNDS = ("every", "steps", "warmup_rounds", "batch_size")
+        return issubclass(IMAGE_SOURCES.get(self.source, Options), OptimisedOptions)
 
 
 class StatisticsOptions(Options):
@@ -419,6 +382,7 @@ class StatisticsOptions(Options):
 class JvpOptions(Options):
     kind: Literal["norm", "match", "none"] = AUTO  # norm for a student, none after a cut
     weight: Weight = 0.001
+    output_scale: Weight = AUTO  # its factor on the outputs, which then count as ten logits do
     every: Count = 4  # the penalty runs on every k-th step, at k times the weight
 
 
@@ -430,64 +394,27 @@ class EvalOptions(Options):
     metric: Function | None = None  # maps (model, eval.data) to a score. Higher is better
 
 
-TASKS: dict[str, type[Task]] = {
-    "distill": DistillOptions,
-    "prune": DistillOptions,
-    "quantize": QuantizeOptions,
-    "invert": InvertOptions,
-    "calibrate": CalibrateOptions,
-    "inspect": InspectOptions,
-    "ntk": NtkOptions,
-    "pretrain": PretrainOptions,
-}
+class HardwareOptions(Options):
+    """The machines that the plan sizes a job for. By default they are those that it runs on."""
+
+    gpus: Annotated[int, Field(strict=True, ge=0, le=65_536)] = AUTO  # in all. 0 plans for a CPU
+    gpu_memory: Positive = AUTO  # of each, in GB
+
+
 Section = TypeVar("Section", bound=Options)
-
-
-class Settings(Options):
-    """A whole job. In a *request* only the given keys are set, and in a *plan* all that count."""
-
-    task: Annotated[
-        DistillOptions
-        | QuantizeOptions
-        | InvertOptions
-        | CalibrateOptions
-        | InspectOptions
-        | NtkOptions
-        | PretrainOptions,
-        Field(discriminator="name"),
-    ]
-    model: NetworkOptions = NetworkOptions()
-    student: StudentOptions = StudentOptions()
-    verifier: NetworkOptions = NetworkOptions()  # judges task=invert's images
-    prior: NetworkOptions = NetworkOptions()  # lends its BatchNorm statistics to synthesis
-    synthesis: Recipe = Recipe()
-    statistics: StatisticsOptions = StatisticsOptions()
-    jvp: JvpOptions = JvpOptions()
-    eval: EvalOptions = EvalOptions()
-    seed: StrictInt = 0
-    precision: Literal["fp64", "fp32", "bf16", "fp16"] = AUTO  # bf16 where the hardware has it
-    compile: StrictBool | Literal["cuda_graphs"] = AUTO  # the teacher, in long jobs on the CPU
-    controls: StrictBool = False  # repeat a compression on noise and on real images
-    share_real_images: StrictBool = False  # let the report and wandb show some of your images
-    log_every: Count = 50  # in steps; the first and the last step are logged too
-    dry_run: StrictBool = False  # check the model, print the plan, and write nothing
-
-    def task_as(self, kind: type[Section]) -> Section:
-        """``task``, for code that serves only such tasks."""
-        if not isinstance(self.task, kind):
-            raise UserError(f"one of the stages does not fit task={self.task.name}")
-        return self.task
-
-    @property
-    def training(self) -> StudentTraining | None:
-        """How a student or a pruned model is trained, if the job has one."""
-        if isinstance(self.task, QuantizeOptions):
-            return self.task.recovery if self.task.ratio else None
-        return self.task if isinstance(self.task, StudentTraining) else None
-
-
 _CHOICE = re.compile(r"constrained-|function-|literal\[|bool$")  # pydantic's names for a union
 _NUMBER = re.compile(r"-?[\d.]+(e-?\d+)?")
+
+
+def _reason(fault: Mapping[str, Any]) -> str:
+    """What pydantic found wrong with a value, to follow a colon."""
+    if fault["type"] == "extra_forbidden":
+        return "no such key"
+    reason = fault["msg"][0].lower() + fault["msg"][1:]
+    is_quoted_number = isinstance(fault["input"], str) and _NUMBER.fullmatch(fault["input"])
+    if is_quoted_number and fault["type"] in ("int_type", "float_type"):
+        return f"{reason}, without quotes"
+    return reason
 
 
 def validated(schema: type[Section], values: Any, name: Callable[[Key], str] = ".".join) -> Section:
@@ -495,14 +422,10 @@ def validated(schema: type[Section], values: Any, name: Callable[[Key], str] = "
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        faults: dict[str, str] = {}
+        reasons: dict[str, str] = {}
         for fault in error.errors():
-            path = [str(part) for part in fault["loc"] if not _CHOICE.match(str(part))]
-            if path[:1] == ["task"]:
-                del path[1:2]  # the name by which pydantic chose the task's schema
-            reason = "no such key" if fault["type"] == "extra_forbidden" else fault["msg"]
-            if isinstance(fault["input"], str) and _NUMBER.fullmatch(fault["input"]):
-                reason += ", without quotes" * (fault["type"] in ("int_type", "float_type"))
-            given = "" if fault["type"] == "missing" else f"={fault['input']}"
-            faults.setdefault(name(tuple(path)) + given, reason[0].lower() + reason[1:])
-        raise UserError("; ".join(map(": ".join, faults.items()))) from error
+            key = tuple(str(part) for part in fault["loc"] if not _CHOICE.match(str(part)))
+            subject = name(key) if fault["type"] == "missing" else f"{name(key)}={fault['input']}"
+            reasons.setdefault(subject, _reason(fault))
+        message = "; ".join(f"{subject}: {reason}" for subject, reason in reasons.items())
+        raise UserError(message) from error

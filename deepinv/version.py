@@ -1,3 +1,3 @@
 """The version, where every floor may read it."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"

@@ -28,12 +28,15 @@ from deepinv.execution.context import Context
 from deepinv.execution.precision import Precision
 from deepinv.execution.rng import RngKey
 from deepinv.images.idx import LabelledImages, read_idx
-from deepinv.jobs.networks import load_networks
-from deepinv.jobs.plan import outline, resolve
+from deepinv.jobs.networks import Networks
+from deepinv.jobs.plan import Planner, outline
+from deepinv.jobs.probes import Probes
+from deepinv.jobs.settings import Settings
 from deepinv.models import fashion
-from deepinv.options import Settings, conf_folder, validated
+from deepinv.modules.copies import freeze
+from deepinv.options import conf_folder, validated
 from deepinv.reporting.report import Report
-from deepinv.synthesis import builder
+from deepinv.synthesis.builder import build_synthesis
 from deepinv.synthesis.guidance import Guidance
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -182,19 +185,23 @@ def composed(*overrides):
 
 
 def request_of(*overrides):
-    return validated(Settings, composed(*overrides).split()[0])
+    request = validated(Settings, composed(*overrides).split()[0])
+    return request.task.checked(request)
 
 
-def _loaded(request, context, modules):
+def _planner(request, context, modules):
     is_double = context.precision.name == "fp64"
     outlined = outline(request, modules, context.world.device, is_double=is_double)
     with ExitStack() as cleanup:
-        return outlined, load_networks(outlined, modules, context, cleanup)
+        networks = Networks(outlined, modules, context, cleanup)
+        outlined.task.load_networks(outlined, networks)
+    guidance = Guidance(networks.model, prior=networks.by_role.get("prior"))
+    return Planner(Probes(networks, guidance, context), is_double)
 
 
 def networks_of(*overrides, context=None):
     """The networks of a command line, by role."""
-    return _loaded(request_of(*overrides), context or cpu_context(), {})[1].by_role
+    return _planner(request_of(*overrides), context or cpu_context(), {}).probes.networks.by_role
 
 
 def built_model(*overrides, context=None):
@@ -204,10 +211,7 @@ def built_model(*overrides, context=None):
 
 def resolved(request, context=None, **modules):
     """The plan, and the keys that it leaves out."""
-    context = context or cpu_context()
-    outlined, networks = _loaded(request, context, modules)
-    guidance = Guidance.of(networks.by_role, outlined, None, None)
-    return resolve(outlined, networks, guidance, context, has_tensor=False)
+    return _planner(request, context or cpu_context(), modules).resolve(request)
 
 
 def planned(*overrides, **options):
@@ -244,8 +248,9 @@ def check_autocast(folder, name, overrides):
 
 
 def synthesis_of(context, *overrides):
-    model = context.place(fashion.build("teacher").eval())
-    return builder.build_optimizer(model, planned(*overrides), context, Guidance())
+    """That of a command line, on the bundled teacher's architecture with random weights."""
+    plan, model = planned(*overrides), context.place(freeze(fashion.build("teacher")))
+    return build_synthesis(plan.task.synthesis_settings(plan), Guidance(model), context)
 
 
 def save(path, image=None, **options):

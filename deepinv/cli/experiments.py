@@ -9,9 +9,10 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 from yaml import MarkedYAMLError
 
-from deepinv.cli.choices import defaults_of
+from deepinv.cli.choices import DEFAULT_TASK, defaults_of
 from deepinv.errors import UserError, error_context
-from deepinv.options import Tree, conf_folder
+from deepinv.options import conf_folder
+from deepinv.trees import Tree
 
 
 def _read(path: Path) -> Tree:
@@ -54,7 +55,7 @@ def with_stored_experiments(words: list[str]) -> list[str]:
         for path in (Path(folder, "experiment", f"{name}.yaml") for folder in folders):
             if path.is_file():
                 with error_context(f"cannot read {path}"):
-                    tree = _without_empty(_read(path), defaults_of("distill"))
+                    tree = _without_empty(_read(path), defaults_of(DEFAULT_TASK))
                 group, _, own = f"experiment/{name}+".rpartition("/")
                 ConfigStore.instance().store(own, tree, group, "_global_")
                 return f"{name}+"  # under its own name, Hydra would prefer the file

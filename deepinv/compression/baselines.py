@@ -1,169 +1,105 @@
-"""The same compression from noise and from real images, and what each may be scored on."""
+"""The images of a compression's controls, and the real images that each result may be scored on."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
-from deepinv.compression.image_providers import (
-    ImageProvider,
-    NoiseProvider,
-    PinkNoiseProvider,
-    StoredProvider,
-)
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, setting, warn
-from deepinv.evaluation.fidelity import Comparison
 from deepinv.execution.context import Context
 from deepinv.images.datasets import Images, Subset
 from deepinv.images.idx import has_idx_files
-from deepinv.images.loading import read_eval_images, read_images
-from deepinv.models.image_model import ImageModel, ModelBase
-from deepinv.options import (
-    CompressionOptions,
-    EvalOptions,
-    Settings,
-)
+from deepinv.images.loading import read_images
+from deepinv.models.image_model import ImageModel
+
+_READ_AT_ONCE = 256  # images
 
 
-def _fingerprints(data: Images, context: Context) -> list[bytes]:
-    own = range(len(data.labels))[context.group.shard(len(data.labels))]
-    prints = []
+def _digests(data: Images, context: Context) -> list[bytes]:
+    """One for each image's pixels. The ranks share the reading."""
+    count = len(data.labels)
+    local = range(count)[context.group.shard(count)]
+    digests = []
     with context.world.sync_errors():
-        for start in range(0, len(own), 256):
-            for pixels in data.read(own[start : start + 256]):
-                prints.append(hashlib.blake2b(pixels.numpy().tobytes(), digest_size=12).digest())
-    return [one for rank in all_gather_objects(prints, context.group) for one in rank]
+        for start in range(0, len(local), _READ_AT_ONCE):
+            for pixels in data.read(local[start : start + _READ_AT_ONCE]):
+                content = pixels.round().byte().numpy().tobytes()
+                digests.append(hashlib.blake2b(content, digest_size=12).digest())
+    return [digest for rank in all_gather_objects(digests, context.group) for digest in rank]
 
 
-def _unseen(scored: Images, seen: Images, context: Context) -> Images:
-    """``scored`` without the images in ``seen``, whatever their files are called."""
-    known = set(_fingerprints(seen, context))
-    prints = _fingerprints(scored, context)
-    return Subset(scored, [index for index, one in enumerate(prints) if one not in known])
+def _without(data: Images, excluded: Images, context: Context) -> Images:
+    """``data`` without the images in ``excluded``, whatever their files are called."""
+    known = set(_digests(excluded, context))
+    digests = _digests(data, context)
+    return Subset(data, [index for index, digest in enumerate(digests) if digest not in known])
 
 
-def _without_own(
-    scored: Images | None, own: Images, options: Settings, context: Context
-) -> Images | None:
-    name, data = setting("own_images"), setting("eval_data")
-    if (control := options.task_as(CompressionOptions).control) != "none":
-        raise UserError(f"{setting('control')}={control} uses no other images, so drop {name}")
-    rest = None if scored is None else _unseen(scored, own, context)
-    if scored is None or rest is None or len(rest.labels) == len(scored.labels):
-        return scored
-    shared = f"{len(scored.labels) - len(rest.labels)} image(s) in {data} are also in {name}"
-    if options.eval.metric is not None or not len(rest.labels):  # a metric reads the whole folder
-        raise UserError(f"{shared}, which must not be scored. Give other images as {data}")
-    warn(f"{shared}, and are not scored")
+def without_own_images(
+    eval_images: Images, own_images: Images, context: Context, *, has_metric: bool
+) -> Images:
+    """``eval_images`` without any that the job learns from. Every rank must call this.
+
+    The user's own metric would read their whole folder, so with one there may be none.
+    """
+    rest = _without(eval_images, own_images, context)
+    overlap = len(eval_images.labels) - len(rest.labels)
+    if not overlap:
+        return eval_images
+    eval_data = setting("eval_data")
+    finding = f"{overlap} image(s) in {eval_data} are also in {setting('own_images')}"
+    if has_metric or not len(rest.labels):
+        raise UserError(f"{finding}, which must not be scored. Give other images as {eval_data}")
+    warn(f"{finding}, and are not scored")
     return rest
 
 
-def _some(data: Images, most: int | None, context: Context) -> Images:
-    if most is None or most >= len(data.labels):
+def _at_most(count: int | None, data: Images, context: Context) -> Images:
+    if count is None or count >= len(data.labels):
         return data
-    return Subset(data, context.rng.at("control").permutation(len(data.labels))[:most].tolist())
-
-
-def _check(task: CompressionOptions, options: Settings) -> None:
-    control, controls = setting("control"), f"{setting('controls')}=true"
-    if (task.control == "real" and not task.data) or (
-        task.data and task.control != "real" and not options.controls
-    ):
-        raise UserError(
-            f"{control}={task.control} with {setting('data')}={task.data or 'null'}: real training "
-            f"images are for {controls} or {control}=real, which needs them. To score on a folder, "
-            f"set {setting('eval_data')}"
-        )
-    if options.controls and task.control != "none":
-        raise UserError(f"{controls} already includes {control}={task.control}")
+    return Subset(data, context.rng.at("control").permutation(len(data.labels))[:count].tolist())
 
 
 @dataclass(frozen=True)
-class Baselines:
-    """The images of a compression's controls, and the real images that score it.
+class RealControl:
+    """The real ``images`` that a control learns from, and the ``unseen`` ones to score it on."""
 
-    ``own`` replaces synthesis in a run that is itself a control, and ``reruns`` come after it.
-    ``common`` is ``eval_images`` without any that a control learns from.
+    images: Images
+    unseen: Images | None
+
+
+def real_control(
+    model: ImageModel,
+    context: Context,
+    *,
+    folder: Path | None,
+    eval_folder: Path | None,
+    eval_images: Images | None,
+    count: int | None,
+) -> RealControl | None:
+    """Up to ``count`` images, if there are any to be had. Every rank must call this.
+
+    They come from ``folder``, or else from the training split of ``eval_folder``, or else they are
+    half of ``eval_images``.
     """
-
-    eval_images: Images | None = None
-    own: ImageProvider | None = None
-    reruns: dict[str, ImageProvider] = field(default_factory=dict)
-    common: Images | None = None
-
-    @classmethod
-    def of(
-        cls, model: ImageModel, options: Settings, context: Context, users: Images | None = None
-    ) -> "Baselines":
-        """Every rank must call this, outside ``sync_errors``. The ``users`` own are not scored."""
-        task = options.task_as(CompressionOptions)
-        most = count if isinstance(count := getattr(task, "images", None), int) else None
-        _check(task, options)
-        real, folder = None, options.eval.data
-        with context.world.sync_errors():
-            scored = common = read_eval_images(folder, model, context)
-            if task.data is not None:
-                real = read_images("data", task.data, "train", model, context, labelled=False)
-            elif options.controls and folder and has_idx_files(folder, "train"):
-                real = read_images("eval_data", folder, "train", model, context)
-        if users is not None:
-            scored = common = _without_own(scored, users, options, context)
-        if real is not None:
-            real = _some(real, most, context)
-        elif options.controls and scored is not None and (half := len(scored.labels) // 2):
-            real = _some(scored, min(half, most or half), context)
-        if real is not None and scored is not None:
-            common = _unseen(scored, real, context)
-            if not len(common.labels):
-                raise UserError(
-                    f"every image in {setting('eval_data')} is one that the real control would "
-                    f"learn from. Give other images as {setting('data')}, or drop it to let the "
-                    f"controls split {setting('eval_data')}"
-                )
-        providers: dict[str, ImageProvider] = {
-            "noise": NoiseProvider(model, context),
-            "pink": PinkNoiseProvider(model, context),
-        }
-        with context.world.sync_errors():
-            if real is not None:
-                argument = "data" if task.data else "eval_data"
-                providers["real"] = StoredProvider(real, model, context, argument)
-        if options.controls and scored is None:
-            warn(f"without {setting('eval_data')}, the controls are saved but cannot be scored")
-        if task.control != "none":
-            return cls(common, providers[task.control], {}, common)
-        return cls(scored, None, providers if options.controls else {}, common)
-
-    def compare(
-        self,
-        models: Mapping[str, ModelBase],
-        reference: ImageModel,
-        context: Context,
-        options: EvalOptions,
-    ) -> tuple[dict[str, Any], dict[str, str]]:
-        """The summary's entry and the report's line. All are scored on the same images."""
-        if not self.reruns:
-            return {}, {}
-        if self.common is None:
-            entry: dict[str, Any] = {name: {"accuracy": None, "eval_images": 0} for name in models}
-            return {"controls": entry}, {
-                "controls": f"in controls/, and not scored for lack of {setting('eval_data')}"
-            }
-        count, entries, texts = len(self.common.labels), {}, []
-        comparison = Comparison(reference, self.common, context, options.batch_size)
-        for name, model in models.items():
-            real = comparison(model)
-            entries[name] = {
-                "accuracy": real.accuracy,
-                "eval_images": count,
-                "real_fidelity": real.fidelity.value,
-            }
-            texts.append(
-                f"{name} fidelity {real.fidelity.value:.1f}"
-                if real.accuracy is None
-                else f"{name} {real.accuracy:.2f}%"
-            )
-        return {"controls": entries}, {
-            "controls": f"{', '.join(texts)}, on {count:,} images that none has seen"
-        }
+    with context.world.sync_errors():
+        if folder is not None:
+            images = read_images("data", folder, "train", model, context, labelled=False)
+        elif eval_folder is not None and has_idx_files(eval_folder, "train"):
+            images = read_images("eval_data", eval_folder, "train", model, context)
+        elif eval_images is not None and len(eval_images.labels) > 1:
+            half = len(eval_images.labels) // 2
+            images, count = eval_images, min(half, count or half)
+        else:
+            return None
+    images = _at_most(count, images, context)
+    if eval_images is None:
+        return RealControl(images, None)
+    unseen = _without(eval_images, images, context)
+    if not len(unseen.labels):
+        raise UserError(
+            f"every image in {setting('eval_data')} is one that the real control would "
+            f"learn from. Give other images as {setting('data')}, or drop it to let the "
+            f"controls split {setting('eval_data')}"
+        )
+    return RealControl(images, unseen)

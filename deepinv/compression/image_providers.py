@@ -1,205 +1,55 @@
-"""Images for a compression that need no synthesis: a folder, a tensor, or noise."""
+"""The images that a compression learns from or calibrates on: a fixed set, or noise.
+
+The third kind, which grows while a student trains, is in ``replay_pool.py``.
+"""
 
 import math
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
 import psutil
 import torch
 from torch import Tensor
 
-from deepinv.compression.holdout import drawn_set
 from deepinv.compression.least_squares import Views
+from deepinv.distributed.group import Group
 from deepinv.distributed.machine import local_ranks
-from deepinv.errors import UserError, setting, warn
-from deepinv.events.job import Job
+from deepinv.errors import UserError, setting
 from deepinv.execution.context import Context
+from deepinv.execution.precision import to_device
+from deepinv.execution.progress import Metrics
 from deepinv.execution.rng import RngKey
-from deepinv.images.datasets import Images, fingerprint
-from deepinv.images.folders import ImageFolder, to_uint8
+from deepinv.images.datasets import Images
 from deepinv.images.gallery import Gallery, gallery_as_seen
 from deepinv.images.idx import LabelledImages
-from deepinv.images.loading import read_images
 from deepinv.images.noise import noise_images, pink_noise
-from deepinv.images.provenance import (
-    MEASURED_FOLDER,
-    are_synthetic,
-    had_measured_targets,
-    runs_behind,
-)
 from deepinv.models.image_model import ImageModel
-from deepinv.options import Recipe
-from deepinv.synthesis.guidance import Guidance
-from deepinv.synthesis.refinement import STEPS
 
-_KEPT_IN_MEMORY = 2**31  # bytes
-_PIXELS_AT_ONCE = 2**19
+_KEPT_IN_MEMORY = 2**31  # the bytes up to which image files are decoded only once
+_PIXELS_AT_ONCE = 2**19  # in a batch of views for a fit
+# The user's own images take the place of at most this share of the others. A very few would be
+# learnt by heart, so each counts for at most one in 32.
+_OWN_SHARE = 1 / 4
+_SHARE_OF_EACH = 1 / 32
 
 
-def check_memory(key: str, images: int, size: int, share: float, remedy: str) -> None:
-    """Refuse to keep ``images`` of ``size`` bytes on each rank, beyond a ``share`` of the RAM."""
-    needed = images * size * local_ranks()
-    if needed > share * (memory := psutil.virtual_memory().total):
+def check_memory(key: str, images: int, bytes_each: float, share: float, remedy: str) -> None:
+    """Refuse ``images`` that take ``bytes_each`` on every rank, beyond a ``share`` of the RAM."""
+    needed = images * bytes_each * local_ranks()
+    memory = psutil.virtual_memory().total
+    if needed > share * memory:
         raise UserError(
             f"{setting(key)}={images} needs {needed / 1e9:,.0f} GB of this machine's "
             f"{memory / 1e9:,.0f}. {remedy}"
         )
 
 
-def check_calibration_memory(model: ImageModel, images: int) -> None:
-    size = 2 * math.prod(model.input_size)  # the batches, and all of them joined
-    check_memory("images", images, size, 0.5, "A few hundred are enough to calibrate on")
+def unlabelled(pixels: Tensor) -> LabelledImages:
+    return LabelledImages(pixels, torch.full([len(pixels)], -1))
 
 
-class ImageProvider:
-    """An endless series of images for a compression to learn from or calibrate on."""
-
-    source: str  # where the images come from, for the summary
-    steps = 0  # how many of the job's steps ``prepare`` takes
-    batch_size: float = 0  # the images in one of those
-    made = 0  # how many images it synthesises beside the job's steps
-
-    def sample(self, rng: RngKey, shard: slice) -> Tensor:
-        """Images in [0, 1] for the global indices in ``shard``."""
-        raise NotImplementedError
-
-    def inputs(self) -> dict[str, list[Tensor]]:
-        """By argument, what must not change before the job resumes."""
-        return {}
-
-    def prepare(self, job: Job) -> None:
-        """Called on every rank before the first sample."""
-
-    def improve(self, job: Job) -> None:
-        """Called on every rank if the result fell short. It may add better images."""
-
-    def refill(self, step: int) -> None:
-        """Called on every rank before each of the student's steps."""
-
-    def metrics(self) -> dict[str, Tensor | float]:
-        return {}
-
-    def gaps(self) -> dict[str, dict[str, float]]:
-        """By set of images, the gap at each layer."""
-        return {}
-
-    def gallery(self) -> Gallery | None:
-        return None
-
-    def close(self) -> None:
-        pass
-
-
-def views_of(
-    provider: ImageProvider,
-    view: Callable[[Tensor, RngKey, slice], Tensor],
-    model: ImageModel,
-    context: Context,
-    stream: str,
-) -> Views:
-    size = max(1, min(32, _PIXELS_AT_ONCE // math.prod(model.input_size[1:])))
-    rng = context.rng.at(stream)
-    return Views(lambda part: view(provider.sample(rng, part), rng, part), size, context.group)
-
-
-class NoiseProvider(ImageProvider):
-    """White noise, as a baseline."""
-
-    source = "white noise"
-
-    def __init__(self, model: ImageModel, context: Context) -> None:
-        self._model, self._context = model, context
-
-    def sample(self, rng: RngKey, shard: slice) -> Tensor:
-        return noise_images(self._model, rng, shard, self._context)
-
-
-class PinkNoiseProvider(ImageProvider):
-    """1/f noise, which has the spectrum of photographs and none of their content."""
-
-    source = "1/f noise"
-
-    def __init__(self, model: ImageModel, context: Context) -> None:
-        self._size, self._precision = model.input_size, context.precision
-
-    def sample(self, rng: RngKey, shard: slice) -> Tensor:
-        return self._precision.place(pink_noise(self._size, rng, shard))
-
-
-class DrawnProvider(ImageProvider):
-    """``count`` drawn images, refined for ``steps`` as far as the model and its gradient allow.
-
-    Refinement covers an image with texture. So a quantizer gets half as many again as they were
-    drawn, with the flat areas in which rounding errors add up.
-    """
-
-    source = "drawn shapes and strokes"
-
-    def __init__(
-        self,
-        model: ImageModel,
-        count: int,
-        context: Context,
-        guidance: Guidance,
-        steps: int = STEPS,
-    ) -> None:
-        check_calibration_memory(model, count)
-        self._model, self._count, self._context = model, count, context
-        self._steps, self._targets, self._rounds = steps, guidance.targets, 0
-        if guidance.basis(model):
-            self.source += f", refined on {guidance.source(model)}"
-
-    def _drawn(self, job: Job, stream: str, count: int, steps: int) -> LabelledImages:
-        how: dict[str, Any] = {"steps": steps, "targets": self._targets, "progress": job.progress}
-        how["micro_batch"] = getattr(job.plan.task, "micro_batch", None)
-        return drawn_set(self._model, count, self._context, stream, **how)
-
-    def prepare(self, job: Job) -> None:
-        self.data = self._drawn(job, "own", self._count, self._steps)
-        if job.plan.task.name == "quantize":
-            self._add(self._drawn(job, "plain", -(-self._count // 2), 0))
-
-    def _add(self, more: LabelledImages) -> None:
-        self.data = LabelledImages(*map(torch.cat, zip(self.data, more, strict=True)))
-
-    def improve(self, job: Job) -> None:
-        self._rounds += 1
-        self._add(self._drawn(job, f"own-{self._rounds}", self._count, max(STEPS, 2 * self._steps)))
-
-    def sample(self, rng: RngKey, shard: slice) -> Tensor:
-        """They take turns, so that a few views show as many of them as they can."""
-        order = rng.permutation(len(self.data.images))
-        chosen = order[torch.arange(shard.start, shard.stop) % len(order)]
-        return self._context.precision.from_uint8(self.data.images[chosen])
-
-    def gallery(self) -> Gallery:
-        return gallery_as_seen(self.data, self._model, self._context.precision, is_synthetic=True)
-
-
-class StoredProvider(ImageProvider):
-    """Images that exist as bytes, and that ``argument`` named. Their labels are not used."""
-
-    def __init__(self, data: Images, model: ImageModel, context: Context, argument: str) -> None:
-        count, self._is_synthetic = len(data.labels), are_synthetic(data)
-        if count * math.prod(model.input_size) <= _KEPT_IN_MEMORY:
-            data = LabelledImages(data.read(range(count)), data.labels)
-        self._data, self._model, self._precision = data, model, context.precision
-        self._argument = argument
-        self.source = "folder" if argument == "synthesis_data" else "real images"
-
-    def sample(self, rng: RngKey, shard: slice) -> Tensor:
-        chosen = rng.integers(shard, len(self._data.labels)).tolist()
-        return self._precision.from_uint8(self._data.read(chosen))
-
-    def inputs(self) -> dict[str, list[Tensor]]:
-        return {self._argument: fingerprint(self._data)}
-
-    def gallery(self) -> Gallery:
-        return gallery_as_seen(self._data, self._model, self._precision, self._is_synthetic)
-
-
-def _check_tensor(name: str, images: Tensor, model: ImageModel) -> None:
+def checked_tensor(name: str, images: Tensor, model: ImageModel) -> LabelledImages:
+    """The caller's ``images`` in [0, 1], on the scale of bytes but not rounded."""
     if images.shape[1:] != model.input_size or not len(images):
         raise UserError(
             f"{name} has shape {tuple(images.shape)}, and the model takes one or more of size "
@@ -210,72 +60,102 @@ def _check_tensor(name: str, images: Tensor, model: ImageModel) -> None:
             f"{name} holds {images.dtype} from {images.min():.3g} to {images.max():.3g}. Give "
             "floats in [0, 1], before any normalisation"
         )
+    return unlabelled((255 * images.detach()).cpu())
 
 
-class TensorProvider(ImageProvider):
-    """The caller's own images, as they are."""
-
-    source = "tensor"
-
-    def __init__(self, images: Tensor, model: ImageModel, context: Context) -> None:
-        _check_tensor("images", images, model)
-        self._images, self._model, self._precision = images.detach(), model, context.precision
+class ImageProvider:
+    """An endless series of images."""
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
-        return self._precision.place(self._images[rng.integers(shard, len(self._images))])
+        """Images in [0, 1] for the global indices in ``shard``."""
+        raise NotImplementedError
 
-    def gallery(self) -> Gallery:
-        pixels = to_uint8(self._images[:: math.ceil(len(self._images) / 24)])
-        data = LabelledImages(pixels, torch.full([len(pixels)], -1))
-        return gallery_as_seen(data, self._model, self._precision)
+    def refill(self, step: int) -> None:
+        """Called on every rank before each of a student's steps."""
 
+    def metrics(self) -> Metrics:
+        return {}
 
-def read_own_images(given: Tensor | Path, model: ImageModel, context: Context) -> Images:
-    if isinstance(given, Path):
-        return read_images("own_images", given, "train", model, context, labelled=False)
-    _check_tensor("own_images", given, model)
-    return LabelledImages(to_uint8(given.detach()).cpu(), torch.full([len(given)], -1))
+    def gallery(self) -> Gallery | None:
+        return None
 
 
-class MixedProvider(ImageProvider):
-    """The images of ``rest``, with the user's ``own`` in the place of up to a quarter of them.
+@dataclass
+class NoiseImages(ImageProvider):
+    """A baseline: white noise, or 1/f noise, which has the spectrum of photographs."""
 
-    Its gallery, which a report or wandb may show, has none of the user's own.
+    model: ImageModel
+    context: Context
+    is_pink: bool = False
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        if self.is_pink:
+            return self.context.precision.place(pink_noise(self.model.input_size, rng, shard))
+        return noise_images(self.model, rng, shard, self.context)
+
+
+class FixedImages(ImageProvider):
+    """A set of images, whose labels are not used.
+
+    Samples are drawn from it at random. With ``in_turn`` the images take turns instead, so that a
+    few samples show as many of them as they can.
     """
 
     def __init__(
-        self, rest: ImageProvider, own: Images, model: ImageModel, context: Context
+        self,
+        data: Images,
+        model: ImageModel,
+        context: Context,
+        *,
+        is_synthetic: bool,
+        in_turn: bool = False,
     ) -> None:
-        self._rest, self._own = rest, StoredProvider(own, model, context, "own_images")
-        self._share = min(1 / 4, len(own.labels) / 32)  # a very few would be learnt by heart
-        self.source = f"{rest.source}, and {len(own.labels):,} of your own"
-        self.steps, self.batch_size, self.made = rest.steps, rest.batch_size, rest.made
-        for name in ("prepare", "improve", "refill", "metrics", "gaps", "gallery", "close"):
-            setattr(self, name, getattr(rest, name))
+        count = len(data.labels)
+        if count * math.prod(model.input_size) <= _KEPT_IN_MEMORY:
+            data = LabelledImages(data.read(range(count)), data.labels)
+        self.data, self._model, self._precision = data, model, context.precision
+        self._is_synthetic, self._in_turn = is_synthetic, in_turn
+
+    def extend(self, pixels: Tensor) -> None:
+        self.data = unlabelled(torch.cat((self.data.read(range(len(self.data.labels))), pixels)))
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
-        images, own = self._rest.sample(rng, shard), self._own.sample(rng.at("own"), shard)
-        is_own = rng.at("is own").uniform(shard) < self._share
-        return own.to(images).where(is_own.to(images.device).view(-1, 1, 1, 1), images)
+        count = len(self.data.labels)
+        if self._in_turn:
+            chosen = rng.permutation(count)[torch.arange(shard.start, shard.stop) % count]
+        else:
+            chosen = rng.integers(shard, count)
+        return self._precision.from_uint8(self.data.read(chosen.tolist()))
 
-    def inputs(self) -> dict[str, list[Tensor]]:
-        return self._rest.inputs() | self._own.inputs()
+    def gallery(self) -> Gallery:
+        return gallery_as_seen(self.data, self._model, self._precision, self._is_synthetic)
 
 
-def folder_provider(options: Recipe, model: ImageModel, context: Context) -> ImageProvider:
-    name = setting("synthesis_data")
-    if options.data is None:
-        raise UserError(
-            f"{setting('synthesis')}=folder needs the run folder of an inversion as {name}"
-        )
-    data = read_images("synthesis_data", options.data, "train", model, context, labelled=False)
-    runs = runs_behind(data.paths) if isinstance(data, ImageFolder) else {None}
-    if None in runs:
-        warn(
-            f"{name}={options.data} is not a run folder. The result is data-free only if its "
-            "images are synthetic"
-        )
-    provider = StoredProvider(data, model, context, "synthesis_data")
-    if any(had_measured_targets(run) for run in runs if run):
-        provider.source = MEASURED_FOLDER
-    return provider
+@dataclass(frozen=True)
+class TrainingImages:
+    """The images of a ``provider``, with the user's ``own`` in the place of some.
+
+    The provider's gallery, which a report or wandb may show, has none of the user's own.
+    """
+
+    provider: ImageProvider
+    own: FixedImages | None = None
+
+    def sample(self, rng: RngKey, shard: slice) -> Tensor:
+        images = self.provider.sample(rng, shard)
+        if self.own is None:
+            return images
+        share = min(_OWN_SHARE, _SHARE_OF_EACH * len(self.own.data.labels))
+        is_own = to_device(rng.at("is own").uniform(shard) < share, images.device)
+        return torch.where(is_own.view(-1, 1, 1, 1), self.own.sample(rng.at("own"), shard), images)
+
+    def views(
+        self,
+        view: Callable[[Tensor, RngKey, slice], Tensor],
+        size: tuple[int, ...],
+        rng: RngKey,
+        ranks: Group,
+    ) -> Views:
+        """Batches of augmented images of ``size``, for a fit that ``ranks`` share."""
+        batch_size = max(1, min(32, _PIXELS_AT_ONCE // math.prod(size[1:])))
+        return Views(lambda part: view(self.sample(rng, part), rng, part), batch_size, ranks)

@@ -1,24 +1,24 @@
 """Post-training quantization of an ``ImageModel``: its ONNX graph, its views, and the result."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import onnx
 from torch import Tensor
 
 from deepinv.compression.exclusion import excluded_names
-from deepinv.compression.image_providers import ImageProvider, PinkNoiseProvider
 from deepinv.compression.quantization.planning import Measure
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.evaluation.cost import file_latencies
-from deepinv.events.job import Job
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.context import Context
+from deepinv.execution.progress import Progress
+from deepinv.execution.rng import RngKey
 from deepinv.images.noise import example_images
-from deepinv.images.views import occluded, random_crops
+from deepinv.images.views import random_crops
 from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.fused import check_convolutions
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
@@ -27,7 +27,7 @@ from deepinv.models.onnx.opsets import opset_of
 from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.models.outputs.reading import AllOutputs
 from deepinv.modules.outputs import all_values, tensors_of
-from deepinv.options import QuantizeOptions
+from deepinv.options import QuantizationOptions
 
 _TINT = 0.3  # how far the colours of a calibration view may shift
 _ERROR_VIEWS = 8  # on which the summary's logit_error is measured
@@ -38,27 +38,40 @@ def _users_name(text: str) -> str:
     return re.sub(r"(?<![\w.])network\.", "", text)
 
 
+class QuantizedModel(NamedTuple):
+    """The file in ONNX Runtime, and its entries in the summary."""
+
+    model: RuntimeModel
+    figures: dict[str, Any]
+
+
 class PostTrainingQuantization:
-    """The quantization of one model, on the images of any provider.
+    """The quantization of one model, on any images.
 
     Makes the graph at once, so that a model which cannot be quantized is refused before work.
-    ``exclude`` has globs on the names of the network's modules, or of an ONNX file's nodes.
+    ``exclude`` has globs on the names of the network's modules, or of an ONNX file's nodes. With
+    ``flip``, half of the calibration views are mirrored.
     """
 
     def __init__(
         self,
         model: ImageModel,
-        task: QuantizeOptions,
+        options: QuantizationOptions,
         context: Context,
+        *,
+        opset: int | None = None,
         exclude: Sequence[str] = (),
+        flip: bool = True,
     ) -> None:
-        self._task = task
+        self._options = options
         self._context = context
+        self._opset = opset
         self._exclude = exclude
+        self._flip = flip
         self._example = example_images(model, context)
-        fixed_size = TARGETS[task.target].needs_fixed_size
+        fixed_size = TARGETS[options.target].needs_fixed_size
         self._source = ModelGraph(
-            model, self._example, task.opset, fixed_size=fixed_size, with_tail=True
+            model, self._example, opset, fixed_size=fixed_size, with_tail=True
         )
         check_convolutions(self._source.graph)
         if not isinstance(model.network, OnnxNetwork):
@@ -67,8 +80,8 @@ class PostTrainingQuantization:
             exclude = [nodes[name] for name in excluded_names(exclude, list(nodes))]
         self._quantizer = Quantizer(
             self._source.graph,
-            weight_bits=task.weight_bits,
-            target=task.target,
+            weight_bits=options.weight_bits,
+            target=options.target,
             exclude=exclude,
             feed=self._source.inputs,
         )
@@ -85,41 +98,39 @@ class PostTrainingQuantization:
 
     def fit(
         self,
-        provider: ImageProvider,
-        job: Job,
+        sample_images: Callable[[RngKey, slice], Tensor],
+        progress: Progress,
         pruned: ImageModel | None = None,
-        control: str = "",
         attempt: str = "full",
-    ) -> tuple[RuntimeModel, dict[str, Any]]:
-        """The quantized model, and its figures for the summary. Every rank must call this.
+    ) -> QuantizedModel:
+        """Calibrate on ``sample_images(rng, indices)``, in [0, 1]. Every rank must call this.
 
         A ``pruned`` copy of the model is quantized in its place, and compared with the model.
         """
-        quantizer = self._quantizer
+        quantizer, context = self._quantizer, self._context
         if pruned is not None:
-            with self._context.world.sync_errors():
-                method = PostTrainingQuantization(pruned, self._task, self._context, self._exclude)
-                quantizer = method._quantizer
+            with context.world.sync_errors():
+                quantizer = PostTrainingQuantization(
+                    pruned, self._options, context, opset=self._opset, exclude=self._exclude
+                )._quantizer
 
         def sample(name: str, indices: slice) -> Tensor:
-            rng = self._context.rng.at("calibration", name)
-            images = provider.sample(rng, indices)
+            rng = context.rng.at("calibration", name)
+            images = sample_images(rng, indices)
             if name != "plain":
-                images = random_crops(images, rng, indices, flip=self._task.flip, tint=_TINT)
-            if name == "ranges" and isinstance(provider, PinkNoiseProvider):
-                images = occluded(images, rng, indices)
+                images = random_crops(images, rng, indices, flip=self._flip, tint=_TINT)
             return self._source.feed(images)
 
         measure = Measure(self._loss, self._compared)
-        result = quantizer.fit(sample, measure, self._context.world, job.apart(control), attempt)
+        result = quantizer.fit(sample, measure, context.world, progress, attempt)
         release_freed_memory()
-        exact = TARGETS[self._task.target].dense_bits == 8  # such a file is not meant for x86
+        exact = TARGETS[self._options.target].dense_bits == 8  # such a file is not meant for x86
         quantized = RuntimeModel(result.file, self._source, exact=exact)
-        return quantized, {
-            "target": self._task.target,
+        figures = {
+            "target": self._options.target,
             "opset": opset_of(onnx.load_from_string(result.file)),
-            "weight_bits": self._task.weight_bits,
-            "activation_bits": self._task.activation_bits,
+            "weight_bits": self._options.weight_bits,
+            "activation_bits": self._options.activation_bits,
             "layer_bits": result.layer_bits,
             "layer_errors": {_users_name(k): v for k, v in result.layer_errors.items()},
             "float_operators": result.float_operators,
@@ -128,6 +139,7 @@ class PostTrainingQuantization:
             "convolutions": result.convolutions[1],
             **self._measurements(quantized, sample("plain", slice(0, _ERROR_VIEWS)), exact=exact),
         }
+        return QuantizedModel(quantized, figures)
 
     def _measurements(self, quantized: RuntimeModel, x: Tensor, *, exact: bool) -> dict[str, Any]:
         """Its error on the inputs ``x``, and its size and speed beside those of the float file.

@@ -4,7 +4,7 @@ Everything rests on gathering and on its adjoint. Ranks gather moments instead o
 because a variance taken from sums of squares cancels when the mean is large.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -74,12 +74,30 @@ def gather(x: Tensor, group: Group) -> Tensor:
     return forward_ad.make_dual(both[:, 0].clone(), both[:, 1].clone())
 
 
+def gather_rows(rows: Tensor, counts: Sequence[int], group: Group) -> Tensor:
+    """Every rank's ``rows``, joined in rank order. ``counts`` says how many each has."""
+    padding = rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])
+    padded = gather(torch.cat((rows, padding)), group)
+    return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])
+
+
 def gather_shards(shard: Tensor, total: int, group: Group) -> Tensor:
     """The whole batch of ``total`` samples, from each rank's ``group.shard(total)``."""
-    sizes = group.shard_sizes(total)
-    padding = shard.new_zeros(sizes[0] - len(shard), *shard.shape[1:])
-    rows = gather(torch.cat((shard, padding)), group)
-    return torch.cat([row[:size] for row, size in zip(rows, sizes, strict=True)])
+    return gather_rows(shard, group.shard_sizes(total), group)
+
+
+def exchange_rows(
+    rows: Tensor, sent: Sequence[int], received: Sequence[int], group: Group
+) -> Tensor:
+    """Send consecutive ``rows`` to the ranks, and return what they send, in rank order.
+
+    ``sent`` and ``received`` count the rows to and from each rank. It is not differentiable.
+    """
+    if not group.communicates:
+        return rows
+    result = rows.new_empty(sum(received), *rows.shape[1:])
+    dist.all_to_all_single(result, rows.contiguous(), list(received), list(sent), group.handle)
+    return result
 
 
 def all_gather_objects(value: Any, group: Group) -> list[Any]:

@@ -11,6 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import Output, tensors_of
 
 if TYPE_CHECKING:  # it loads ONNX Runtime
@@ -73,3 +75,18 @@ def file_latencies(
     """The ``latencies`` to report for ONNX files, each with the graph that says how it is fed."""
     runs = [source.timed_run(file, image, _THREADS, exact=exact) for file, source in files]
     return latencies(runs, image.cpu())
+
+
+def activation_bytes(model: ImageModel) -> int:
+    """The memory that one image's pass keeps for the backward pass, without autocast."""
+    saved: dict[int, int] = {}  # the size of each storage, by its address
+
+    def pack(x: Tensor) -> Tensor:
+        saved[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x.detach()
+
+    image = model.mean.new_zeros(1, *model.input_size).requires_grad_()
+    with frozen(model), torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        output = model(image)  # noqa: F841  # while it lives, no address is used twice
+    weights = {tensor.untyped_storage().data_ptr() for tensor in model.tensors()}
+    return sum(size for address, size in saved.items() if address not in weights)

@@ -40,8 +40,8 @@ def try_layers(model: ImageModel, per_sample: bool, **where: Any) -> None:
 class ImageEvaluator:
     """The gap, accuracy and diversity of a set of images, added shard by shard on every rank.
 
-    The models must be in evaluation mode. They get ``most`` images at a time. ``options`` are
-    those of ``FeatureStatistics``.
+    The models must be in evaluation mode. They get ``batch_size`` images at a time. ``options``
+    are those of ``FeatureStatistics``.
     """
 
     def __init__(
@@ -51,18 +51,19 @@ class ImageEvaluator:
         targets: Targets,
         context: Context,
         *,
-        most: int,
+        batch_size: int,
         **options: Any,
     ) -> None:
         where = {"layers": measured_layers(model, targets), "targets": targets} | options
         self.moments = RunningGaps(model.measured(), context.group, **where)
         self._model = ClassMetrics(model)
         self._verifier = None if verifier is None else ClassMetrics(verifier)
-        self._group, self._most = context.group, most
+        self._group, self._batch_size = context.group, batch_size
 
     def add(self, images: Tensor, labels: Tensor) -> None:
         labels = labels.to(images.device)
-        parts = list(zip(images.split(self._most), labels.split(self._most), strict=True))
+        size = self._batch_size
+        parts = list(zip(images.split(size), labels.split(size), strict=True))
         with self.moments.record():
             for part in parts:
                 self._model.add(*part)

@@ -55,6 +55,9 @@ class Precision:
     def half(self) -> torch.dtype | None:
         return _HALF.get(self.name)
 
+    def without_autocast(self) -> "Precision":
+        return self if self.half is None else Precision("fp32", self.device)
+
     def place(self, x: Tensor) -> Tensor:
         return to_device(x, self.device, self.dtype)
 

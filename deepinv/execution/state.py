@@ -61,8 +61,8 @@ def fill(tensors: Iterable[Tensor], saved: Sequence[Tensor]) -> None:
 
 
 def rank_metrics(ranks: Sequence[dict[str, Any]], group: Group) -> dict[str, Any]:
-    """This rank's saved figures. On another world size, the mean of those that all ranks had."""
+    """This rank's saved figures. On another world size, each one's mean over the ranks."""
     if len(ranks) == group.size:
         return ranks[group.rank]
     shared = [name for name in ranks[0] if not name.startswith("replica/")]
-    return {name: fmean(float(rank[name]) for rank in ranks) for name in shared}
+    return {name: fmean(float(rank[name]) for rank in ranks if name in rank) for name in shared}

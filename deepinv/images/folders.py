@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,18 +85,26 @@ def image_name(index: int) -> str:
     return f"{index:07d}.png"
 
 
-def write_images(
-    folder: Path, images: Tensor, labels: Tensor, start: int, classes: Sequence[str] | None
-) -> None:
-    """Save bytes as PNG files, numbered from ``start``: with ``classes``, in a folder for each."""
-    for index, (pixels, label) in enumerate(zip(images, labels.tolist(), strict=True), start):
-        path = folder / (folder_name(label, classes) if classes else "") / image_name(index)
-        with error_context(f"cannot write {path}"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
-                to_picture(pixels).save(file, "PNG")
-                file.flush()
-                os.fsync(file.fileno())  # a checkpoint will count on it
+def image_path(number: int, label: int, classes: Sequence[str] | None) -> str:
+    """Where an image goes inside ``images/``: with ``classes``, in a folder for its own."""
+    return f"{folder_name(label, classes)}/{image_name(number)}" if classes else image_name(number)
+
+
+def png_bytes(pixels: Tensor) -> bytes:
+    """From bytes of shape (C, H, W)."""
+    buffer = BytesIO()
+    to_picture(pixels).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def write_durably(path: Path, content: bytes) -> None:
+    """It is on the disk when this returns, since a checkpoint will count on it."""
+    with error_context(f"cannot write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def _is_visible(name: str) -> bool:

@@ -1,6 +1,7 @@
 """A bounded selection of labelled images, and its grid."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from importlib.resources import files
 
@@ -16,8 +17,16 @@ from deepinv.images.folders import to_picture
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.copies import frozen
 
-_CAPTION, _GAP, _MIN_SIDE, _MAX_SIDE, _WIDTH = 18, 2, 96, 256, 1800
-_IMAGES, _CLASSES, _PER_CLASS = 100, 32, 6
+# The grid's measures, in pixels.
+_CAPTION = 18
+_GAP = 2
+_MIN_SIDE = 96
+_MAX_SIDE = 256
+_WIDTH = 1800
+# The most that a gallery holds.
+_IMAGES = 100
+_CLASSES = 32
+_PER_CLASS = 6
 
 
 class Gallery:
@@ -32,15 +41,22 @@ class Gallery:
         self._classes, self._caption, self.is_synthetic = classes, caption, is_synthetic
         self._kept: dict[int, list[Image.Image]] = {}
 
-    def add(self, pixels: Tensor, labels: Tensor) -> bool:
-        """Keep what there is room for, of bytes shaped (N, C, H, W). Says whether any was."""
-        before = len(self)
-        for image, label in zip(pixels, labels.tolist(), strict=True):
-            if len(self) < _IMAGES and (label in self._kept or len(self._kept) < _CLASSES):
-                members = self._kept.setdefault(label, [])
-                if len(members) < (_PER_CLASS if any(self._classes) else _CLASSES):
-                    members.append(_shown(image))
-        return len(self) > before
+    def room_for(self, labels: Tensor) -> list[int]:
+        """The positions of those images with ``labels`` that ``add`` would keep."""
+        counts = Counter({label: len(pictures) for label, pictures in self._kept.items()})
+        per_class = _PER_CLASS if any(self._classes) else _CLASSES
+        positions = []
+        for position, label in enumerate(labels.tolist()):
+            has_column = label in counts or len(counts) < _CLASSES
+            if has_column and counts[label] < per_class and counts.total() < _IMAGES:
+                counts[label] += 1
+                positions.append(position)
+        return positions
+
+    def add(self, pixels: Tensor, labels: Tensor) -> None:
+        """Keep what there is room for, of bytes shaped (N, C, H, W)."""
+        for position in self.room_for(labels):
+            self._kept.setdefault(int(labels[position]), []).append(_shown(pixels[position]))
 
     def state_dict(self) -> State:
         kept = [[k, [torch.tensor(np.array(one)) for one in v]] for k, v in self._kept.items()]
@@ -48,10 +64,8 @@ class Gallery:
         return state | {"is_synthetic": self.is_synthetic}
 
     @classmethod
-    def from_state(cls, state: State, task: str) -> "Gallery":
-        """Up to version 0.3 only the ``task`` tells whether the images can have been real."""
-        is_synthetic = state.get("is_synthetic", task in ("invert", "calibrate"))
-        gallery = cls(state["classes"], state["caption"], is_synthetic=is_synthetic)
+    def from_state(cls, state: State) -> "Gallery":
+        gallery = cls(state["classes"], state["caption"], is_synthetic=state["is_synthetic"])
         for label, kept in state["kept"]:
             gallery._kept[label] = [Image.fromarray(pixels.numpy()) for pixels in kept]
         return gallery
@@ -107,10 +121,12 @@ def gallery_as_seen(
     data: Images, model: ImageModel, precision: Precision, is_synthetic: bool = False
 ) -> Gallery:
     """Evenly spaced images, under the class that ``model`` gives them."""
-    count, caption = len(data.labels), "seen as " * model.kind.has_classes
-    gallery = Gallery(model.classes, caption, is_synthetic=is_synthetic)
+    count, has_classes = len(data.labels), model.kind.has_classes
+    gallery = Gallery(model.classes, "seen as " if has_classes else "", is_synthetic=is_synthetic)
     with torch.no_grad(), frozen(model):
         for pixels in data.read(range(0, count, math.ceil(count / 24))).split(4):
-            scores = model.kind.scores(model(precision.from_uint8(pixels)))
-            gallery.add(pixels, scores.argmax(1) * model.kind.has_classes)
+            labels = torch.zeros(len(pixels), dtype=torch.long)
+            if has_classes:
+                labels = model.kind.scores(model(precision.from_uint8(pixels))).argmax(1).cpu()
+            gallery.add(pixels.round().byte(), labels)
     return gallery

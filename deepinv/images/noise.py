@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from deepinv.execution.context import Context
+from deepinv.execution.precision import to_device
 from deepinv.execution.rng import RngKey
 from deepinv.models.image_model import ImageModel
 
-GREY, _SPREAD = 0.45, 0.22  # the mean and spread of the brightness of photographs
+GREY = 0.45  # the mean brightness of photographs
+_SPREAD = 0.22  # and its standard deviation
 
 
 def noise_images(model: ImageModel, rng: RngKey, shard: slice, context: Context) -> Tensor:
@@ -28,14 +30,24 @@ def pink_noise(
     """
     channels, height, width = size
     white = rng.normal(shard, (channels + 1, height, width))
+    return shaped_noise(white, rng, shard, variety=variety, slope=slope)
+
+
+def shaped_noise(
+    white: Tensor, rng: RngKey, shard: slice, *, variety: float, slope: float
+) -> Tensor:
+    """``pink_noise`` on the device of ``white``, whose extra first channel gives the brightness."""
     if not len(white):
         return white[:, 1:]
+    height, width = white.shape[2:]
     rows, columns = torch.fft.fftfreq(height)[:, None], torch.fft.rfftfreq(width)
     amplitude = 1 / torch.hypot(rows, columns).clamp(min=1 / max(height, width)) ** slope
-    fields = torch.fft.irfft2(torch.fft.rfft2(white) * amplitude, (height, width))
+    spectrum = torch.fft.rfft2(white) * to_device(amplitude, white.device)
+    fields = torch.fft.irfft2(spectrum, (height, width))
 
     def factor(name: str) -> Tensor:
-        return variety ** (2 * rng.at(name).uniform(shard).float().view(-1, 1, 1, 1) - 1)
+        exponents = 2 * rng.at(name).uniform(shard).float().view(-1, 1, 1, 1) - 1
+        return to_device(variety**exponents, white.device)
 
     images = fields[:, :1] + fields[:, 1:] * factor("colour") / 3
     size_of_each = images.square().mean((1, 2, 3), keepdim=True).sqrt().clamp(min=1e-12)

@@ -3,8 +3,6 @@
 ``shard`` holds the global indices of ``images``, so a view does not depend on the number of ranks.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,14 +11,8 @@ from torch.nn import functional as F
 
 from deepinv.execution.precision import to_device
 from deepinv.execution.rng import RngKey
-from deepinv.images.noise import GREY
-
-Size = tuple[int, int]
-# In synthesis, a view also gets the size to show the model, and the share of its steps done.
-View = Callable[[Tensor, RngKey, slice, Size, float], Tensor]
 
 _SMALLEST_AREA = 0.3
-_LEAVES = 40
 _EDGE = 0.6  # how steeply the outline falls, for each pixel of the image's side
 
 
@@ -61,81 +53,6 @@ def jitter(images: Tensor, rng: RngKey, shard: slice, *, shift: float, flip: boo
     return moved.view(count, channels, height, width)
 
 
-@dataclass(frozen=True)
-class Jitter:
-    """A random shift and flip of each image."""
-
-    shift: float
-    flip: bool
-
-    def __call__(
-        self, images: Tensor, rng: RngKey, shard: slice, size: Size, progress: float
-    ) -> Tensor:
-        return jitter(images, rng, shard, shift=self.shift, flip=self.flip)
-
-
-class Roll(Jitter):
-    """DeepInversion's view: one cyclic shift and one flip for the whole batch."""
-
-    def __call__(
-        self, images: Tensor, rng: RngKey, shard: slice, size: Size, progress: float
-    ) -> Tensor:
-        *offsets, coin = rng.uniform(slice(0, 3)).tolist()
-        reaches = (round(self.shift * side) for side in size)
-        moves = [int(u * (2 * far + 1)) - far for u, far in zip(offsets, reaches, strict=True)]
-        images = images.roll(moves, (2, 3))
-        return images.flip(3) if self.flip and coin < 0.5 else images
-
-
-@dataclass(frozen=True)
-class RandomDistortion:
-    """Zoom, rotation, shift, flip, a change of contrast and colour, and noise.
-
-    A pattern that fools only this model does not survive them; an object does. They fade out
-    towards the end, when the statistics must hold for the images themselves.
-    """
-
-    shift: float
-    flip: bool
-    zoom: float
-    rotation: float
-    colour: float
-    noise: float
-    fill: float = GREY
-
-    def __call__(
-        self, images: Tensor, rng: RngKey, shard: slice, size: Size, progress: float
-    ) -> Tensor:
-        count, channels, height, width = images.shape
-        if not count:
-            return images
-
-        signed, placed = partial(_signed, rng, shard), partial(_like, images)
-        # Interpolation blurs, and the images would sharpen to make up for it.
-        is_rigid = not (self.zoom or self.rotation)
-        exact = (is_rigid or progress > 0.96) and (height, width) == size
-        scale = 1 - (0 if exact else self.zoom) * rng.at("zoom").uniform(shard)
-        angle = (0 if exact else self.rotation) * signed("angle")
-        mirror = signed("flip").sign() if self.flip else 1
-        cos, sin, reach = scale * angle.cos(), scale * angle.sin(), 1 - scale + 2 * self.shift
-        across = [mirror * cos, -sin * height / width, reach * signed("columns")]
-        down = [mirror * sin * width / height, cos, reach * signed("rows")]
-        matrices = placed(torch.stack(across + down, dim=1).view(-1, 2, 3))
-        grid = F.affine_grid(matrices, [count, channels, *size], align_corners=False)
-        mode = "nearest" if exact else "bilinear"
-        views = F.grid_sample(images - self.fill, grid, mode, align_corners=False)
-        views = views + (self.fill - GREY)
-        if not (self.colour or self.noise):
-            return views + GREY
-
-        strength = min(1.0, (1 - progress) / 0.15)
-        contrast = 1 + strength * self.colour * signed("contrast").view(-1, 1, 1, 1)
-        tint = 0.3 * self.colour * placed(rng.at("tint").normal(shard, (channels, 1, 1)))
-        # One field of noise serves all images: they do not see each other's.
-        noise = self.noise * placed(rng.at("noise").normal(slice(0, 1), views.shape[1:]))
-        return views * placed(contrast) + strength * (tint + noise) + GREY
-
-
 def random_crops(
     images: Tensor, rng: RngKey, shard: slice, *, flip: bool, tint: float = 0.0
 ) -> Tensor:
@@ -165,25 +82,6 @@ def tinted(images: Tensor, rng: RngKey, shard: slice, amount: float) -> Tensor:
     centre = images.mean((1, 2, 3), keepdim=True)
     shift = 0.3 * amount * (colour[:, :1] + colour[:, 1:] / 2)
     return ((images - centre) * contrast.view(-1, 1, 1, 1) + centre + shift).clamp(0, 1)
-
-
-def occluded(images: Tensor, rng: RngKey, shard: slice) -> Tensor:
-    """``images`` under ever smaller ellipses and rectangles, through which their texture shows.
-
-    This "dead leaves" pattern has the sharp edges and flat colours that noise lacks, and in which
-    photographs drive a channel furthest.
-    """
-    draws = _like(images, rng.at("leaves").normal(shard, (_LEAVES, 5 + images.shape[1], 1, 1)))
-    rows, columns = _coordinates(images, 0)
-    texture = GREY + (images - GREY) / 2
-    for index, leaf in enumerate(draws.unbind(1)):
-        top, left, tall, wide = torch.special.ndtr(leaf[:, :4]).split(1, 1)
-        size, power = 0.4 / (index + 1) ** 0.7, 2 if index % 2 else 16
-        down = (rows - top) / (size * (0.3 + tall))
-        across = (columns - left) / (size * (0.3 + wide))
-        colour = 0.3 * leaf[:, 4:5] + 0.12 * leaf[:, 5:]
-        images = torch.where(down**power + across**power < 1, texture + colour, images)
-    return images.clamp(0, 1)
 
 
 def on_backdrops(images: Tensor, rng: RngKey, shard: slice, share: float) -> Tensor:

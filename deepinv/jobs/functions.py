@@ -15,12 +15,21 @@ from deepinv.statistics.moments import Moments
 
 Source = nn.Module | str | PathLike[str]  # a path is that of an ONNX file
 PerChannel = Sequence[float] | Tensor | float | None
+Folder = str | PathLike[str]
+
+# The keywords of ``run`` for which ``invert`` has shorter names.
+_NAMES_IN_INVERT = {
+    "images": "count",
+    "statistics_carry": "carry",
+    "statistics_targets": "targets",
+    "synthesis_terms": "terms",
+}
 
 
-def _run(task: str, model: Source, **settings: Any) -> Result:
+def _run(task: str, model: Source, settings: Mapping[str, Any]) -> Result:
     """``run`` would take the bundled networks in the place of ``None``."""
-    for role, module in (("model", model), ("student", settings.get("student", model))):
-        if module is None:
+    for role, network in {"model": model, **settings}.items():
+        if role in ("model", "student") and network is None:
             raise UserError(f"{role} must be a torch.nn.Module, not None")
     return run(task, model, **settings)
 
@@ -53,8 +62,8 @@ def invert(
         mean, std: Its normalisation of images in [0, 1], for each channel or for all. A timm or
             Hugging Face model brings these three itself.
         classes: Indices that take turns. By default all, in an order drawn from ``seed``.
-        steps: For each batch. Here and below, ``None`` leaves the value to the plan.
-        batch_size: Over all ranks.
+        steps: For each group. Here and below, ``None`` leaves the value to the plan.
+        batch_size: The images in a group, which share one statistics loss.
         micro_batch: The most images that a rank passes through the model at once.
         carry: The most that earlier batches weigh in the moments, from 0 to 1.
         terms: By name, a new weight for a built-in term, or ``(weight, function)`` for your own.
@@ -76,43 +85,95 @@ def invert(
         >>> images.shape, labels.bincount()
         (torch.Size([4, 1, 8, 8]), tensor([2, 2]))
     """
-    fields = LossOptions.model_fields.items()
-    built_in = [field.alias or name for name, field in fields if name != "disagreement"]
-    weights, own = dict[str, Any](), dict[str, Any]()
+    built_in = [field.alias or name for name, field in LossOptions.model_fields.items()]
+    built_in.remove("disagreement")  # which needs a student
+    weights, added = {}, {}
     for name, term in (terms or {}).items():
-        if isinstance(term, tuple) == (name in built_in):
+        if name in built_in and not isinstance(term, tuple):
+            weights[name] = {"weight": term}
+        elif name not in built_in and isinstance(term, tuple):
+            added[name] = term
+        else:
             raise UserError(
                 f"terms[{name!r}] must be a weight for one of {built_in}, or (weight, function) "
                 "under another name"
             )
-        weights |= {name: {"weight": term}} if name in built_in else {}
-        own |= {} if name in built_in else {name: term}
-    given: dict[str, Any] = {"input_size": input_size, "mean": mean, "std": std, "classes": classes}
-    given |= {"steps": steps, "batch_size": batch_size, "micro_batch": micro_batch, "seed": seed}
-    given |= {"statistics_carry": carry, "synthesis_terms": weights, "precision": precision}
-    given |= {"targets": targets, "terms": own, "process_group": process_group, "sync": sync}
-    names = {"images": "count", "statistics_carry": "carry", "synthesis_terms": "terms"}
-    with settings_named(names | {"statistics_targets": "targets"}):
-        result = _run("invert", model, images=count, **(given | settings))
+    named = {
+        "input_size": input_size,
+        "mean": mean,
+        "std": std,
+        "images": count,
+        "classes": classes,
+        "steps": steps,
+        "batch_size": batch_size,
+        "micro_batch": micro_batch,
+        "targets": targets,
+        "statistics_carry": carry,
+        "synthesis_terms": weights,
+        "terms": added,
+        "seed": seed,
+        "precision": precision,
+        "process_group": process_group,
+        "sync": sync,
+    }
+    with settings_named(_NAMES_IN_INVERT):
+        result = _run("invert", model, named | settings)
     return result.images, result.labels
 
 
-def calibrate(model: Source, images: int | None = None, **settings: Any) -> Result:
+def calibrate(
+    model: Source,
+    images: int | None = None,
+    *,
+    input_size: Sequence[int] | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    steps: int | None = None,
+    effort: float | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
     """Synthesise a calibration set for another quantization toolchain.
 
     ``result.images`` are in [0, 1]. ``result.save(folder)`` writes them as PNG files, and as
-    ``calibration.npy``, which is normalised as the network takes it. ``settings`` are as for
-    ``run``, with ``input_size``, ``mean`` and ``std`` as for ``invert``.
+    ``calibration.npy``, which is normalised as the network takes it.
+
+    Args:
+        images: How many to make.
+        input_size, mean, std, steps: As for ``invert``.
+        effort: Multiplies the work that the plan chooses.
+        seed, progress, **settings: As for ``run``.
     """
-    return _run("calibrate", model, images=images, **settings)
+    named = {
+        "images": images,
+        "steps": steps,
+        "input_size": input_size,
+        "mean": mean,
+        "std": std,
+        "effort": effort,
+        "seed": seed,
+        "progress": progress,
+    }
+    return _run("calibrate", model, named | settings)
 
 
 def quantize(
     model: Source,
     *,
+    input_size: Sequence[int] | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
     weight_bits: int | None = None,
+    target: str | None = None,
     images: int | Tensor | None = None,
     ratio: float | Literal["auto"] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    own_images: Folder | Tensor | None = None,
+    eval_data: Folder | None = None,
+    effort: float | None = None,
+    seed: int | None = None,
+    progress: bool = True,
     **settings: Any,
 ) -> Result:
     """Quantize ``model`` to an INT8 ONNX model, calibrated on images that it synthesises.
@@ -120,10 +181,16 @@ def quantize(
     Args:
         model: A network, the path of an ONNX file, or the ``model`` of an earlier result.
         weight_bits: 8, the default, or 4.
+        target: The runtime that the file is for: ``"generic"``, the default, ``"onnxruntime"``,
+            ``"openvino"`` or ``"tensorrt"``.
         images: How many to synthesise, or a tensor of images in [0, 1] to use as it is.
         ratio: If given, the model is first pruned by it as in ``prune``, on the same images.
-        **settings: As for ``run``: for example ``input_size``, ``mean`` and ``std`` as for
-            ``invert``, ``target``, ``exclude``, ``own_images`` and ``eval_data``.
+        exclude: Names or globs of layers to keep as they are.
+        input_size, mean, std: As for ``invert``.
+        own_images: A few of your unlabelled images, as a folder or a tensor, to use as well.
+        eval_data: A folder of real images, on which the result is only scored.
+        effort: Multiplies the work that the plan chooses.
+        seed, progress, **settings: As for ``run``.
 
     Example:
         >>> import torch
@@ -133,14 +200,39 @@ def quantize(
         >>> result.model(torch.rand(5, 1, 8, 8)).shape
         torch.Size([5, 2])
     """
-    return _run("quantize", model, weight_bits=weight_bits, images=images, ratio=ratio, **settings)
+    named = {
+        "weight_bits": weight_bits,
+        "target": target,
+        "images": images,
+        "ratio": ratio,
+        "exclude": exclude,
+        "input_size": input_size,
+        "mean": mean,
+        "std": std,
+        "own_images": own_images,
+        "eval_data": eval_data,
+        "effort": effort,
+        "seed": seed,
+        "progress": progress,
+    }
+    return _run("quantize", model, named | settings)
 
 
 def prune(
     model: nn.Module,
     *,
+    input_size: Sequence[int] | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
     ratio: float | Literal["auto"] | None = None,
     steps: int | None = None,
+    images: int | Tensor | None = None,
+    exclude: str | Sequence[str] | None = None,
+    own_images: Folder | Tensor | None = None,
+    eval_data: Folder | None = None,
+    effort: float | None = None,
+    seed: int | None = None,
+    progress: bool = True,
     **settings: Any,
 ) -> Result:
     """Structured pruning: remove whole channels from a copy of ``model``, and let it recover.
@@ -149,17 +241,44 @@ def prune(
         ratio: The share of multiply-accumulates to remove. By default 0.3. ``"auto"`` finds the
             largest that still passes, or that meets ``min_fidelity``.
         steps: Of the recovery.
-        **settings: As for ``quantize``.
+        images, exclude: As for ``quantize``.
+        input_size, mean, std: As for ``invert``.
+        own_images: A few of your unlabelled images, as a folder or a tensor, to use as well.
+        eval_data: A folder of real images, on which the result is only scored.
+        effort: Multiplies the work that the plan chooses.
+        seed, progress, **settings: As for ``run``.
     """
-    return _run("prune", model, ratio=ratio, steps=steps, **settings)
+    named = {
+        "ratio": ratio,
+        "steps": steps,
+        "images": images,
+        "exclude": exclude,
+        "input_size": input_size,
+        "mean": mean,
+        "std": std,
+        "own_images": own_images,
+        "eval_data": eval_data,
+        "effort": effort,
+        "seed": seed,
+        "progress": progress,
+    }
+    return _run("prune", model, named | settings)
 
 
 def distill(
     teacher: Source,
     student: nn.Module,
     *,
+    input_size: Sequence[int] | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
     steps: int | None = None,
     images: int | Tensor | Literal["online"] | None = None,
+    own_images: Folder | Tensor | None = None,
+    eval_data: Folder | None = None,
+    effort: float | None = None,
+    seed: int | None = None,
+    progress: bool = True,
     **settings: Any,
 ) -> Result:
     """Data-free knowledge distillation: train a copy of ``student`` to answer as ``teacher`` does.
@@ -168,8 +287,25 @@ def distill(
         student: A network with the teacher's outputs. It is fed like the teacher, unless it is a
             trained timm or Hugging Face model. Parameters that do not require grad stay fixed.
         steps: The student's updates. By default they follow from the teacher's size.
-        images: How many to synthesise before the first step, ``"online"`` for a new batch every
+        images: How many to synthesise before the first step, ``"online"`` for a new group every
             few steps, or a tensor of images in [0, 1] to use as it is.
-        **settings: As for ``quantize``.
+        input_size, mean, std: As for ``invert``.
+        own_images: A few of your unlabelled images, as a folder or a tensor, to use as well.
+        eval_data: A folder of real images, on which the result is only scored.
+        effort: Multiplies the work that the plan chooses.
+        seed, progress, **settings: As for ``run``.
     """
-    return _run("distill", teacher, student=student, steps=steps, images=images, **settings)
+    named = {
+        "student": student,
+        "steps": steps,
+        "images": images,
+        "input_size": input_size,
+        "mean": mean,
+        "std": std,
+        "own_images": own_images,
+        "eval_data": eval_data,
+        "effort": effort,
+        "seed": seed,
+        "progress": progress,
+    }
+    return _run("distill", teacher, named | settings)

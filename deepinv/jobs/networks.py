@@ -1,16 +1,16 @@
 """A job's networks: built as its settings say, or copied from the caller's modules."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from deepinv.errors import UserError, error_context, setting, settings_named
+from deepinv.errors import UserError, error_context, settings_named
 from deepinv.execution.context import Context
+from deepinv.jobs.settings import Settings
 from deepinv.models.checks import check_repeatable, has_blank_statistics, has_learned
 from deepinv.models.image_model import ImageModel
 from deepinv.models.sources.builders import SOURCES, Request
@@ -27,29 +27,9 @@ from deepinv.models.wrapping import (
 )
 from deepinv.modules.copies import faithful_copy, freeze, frozen, refuse_exported, shadow, unwrap
 from deepinv.modules.copy_checks import check_copy, refusing_stray_writes
-from deepinv.options import (
-    CompressionOptions,
-    DistillOptions,
-    InversionOptions,
-    NetworkOptions,
-    Settings,
-    recipes,
-)
+from deepinv.options import NetworkOptions
 from deepinv.statistics.layers import has_statistics
 from deepinv.synthesis.teacher import frozen_copy
-
-
-@dataclass
-class Networks:
-    """The networks by role. A student is *fresh* if nothing at all suggests earlier training."""
-
-    by_role: dict[str, ImageModel]
-    has_student_learned: bool = False
-    is_student_fresh: bool = False
-
-    @property
-    def model(self) -> ImageModel:
-        return self.by_role["model"]
 
 
 def keys_of(role: str) -> AbstractContextManager[Any]:
@@ -87,9 +67,9 @@ def _built(
     if options.source not in SOURCES:
         raise UserError(f"{role}={options.source} gives no network, and this task needs one")
     key = {"custom": "factory", "onnx": "weights"}.get(options.source, "name")
-    name = getattr(options, key) and str(getattr(options, key))
-    if name is None:
+    if getattr(options, key) is None:
         raise UserError(f"{role}={options.source} needs {role}.{key}")
+    name = str(getattr(options, key))
     is_checkpoint = options.weights is not None and options.source != "onnx"
     if options.weights_key and not is_checkpoint:
         raise UserError(f"{role}.weights_key needs a checkpoint as {role}.weights")
@@ -132,18 +112,15 @@ def _check_trained(role: str, options: NetworkOptions, model: ImageModel) -> Non
         )
 
 
-def _copied_model(module: nn.Module, plan: Settings, context: Context) -> ImageModel:
-    """An inversion changes no weight, so its copy shares them."""
+def _copied_model(
+    module: nn.Module, options: NetworkOptions, context: Context, *, shares_weights: bool
+) -> ImageModel:
     with error_context("model cannot be copied"):
-        if plan.task.name in ("invert", "calibrate"):
-            # In a container, whose eval() returns the copy even if the module's own does not.
-            twin = frozen_copy(nn.Sequential(module), context.precision).get_submodule("0")
-        else:
-            twin = faithful_copy(module)
+        twin = frozen_copy(module, context.precision) if shares_weights else faithful_copy(module)
     if isinstance(twin, ImageModel):  # the result of an earlier job
         return context.place(twin.for_job())
     with refusing_stray_writes(module, twin):
-        model = wrap("model", network_info(twin), plan.model, context)
+        model = wrap("model", network_info(twin), options, context)
     if model.network is twin:  # checked on a shadow, which has the caller's precision
         images = torch.rand(2, *model.input_size, generator=torch.Generator().manual_seed(0))
         example = model.normalise(images.to(model.mean)).to(next(module.parameters(), images))
@@ -151,122 +128,129 @@ def _copied_model(module: nn.Module, plan: Settings, context: Context) -> ImageM
     return model
 
 
-def _model(plan: Settings, module: nn.Module | None, context: Context) -> ImageModel:
-    task = plan.task
-    if module is not None:
-        model = _copied_model(module, plan, context)
-    else:
-        with keys_of("model"):
-            is_trainee = task.name == "pretrain"
-            info = _built("model", plan.model, None, context, may_have_new_layers=is_trainee)
-            model = wrap("model", info, plan.model, context)
-        has_other_images = getattr(task, "control", "none") != "none" or plan.synthesis.data
-        if not (task.name in ("ntk", "pretrain") or plan.statistics.targets or has_other_images):
-            _check_trained("model", plan.model, model)
-    if task.name == "pretrain":
-        return model if module is None else model.requires_grad_()
-    freeze(model)
-    return exportable(model) if isinstance(task, CompressionOptions) else model
+class Networks:
+    """A job's networks by role, which its task loads. Loading does not communicate.
 
+    The caller's ``modules`` are copied. The model among them stays frozen until ``cleanup``, since
+    a closure in a copy may still call it.
 
-def _needs_student(plan: Settings, has_module: bool) -> bool:
-    """An inversion's disagreement term needs one that is trained."""
-    task, options, recipe = plan.task, plan.student, plan.synthesis
-    if not isinstance(task, InversionOptions):
-        return task.name == "distill" or (task.name == "ntk" and options.source != "none")
-    given = recipe.terms.disagreement.given()
-    usual = recipes().get(recipe.recipe, {}).get("terms", {}).get("disagreement", {})
-    is_trained = has_module or options.pretrained or options.weights
-    if given.get("weight") and not is_trained:
-        raise UserError(
-            f"{setting('synthesis_terms')}.disagreement.weight={given['weight']} needs a trained "
-            "student to disagree with. Give student.weights, or student.pretrained=true"
-        )
-    return bool(is_trained and (usual | given).get("weight"))
-
-
-def _add_student(networks: Networks, plan: Settings, twin: Any, context: Context) -> None:
-    options, teacher = plan.student, networks.model
-    if options.source == "pruned":  # for task=ntk: the result of an earlier pruning
-        if options.weights is None:
-            raise UserError("student=pruned needs its student.safetensors as student.weights")
-        twin = faithful_copy(teacher)
-        load_weights(
-            twin.network, options.weights, trust=options.trust_pickle, key=options.weights_key
-        )
-    elif options.source == "onnx" and plan.task.name == "distill":
-        raise UserError("an ONNX file can be inverted, calibrated and quantized, but not trained")
-    if twin is None:
-        info = _built("student", options, teacher, context, may_have_new_layers=True)
-    else:
-        info = network_info(twin)
-    # A module or a factory may hold trained weights without saying so.
-    is_silent = twin is not None or options.source == "custom"
-    learned = (
-        options.pretrained is True
-        or bool(options.weights)
-        or (is_silent and has_learned(info.network))
-    )
-    has_run = has_statistics(info.network) and not has_initial_statistics(info.network)
-    networks.has_student_learned, networks.is_student_fresh = learned, not (learned or has_run)
-    if not isinstance(twin, ImageModel):
-        twin = wrap_student(info, options, teacher, context, trained=not networks.is_student_fresh)
-    is_trainee = isinstance(plan.task, DistillOptions)
-    networks.by_role["student"] = context.place(trainee(twin, teacher) if is_trainee else twin)
-
-
-def _second(
-    role: str, options: NetworkOptions, twin: Any, model: ImageModel, context: Context
-) -> Any:
-    """The verifier or the prior, if there is one."""
-    if isinstance(twin, ImageModel):
-        return freeze(context.place(twin.for_job()))
-    wrap_it = wrap_verifier if role == "verifier" else wrap_prior
-    if twin is not None:
-        return wrap_it(network_info(twin), options, model, context)
-    if options.source == "none":
-        if options.name or options.weights:
-            raise UserError(f"the {role} has settings but no source. Add one, as in {role}=timm")
-        return None
-    info = _built(role, options, model, context, may_have_new_layers=role == "prior")
-    second = wrap_it(info, options, model, context)
-    _check_trained(role, options, second)
-    return second
-
-
-def load_networks(
-    plan: Settings, modules: Mapping[str, nn.Module], context: Context, cleanup: ExitStack
-) -> Networks:
-    """Those that the outlined ``plan`` needs. It does not communicate.
-
-    The caller's model stays frozen until ``cleanup``: a closure in a copy may still call it.
+    Attributes:
+        has_student_learned: Whether the student's weights are trained.
+        is_student_fresh: Whether nothing at all suggests that, not even its statistics.
     """
-    task, twins = plan.task, {}
-    for role in modules.keys() - {"model"}:
-        with error_context(f"{role} cannot be copied"):
-            twins[role] = faithful_copy(modules[role])
-    if "model" in modules:  # only now, as the student may share layers with it
-        cleanup.enter_context(frozen(modules["model"]))
-    if plan.model.source == "onnx" and (getattr(task, "ratio", None) or task.name == "pretrain"):
-        raise UserError(
-            "an ONNX file can be inverted, calibrated and quantized, but not pruned or trained"
-        )
-    networks = Networks({"model": _model(plan, modules.get("model"), context)})
-    if _needs_student(plan, "student" in modules):
+
+    def __init__(
+        self,
+        outline: Settings,
+        modules: Mapping[str, nn.Module],
+        context: Context,
+        cleanup: ExitStack,
+    ) -> None:
+        self.modules = modules
+        self.by_role: dict[str, ImageModel] = {}
+        self.has_student_learned = self.is_student_fresh = False
+        self._outline, self._context = outline, context
+        self._copies: dict[str, nn.Module] = {}
+        for role in modules.keys() - {"model"}:
+            with error_context(f"{role} cannot be copied"):
+                self._copies[role] = faithful_copy(modules[role])
+        if "model" in modules:  # only now, as the student may share layers with it
+            cleanup.enter_context(frozen(modules["model"]))
+
+    @property
+    def model(self) -> ImageModel:
+        return self.by_role["model"]
+
+    def load_model(
+        self, *, may_be_random: bool = False, shares_weights: bool = False, will_train: bool = False
+    ) -> None:
+        """A job that changes no weight ``shares_weights`` with the caller's module."""
+        options, context = self._outline.model, self._context
+        if "model" in self.modules:
+            module = self.modules["model"]
+            model = _copied_model(module, options, context, shares_weights=shares_weights)
+            model.requires_grad_(will_train)
+        else:
+            with keys_of("model"):
+                info = _built("model", options, None, context, may_have_new_layers=will_train)
+                model = wrap("model", info, options, context)
+            if not (may_be_random or will_train or self._outline.statistics.targets):
+                _check_trained("model", options, model)
+        self.by_role["model"] = model if will_train else freeze(model)
+
+    def load_model_to_export(self, *, may_be_random: bool) -> None:
+        self.load_model(may_be_random=may_be_random)
+        exportable(self.model)
+
+    def check_runs_in_pytorch(self) -> None:
+        """Refuse an ONNX file that only ONNX Runtime can run."""
+        if self.model.no_gradient:
+            raise UserError(
+                f"task={self._outline.task.name} needs {self.model.name} in PyTorch, but "
+                f"{self.model.no_gradient}. The file can still be quantized"
+            )
+
+    def check_repeatable(self, role: str) -> None:
+        check_repeatable(role, self.by_role[role])
+
+    def load_student(self, options: NetworkOptions, *, will_train: bool) -> None:
         with keys_of("student"):
-            _add_student(networks, plan, twins.get("student"), context)
-    if isinstance(task, CompressionOptions):
-        exported = "student" if "student" in networks.by_role else "model"
-        check_repeatable(exported, networks.by_role[exported])
-    roles = ["verifier"] if task.name == "invert" else []
-    if isinstance(task, DistillOptions | InversionOptions):
-        roles.append("prior")
-    for role in roles:
-        with keys_of(role):
-            second = _second(role, getattr(plan, role), twins.get(role), networks.model, context)
-        if second is None:
-            continue
-        if role == "prior" and has_blank_statistics(second.network):
+            student = self._student(options)
+            if will_train:
+                student = trainee(student, self.model)
+        self.by_role["student"] = self._context.place(student)
+
+    def _student(self, options: NetworkOptions) -> ImageModel:
+        teacher, context, network = self.model, self._context, self._copies.get("student")
+        if options.source == "pruned":  # the result of an earlier pruning
+            if options.weights is None:
+                raise UserError("student=pruned needs its student.safetensors as student.weights")
+            network = pruned = faithful_copy(teacher)
+            load_weights(
+                pruned.network, options.weights, trust=options.trust_pickle, key=options.weights_key
+            )
+        if network is None:
+            info = _built("student", options, teacher, context, may_have_new_layers=True)
+        else:
+            info = network_info(network)
+        says_trained = options.pretrained is True or options.weights is not None
+        # A module or a factory may hold trained weights without saying so.
+        is_silent = network is not None or options.source == "custom"
+        self.has_student_learned = says_trained or (is_silent and has_learned(info.network))
+        has_run = has_statistics(info.network) and not has_initial_statistics(info.network)
+        self.is_student_fresh = not (self.has_student_learned or has_run)
+        if isinstance(network, ImageModel):
+            return network
+        return wrap_student(info, options, teacher, context, trained=not self.is_student_fresh)
+
+    def load_verifier(self) -> None:
+        """If the settings name one."""
+        self._load_optional("verifier", wrap_verifier)
+
+    def load_prior(self) -> None:
+        """If the settings name one."""
+        self._load_optional("prior", wrap_prior)
+        if "prior" in self.by_role and has_blank_statistics(self.by_role["prior"].network):
             raise UserError("prior: all running statistics are still 0 and 1, so it lends nothing")
-        networks.by_role[role] = second
-    return networks
+
+    def _load_optional(self, role: str, wrapped: Callable[..., ImageModel]) -> None:
+        options, network, context = (
+            getattr(self._outline, role),
+            self._copies.get(role),
+            self._context,
+        )
+        with keys_of(role):
+            if isinstance(network, ImageModel):
+                self.by_role[role] = freeze(context.place(network.for_job()))
+            elif network is not None:
+                self.by_role[role] = wrapped(network_info(network), options, self.model, context)
+            elif options.source != "none":
+                info = _built(
+                    role, options, self.model, context, may_have_new_layers=role == "prior"
+                )
+                self.by_role[role] = wrapped(info, options, self.model, context)
+                _check_trained(role, options, self.by_role[role])
+            elif options.name or options.weights:
+                raise UserError(
+                    f"the {role} has settings but no source. Add one, as in {role}=timm"
+                )

@@ -4,101 +4,112 @@ The job's own recovery is longer, which leaves a margin for the verdict.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 from deepinv.compression.distillation.distiller import Distiller
 from deepinv.compression.least_squares import Views
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import warn
-from deepinv.events.job import Job, Observer
 from deepinv.execution.state import DictState
 from deepinv.images.noise import example_images
-from deepinv.jobs.stage import OWN, State
+from deepinv.jobs.compression_task import CompressionTask
+from deepinv.jobs.job import Job
+from deepinv.jobs.stage import Setup, StageResult, State
 from deepinv.jobs.stages import export
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, apply_plan
 from deepinv.modules.copies import faithful_copy
 
-RATIOS = (0.02, 0.035, *(step / 20 for step in range(1, 12)), 0.6, 0.7)
-TRIES, BRIEF = 4, 0.25  # the most ratios that are tried, and their share of the recovery's steps
-_MARGIN, _MARGIN_TO_QUANTIZE = 1.1, 1.35
+RATIOS = (0.02, 0.035, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7)
+TRIES = 4  # the most that bisecting them takes
+BRIEF = 0.25  # a try's share of the recovery's steps
+# A try must pass with this many times its error, and with more if quantization will add its own.
+_MARGIN = 1.1
+_MARGIN_TO_QUANTIZE = 1.35
 
 
-@dataclass
-class _Unsaved(Observer):
-    """Lets ``job`` stop or save during work that is no part of its checkpoint."""
-
-    job: Job
-
-    def on_safe_point(self, step: int, *, ends_step: bool, force: bool) -> None:
-        self.job.safe_point(self.job.done, ends_step=False)
+class _Try(TypedDict):
+    plan: Plan
+    fidelity: float
+    is_enough: bool
 
 
 class RatioSearch:
     """Every rank must make the same calls. A checkpoint holds each finished try."""
 
-    def __init__(self, state: State, job: Job) -> None:
-        self._state, self._job, self._tries = state, job, DictState[dict[str, Any]]()
+    def __init__(self, task: CompressionTask, setup: Setup, state: State, job: Job) -> None:
+        training = task.training()
+        assert training and state.pruner and state.trial and state.images
+        self._setup, self._job = setup, job
+        self._pruner, self._trial, self._images = state.pruner, state.trial, state.images
+        self._training = training.model_copy(
+            update={"steps": max(1, round(BRIEF * training.steps))}
+        )
+        self._margin = _MARGIN_TO_QUANTIZE if "quantize" in task.stages else _MARGIN
+        self._tries = DictState[_Try]()  # by the ratio's text
         job.track("ratio search", self._tries)
 
     def _cut(self, plan: Plan) -> ImageModel:
-        model = faithful_copy(self._state.original).requires_grad_().eval()
+        model = faithful_copy(self._setup.original).requires_grad_().eval()
         apply_plan(model.network, plan)
         return model
 
-    def _try(self, ratio: float, plan: Plan, views: Views) -> dict[str, Any]:
-        state, job, training = self._state, self._job, self._state.plan.training
-        assert state.pruner is not None and training is not None
-        model, trial = self._cut(plan), state.trial(job)
-        for refit in job.progress(
-            f"trying a ratio of {ratio}", state.pruner.refits(model, plan, views)
-        ):
-            job.safe_point(job.done, ends_step=False)
+    def _try(self, ratio: float, plan: Plan, views: Views) -> _Try:
+        setup, job, model = self._setup, self._job, self._cut(plan)
+        refits = self._pruner.refits(model, plan, views)
+        for refit in job.iterate(f"trying a ratio of {ratio}", refits):
+            job.safe_point()
             refit()
-        before = trial(model)
-        brief = training.model_copy(update={"steps": max(1, round(BRIEF * training.steps))})
-        Distiller(state.original, state.pruner, brief, state.plan.jvp, state.context).fit(
-            model, state.images[OWN], Job(job.plan, job.context, observers=[_Unsaved(job)])
+        refitted = self._trial.compare(model, job)
+        distiller = Distiller(
+            setup.original, self._training, setup.plan.jvp, setup.context, self._pruner
         )
-        seen = min(before, trial(model), key=lambda one: one.error.value)
-        is_enough = trial.is_enough(seen, _MARGIN_TO_QUANTIZE if state.quantizes else _MARGIN)
-        job.say(f"a ratio of {ratio} keeps a fidelity of about {seen.fidelity.value:.1f}")
-        return {"plan": plan, "fidelity": seen.fidelity.value, "is_enough": is_enough}
+        distiller.fit(model, self._images, job.unsaved())
+        recovered = self._trial.compare(model, job)
+        best = min(refitted, recovered, key=lambda agreement: agreement.error.value)
+        job.say(f"a ratio of {ratio} keeps a fidelity of about {best.fidelity.value:.1f}")
+        is_enough = self._trial.is_enough(best, self._margin)
+        return {"plan": plan, "fidelity": best.fidelity.value, "is_enough": is_enough}
 
     def best(self, choose: Callable[[float], Plan], views: Views) -> float:
         """The largest good ratio, or 0 if there is none. ``choose`` gives a ratio's cut."""
-        assert self._state.pruner is not None
-        ratios = [0.0, *(one for one in RATIOS if one <= self._state.pruner.most)]
-        low, high = 0, len(ratios)
-        while high - low > 1:
-            ratio = ratios[middle := (low + high) // 2]
+        ratios = [0.0, *(ratio for ratio in RATIOS if ratio <= self._pruner.most)]
+        good, bad = 0, len(ratios)
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            ratio = ratios[middle]
             if str(ratio) not in self._tries:
                 with self._job.loop():
                     self._tries[str(ratio)] = self._try(ratio, choose(ratio), views)
-                    self._job.safe_point(self._job.done, ends_step=False, force=True)
-            low, high = (middle, high) if self._tries[str(ratio)]["is_enough"] else (low, middle)
-        return ratios[low]
+                    self._job.safe_point(force=True)
+            if self._tries[str(ratio)]["is_enough"]:
+                good = middle
+            else:
+                bad = middle
+        return ratios[good]
 
-    def report(self) -> None:
-        """Put each try's fidelity and latency in the summary, and their chart in the report."""
-        state, world, times = self._state, self._state.context.world, None
-        ratios = sorted(self._tries, key=float)
-        with world.sync_errors():
-            if world.is_main:
-                example = example_images(state.original, state.context)
-                cuts = {k: self._cut(self._tries[k]["plan"]) for k in ratios}
-                times = export.in_onnx_runtime({"0": state.original} | cuts, example, warns=False)[
-                    0
-                ]
-        times = broadcast_object(times, world.host_group) or {}
-        fidelities = {"0": None} | {k: self._tries[k]["fidelity"] for k in ratios}
+    def result(self) -> StageResult:
+        """Each try's fidelity and latency, and the ratio that was found."""
+        original, context = self._setup.original, self._setup.context
+        tried, latencies = sorted(self._tries, key=float), None
+        with context.world.sync_errors():
+            if context.world.is_main:
+                models = {"0": original} | {
+                    key: self._cut(self._tries[key]["plan"]) for key in tried
+                }
+                example = example_images(original, context)
+                latencies, _ = export.in_onnx_runtime(models, example, warns=False)
+        latencies = broadcast_object(latencies, context.world.host_group)
+        fidelities = {"0": None} | {key: self._tries[key]["fidelity"] for key in tried}
         rows = [
-            {"ratio": float(k), "fidelity": one, "onnx_latency_ms": times.get(k)}
-            for k, one in fidelities.items()
+            {"ratio": float(key), "fidelity": fidelity, "onnx_latency_ms": latencies.get(key)}
+            for key, fidelity in fidelities.items()
         ]
-        good = (float(k) for k in ratios if self._tries[k]["is_enough"])
-        state.summary |= {"ratio": (ratio := max(good, default=0.0)), "ratio_search": rows}
-        state.lines["ratio"] = f"{ratio:g}, after trying {', '.join(ratios)}"
+        ratio = max((float(key) for key in tried if self._tries[key]["is_enough"]), default=0.0)
         if not ratio:
-            warn(f"even a ratio of {ratios[0]} loses too much, so nothing is pruned")
+            warn(f"even a ratio of {tried[0]} loses too much, so nothing is pruned")
+        return StageResult(
+            summary={"ratio": ratio, "ratio_search": rows},
+            lines={"ratio": f"{ratio:g}, after trying {', '.join(tried)}"},
+            choices={"ratio": ratio},
+        )

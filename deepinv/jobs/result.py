@@ -9,18 +9,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, error_context
-from deepinv.events.job import Job
-from deepinv.files import replacing
-from deepinv.images.folders import to_uint8, write_images
+from deepinv.files import checksum, replacing
+from deepinv.images.folders import image_path, png_bytes, to_uint8, write_durably
+from deepinv.jobs.earlier_results import remove_leftovers
+from deepinv.jobs.observer import Observer
+from deepinv.jobs.record import JobRecord
 from deepinv.jobs.stage import Writer
 from deepinv.reporting.report import Report
+from deepinv.synthesis.engine import Wave
 
 
-def class_folders(job: Job) -> tuple[str, ...] | None:
-    """The classes whose folders the job's images go in. Only an inversion's are sorted so."""
-    model = job.networks["model"]
-    return model.classes if job.plan.task.name == "invert" and model.kind.has_classes else None
+class ImageKeeper(Observer):
+    """Collects on every rank the images that a job delivers."""
+
+    def __init__(self) -> None:
+        self.images, self.labels = torch.empty(0), torch.empty(0, dtype=torch.long)
+
+    def on_start(self, record: JobRecord) -> None:
+        self._ranks = record.context.world.host_group
+        if record.image_set is not None:
+            total, size = record.image_set.total, record.networks["model"].input_size
+            self.images = torch.empty(total, *size, dtype=record.context.precision.dtype)
+            self.labels = torch.empty(total, dtype=torch.long)
+
+    def on_images(self, wave: Wave) -> None:
+        local = wave.numbers, wave.images.cpu(), wave.labels
+        for numbers, images, labels in all_gather_objects(local, self._ranks):
+            self.images[numbers.start : numbers.stop] = images
+            self.labels[numbers.start : numbers.stop] = labels
 
 
 @dataclass(repr=False)
@@ -53,11 +71,14 @@ class Result:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the result's files, ``summary.json`` and ``report.html``, over any of those names.
 
+        Other files of an earlier result in the folder are removed, unless you have changed them.
         It refuses to replace a file that a network came from. It does not communicate, so one rank
         may call it, or all.
         """
         folder = Path(folder).expanduser()
-        self.save_files(folder)
+        names = self.save_files(folder)
+        remove_leftovers(folder, keep=[*(folder / name for name in names), *self.sources])
+        self.summary["checksums"] = {name: checksum(folder / name) for name in names}
         self.save_summary(folder)
 
     def _write(self, path: Path, writer: Writer) -> None:
@@ -66,23 +87,35 @@ class Result:
         with replacing(path, self.rank) as draft:
             writer(draft)
 
-    def save_files(self, folder: Path) -> None:
-        if (report := self.report) is None:
-            raise UserError("a dry run has no result to save")
-        for path in (folder / name for name in self.files):
-            if path.exists() and any(one.exists() and path.samefile(one) for one in self.sources):
+    def _check_sources(self, folder: Path) -> None:
+        for name in self.files:
+            path = folder / name
+            if path.exists() and any(path.samefile(x) for x in self.sources if x.exists()):
                 raise UserError(f"saving would overwrite the source, {path}. Choose another folder")
-        write_images(folder / "images", to_uint8(self.images), self.labels, 0, self.classes)
+
+    def save_files(self, folder: Path) -> list[str]:
+        """All but the summary. Returns their names, apart from the report's."""
+        report = self.report
+        if report is None:
+            raise UserError("a dry run has no result to save")
+        self._check_sources(folder)
+        names = []
+        for number, (image, label) in enumerate(
+            zip(self.images, self.labels.tolist(), strict=True)
+        ):
+            names.append(f"images/{image_path(number, label, self.classes)}")
+            write_durably(folder / names[-1], png_bytes(to_uint8(image)))
         for name, writer in self.files.items():
             self._write(folder / name, writer)
-        self._write(
-            folder / "report.html", lambda x: x.write_text(report.html(), "utf-8", "replace")
-        )
+        html = report.html()
+        self._write(folder / "report.html", lambda path: path.write_text(html, "utf-8", "replace"))
+        return [*names, *self.files]
 
     def save_summary(self, folder: Path) -> None:
         """It marks a folder as finished, so it comes last."""
-        if report := self.report:
-            self._write(folder / "summary.json", lambda x: x.write_text(report.json(), "utf-8"))
+        assert self.report is not None
+        text = self.report.json()
+        self._write(folder / "summary.json", lambda path: path.write_text(text, "utf-8"))
 
     def __repr__(self) -> str:
         return self.report.text() if self.report else "A dry run, which has only a plan."

@@ -1,102 +1,135 @@
-"""What a stage of a job is, and the state that the stages hand on to each other."""
+"""What a stage of a job is, what it is given, and what it returns."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from PIL.Image import Image
 from torch import Tensor
 
-from deepinv.compression.baselines import Baselines
-from deepinv.compression.image_providers import ImageProvider
+from deepinv.compression.image_providers import TrainingImages
 from deepinv.compression.pruning.pruner import Pruner
-from deepinv.errors import UserError, setting
-from deepinv.evaluation.cost import latencies
-from deepinv.events.job import Job
+from deepinv.errors import UserError
 from deepinv.execution.context import Context
-from deepinv.images.noise import noise_images
+from deepinv.images.datasets import Images
+from deepinv.jobs.job import Job
+from deepinv.jobs.probes import Probes
+from deepinv.jobs.record import ImageSet
+from deepinv.jobs.settings import Settings, Task
 from deepinv.jobs.trial import Trial
 from deepinv.models.image_model import ImageModel
-from deepinv.options import Recipe, Settings
-from deepinv.reporting.report import VerdictSection
-from deepinv.synthesis.builder import schedule_of
+from deepinv.reporting.report import Gaps, TableRow, VerdictSection
 from deepinv.synthesis.guidance import Guidance
-from deepinv.synthesis.teacher import fastest_copy
 
 Writer = Callable[[Path], object]
-OWN = ""  # the name of the job's own images and result, beside those of its controls
-_PIXELS_TIMED = 2**17
 
 
-@dataclass
-class State:
-    """What a job was given, what its stages have made of that, and what they have to show."""
+@dataclass(frozen=True)
+class Setup:
+    """What a job was given. No stage changes it.
+
+    Attributes:
+        cleanup: Is closed when the job ends.
+        images, own_images: The caller's tensors for those arguments.
+        real_images: For a job that is the real control of another, the images to learn from.
+    """
 
     plan: Settings
-    context: Context
-    networks: dict[str, ImageModel]  # by role, as they were loaded
-    guidance: Guidance
-    given_images: Tensor | None
+    probes: Probes
     cleanup: ExitStack
-    inputs: dict[str, list[Tensor]] = field(default_factory=dict)  # must not change on a resume
-    own_images: Tensor | None = None  # the caller's, unless they are the folder in the plan
+    images: Tensor | None = None
+    own_images: Tensor | None = None
+    real_images: Images | None = None
 
-    # A compression has one entry in each of these under OWN, and one for each control.
-    images: dict[str, ImageProvider] = field(default_factory=dict)
-    models: dict[str, Any] = field(default_factory=dict)  # the latest, which each stage replaces
-    students: dict[str, ImageModel] = field(default_factory=dict)  # the same before quantization
-    baselines: Baselines = field(default_factory=Baselines)
-    pruner: Pruner | None = None
-    quantizes: bool = False  # whether an earlier stage will make ONNX files of the models
-    is_judged: bool = False  # whether an earlier stage gives the verdict
+    @property
+    def context(self) -> Context:
+        return self.probes.context
 
-    summary: dict[str, Any] = field(default_factory=dict)
-    lines: dict[str, str] = field(default_factory=dict)  # the summary in words
-    last_row: dict[str, float] = field(default_factory=dict)  # for a step that no stage logs
-    gaps: dict[str, dict[str, float]] = field(default_factory=dict)
-    charts: dict[str, Image] = field(default_factory=dict)
-    remedies: list[str] = field(default_factory=list)  # what to try if the verdict fails
-    verdict: VerdictSection | None = None
-    files: dict[str, Writer] = field(default_factory=dict)
-    _trial: Trial | None = None
-    _timed: dict[int, float] = field(default_factory=dict)
+    @property
+    def guidance(self) -> Guidance:
+        return self.probes.guidance
+
+    @property
+    def networks(self) -> Mapping[str, ImageModel]:
+        """By role, as they were loaded."""
+        return self.probes.networks.by_role
 
     @property
     def original(self) -> ImageModel:
         """The user's model, which no compression changes."""
-        return self.networks["model"]
+        return self.probes.model
+
+
+@dataclass
+class State:
+    """What the stages of a job hand on to each other.
+
+    Attributes:
+        models: The result so far, as a PyTorch ``"module"`` and then as an ``"onnx"`` file.
+        images: Those that a compression learns from.
+        eval_images: Those that it is scored on.
+        trial: Compares the candidates that a stage chooses between.
+        pruner: That which cut the module, if it is pruned.
+        layer_bits: The width of each layer's weights, if the result is quantized.
+        summary: Figures that a stage of your own adds to the job's summary.
+    """
+
+    models: dict[str, Any] = field(default_factory=dict)
+    images: TrainingImages | None = None
+    eval_images: Images | None = None
+    trial: Trial | None = None
+    pruner: Pruner | None = None
+    layer_bits: Mapping[str, int] | None = None
+    summary: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def original_name(self) -> str:
-        """What the summary's keys call the original."""
-        return "float" if self.plan.task.name == "quantize" else "teacher"
+    def result(self) -> Any:
+        """The latest of the ``models``, if there is one."""
+        return self.models.get("onnx", self.models.get("module"))
 
-    def trial(self, job: Job) -> Trial:
-        """Its images are drawn when a stage first asks."""
-        self._trial = self._trial or Trial(self.original, job, self.guidance.targets)
-        return self._trial
 
-    def forward_seconds(self, role: str = "model") -> float:
-        """The measured time of one image's forward pass, with the ranks sharing the work."""
-        model, context = self.networks.get(role, self.original), self.context
-        if id(model) not in self._timed:
-            on_cpu = max(1, min(32, _PIXELS_TIMED // math.prod(model.input_size[1:])))
-            count = on_cpu if context.world.device.type == "cpu" else 32
-            images = noise_images(model, context.rng.at("example"), slice(0, count), context)
-            copy = fastest_copy(model, model.input_size, context.precision)
-            with context.precision.autocast():
-                seconds = latencies([copy], images, 3)[0] / 1000
-            self._timed[id(model)] = seconds / count / context.group.size
-        return self._timed[id(model)]
+@dataclass(frozen=True, kw_only=True)
+class StageResult:
+    """What a stage adds to the job's result and its report.
 
-    def synthesis_seconds(self, recipe: Recipe, images: int, steps: int) -> float:
-        """A step costs about three forward passes, at the size that the schedule gives it."""
-        size = self.original.input_size[1:]
-        pixels = sum(math.prod(one.size) for one in schedule_of(recipe, size).step_infos(steps))
-        return 3 * images * pixels / math.prod(size) * self.forward_seconds()
+    Attributes:
+        summary: Its entries in ``summary.json``.
+        lines: The same in words, by their heading.
+        files: By name, a function that writes each.
+        metrics: Values for the last row of the metrics, unless the stage's steps log that.
+        gaps: For each set of images, the gap at each layer.
+        table: Rows of the before-and-after table.
+        slowdown: A warning that the result is slower than the original.
+        choices: The values that it settled for keys of the task. The controls take them over.
+    """
+
+    summary: Mapping[str, Any] = field(default_factory=dict)
+    lines: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, Writer] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    charts: Mapping[str, Image] = field(default_factory=dict)
+    gaps: Gaps = field(default_factory=dict)
+    verdict: VerdictSection | None = None
+    table: Sequence[TableRow] = ()
+    slowdown: str | None = None
+    choices: Mapping[str, Any] = field(default_factory=dict)
+
+    def followed_by(self, later: "StageResult") -> "StageResult":
+        """Both together. Where they have the same entry, the ``later`` one counts."""
+        return StageResult(
+            summary={**self.summary, **later.summary},
+            lines={**self.lines, **later.lines},
+            files={**self.files, **later.files},
+            metrics={**self.metrics, **later.metrics},
+            charts={**self.charts, **later.charts},
+            gaps={**self.gaps, **later.gaps},
+            verdict=later.verdict or self.verdict,
+            table=[*self.table, *later.table],
+            slowdown=later.slowdown or self.slowdown,
+            choices={**self.choices, **later.choices},
+        )
 
 
 class Stage:
@@ -104,29 +137,46 @@ class Stage:
 
     The constructors of all stages come before any work, so they refuse what they cannot do.
     ``run`` reads and changes ``state``, and gives ``job.track`` what a checkpoint must save.
+
+    Attributes:
+        steps: How many of the job's steps it takes.
+        inputs, folders: What must not change before the job resumes: tensors by their Python
+            argument, and folders of images by their key.
+        image_source: Where its images come from, in words.
+        image_set: The images that it delivers as the job's result.
     """
 
-    changes_models = False  # such a stage comes after images, and before judge
-    steps = 0  # how many of the job's steps it takes
-    batch_size: float = 0  # the images in one of them
-    first_step = 0  # how many steps come before its own. The pipeline sets this
+    task_type: ClassVar[type[Task]] = Task  # the tasks that it can serve
+    after: ClassVar[tuple[str, ...]] = ()  # the stages that must come before it
+    before: ClassVar[tuple[str, ...]] = ()  # those that must not
 
-    def __init__(self, state: State) -> None:
-        self.state = state
-        name = type(self).__name__.lower()
-        if self.changes_models and not state.images:
-            raise UserError(f"{setting('stages')} needs images before {name}")
-        if self.changes_models and state.is_judged:
-            raise UserError(
-                f"{setting('stages')} has judge before {name}, whose result it must judge"
-            )
+    steps = 0
+    inputs: Mapping[str, list[Tensor]] = {}
+    folders: Mapping[str, Path] = {}
+    image_source: str | None = None
+    image_set: ImageSet | None = None
+
+    def __init__(self, setup: Setup, state: State) -> None:
+        if not isinstance(setup.plan.task, self.task_type):
+            name = type(self).__name__.lower()
+            raise UserError(f"the stage {name} does not fit task={setup.plan.task.name}")
+        self.setup, self.state = setup, state
+        self.plan, self.context = setup.plan, setup.context
+        self.task: Any = setup.plan.task
 
     def seconds(self) -> float:
-        """A rough estimate of its time."""
+        """How long it will take, from a few timed steps. Only a dry run asks."""
         return 0.0
 
-    def announce(self, job: Job) -> None:
-        """Say what the user should know before any stage runs."""
+    def before_work(self, job: Job) -> None:
+        """Say or refuse what the user should hear of before any stage runs."""
 
-    def run(self, job: Job) -> None:
+    def run(self, job: Job) -> StageResult | None:
         raise NotImplementedError
+
+
+def run_stages(stages: Sequence[Stage], job: Job) -> StageResult:
+    combined = StageResult()
+    for stage in stages:
+        combined = combined.followed_by(stage.run(job) or StageResult())
+    return combined

@@ -1,43 +1,80 @@
-"""The images on which a stage chooses between results. Those of the verdict stay unseen."""
+"""Drawn images on which to compare a result with its original."""
 
 import math
+from functools import cached_property
 
-from deepinv.compression.holdout import drawn_set
+from deepinv.compression.image_providers import unlabelled
 from deepinv.evaluation.fidelity import Agreement, Comparison
 from deepinv.evaluation.verdict import PASSING_ERROR
-from deepinv.events.job import Job
-from deepinv.models.image_model import ImageModel, ModelBase
-from deepinv.options import CompressionOptions
-from deepinv.statistics.targets import Targets
+from deepinv.jobs.compression_task import CompressionTask
+from deepinv.jobs.job import Job
+from deepinv.jobs.probes import Probes
+from deepinv.jobs.recipe_plan import drawn_group_size
+from deepinv.jobs.settings import Settings
+from deepinv.models.image_model import ModelBase
+from deepinv.synthesis.image_sets import drawn_settings, synthesise
+from deepinv.synthesis.settings import SynthesisSettings
 
-_PIXELS, _FEWEST, _MOST, _STEPS = 2**19, 12, 32, 6
+# A trial has as many images as have so many pixels, within these limits.
+_PIXELS = 2**19
+_FEWEST = 12
+_MOST = 32
+_STEPS = 6
+
+
+def drawn_comparison(
+    name: str, settings: SynthesisSettings, plan: Settings, probes: Probes, job: Job
+) -> Comparison:
+    """On images from the random stream ``name``, which nothing but the model itself has shaped.
+
+    They take little time, so a resumed job makes them again.
+    """
+    guidance = probes.guidance.of_model_alone()
+    pixels = synthesise(name, settings, guidance, probes.context, job.unsaved())
+    return Comparison(
+        probes.model,
+        unlabelled(pixels),
+        probes.context,
+        plan.eval.batch_size,
+        held_back=True,
+        retrained="prune" in plan.task.stages,
+    )
 
 
 class Trial:
-    """Compares models with ``original`` on drawn images. Every rank must make the same calls."""
+    """The images on which a stage chooses between results, so that the verdict's stay unseen.
 
-    def __init__(self, original: ImageModel, job: Job, targets: Targets | None) -> None:
-        task, self._kind = job.plan.task_as(CompressionOptions), original.kind
-        self.mark = self._kind.passing_fidelity if task.min_fidelity is None else task.min_fidelity
-        count = min(_MOST, max(_FEWEST, _PIXELS // math.prod(original.input_size[1:])))
-        images = drawn_set(
-            original,
-            count,
-            job.context,
-            "trial",
-            steps=_STEPS,
-            targets=targets,
-            micro_batch=getattr(task, "micro_batch", None),
-            progress=job.progress,
-        )
-        how = {"held_back": True, "retrained": task.ratio is not None}
-        self._compare = Comparison(original, images, job.context, job.plan.eval.batch_size, **how)
+    They are drawn when they are first needed. Every rank must make the same calls.
+    """
 
-    def __call__(self, model: ModelBase) -> Agreement:
-        return self._compare(model)
+    def __init__(self, task: CompressionTask, plan: Settings, probes: Probes) -> None:
+        self._plan, self._probes, self._kind = plan, probes, probes.model.kind
+        self._threshold = task.min_fidelity
+        if self._threshold is None:
+            self._threshold = self._kind.passing_fidelity
+        self._comparison: Comparison | None = None
 
-    def is_enough(self, seen: Agreement, margin: float | None) -> bool:
+    @cached_property
+    def settings(self) -> SynthesisSettings:
+        count = _PIXELS // math.prod(self._probes.model.input_size[1:])
+        group_size = drawn_group_size(self._probes)
+        on_gpus = min(self._plan.eval.holdout, group_size * self._plan.hardware.gpus)
+        return drawn_settings(max(min(count, _MOST), _FEWEST, on_gpus), group_size, _STEPS)
+
+    def comparison(self, job: Job) -> Comparison:
+        if self._comparison is None:
+            self._comparison = drawn_comparison(
+                "trial", self.settings, self._plan, self._probes, job
+            )
+        return self._comparison
+
+    def compare(self, model: ModelBase, job: Job) -> Agreement:
+        return self.comparison(job)(model)
+
+    def is_enough(self, agreement: Agreement, margin: float | None) -> bool:
         """Whether it would pass with ``margin`` times the error, or without one, not fail."""
-        factor = margin * self._compare.uncertainty if margin else 1.0
-        clears = self._kind.scaled(seen.fidelity.value, factor) >= self.mark or not seen.responds
-        return clears and factor * seen.error.value <= PASSING_ERROR
+        assert self._comparison is not None and self._threshold is not None
+        factor = 1.0 if margin is None else margin * self._comparison.uncertainty
+        fidelity = self._kind.scaled(agreement.fidelity.value, factor)
+        has_fidelity = fidelity >= self._threshold or not agreement.responds
+        return has_fidelity and factor * agreement.error.value <= PASSING_ERROR

@@ -1,7 +1,4 @@
-"""Find a class by any spelling of its name, or by its index.
-
-The settings are checked with this module, so it must not import PyTorch.
-"""
+"""Find a class by any spelling of its name, or by its index."""
 
 import re
 import unicodedata
@@ -10,7 +7,6 @@ from collections.abc import Sequence
 
 from deepinv.errors import UserError, setting
 from deepinv.models.class_files import GAP, WORDNET_ID
-from deepinv.models.class_files import read_class_file as read_class_file
 
 _AFTER_WORDNET_ID = re.compile(rf"({WORDNET_ID}){GAP}(.+)")
 

@@ -142,7 +142,8 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
     names, model.wordnet_ids = split_wordnet_ids(options.classes or info.classes or ())
     if options.classes and count and len(names) != count:
         raise UserError(
-            f"{role} has {count} outputs, but {setting('class_names')} names {len(names)} classes"
+            f"{role} has {count} outputs, but {setting('class_names')} names {len(names)} "
+            f"classes, from {names[0]!r} to {names[-1]!r}. Remove any heading"
         )
     model.output_names = tuple(names if options.classes else kind.output_names(names))
     model.classes = tuple(names if len(names) == count else map(str, range(count))) or ("",)

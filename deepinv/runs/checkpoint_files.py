@@ -5,6 +5,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import Tensor
 from deepinv.errors import UserError
 from deepinv.execution.state import Blob, State
 from deepinv.files import DRAFT, replacing, save_tensors
+from deepinv.runs.migration import released_block_path
 
 VERSION = 1
 STATE = "state.safetensors"
@@ -64,7 +66,6 @@ def _tensors(file: Any) -> dict[str, Tensor]:
 
 
 def _verify(found: int, expected: int | None, path: Path) -> None:
-    """Version 0.2 wrote no checksums."""
     if expected not in (None, found):
         raise _damaged(path, "is damaged, as its checksum shows")
 
@@ -98,13 +99,15 @@ class CheckpointFiles:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._blocks: dict[str, int | None] = {}  # the checksum of each, by name
+        self._blocks: dict[str, int | None] = {}  # the checksum of each that has one, by name
+        self._writer = ThreadPoolExecutor(1)
+        self._ahead: dict[str, Future[int]] = {}  # the blocks that are being written
 
     def _block_path(self, name: str) -> Path:
         if not re.fullmatch(r"[\w-]+", name):
             raise UserError(f"{name!r} is not the name of a block")
         path = self._folder / f"block-{name}{_BLOCK_SUFFIX}"
-        released = self._folder / f"block-{name}.safetensors"  # up to version 0.3
+        released = released_block_path(self._folder, name)
         is_released = name in self._blocks and not path.exists() and released.exists()
         return released if is_released else path
 
@@ -136,12 +139,30 @@ class CheckpointFiles:
             _verify(_checksum(tensors := _tensors(file)), self._blocks.get(name), path)
             return tensors["values"]
 
+    def _write_block(self, name: str, values: Tensor) -> int:
+        """Returns its checksum."""
+        with replacing(self._block_path(name)) as draft:
+            save_tensors({"values": values}, draft)
+        return _checksum({"values": values})
+
+    def write_ahead(self, block: Blob) -> None:
+        """Write ``block`` in the background, so that the next checkpoint need not."""
+        self._finish_writing()  # so that no more than one waits in memory
+        values = _plain(block.read())
+        self._ahead[block.name] = self._writer.submit(self._write_block, block.name, values)
+
+    def _finish_writing(self) -> None:
+        ahead, self._ahead = self._ahead, {}
+        self._blocks |= {name: future.result() for name, future in ahead.items()}
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
     def write(self, text: str, tensors: dict[str, Tensor], blocks: dict[str, Blob]) -> None:
+        self._finish_writing()
         sums = {name: self._blocks.get(name) for name in blocks}
         for name in blocks.keys() - self._blocks.keys():
-            with replacing(self._block_path(name)) as draft:
-                save_tensors(block := {"values": _plain(blocks[name].read())}, draft)
-            sums[name] = _checksum(block)
+            sums[name] = self._write_block(name, _plain(blocks[name].read()))
         metadata = {"format_version": str(VERSION), "state": text, "blocks": json.dumps([*blocks])}
         metadata["checksums"] = json.dumps(sums | {STATE: _checksum(tensors, text)})
         with replacing(self._folder / STATE) as draft:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from deepinv.distributed.collectives import all_reduce_max, broadcast_object, gather_objects
 from deepinv.errors import error_context
-from deepinv.events.job import Job, Observer, not_finite
-from deepinv.execution.state import PerRank, State, Stateful
+from deepinv.execution.state import Blob, PerRank, State, Stateful
+from deepinv.jobs.loss_check import not_finite
+from deepinv.jobs.observer import Observer
+from deepinv.jobs.record import JobRecord, Steps
 from deepinv.runs.checkpoint_files import STATE, CheckpointFiles, decode, encode
 from deepinv.runs.migration import migrated_state
 from deepinv.runs.run_folder import flush_metrics
@@ -22,6 +24,9 @@ _LONGEST_UNSAVED = 300  # seconds, unless a save takes longer than _BRIEF_SAVE
 _WORK_PER_SAVE = 100  # the least time between two saves, in units of the time of the first
 _BRIEF_SAVE = _LONGEST_UNSAVED / _WORK_PER_SAVE
 _USUAL_STEPS = 100
+# During short steps, the ranks ask each other whether to stop about this often.
+_SECONDS_BETWEEN_POLLS = 0.5
+_MOST_STEPS_BETWEEN_POLLS = 25
 
 
 class CheckpointManager(Observer):
@@ -35,24 +40,31 @@ class CheckpointManager(Observer):
         self._cost = 0.0  # of the last save, in seconds
         self._files = CheckpointFiles(folder)
         self._parts: dict[str, Stateful] = {}
+        self._poll_every = 1  # steps
+        self._unpolled = 0  # steps
 
     def exists(self) -> bool:
         return (self._folder / STATE).exists()
 
-    def open(self, job: Job) -> None:
+    def open(self, record: JobRecord) -> None:
         """Read the last checkpoint, once the folder is claimed."""
-        self._world = world = job.context.world
-        self._job, self._saved_at = job, time.monotonic()
+        self._world = world = record.context.world
+        self._record = record
+        self._saved_at = self._polled_at = time.monotonic()
         with world.sync_errors():
             found = self._files.read() if world.is_main else None
             self._files.check_blocks()
         text, tensors = broadcast_object(found, world.host_group) or ("{}", {})
         with error_context(f"cannot resume from {self._folder}"):
             # What no part has claimed yet. It goes into new checkpoints as it is.
-            self._waiting = migrated_state(decode(text, tensors, self._read_block))
+            self._waiting = migrated_state(decode(text, tensors, self._read_block), record.plan)
 
     def around_loop(self) -> AbstractContextManager[Any]:
+        self._poll_every = 1
         return signals.deferred()
+
+    def on_end(self) -> None:
+        self._files.close()
 
     def _read_block(self, name: str) -> Tensor:
         with self._world.sync_errors():
@@ -66,42 +78,61 @@ class CheckpointManager(Observer):
             with error_context(f"the checkpoint in {self._folder} does not fit the job's {name}"):
                 part.load_state_dict(self._waiting.pop(name))
 
-    def _is_due(self, step: int | None) -> bool:
-        """By this rank's clock. ``step`` is the one that has just ended, if any."""
+    def on_block(self, block: Blob) -> None:
+        with self._world.sync_errors():
+            if self._world.is_main:
+                self._files.write_ahead(block)
+
+    def _is_due(self, ends_period: bool) -> bool:
+        """By this rank's clock, and by whether the usual number of steps is complete."""
         unsaved = time.monotonic() - self._saved_at
         if unsaved > _LONGEST_UNSAVED * max(1, self._cost / _BRIEF_SAVE):
             return True
-        if step is None:
-            return False
-        if self._every == "auto":
-            return step % _USUAL_STEPS == 0 and unsaved >= _WORK_PER_SAVE * self._cost
-        return step % self._every == 0
+        return ends_period and (self._every != "auto" or unsaved >= _WORK_PER_SAVE * self._cost)
 
-    def on_safe_point(self, step: int, *, ends_step: bool, force: bool) -> None:
+    def _steps_until_next_poll(self) -> int:
+        """By how long the steps since the last one took."""
+        seconds_each = (time.monotonic() - self._polled_at) / self._unpolled
+        fitting = int(_SECONDS_BETWEEN_POLLS / max(seconds_each, 1e-6))
+        return max(1, min(fitting, 2 * self._poll_every, _MOST_STEPS_BETWEEN_POLLS))
+
+    def on_safe_point(self, steps: Steps | None, *, force: bool) -> None:
         """Save if rank 0 finds that it is time, and stop on any rank's signal."""
-        is_due = self._world.is_main and self._is_due(step if ends_step else None)
-        stop, is_due = all_reduce_max([signals.received, is_due], self._world.host_group)  # type: ignore[assignment]
-        if force or stop or is_due:
+        world = self._world
+        period = _USUAL_STEPS if self._every == "auto" else self._every
+        ends_period = steps is not None and steps.completes(period)
+        self._unpolled += 1
+        is_ordinary_step = steps is not None and not ends_period
+        if is_ordinary_step and world.group.size > 1 and self._unpolled < self._poll_every:
+            return
+        is_due = world.is_main and self._is_due(ends_period)
+        interval = self._steps_until_next_poll() if world.is_main and steps else 1
+        opinions = [signals.received, int(is_due), interval]
+        stop, must_save, self._poll_every = all_reduce_max(opinions, world.host_group)
+        self._unpolled, self._polled_at = 0, time.monotonic()
+        if force or stop or must_save:
             is_saved = self._save()
             if force and not is_saved:
-                raise not_finite(["weights"], step)
+                raise not_finite(["weights"], self._record.done)
             if stop:
-                raise Stopped(stop, step if is_saved else None)
+                raise Stopped(stop, self._record.done if is_saved else None)
 
     def _save(self) -> bool:
         """Write a checkpoint, unless a weight is NaN: the next loss will then name the term."""
-        self._job.check_losses()
+        self._record.losses.check()
         began = time.monotonic()
         world, is_sound = self._world, True
         state = self._waiting | {name: part.state_dict() for name, part in self._parts.items()}
-        own = [leaf.value for leaf in pytree.tree_leaves(state) if isinstance(leaf, PerRank)]
-        own = pytree.tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), own)
-        columns: Any = zip(*gather_objects(own, world.host_group), strict=True)
+        local = [leaf.value for leaf in pytree.tree_leaves(state) if isinstance(leaf, PerRank)]
+        local = pytree.tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), local)
+        # For each such value in turn, that of every rank.
+        gathered: Any = zip(*gather_objects(local, world.host_group), strict=True)
         with world.sync_errors():
             if world.is_main:
                 flush_metrics(self._folder.parent)
-                state = pytree.tree_map_only(PerRank, lambda _: list(next(columns)), state)
-                if is_sound := not _has_nan(state):
+                state = pytree.tree_map_only(PerRank, lambda _: list(next(gathered)), state)
+                is_sound = not _has_nan(state)
+                if is_sound:
                     self._files.write(*encode(state))
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - began
@@ -110,7 +141,8 @@ class CheckpointManager(Observer):
 
 def _has_nan(state: State) -> bool:
     """Whether an optimiser's weights hold NaN. A model's buffers may do so on purpose."""
-    leaves = (
-        (path[-1], x) for path, x in pytree.tree_flatten_with_path(state)[0] if torch.is_tensor(x)
-    )
-    return any(x.isnan().any() for last, x in leaves if getattr(last, "key", None) == "value")
+    for path, leaf in pytree.tree_flatten_with_path(state)[0]:
+        is_weight = torch.is_tensor(leaf) and getattr(path[-1], "key", None) == "value"
+        if is_weight and leaf.isnan().any():
+            return True
+    return False

@@ -4,7 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
-from deepinv.options import AUTO, Count, Location, Options, Settings, Tree
+from deepinv.jobs.settings import Settings
+from deepinv.options import AUTO, Count, Location, Options
+from deepinv.trees import Tree
 
 
 class WandbOptions(Options):

@@ -60,16 +60,6 @@ def of_tensors(tensors: Iterable[Tensor]) -> Fingerprint:
     return {"values": _projections(tensors)}
 
 
-def released_digest(tensors: Iterable[Tensor]) -> str:
-    """The exact digest that version 0.2 kept."""
-    digest = hashlib.blake2b(digest_size=16)
-    for tensor in tensors:
-        # A new tensor, since one of a single value counts as contiguous whatever its stride.
-        values = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().flatten())
-        digest.update(values.view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def _stock_layers(model: nn.Module) -> list[dict[str, str]]:
     """PyTorch's own layers with their settings, some of which act only in training."""
     return [

@@ -1,75 +1,142 @@
-"""The run folder's ``images/``, of which a new start checks the files that it builds on."""
+"""The run folder's ``images/``, which the ranks write in the background."""
 
-from array import array
+import secrets
+import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from deepinv.distributed.collectives import all_gather_objects, broadcast_object, gather_objects
+from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context
-from deepinv.events.job import Job, Observer
 from deepinv.execution.state import State
 from deepinv.files import checksum
-from deepinv.images.folders import image_name, to_uint8, write_images
-from deepinv.images.labels import folder_name
-from deepinv.jobs.result import class_folders
-from deepinv.options import CalibrateOptions, InvertOptions
+from deepinv.images.folders import image_name, image_path, png_bytes, to_uint8, write_durably
+from deepinv.jobs.observer import Observer
+from deepinv.jobs.record import JobRecord
+from deepinv.runs.checkpoint_manager import CheckpointManager
+from deepinv.runs.migration import UNKNOWN_CHECKSUM
+from deepinv.synthesis.engine import Wave
+
+_THREADS = 4  # on each rank. Most of their time is spent compressing, or waiting for the disk
+
+
+class _File(NamedTuple):
+    """An image's file, with its ``content`` if this rank cannot write it."""
+
+    number: int
+    path: str
+    checksum: int
+    content: bytes | None
+
+
+def _is_shared(folder: Path, world: World) -> bool:
+    """Whether this rank sees the ``folder`` of rank 0. Every rank must call this."""
+    if world.group.size == 1:
+        return True
+    token = folder / f".{broadcast_object(secrets.token_hex(8), world.host_group)}.deepinv"
+    with world.sync_errors(), error_context(f"cannot write to {folder}"):
+        if world.is_main:
+            token.touch()
+    is_shared = token.exists()
+    world.barrier()
+    if world.is_main:
+        token.unlink()
+    return is_shared
 
 
 class ImageWriter(Observer):
-    """Writes the images that a job delivers, from rank 0. An inversion's go in class folders."""
+    """Writes the images that a job delivers. A new start checks the files that it builds on.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._checksums = folder, array("q")
+    Each rank writes its own. One that does not share rank 0's file system sends it the files.
+    """
 
-    def on_start(self, job: Job) -> None:
-        task, self._world, self._classes = job.plan.task, job.context.world, class_folders(job)
-        self._count = task.images if isinstance(task, InvertOptions | CalibrateOptions) else 0
-        if self._count:
-            job.track("images", self)
-            self._check(len(self._checksums))
+    def __init__(self, run_folder: Path, checkpoints: CheckpointManager) -> None:
+        self._folder, self._checkpoints = run_folder / "images", checkpoints
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._pending: list[Future[_File]] | None = None  # of the latest wave, until it is flushed
+        self._checksums = np.empty(0, np.int64)  # of the images so far
+
+    def on_start(self, record: JobRecord) -> None:
+        self._world, self._image_set = record.context.world, record.image_set
+        if self._image_set is not None:
+            self._is_shared = _is_shared(self._folder.parent / "checkpoint", self._world)
+            self._checkpoints.on_state("images", self)
+            self._check_earlier_images()
+
+    def on_images(self, wave: Wave) -> None:
+        self._flush()  # so that no more than one wave waits in memory
+        pixels, labels = to_uint8(wave.images).cpu(), wave.labels.tolist()
+        self._pending = [
+            self._threads.submit(self._write, *image)
+            for image in zip(wave.numbers, pixels, labels, strict=True)
+        ]
+
+    def on_end(self) -> None:
+        self._threads.shutdown()
+
+    def _write(self, number: int, pixels: Tensor, label: int) -> _File:
+        assert self._image_set is not None
+        path, content = image_path(number, label, self._image_set.classes), png_bytes(pixels)
+        file = _File(number, path, zlib.crc32(content, zlib.crc32(path.encode())), content)
+        if not self._is_shared:
+            return file
+        write_durably(self._folder / path, content)
+        return file._replace(content=None)
+
+    def _flush(self) -> None:
+        """Wait until the latest wave is on the disk. Every rank must call this."""
+        if self._pending is None:
+            return
+        world, pending, self._pending = self._world, self._pending, None
+        with world.sync_errors():
+            files = [future.result() for future in pending]
+        unwritten = [file for file in files if file.content is not None]
+        received = gather_objects(unwritten, world.host_group)
+        with world.sync_errors():
+            for file in (file for rank in received for file in rank):
+                write_durably(self._folder / file.path, file.content)
+        by_rank = all_gather_objects([file.checksum for file in files], world.host_group)
+        self._checksums = np.concatenate(
+            [self._checksums, *(np.array(x, np.int64) for x in by_rank)]
+        )
+
+    def total_checksum(self) -> int | None:
+        """That of all the files together, if the job has any. The last checkpoint has them all."""
+        return int(self._checksums.sum()) if len(self._checksums) else None
 
     def state_dict(self) -> State:
-        return {"checksums": torch.tensor(self._checksums, dtype=torch.long)}
+        self._flush()
+        return {"file_checksums": torch.from_numpy(self._checksums)}
 
     def load_state_dict(self, state: State) -> None:
-        self._checksums = array("q", state["checksums"].tolist())
+        self._checksums = state["file_checksums"].numpy()
 
-    def check_complete(self) -> None:
-        if len(self._checksums) < self._count:
-            self._check(self._count)
-
-    def on_images(self, span: range, images: Tensor, labels: Tensor) -> None:
-        if len(self._checksums) < span.start:  # a checkpoint of version 0.2 has no checksums
-            self._check(span.start)
-        added = [0] * len(span)
+    def _check_earlier_images(self) -> None:
+        """Refuse to go on unless those that the checkpoint counts on are as they were."""
         with self._world.sync_errors():
-            if self._world.is_main:
-                write_images(self._folder, to_uint8(images), labels, span.start, self._classes)
-                added = list(map(self._checksum, map(self._path, span, labels.tolist())))
-        self._checksums[span.start :] = array("q", added)
+            found = self._checksums_on_disk() if self._world.is_main else None
+        self._checksums = broadcast_object(found, self._world.host_group)
 
-    def _path(self, index: int, label: int) -> Path:
-        place = folder_name(label, self._classes) if self._classes else ""
-        return self._folder / place / image_name(index)
+    def _checksums_on_disk(self) -> np.ndarray:
+        paths = {path.name: path for path in self._folder.rglob("*.png")}
 
-    def _checksum(self, path: Path) -> int:
-        with error_context(f"cannot read {path}"):
-            return checksum(path, path.parent.relative_to(self._folder).as_posix())
+        def checked(number: int) -> int:
+            if image_name(number) not in paths:
+                raise self._refusal(f"{image_name(number)} is missing")
+            path = paths[image_name(number)]
+            name = path.relative_to(self._folder).as_posix()
+            with error_context(f"cannot read {path}"):
+                found = checksum(path, name)
+            if self._checksums[number] not in (found, UNKNOWN_CHECKSUM):
+                raise self._refusal(f"{name} has changed")
+            return found
 
-    def _check(self, count: int) -> None:
-        """The first ``count`` images are there, and those with a checksum are as they were."""
-        found = [0] * count
-        with self._world.sync_errors():
-            if self._world.is_main and count:
-                paths = {path.name: path for path in self._folder.rglob("*.png")}
-                for index in range(count):
-                    if (path := paths.get(image_name(index))) is None:
-                        raise self._refusal(f"{image_name(index)} is missing")
-                    found[index] = self._checksum(path)
-                    if index < len(self._checksums) and found[index] != self._checksums[index]:
-                        raise self._refusal(f"{path.relative_to(self._folder)} has changed")
-        self._checksums = array("q", found)
+        return np.array(list(self._threads.map(checked, range(len(self._checksums)))), np.int64)
 
     def _refusal(self, fault: str) -> UserError:
         return UserError(

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from deepinv.errors import UserError, error_context, setting
-from deepinv.events.job import Job
 from deepinv.execution.state import DictState
 from deepinv.files import checksum, write_text
 from deepinv.imports import resolve
+from deepinv.jobs.record import JobRecord
+from deepinv.jobs.stage_list import name_of_stage
 from deepinv.runs import fingerprints
 from deepinv.runs.checkpoint_files import CheckpointFiles
 from deepinv.runs.fingerprints import Fingerprint
+from deepinv.runs.migration import released_digest
 
 _RECORD = "checkpoint/finished.json"
 
@@ -21,7 +23,7 @@ def _checksum(path: Path) -> int | None:
     """Of a file, or of the PNG files in a folder."""
     with error_context(f"cannot read {path}"):
         if path.is_dir():
-            pictures = path.rglob("[0-9]*.png")
+            pictures = path.rglob(f"{'[0-9]' * 7}.png")
             return sum(checksum(one, one.relative_to(path).as_posix()) for one in pictures)
         return checksum(path) if path.exists() else None
 
@@ -37,26 +39,25 @@ class InputCheck:
         # By the checkpoint's names for them. Version 0.2 kept exact digests under "inputs".
         self.saved = {"fingerprints": DictState[str](), "inputs": DictState[str]()}
 
-    def compare(self, job: Job) -> None:
-        plan, inputs = job.plan, {setting(name): list(one) for name, one in job.inputs.items()}
+    def compare(self, job: JobRecord) -> None:
+        plan = job.plan
+        inputs = {setting(argument): list(tensors) for argument, tensors in job.inputs.items()}
         for role, model in job.networks.items():
             if getattr(plan, role).pretrained or getattr(plan, role).weights:
                 inputs[role] = model.tensors()  # any other weights are only a random start
-        folders = {  # task=ntk reads a few images of its folder, and those are among its inputs
-            f"{section}.data": fingerprints.of_folder(folder, job.context)
-            for section in ("task", "synthesis", "eval") * (plan.task.name != "ntk")
-            if (folder := getattr(getattr(plan, section), "data", None))
+        folders = {
+            key: fingerprints.of_folder(path, job.context) for key, path in job.folders.items()
         }
-        scored = (
-            folders.get("eval.data") if "eval.data" in inputs else folders.pop("eval.data", None)
-        )
+        scored = fingerprints.of_folder(plan.eval.data, job.context) if plan.eval.data else None
+        if scored and "eval.data" in inputs:  # a control learns from it
+            folders["eval.data"] = scored
         with job.context.world.sync_errors():
             metric = plan.eval.metric
             with error_context("eval.metric"):
                 code = [fingerprints.of_code(resolve(metric))] if isinstance(metric, str) else []
             self.scoring = json.dumps([scored, plan.eval.given().get("holdout"), metric, *code])
             for key in self.saved["inputs"].keys() & inputs.keys():
-                if self.saved["inputs"][key] != fingerprints.released_digest(inputs[key]):
+                if self.saved["inputs"][key] != released_digest(inputs[key]):
                     raise self._refusal(key, "it has other values")
             self.saved["inputs"].clear()
             found = {key: fingerprints.of_tensors(values) for key, values in inputs.items()}
@@ -78,10 +79,13 @@ class InputCheck:
             "back, or choose another output_dir"
         )
 
-    def write_record(self, results: Iterable[str]) -> None:
-        """Note what the job was made from, and the checksums of its ``results``. For rank 0."""
-        sums = {name: _checksum(self._folder / name) for name in results}
-        files = {name: one for name, one in sums.items() if one is not None}
+    def write_record(self, results: Iterable[str], images: int | None) -> None:
+        """Note what the job was made from, and the checksums of its ``results``. For rank 0.
+
+        ``images`` is that of all its image files, if it has any.
+        """
+        sums = {name: _checksum(self._folder / name) for name in results} | {"images": images}
+        files = {name: value for name, value in sums.items() if value is not None}
         record = {"fingerprints": self.saved["fingerprints"], "scoring": self.scoring}
         write_text(self._folder / _RECORD, json.dumps(record | {"files": files}))
 
@@ -104,7 +108,7 @@ class InputCheck:
         return record
 
 
-def _of_code(job: Job, inputs: dict[str, Any]) -> dict[str, Fingerprint]:
+def _of_code(job: JobRecord, inputs: dict[str, Any]) -> dict[str, Fingerprint]:
     """What each network does, and the source of each added loss term and stage."""
     found = {}
     for role, model in job.networks.items():
@@ -113,7 +117,7 @@ def _of_code(job: Job, inputs: dict[str, Any]) -> dict[str, Fingerprint]:
     for name, term in (job.plan.synthesis.terms.model_extra or {}).items():
         with error_context(key := f"synthesis.terms.{name}._target_"):
             found[key] = fingerprints.of_code(resolve(term.target))
-    for stage in job.plan.task.stages:
-        if not (name := stage["_target_"] if isinstance(stage, dict) else stage).isidentifier():
+    for name in map(name_of_stage, job.plan.task.stages):
+        if not name.isidentifier():
             found[name] = fingerprints.of_code(resolve(name))
     return found

@@ -1,75 +1,111 @@
 """Decide whether a command goes on with the job that its run folder holds, and on which plan."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from deepinv.errors import UserError, error_context
-from deepinv.options import ROLES, TASKS, Key, Settings, Tree, leaves, nested, section_of, validated
+from deepinv.jobs.plan import Planner
+from deepinv.jobs.settings import Settings
+from deepinv.options import ROLES, validated
 from deepinv.privacy import is_hidden, without_secrets
 from deepinv.runs.config import Config
-from deepinv.runs.migration import migrated_settings
+from deepinv.runs.migration import as_it_was_meant, migrated_settings
+from deepinv.runs.run_folder import SavedJob
+from deepinv.trees import Key, leaves, nested, section_of
 
 # These only run or watch a job in another way.
-_FREE = ["log_every", "eval", "task.micro_batch", "share_real_images", "dry_run"]
+_FREE = ("log_every", "eval", "task.micro_batch", "share_real_images", "dry_run")
+# The plan measures these. A job keeps its own, since another machine may find other values.
+_MEASURED = ("hardware", "task.flip", "jvp.output_scale")
 # These say which job it is, or name code to run. A saved value never replaces the command's.
-_IDENTITY = [*ROLES, "task.name", "task.stages", "task.ratio", "task.control", "task.data"]
-_IDENTITY += ["task.classes", "seed", "controls", "synthesis.data", "statistics.targets"]
-_IDENTITY += ["task.own_images", "task.reference", "precision"]
-_DECISIVE = [("task", "name"), ("synthesis", "recipe")]  # many other keys follow these
+_IDENTITY = (
+    *ROLES,
+    *("task.name", "task.stages", "task.ratio", "task.control", "task.classes"),
+    *("task.data", "task.own_images", "task.reference", "synthesis.data", "statistics.targets"),
+    *("seed", "controls", "precision"),
+)
+_DECISIVE = (("task", "name"), ("synthesis", "recipe"))  # many other keys follow these
 
 
 def _comparable(plan: Settings) -> dict[Key, Any]:
-    return {
-        key: without_secrets(str(one.resolve()) if isinstance(one, Path) else one, ".".join(key))
-        for key, one in leaves(plan.given())
-    }
+    values = {}
+    for key, value in leaves(plan.given()):
+        plain = str(value.resolve()) if isinstance(value, Path) else value
+        values[key] = without_secrets(plain, ".".join(key))
+    return values
 
 
 def differences(saved: Settings, plan: Settings, given: Collection[Key]) -> dict[Key, str]:
     """The keys that make ``plan`` another job, each with the text ``key=value (was saved)``."""
     old, new, free = _comparable(saved), _comparable(plan), list(_FREE)
-    free += ["compile"] * (("compile",) not in given)  # these two follow the hardware
-    if ("precision",) not in given and saved.precision in ("fp32", "bf16"):
+    if ("compile",) not in given:
+        free.append("compile")
+    if ("precision",) not in given and saved.precision in (
+        "fp32",
+        "bf16",
+    ):  # as the hardware has it
         free.append("precision")
     keys = [key for key in old | new if not section_of(key, free)]
     if plan.controls and ("task", "data") not in new:
         keys.append(("eval", "data"))  # the real control learns from it
-    return {
-        key: f"{'.'.join(key)}={new.get(key, 'null')} (was {old.get(key, 'null')})"
-        for key in keys
-        if old.get(key) != new.get(key) and not any(is_hidden(one.get(key)) for one in (old, new))
+    changes = {}
+    for key in keys:
+        is_secret = is_hidden(old.get(key)) or is_hidden(new.get(key))
+        if old.get(key) != new.get(key) and not is_secret:
+            changes[key] = f"{'.'.join(key)}={new.get(key, 'null')} (was {old.get(key, 'null')})"
+    return changes
+
+
+def _asked_for(typed: Collection[str], saved: Settings, plan: Settings) -> list[str]:
+    """The keys and sections in which a command must agree with the job of another version."""
+    added_terms = {
+        *(saved.synthesis.terms.model_extra or ()),
+        *(plan.synthesis.terms.model_extra or ()),
     }
+    keys = [*_IDENTITY, "eval.data", *(f"synthesis.terms.{name}" for name in added_terms)]
+    for key in typed:
+        if key != "task":
+            keys.append("synthesis.recipe" if key == "synthesis" else key)
+    return keys
+
+
+def _with_measurements_of(
+    saved: Settings, config: Config, plan: Settings, planner: Planner
+) -> Settings:
+    """The ``plan`` of ``config``, as it would be on the machine that began the ``saved`` job."""
+    measured = {key: value for key, value in leaves(saved.given()) if section_of(key, _MEASURED)}
+    if measured.items() <= dict(leaves(plan.given())).items():
+        return plan
+    request = validated(Settings, config.split()[0])
+    return planner.resolve(request.with_defaults(**nested(measured))).plan
 
 
 def resumed_plan(
-    plan: Settings,
-    config: Config,
-    typed: Collection[str],
-    saved_settings: Tree,
-    resolve: Callable[[Settings], Settings],
-    *,
-    is_same_version: bool,
+    plan: Settings, config: Config, typed: Collection[str], job: SavedJob, planner: Planner
 ) -> Settings:
-    """The plan of the job that is in ``output_dir``. A command for any other job is refused.
+    """The plan of the ``job`` that is in ``output_dir``. A command for any other job is refused.
 
     Another version may have other defaults. Its job keeps the values that it began with, and only
     the keys that are ``typed`` in the command must agree.
     """
     folder, given = config.output_dir or Path(), set(dict(leaves(config.given())))
     with error_context(f"cannot read {folder / 'config.yaml'}"):
-        saved_config = validated(Config, migrated_settings(saved_settings, plan, given))
-    saved = validated(Settings, saved_config.split()[0])
-    if TASKS[saved.task.name] is TASKS[plan.task.name]:  # or it would need other networks
-        saved = resolve(saved)
-    changes, kept, new = differences(saved, plan, given), saved.given(), dict(leaves(plan.given()))
-    own_terms = {
-        *(saved.synthesis.terms.model_extra or ()),
-        *(plan.synthesis.terms.model_extra or ()),
-    }
-    asked = [*_IDENTITY, "eval.data", *(f"synthesis.terms.{name}" for name in own_terms)]
-    asked += [f"{key}.recipe" if key == "synthesis" else key for key in typed if key != "task"]
-    refused = {k: text for k, text in changes.items() if is_same_version or section_of(k, asked)}
+        saved_config = validated(
+            Config, migrated_settings(job.settings, plan, given, planner.probes)
+        )
+        saved = validated(Settings, saved_config.split()[0])
+        saved = saved.task.checked(saved)
+    if saved.task.name == plan.task.name:  # or it would need other networks
+        saved = planner.resolve(saved).plan
+        plan = _with_measurements_of(saved, config, plan, planner)
+    if not job.is_same_version:
+        plan = as_it_was_meant(plan, saved, planner.probes)
+
+    refused = changes = differences(saved, plan, given)
+    if not job.is_same_version:
+        asked_for = _asked_for(typed, saved, plan)
+        refused = {key: text for key, text in changes.items() if section_of(key, asked_for)}
     if refused:
         decisive = [refused[key] for key in _DECISIVE if key in refused and key in given]
         shown = ", ".join(decisive[:1] or refused.values())
@@ -82,6 +118,6 @@ def resumed_plan(
     print(
         f"Keeping the settings that the job began with, in place of {', '.join(changes.values())}."
     )
-    values = {key: one for key, one in new.items() if key not in changes}
-    values |= {key: one for key, one in leaves(kept) if key in changes}
-    return resolve(validated(Settings, nested(values)))  # a kept value may make more keys count
+    values = {key: value for key, value in leaves(plan.given()) if key not in changes}
+    values |= {key: value for key, value in leaves(saved.given()) if key in changes}
+    return planner.resolve(validated(Settings, nested(values))).plan  # more keys may count now

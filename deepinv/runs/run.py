@@ -1,27 +1,27 @@
 """A job on the command line: ``deepinv.run``, watched by its run folder, checkpoints and wandb."""
 
-import math
 import sys
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from deepinv.compression.synthetic_providers import pool_capacity
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, collecting_warnings, settings_named, warn
-from deepinv.events.job import Job, Observer, Row
-from deepinv.events.progress_bar import ProgressBar
 from deepinv.execution.state import DictState
 from deepinv.files import replacing
 from deepinv.images.gallery import Gallery
 from deepinv.images.loading import check_channels
 from deepinv.jobs import pipeline
+from deepinv.jobs.keywords import keyword_of
 from deepinv.jobs.networks import keys_of
+from deepinv.jobs.observer import Observer
+from deepinv.jobs.plan import Planner
+from deepinv.jobs.progress_bar import ProgressBar
+from deepinv.jobs.record import JobRecord, Row, Steps
 from deepinv.jobs.result import Result
-from deepinv.jobs.unused import keyword_of
-from deepinv.options import DistillOptions, InversionOptions, Settings, leaves
+from deepinv.jobs.settings import Settings
 from deepinv.runs.checkpoint_manager import CheckpointManager
 from deepinv.runs.config import Config
 from deepinv.runs.image_writer import ImageWriter
@@ -29,32 +29,13 @@ from deepinv.runs.input_check import InputCheck
 from deepinv.runs.resuming import resumed_plan
 from deepinv.runs.run_folder import RunFolder
 from deepinv.runs.wandb_logger import WandbLogger
+from deepinv.trees import leaves
 
-_MOST_ROWS, _MOST_BYTES = 2000, 250 * 10**9
+_MOST_ROWS = 2000  # of earlier starts, for the report's curves
 
 
 class _AlreadyFinished(Exception):
     """Ends a job whose folder holds its results."""
-
-
-def _check_checkpoint_size(plan: Settings) -> None:
-    task, recipe, width = plan.task, plan.synthesis, 8 if plan.precision == "fp64" else 4
-    if not recipe.is_optimised or plan.model.input_size is None:
-        return
-    # An image in the making has a third more values than pixels, and Adam keeps two averages.
-    if isinstance(task, DistillOptions):
-        pool = f"images={task.images}" if task.fixed_images else f"pool_size={task.pool_size}"
-        parts = {f"synthesis.batch_size={recipe.batch_size}": 4 * recipe.batch_size * width}
-        parts[f"task.{pool}"] = pool_capacity(task, recipe) * width
-    else:
-        own = plan.task_as(InversionOptions)
-        parts = {f"task.batch_size={own.batch_size}": 4 * min(own.batch_size, own.images) * width}
-        parts[f"task.images={own.images}"] = own.images * (task.name == "quantize")
-    if (size := math.prod(plan.model.input_size) * sum(parts.values())) > _MOST_BYTES:
-        raise UserError(
-            f"{max(parts, key=parts.__getitem__)} and images of size {list(plan.model.input_size)} "
-            f"make a checkpoint of {size / 1e9:,.0f} GB, and the limit is {_MOST_BYTES / 1e9:.0f}"
-        )
 
 
 class _FolderKeeper(Observer):
@@ -79,22 +60,14 @@ class _FolderKeeper(Observer):
             value = read() if self._world.is_main else None
         return broadcast_object(value, self._world.host_group)
 
-    def on_plan(
-        self, plan: Settings, resolve: Callable[[Settings], Settings], world: World
-    ) -> Settings:
-        self._world = world
-        _check_checkpoint_size(plan)
-        if plan.task.name == "invert":  # its images become files
-            check_channels(plan.model.input_size or ())
-        self._saved = saved = self._from_main(self.folder.saved_job)
-        if saved is None:
+    def on_plan(self, plan: Settings, planner: Planner) -> Settings:
+        self._world = planner.probes.context.world
+        self._saved = self._from_main(self.folder.saved_job)
+        if self._saved is None:
             return plan
-        config, is_current = self._config, saved.is_same_version
-        return resumed_plan(
-            plan, config, self._typed, saved.settings, resolve, is_same_version=is_current
-        )
+        return resumed_plan(plan, self._config, self._typed, self._saved, planner)
 
-    def _check_finished(self, job: Job) -> None:
+    def _check_finished(self, job: JobRecord) -> None:
         """Raise ``_AlreadyFinished``, unless the result is to be scored on something else."""
         record = self._from_main(self.inputs.read_record)
         for name, part in self.inputs.saved.items():
@@ -113,18 +86,20 @@ class _FolderKeeper(Observer):
                 )
         raise _AlreadyFinished
 
-    def on_start(self, job: Job) -> None:
+    def on_start(self, job: JobRecord) -> None:
         folder, context = self.folder, job.context
+        if job.image_set is not None:  # they become files
+            check_channels(job.networks["model"].input_size)
         if self._saved is not None and self._saved.is_finished:
             self._check_finished(job)
         settings = job.plan.given("json") | self._config.split("json")[1]
         self._from_main(lambda: self._stack.enter_context(folder.claimed(settings, self._saved)))
         self.checkpoints.open(job)
         for name, part in self.inputs.saved.items():
-            job.track(name, part)
+            self.checkpoints.on_state(name, part)
         self.inputs.compare(job)
-        job.track("reporter", job)  # the name under which checkpoints hold the job's position
-        job.track("metrics", self._written)
+        self.checkpoints.on_state("reporter", job)  # the job's position
+        self.checkpoints.on_state("metrics", self._written)
         with context.world.sync_errors():
             if context.world.is_main:
                 rows = folder.reopen_after(job.done)
@@ -139,7 +114,7 @@ class _FolderKeeper(Observer):
         if job.resumed:
             print(f"Resuming after step {job.done} of {job.steps}.", flush=True)
 
-    def on_step(self, row: Row | None, gallery: Gallery | None) -> None:
+    def on_step(self, steps: Steps, row: Row | None, gallery: Gallery | None) -> None:
         if row is not None and self._world.is_main:
             self.folder.append_metrics(row)
             self._written["rows"] += 1
@@ -157,49 +132,39 @@ def named_as_typed(config: Config) -> AbstractContextManager[Any]:
     return settings_named(names)
 
 
-def _save(result: Result, keeper: _FolderKeeper, wandb: WandbLogger) -> None:
+def _save(result: Result, keeper: _FolderKeeper, images: ImageWriter, wandb: WandbLogger) -> None:
     path, summary = keeper.folder.path, result.summary
     assert result.report is not None
     result.save_files(path)
-    keeper.inputs.write_record([*result.files, "images"])
+    keeper.inputs.write_record(result.files, images.total_checksum())
     wandb.finish(result.report)
     result.save_summary(path)
-    files = ", ".join(sorted(one.name for one in path.iterdir() if one.is_file()))
-    print(f"\nFinished {summary['steps']} steps in {summary['seconds']:.0f} s.")
+    files = ", ".join(sorted(file.name for file in path.iterdir() if file.is_file()))
+    steps = f" {summary['steps']} steps" if summary["steps"] > 1 else ""
+    print(f"\nFinished{steps} in {summary['seconds']:.0f} s.")
     places = {"results": path, "files": files, "wandb": wandb.location or "off"}
     print(result.report.text(places), flush=True)
-
-
-def _status(config: Config, folder: RunFolder) -> int:
-    """That of a finished job: with ``task.min_fidelity``, 3 for anything but a pass."""
-    summary, needed = folder.read_summary(), getattr(config.task, "min_fidelity", None)
-    known = [summary[key] for key in ("real_fidelity", "fidelity") if summary.get(key) is not None]
-    passes = summary.get("verdict") == "pass" and needed is not None and known[:1] >= [needed]
-    return 0 if needed is None or passes else 3
 
 
 def run_command(config: Config, world: World, typed: Collection[str], command: str) -> int:
     """Run one job on the joined ranks, and return its exit status."""
     with ExitStack() as stack, named_as_typed(config), keys_of("model"), collecting_warnings():
         keeper = _FolderKeeper(config, typed, command, stack.enter_context(ExitStack()))
-        images, wandb = (
-            ImageWriter(keeper.folder.path / "images"),
-            WandbLogger(config, keeper.folder),
-        )
+        images = ImageWriter(keeper.folder.path, keeper.checkpoints)
+        wandb = WandbLogger(config, keeper.folder)
         stack.callback(wandb.finish, None)
         observers = [keeper, keeper.checkpoints, images, wandb, ProgressBar(sys.stdout)]
         try:
-            job = config.split()[0]
+            job, _ = config.split()
             result = pipeline.run(**job, observers=observers, progress=False, keep_images=False)
         except _AlreadyFinished:
             print(f"Already finished: {keeper.folder.path}")
         else:
             if config.dry_run:
                 return 0
-            images.check_complete()
             with world.sync_errors():
                 if world.is_main:
-                    _save(result, keeper, wandb)
+                    _save(result, keeper, images, wandb)
     with world.sync_errors():
-        status = _status(config, keeper.folder) if world.is_main else 0
+        status = config.task.exit_status(keeper.folder.read_summary()) if world.is_main else 0
     return broadcast_object(status, world.host_group)

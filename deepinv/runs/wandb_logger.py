@@ -12,8 +12,9 @@ from typing import Any
 from PIL.Image import Image
 
 from deepinv.errors import warn
-from deepinv.events.job import Job, Observer, Row
 from deepinv.images.gallery import Gallery, shared
+from deepinv.jobs.observer import Observer
+from deepinv.jobs.record import JobRecord, Row, Steps
 from deepinv.privacy import shareable_settings
 from deepinv.reporting.report import Report
 from deepinv.runs.config import Config
@@ -72,7 +73,7 @@ class WandbLogger(Observer):
         self._reopenings = _REOPENINGS
         self.location: str | None = None
 
-    def on_start(self, job: Job) -> None:
+    def on_start(self, job: JobRecord) -> None:
         mode: str = self._config.wandb.mode
         self._job, self._mode = job, os.environ.get("WANDB_MODE", mode) if mode == "auto" else mode
         if job.context.world.is_main and self._mode != "disabled":
@@ -162,7 +163,7 @@ class WandbLogger(Observer):
             gallery = self._job.gallery if row is rows[-1] else None
             self._send(int(row["step"]), row, self._pictures(gallery))
 
-    def on_step(self, row: Row | None, gallery: Gallery | None) -> None:
+    def on_step(self, steps: Steps, row: Row | None, gallery: Gallery | None) -> None:
         """The last step's row waits for ``finish``, which adds the report's charts to it."""
         if row is None:
             return

@@ -1,175 +1,233 @@
-"""Assemble an ``ImageOptimizer`` from a recipe: its source, views, schedule and loss."""
+"""Assemble a ``Synthesis`` from its settings: the source, the views, the schedule and the loss."""
 
 import math
+from dataclasses import replace
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from deepinv.distributed.group import Group, even_batches
 from deepinv.errors import UserError, setting, warn
 from deepinv.evaluation.image_evaluator import measured_layers
 from deepinv.execution.context import Context
 from deepinv.images.noise import GREY
-from deepinv.images.views import Jitter, RandomDistortion, Roll, View
+from deepinv.models.class_names import class_index
 from deepinv.models.image_model import ImageModel
-from deepinv.options import InversionOptions, Recipe, Settings, ViewOptions
+from deepinv.options import Recipe
 from deepinv.statistics.layers import find_layers
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.statistics.targets import Statistics
+from deepinv.synthesis import loss_builder
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
+from deepinv.synthesis.engine import Synthesis
 from deepinv.synthesis.generator import GeneratorSource
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.image_optimizer import ImageOptimizer
-from deepinv.synthesis.image_source import ImageSource, freedom
-from deepinv.synthesis.loss import SynthesisLoss
-from deepinv.synthesis.loss_builder import (
-    built_in_priors,
-    built_in_terms,
-    feature_layers,
-    own_terms,
-    try_out,
-)
-from deepinv.synthesis.pixels import PixelSource, PyramidSource
+from deepinv.synthesis.image_source import ImageSource
+from deepinv.synthesis.loss import StatisticsTerm, SynthesisLoss
+from deepinv.synthesis.pixels import DrawnSource, PixelSource, PyramidSource
 from deepinv.synthesis.schedule import Schedule, Size
+from deepinv.synthesis.settings import SynthesisSettings, are_groups_independent
 from deepinv.synthesis.teacher import AnySize, accept_sizes, fastest_copy, free_position_embeddings
+from deepinv.synthesis.views import Jitter, PooledJitter, RandomDistortion, Roll, View
 from deepinv.torch_internals import BatchNormBase
 
-_BORROWED = 0.625  # the weight of a prior's statistics, which only roughly fit the model's images
+# Up to this side, models are trained on crops with black padding. Unless the views have it too,
+# its edges turn up as bars inside the images.
+_PADDED_SIDE = 64
 
 
 def schedule_of(recipe: Recipe, size: Size) -> Schedule:
     """The sizes at which the model sees images of ``size``."""
-    is_staged = recipe.source != "generator"
-    return Schedule(size, recipe.stages, recipe.min_size) if is_staged else Schedule(size)
-
-
-def _source(
-    recipe: Recipe,
-    task: ViewOptions,
-    batch_size: int,
-    model: ImageModel,
-    context: Context,
-) -> tuple[ImageSource, View]:
-    size = model.input_size
     if recipe.source == "generator":
-        keywords = recipe.model_dump(include={"width", "lr", "latent_lr", "meta_lr"})
-        return GeneratorSource(size, batch_size, context, **keywords), Jitter(task.shift, task.flip)
-    if recipe.source == "pixels":
-        reaches = recipe.model_dump(include={"zoom", "rotation", "colour", "noise"})
-        keywords = {name: reach * freedom(size[1:]) for name, reach in reaches.items()}
-        # Models of small images are trained on crops with black padding. Unless the views have
-        # it too, its edges turn up as bars inside the images.
-        fill = 0.0 if max(size[1:]) <= 64 else GREY
-        own = {"lr", "final_lr", "momentum", "weight_decay", "start", "window"}
-        pyramid = PyramidSource(size, context, **recipe.model_dump(include=own))
-        return pyramid, RandomDistortion(task.shift, task.flip, **keywords, fill=fill)
-    return PixelSource(size, model.mean, model.std, context, lr=recipe.lr), Roll(
-        task.shift, task.flip
-    )
+        return Schedule(size)
+    return Schedule(size, recipe.stages, recipe.min_size)
 
 
-def _any_size(model: ImageModel, schedule: Schedule, context: Context) -> AnySize:
+def _class_order(settings: SynthesisSettings, model: ImageModel, context: Context) -> list[int]:
+    if settings.classes is None:
+        return context.rng.at("classes").permutation(len(model.classes)).tolist()
+    if not model.kind.has_classes:
+        raise UserError(f"{setting('classes')} is set, but the model's output has no classes")
+    return [class_index(choice, model.classes) for choice in settings.classes]
+
+
+def _frozen_model(settings: SynthesisSettings, guidance: Guidance, context: Context) -> ImageModel:
+    """A fast copy. Drawn images need no prior, since they begin with the contrast of real ones."""
+    needs_prior = settings.recipe.source != "drawn" or guidance.prior is not None
+    model = guidance.guided_model() if needs_prior else guidance.model
+    model = fastest_copy(model, model.input_size, context.precision)
+    free_position_embeddings(model)
+    prepare_convolutions(model, context.precision)
+    return model
+
+
+def _at_any_size(model: ImageModel, schedule: Schedule, context: Context) -> AnySize:
     """``model`` for every stage of ``schedule``. A prior inside it gets sizes of its own."""
+    channels = model.input_size[0]
     teacher = AnySize(model, schedule.size)
-    accept_sizes(teacher, model.input_size[0], schedule.sizes(), context.precision)
-    if isinstance(prior := getattr(model, "prior", None), AnySize):
+    accept_sizes(teacher, channels, schedule.sizes(), context.precision)
+    prior = getattr(model, "prior", None)
+    if isinstance(prior, AnySize):
         sizes = [schedule.size, *teacher.accepted.values()]
-        accept_sizes(prior, model.input_size[0], sizes, context.precision)
+        accept_sizes(prior, channels, sizes, context.precision)
+    teacher.accepted |= {size: size for size in teacher.accepted.values()}
     return teacher
 
 
-def largest_micro_batch(
-    model: ImageModel, batch_size: int, context: Context, cpu_bytes: int
-) -> int | None:
-    """How many images at a time, if a rank's share of a batch would take too much memory."""
-    if math.prod(model.input_size[1:]) < 200**2:
-        return None
-    sizes = {}
+def _source_and_view(
+    settings: SynthesisSettings, model: ImageModel, teacher: AnySize, context: Context
+) -> tuple[ImageSource, View]:
+    recipe, size, precision = settings.recipe, model.input_size, context.precision
+    if recipe.source == "generator":
+        generator = GeneratorSource(size, settings.group_size, context, recipe)
+        return generator, Jitter(settings.shift, settings.flip)
+    if recipe.source == "drawn":
+        return DrawnSource(size, precision, recipe.lr), PooledJitter(
+            settings.shift, teacher.accepted
+        )
+    if recipe.source == "plain_pixels":
+        pixels = PixelSource(size, precision, recipe.lr, mean=model.mean, std=model.std)
+        return pixels, Roll(settings.shift, settings.flip)
+    return PyramidSource(size, precision, recipe), RandomDistortion(
+        shift=settings.shift,
+        flip=settings.flip,
+        zoom=recipe.zoom,
+        rotation=recipe.rotation,
+        colour=recipe.colour,
+        noise=recipe.noise,
+        fill=0.0 if max(size[1:]) <= _PADDED_SIDE else GREY,
+    )
 
-    def pack(x: Tensor) -> Tensor:
-        sizes[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-        return x.detach()
 
-    image = context.precision.place(torch.zeros(1, *model.input_size)).requires_grad_()
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x), context.precision.autocast():
-        output = model(image)  # noqa: F841  # it keeps the saved tensors apart
-    weights = {one.untyped_storage().data_ptr() for one in model.tensors()}
-    each = sum(size for pointer, size in sizes.items() if pointer not in weights)
-    budget, count = cpu_bytes, context.group.shard_sizes(batch_size)[0]
-    if image.is_cuda:
-        budget = torch.cuda.get_device_properties(image.device).total_memory * 2 // 3
-    return None if each * count <= budget else max(1, budget // 2 // each)
-
-
-def build_optimizer(
-    model: ImageModel, plan: Settings, context: Context, guidance: Guidance
-) -> ImageOptimizer:
-    """The optimiser for ``plan.synthesis``, on a copy of ``model``. All ranks call this."""
-    task, recipe, statistics = plan.task_as(ViewOptions), plan.synthesis, plan.statistics
-    basis, micro_batch = guidance.basis(model), getattr(task, "micro_batch", None)
-    targets, student, group = guidance.targets, guidance.student, context.group
-    model = fastest_copy(guidance.guided(model), model.input_size, context.precision)
-    free_position_embeddings(model)
-    prepare_convolutions(model, context.precision)
-    batch_size = task.batch_size if isinstance(task, InversionOptions) else recipe.batch_size
-    schedule = schedule_of(recipe, model.input_size[1:])
-    resizer = _any_size(model, schedule, context)
-    teacher: nn.Module = resizer
-    with context.world.sync_errors():
-        context.rng.at("weights", "terms").seed_torch(context.world.device)
-        own = own_terms(recipe.terms) | dict(guidance.terms)
-        try_out(own, model, teacher, dict.fromkeys(schedule.sizes()), context)
-    if statistics.carry and statistics.scope != "global":
+def _statistics_term(
+    settings: SynthesisSettings, guidance: Guidance, model: ImageModel, ranks: Group, stacks: bool
+) -> StatisticsTerm:
+    """``ranks`` share each group, and with ``stacks`` a pass may hold several."""
+    options, term, targets = settings.statistics, settings.recipe.terms.statistics, guidance.targets
+    if options.carry and options.scope != "global":
         raise UserError(
-            f"{setting('statistics_carry')}={statistics.carry} needs "
+            f"{setting('statistics_carry')}={options.carry} needs "
             f"{setting('statistics_scope')}=global"
         )
-    if (micro_batch or group.size > 1) and any(
+    layers = list(find_layers(model.measured(), targets, measured_layers(model, targets)))
+    goes_by_class = options.scope == "global" and model.kind.has_classes
+    aimed_classes = set(Statistics.of(targets).classes) if goes_by_class else set()
+    recorder = FeatureStatistics(
+        model.measured(),
+        layers=layers,
+        divergence=options.divergence,
+        scope=options.scope,
+        layer_weights={layers[0]: options.first_layer_weight},
+        targets=targets,
+        per_sample=stacks or bool(aimed_classes),
+        carry=options.carry,
+        remember=False,
+        **ranks.options,
+    )
+    weight = term.weight / len(layers) if term.layers == "mean" else term.weight
+    return StatisticsTerm(recorder, weight, aimed_classes)
+
+
+def _couples_images(model: nn.Module) -> bool:
+    """Whether it has BatchNorm that normalises by the batch even in evaluation mode."""
+    return any(
         isinstance(layer, BatchNormBase) and layer.running_mean is None for layer in model.modules()
-    ):
+    )
+
+
+def _loss(
+    settings: SynthesisSettings,
+    guidance: Guidance,
+    model: ImageModel,
+    teacher: AnySize,
+    statistics: StatisticsTerm | None,
+    student: ImageModel | None,
+    context: Context,
+) -> SynthesisLoss:
+    recipe, size = settings.recipe, teacher.size
+    with context.world.sync_errors():
+        context.rng.at("weights", "terms").seed_torch(context.world.device)
+        added = loss_builder.added_terms(recipe.terms) | dict(guidance.terms)
+        stage_sizes = dict.fromkeys(schedule_of(recipe, size).sizes())
+        loss_builder.try_out(added, model, teacher, stage_sizes, context)
+    built_in = {}
+    if guidance.no_output_gradient is None:
+        rival = None if student is None else AnySize(student, size)
+        built_in = loss_builder.built_in_terms(recipe, model, teacher, rival, context.precision)
+    network: nn.Module = teacher
+    if settings.compile and statistics:
+        cuda_graphs = settings.compile == "cuda_graphs"
+        network = CompiledTeacher(teacher, statistics.recorder, cuda_graphs=cuda_graphs)
+    return SynthesisLoss(
+        network,
+        context.precision,
+        statistics=statistics,
+        terms=built_in | added,
+        priors=loss_builder.built_in_priors(recipe.terms, model),
+        kind=model.kind,
+        feature_layers=loss_builder.feature_layers(added, model),
+        micro_batch=settings.micro_batch,
+        areas={
+            stage: math.prod(accepted) / math.prod(size)
+            for stage, accepted in teacher.accepted.items()
+        },
+    )
+
+
+def build_synthesis(
+    settings: SynthesisSettings,
+    guidance: Guidance,
+    context: Context,
+    student: ImageModel | None = None,
+) -> Synthesis:
+    """The synthesis of images for ``guidance.model``, which runs on a copy. All ranks call this.
+
+    The disagreement term watches the ``student``.
+    """
+    recipe, world = settings.recipe, context.world
+    is_drawn = recipe.source == "drawn"
+    if is_drawn:  # these few steps set ranges and verdicts, so they get the full precision
+        context = replace(context, precision=context.precision.without_autocast())
+    classes = _class_order(settings, guidance.model, context)
+    spans = even_batches(settings.images, settings.group_size)
+    has_enough_groups = min(len(spans), settings.groups_at_once or len(spans)) >= world.group.size
+    splits_groups = not (has_enough_groups and are_groups_independent(recipe, settings.statistics))
+
+    model = _frozen_model(settings, guidance, context)
+    groups_per_pass = max(1, (settings.micro_batch or 0) // settings.group_size)
+    if splits_groups or _couples_images(model):
+        groups_per_pass = 1
+    is_micro_batched = (settings.micro_batch or settings.group_size) < settings.group_size
+    if _couples_images(model) and (is_micro_batched or (splits_groups and world.group.size > 1)):
         warn(
             "the model has BatchNorm without running statistics, which normalises each rank's "
             "images and each micro-batch by itself, so the result depends on the split"
         )
 
-    layers = list(find_layers(model.measured(), targets, measured_layers(model, targets)))
-    classes = Statistics.of(targets).classes if statistics.scope == "global" else {}
-    aimed_classes = set(classes) if model.kind.has_classes else set()
-    weight = recipe.terms.statistics.weight * (1 if basis == "statistics" else _BORROWED)
-    weight /= len(layers) if recipe.terms.statistics.layers == "mean" else 1
-    recorder = FeatureStatistics(
-        model.measured(),
-        layers=layers,
-        divergence=statistics.divergence,
-        scope=statistics.scope,
-        layer_weights={layers[0]: statistics.first_layer_weight},
-        targets=targets,
-        per_sample=bool(aimed_classes),
-        carry=statistics.carry,
-        remember=False,
-        **group.options,
+    schedule = schedule_of(recipe, model.input_size[1:])
+    teacher = _at_any_size(model, schedule, context)
+    statistics = None
+    if guidance.has_statistics or guidance.prior is not None or not is_drawn:
+        ranks = world.group if splits_groups else Group()
+        statistics = _statistics_term(settings, guidance, model, ranks, groups_per_pass > 1)
+    source, view = _source_and_view(settings, model, teacher, context)
+    optimizer = ImageOptimizer(
+        source=source,
+        view=view,
+        schedule=schedule,
+        loss=_loss(settings, guidance, model, teacher, statistics, student, context),
+        rng=context.rng,
+        group_size=settings.images / len(spans),
+        carries=bool(settings.statistics.carry),
     )
-    rival = None if student is None else AnySize(student, schedule.size)
-    terms = built_in_terms(recipe.terms, model, teacher, rival) | own
-    priors = built_in_priors(recipe.terms, model)
-    if plan.compile:
-        teacher = CompiledTeacher(teacher, recorder, cuda_graphs=plan.compile == "cuda_graphs")
-    objective = SynthesisLoss(
-        teacher,
-        recorder,
-        weight,
-        context,
-        terms,
-        priors,
-        micro_batch,
-        model.kind,
-        feature_layers(own, model),
-        {k: math.prod(seen) / math.prod(schedule.size) for k, seen in resizer.accepted.items()},
-        aimed_classes,
-    )
-    return ImageOptimizer(
-        *_source(recipe, task, batch_size, model, context),
-        schedule,
-        objective,
-        bool(statistics.carry),
+    return Synthesis(
+        optimizer,
+        world,
+        image_size=model.input_size,
+        spans=spans,
+        classes=classes,
+        steps=settings.steps,
+        splits_groups=splits_groups,
+        groups_per_pass=groups_per_pass,
     )

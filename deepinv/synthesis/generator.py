@@ -12,8 +12,10 @@ from deepinv.execution.optimizer import ScaledOptimizer, adam
 from deepinv.execution.precision import Precision
 from deepinv.execution.rng import RngKey
 from deepinv.execution.state import State, fill
+from deepinv.options import GeneratorOptions
 from deepinv.synthesis.image_source import ImageSource
 from deepinv.synthesis.schedule import StepInfo
+from deepinv.synthesis.stack import Stack
 
 LATENT_SIZE = 64
 
@@ -86,51 +88,53 @@ class MetaWeights:
 class GeneratorSource(ImageSource):
     """Images from a generator network.
 
-    Each batch has fresh latents. It starts from the last weights, or from meta-learned ones.
+    Each group has fresh latents. It starts from the last weights, or from meta-learned ones.
     """
-
-    outlives_batches = True
 
     def __init__(
         self,
         size: tuple[int, int, int],
-        batch_size: int,
+        group_size: int,
         context: Context,
-        *,
-        width: int,
-        lr: float,
-        latent_lr: float,
-        meta_lr: float,
+        options: GeneratorOptions,
     ) -> None:
         context.rng.at("weights", "generator").seed_torch(context.world.device)
-        network = context.place(Generator(size, batch_size, width))
+        network = context.place(Generator(size, group_size, options.width))
         convert_sync_batchnorm(network, **context.group.options)
         self._latents, self._precision = network.latents, context.precision
         self._parallel = context.world.data_parallel(network)
-        weights = [weight for weight in network.parameters() if weight is not self._latents]
+        self._weights = [weight for weight in network.parameters() if weight is not self._latents]
         # With less momentum, rounding errors grow some hundredfold per round instead of tenfold.
-        inner = adam(weights, lr, (0.8, 0.99))
-        inner.add_param_group({"params": [self._latents], "lr": latent_lr})
+        inner = adam(self._weights, options.lr, (0.8, 0.99))
+        inner.add_param_group({"params": [self._latents], "lr": options.latent_lr})
         self.optimizer = ScaledOptimizer(inner, context.precision)
-        self._weights, self._meta = weights, None
-        if meta_lr:
-            self._meta = MetaWeights(weights, meta_lr, context.precision)
+        self._meta = None
+        if options.meta_lr:
+            self._meta = MetaWeights(self._weights, options.meta_lr, context.precision)
 
-    def restart(self, rng: RngKey, shard: slice) -> None:
+    def start(self, rng: RngKey, stack: Stack) -> None:
+        all_latents = slice(0, len(self._latents))
         with torch.no_grad():
-            self._latents.copy_(rng.normal(slice(0, len(self._latents)), [LATENT_SIZE]))
+            rng = rng.at("source", stack.groups.start)
+            self._latents.copy_(rng.normal(all_latents, [LATENT_SIZE]))
         self.optimizer.forget([self._latents])
-        self._shard = shard
         if self._meta is not None:
             self._meta.learn_and_reset()
             self.optimizer.forget(self._weights)
 
+    def image_state(self) -> State:
+        """The images have no state of their own: ``state_dict`` holds the latents too."""
+        return {}
+
+    def resume(self, rng: RngKey, stack: Stack, image_state: State) -> None:
+        pass
+
     def update(self, info: StepInfo) -> None:
         self.optimizer.update(None if self._meta is None else self._meta.see_gradients)
 
-    def render(self, info: StepInfo) -> Tensor:
+    def render(self, stack: Stack, info: StepInfo) -> Tensor:
         with self._precision.autocast():
-            images = self._parallel(self._shard)
+            images = self._parallel(stack.shard)
         self._latest = images.detach()
         return images
 
@@ -140,7 +144,7 @@ class GeneratorSource(ImageSource):
     def state_dict(self) -> State:
         return {
             "descent": self.optimizer.state_dict(),
-            "meta": self._meta and self._meta.state_dict(),
+            "meta": None if self._meta is None else self._meta.state_dict(),
         }
 
     def load_state_dict(self, state: State) -> None:

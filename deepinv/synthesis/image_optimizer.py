@@ -1,132 +1,90 @@
-"""The synthesis loop: optimise an image source against an objective, a batch at a time."""
+"""One step of synthesis: render the images, take random views, and descend the loss."""
 
-from collections.abc import Callable
-from itertools import islice
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from deepinv.distributed.collectives import all_gather_objects, gather_shards
-from deepinv.errors import UserError, oom_hint, setting
+from deepinv.execution.rng import RngKey
 from deepinv.execution.state import State
-from deepinv.images.views import View
+from deepinv.synthesis.image_priors import Rendered
 from deepinv.synthesis.image_source import ImageSource
 from deepinv.synthesis.loss import Losses, SynthesisLoss
 from deepinv.synthesis.schedule import Schedule, StepInfo
+from deepinv.synthesis.stack import Stack
+from deepinv.synthesis.views import View
 
 
-class SyntheticBatch(NamedTuple):
-    """The whole batch, on every rank, and this rank's weighted losses at the last step."""
-
-    images: Tensor
-    labels: Tensor
-    losses: Losses
-
-
+@dataclass(frozen=True)
 class ImageOptimizer:
-    """Gradient descent on images: render, augment, take the loss, and update the source.
+    """Gradient descent on the images of one stack at a time.
 
-    If the statistics ``carry``, each batch is matched together with those before it.
+    Attributes:
+        rng: The root of all draws. They depend on an image's number and its step, not on its rank.
+        group_size: The mean size of the job's groups.
+        carries: Whether each group is matched together with those before it.
     """
 
-    def __init__(
-        self,
-        source: ImageSource,
-        view: View,
-        schedule: Schedule,
-        loss_fn: SynthesisLoss,
-        carry: bool = False,
-    ) -> None:
-        self._source, self._view, self._schedule = source, view, schedule
-        self.loss_fn, self._carry, self._made = loss_fn, carry, 0
-        self._unfinished: list[int] | None = None  # a batch's number, its size and its steps done
+    source: ImageSource
+    view: View
+    schedule: Schedule
+    loss: SynthesisLoss
+    rng: RngKey
+    group_size: float
+    carries: bool = False
 
-    def state_dict(self) -> State:
-        has_source = self._unfinished is not None or self._source.outlives_batches
-        return {
-            "made": self._made,
-            "history": self.loss_fn.statistics.state_dict() if self._carry else None,
-            "unfinished": self._unfinished,
-            "source": self._source.state_dict() if has_source else None,
-        }
+    def step(self, stack: Stack, labels: Tensor, info: StepInfo) -> Losses:
+        """``labels`` are those of this rank's images. All ranks of the stack must call this."""
+        if self.loss.is_empty:
+            return {}
+        rng = self.rng.at("synthesis", info.step)
+        rng.at("models", stack.images.start).seed_torch(self.loss.precision.device)
+        images = self.source.render(stack, info)
+        views = self.view(images, rng, stack, info)
 
-    def load_state_dict(self, state: State) -> None:
-        self._made, self._unfinished = state["made"], state["unfinished"]
-        history = state["history"] or {}
-        if "moments" in history:  # version 0.3 and earlier counted values, and not images
-            history = {"all": {k: [self._made, *x[1:]] for k, x in history["moments"].items()}}
-        self.loss_fn.statistics.load_state_dict(history)
-        if self._unfinished is not None:
-            self.begin(*self._unfinished[:2])
-        if state["source"] is not None:
-            self._source.load_state_dict(state["source"])
+        def scale(mean_loss: Tensor) -> Tensor:
+            """An image gets the same gradient, however many groups are stacked with its own."""
+            return self.source.optimizer.scaled(mean_loss * (stack.total / self.group_size))
 
-    def begin(self, index: int, count: int) -> None:
-        """Start batch number ``index``, of ``count`` images."""
-        context = self.loss_fn.context
-        self._source.restart(context.rng.at("source", index), context.group.shard(count))
-
-    def step(self, index: int, labels: Tensor, info: StepInfo) -> Losses:
-        source, context = self._source, self.loss_fn.context
-        rng = context.begin("synthesis", index, info.step)
-        images = source.render(info)
-        views = self._view(images, rng, context.group.shard(len(labels)), info.size, info.progress)
-        losses = self.loss_fn.backward(images, views, labels, rng, source.optimizer)
-        source.update(info)
+        losses = self.loss.backward(Rendered(images, views, stack), labels, rng, scale)
+        self.source.update(info)
         return losses
 
-    def run(
-        self,
-        index: int,
-        labels: Tensor,
-        steps: int,
-        on_step: Callable[[int, Losses], None] | None = None,
-    ) -> SyntheticBatch:
-        """Make or finish batch number ``index``, an image for each of ``labels``, on all ranks.
+    def finish(self, labels: Tensor) -> Tensor:
+        """This rank's finished images. If the statistics carry, they join the earlier ones."""
+        images, statistics = self.source.result(), self.loss.statistics
+        if self.carries and statistics:
+            part_size = self.loss.micro_batch or max(1, len(images))
+            with torch.no_grad(), statistics.recorder.remembering(statistics.classes_of(labels)):
+                for start in range(0, len(images), part_size):
+                    self.loss.teacher(images[start : start + part_size])
+        return images
 
-        ``on_step`` follows each step. After all but the last, it may take a ``state_dict``.
-        """
-        done = 0 if self._unfinished is None else self._unfinished[2]
-        with oom_hint(setting("micro_batch")):
-            if not done:
-                self.begin(index, len(labels))
-            for info in islice(self._schedule.step_infos(steps), done, None):
-                losses = self.step(index, labels, info)
-                self._unfinished = [index, len(labels), info.step + 1]
-                if on_step is not None:
-                    on_step(info.step, losses)
-        self._unfinished = None
-        images, group = self._source.result(), self.loss_fn.context.group
-        self._check(images, losses, index)
-        self._remember(images, labels)
-        return SyntheticBatch(gather_shards(images, len(labels), group), labels, losses)
+    def layer_metrics(self, stack: Stack, rank: int) -> dict[str, Tensor]:
+        """Each layer's gap at the latest step, and the statistics loss of this rank by itself."""
+        if self.loss.statistics is None:
+            return {}
+        recorder = self.loss.statistics.recorder
+        gaps = recorder.layer_losses()
+        metrics = {f"gap/{layer}": gap for layer, gap in gaps.items()}
+        if stack.ranks.size == 1:
+            metrics[f"replica/{rank}/statistics"] = torch.stack(list(gaps.values())).sum()
+        else:
+            for loss in recorder.replica_losses().values():
+                metrics[f"replica/{rank}/statistics"] = loss.detach()
+        return metrics
 
-    def _check(self, images: Tensor, losses: Losses, index: int) -> None:
-        values = {f"loss/{name}": loss for name, loss in losses.items()} | {"images": images}
-        own = {name for name, value in values.items() if not value.isfinite().all()}
-        if broken := set().union(*all_gather_objects(own, self.loss_fn.context.group)):
-            raise UserError(
-                f"{', '.join(sorted(broken))} not finite at the end of batch {index + 1}. Lower "
-                "the learning rates, or use a wider precision"
-            )
+    def state_dict(self) -> State:
+        """What lasts from one stack to the next."""
+        statistics = self.loss.statistics
+        history = statistics.recorder.state_dict() if self.carries and statistics else {}
+        return {"source": self.source.state_dict(), "history": history}
 
-    def _remember(self, images: Tensor, labels: Tensor) -> None:
-        self._made += len(labels)
-        if self._carry:
-            own = self.loss_fn.statistics_labels(labels)
-            with torch.no_grad(), self.loss_fn.statistics.remembering(own):
-                for part in images.split(self.loss_fn.micro_batch or len(labels))[: len(images)]:
-                    self.loss_fn.teacher(part)
-
-    def metrics(self, losses: Losses) -> dict[str, Tensor | float]:
-        """What to log of the latest step, whose ``losses`` these are."""
-        stats, rank = self.loss_fn.statistics, self.loss_fn.context.group.rank
-        values: dict[str, Tensor | float] = {f"loss/{name}": one for name, one in losses.items()}
-        values |= {f"gap/{name}": gap for name, gap in stats.layer_losses().items()}
-        for loss in stats.replica_losses().values():
-            values[f"replica/{rank}/statistics"] = loss.detach()
-        return values
+    def load_state_dict(self, state: State) -> None:
+        self.source.load_state_dict(state["source"])
+        if self.loss.statistics:
+            self.loss.statistics.recorder.load_state_dict(state["history"])
 
     def close(self) -> None:
-        self.loss_fn.statistics.close()
+        if self.loss.statistics:
+            self.loss.statistics.recorder.close()

@@ -1,4 +1,4 @@
-"""The terms of the synthesis loss that need no model, and so see a rank's whole shard."""
+"""The terms of the synthesis loss that need no model, and so see all of a rank's images."""
 
 import math
 from collections.abc import Callable
@@ -8,53 +8,65 @@ import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import gather
-from deepinv.distributed.group import Group
 from deepinv.images.noise import GREY
+from deepinv.synthesis.stack import Stack
 
 
-class Shard(NamedTuple):
-    """The images, and the views that the model gets. A local sum times ``share`` is a term."""
+class Rendered(NamedTuple):
+    """This rank's images of a ``stack``, and the views of them that the model gets."""
 
     images: Tensor
     views: Tensor
-    share: float
-    group: Group
+    stack: Stack
+
+    @property
+    def share(self) -> float:
+        """The factor that turns a sum over these images into this rank's share of the mean."""
+        return self.stack.ranks.share(self.stack.total)
 
 
-Prior = Callable[[Shard], Tensor]
+Prior = Callable[[Rendered], Tensor]
 
 
 def _sum_of_means(x: Tensor) -> Tensor:
     return x.sum() / max(1, math.prod(x.shape[1:]))
 
 
-def total_variation(shard: Shard) -> Tensor:
+def total_variation(rendered: Rendered) -> Tensor:
     """The mean step between neighbouring pixels, times the root of the image's side.
 
     The factor is there because a photograph's steps shrink as its resolution grows.
     """
-    steps = _sum_of_means(shard.images.diff(dim=2).abs())
-    steps = steps + _sum_of_means(shard.images.diff(dim=3).abs())
-    return steps * math.prod(shard.images.shape[2:]) ** 0.25 * shard.share
+    images = rendered.images
+    steps = _sum_of_means(images.diff(dim=2).abs()) + _sum_of_means(images.diff(dim=3).abs())
+    return steps * math.prod(images.shape[2:]) ** 0.25 * rendered.share
 
 
-def image_norm(shard: Shard) -> Tensor:
+def image_norm(rendered: Rendered) -> Tensor:
     """The mean squared distance from grey."""
-    return _sum_of_means((shard.images - GREY).square()) * shard.share
+    return _sum_of_means((rendered.images - GREY).square()) * rendered.share
 
 
 def published_total_variation(std: Tensor) -> Prior:
-    """The Euclidean norm of the whole normalised batch's steps, summed over four directions."""
+    """The Euclidean norm of a whole normalised group's steps, summed over four directions."""
 
-    def prior(shard: Shard) -> Tensor:
-        x = shard.views / std
+    def prior(rendered: Rendered) -> Tensor:
+        x, stack = rendered.views / std, rendered.stack
         diagonals = x[..., 1:, 1:] - x[..., :-1, :-1], x[..., 1:, :-1] - x[..., :-1, 1:]
-        squares = [steps.square().sum() for steps in (x.diff(dim=2), x.diff(dim=3), *diagonals)]
-        return gather(torch.stack(squares), shard.group).sum(0).clamp(min=1e-30).sqrt().sum()
+        directions = x.diff(dim=2), x.diff(dim=3), *diagonals
+        by_image = torch.stack([steps.square().sum((1, 2, 3)) for steps in directions], 1)
+        by_group = x.new_zeros(len(stack.groups), len(directions))
+        by_group = by_group.index_add(0, stack.group_of_each_image(x.device), by_image)
+        norms = gather(by_group, stack.ranks).sum(0).clamp(min=1e-30).sqrt().sum(1)
+        return (norms * stack.group_sizes(norms)).sum() / stack.total
 
     return prior
 
 
 def published_image_norm(mean: Tensor, std: Tensor) -> Prior:
     """The mean Euclidean norm of the normalised images."""
-    return lambda shard: ((shard.views - mean) / std).flatten(1).norm(dim=1).sum() * shard.share
+
+    def prior(rendered: Rendered) -> Tensor:
+        return ((rendered.views - mean) / std).flatten(1).norm(dim=1).sum() * rendered.share
+
+    return prior

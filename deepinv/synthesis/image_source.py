@@ -1,40 +1,28 @@
 """What the synthesis loop optimises."""
 
-import math
 from abc import ABC, abstractmethod
 
-import torch
 from torch import Tensor
 
 from deepinv.execution.optimizer import ScaledOptimizer
 from deepinv.execution.rng import RngKey
-from deepinv.execution.state import PerRank, State
-from deepinv.synthesis.schedule import Size, StepInfo
-
-
-def freedom(size: Size) -> float:
-    """How much an image needs regularising: 1 from 224 pixels up, and 0.38 at 32.
-
-    Small images have little room for patterns that fool a model. Held as tightly as large ones,
-    all of a class become one prototype.
-    """
-    return min(1.0, math.sqrt(math.sqrt(math.prod(size)) / 224))
+from deepinv.execution.state import State
+from deepinv.synthesis.schedule import StepInfo
+from deepinv.synthesis.stack import Stack
 
 
 class ImageSource(ABC):
-    """Parameters that give this rank's shard of a batch, and their optimiser."""
+    """Parameters that give this rank's images of a stack, and their optimiser."""
 
     optimizer: ScaledOptimizer
-    outlives_batches = False
-    _shard: slice
 
     @abstractmethod
-    def restart(self, rng: RngKey, shard: slice) -> None:
-        """Begin a new batch."""
+    def start(self, rng: RngKey, stack: Stack) -> None:
+        """Begin new images."""
 
     @abstractmethod
-    def render(self, info: StepInfo) -> Tensor:
-        """The images, of at least ``tick.size``, with 0 for black and 1 for white."""
+    def render(self, stack: Stack, info: StepInfo) -> Tensor:
+        """The images, of at least ``info.size``, with 0 for black and 1 for white."""
 
     def update(self, info: StepInfo) -> None:
         """Step along the gradients of the last ``render``."""
@@ -44,13 +32,18 @@ class ImageSource(ABC):
     def result(self) -> Tensor:
         """The finished images, at full size and in [0, 1]."""
 
-    def state_dict(self) -> State:
-        """By default, each parameter has a row for each of this rank's images."""
-        return {"ranks": PerRank(self.optimizer.state_dict())}
+    def image_state(self) -> State:
+        """The unfinished images. Each tensor in it is a scalar, or has a row for each image."""
+        return self.optimizer.state_dict()
 
-    def load_state_dict(self, state: State) -> None:
-        first, weights = state["ranks"][0], []
-        for parts in zip(*(rank["weights"] for rank in state["ranks"]), strict=True):
-            rows = {k: [one[k] for one in parts if k in one] for k in parts[0] if k != "step"}
-            weights.append(parts[0] | {k: torch.cat(v)[self._shard] for k, v in rows.items()})
-        self.optimizer.load_state_dict(first | {"weights": weights})
+    def resume(self, rng: RngKey, stack: Stack, image_state: State) -> None:
+        """Go on with unfinished images, in place of ``start``."""
+        self.start(rng, stack)
+        self.optimizer.load_state_dict(image_state)
+
+    def state_dict(self) -> State:
+        """What lasts from one stack to the next, and is the same on all ranks."""
+        return {}
+
+    def load_state_dict(self, state: State) -> None:  # noqa: B027
+        pass

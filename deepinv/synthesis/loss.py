@@ -1,14 +1,14 @@
 """The synthesis loss and its gradient, in one pass or in micro-batches."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from deepinv.execution.context import Context
-from deepinv.execution.optimizer import ScaledOptimizer
-from deepinv.execution.precision import to_device
+from deepinv.execution.precision import Precision, to_device
 from deepinv.execution.rng import RngKey
 from deepinv.models.outputs.classification import Classification
 from deepinv.models.outputs.kind import OutputKind
@@ -17,116 +17,165 @@ from deepinv.modules.copies import recording_outputs
 from deepinv.modules.outputs import Output
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.statistics.reduction import NO_CLASS
-from deepinv.synthesis.image_priors import Prior, Shard
+from deepinv.synthesis.image_priors import Prior, Rendered
 from deepinv.synthesis.loss_terms import Batch, Term, summed
+from deepinv.synthesis.stack import Stack
 from deepinv.torch_internals import pytree
 
 Losses = dict[str, Tensor]
+Scale = Callable[[Tensor], Tensor]  # from a loss to the value on which to call backward
+
+
+class _Answer(NamedTuple):
+    """The teacher's output, and those of the layers that the terms ask for."""
+
+    output: Output
+    features: dict[str, Output]
+
+
+@dataclass(frozen=True)
+class StatisticsTerm:
+    """The divergence that ``recorder`` measures in the teacher, times ``weight``.
+
+    An image of one of the ``aimed_classes`` is matched with the statistics of its own class.
+    """
+
+    recorder: FeatureStatistics
+    weight: float
+    aimed_classes: Collection[int] = ()
+
+    def classes_of(self, labels: Tensor) -> Tensor | None:
+        """The labels to give the recorder, which needs none unless it goes by class."""
+        if not self.aimed_classes:
+            return None
+        is_aimed = torch.isin(labels, torch.tensor(list(self.aimed_classes)))
+        return labels.where(is_aimed, NO_CLASS)
+
+    def value(self, labels: Tensor, stack: Stack) -> Tensor:
+        """Of the latest recording: the mean over the stack's images of their group's loss."""
+        if len(stack.groups) == 1:
+            return self.weight * self.recorder.loss(self.classes_of(labels))
+        losses = self.recorder.group_losses(stack.local_sizes, self.classes_of(labels))
+        return self.weight * (losses * stack.group_sizes(losses)).sum() / stack.total
 
 
 @dataclass(frozen=True)
 class SynthesisLoss:
     """The weighted sum of the statistics' divergence, the ``terms`` and the image ``priors``.
 
-    ``teacher`` is frozen, maps images in [0, 1] to outputs of one ``kind``, and is watched by
-    ``statistics``. The terms also get the outputs of its ``feature_layers``. ``micro_batch`` counts
-    images of full size, and a view of a size in ``areas`` counts as that share of one. Images
-    of the ``aimed_classes`` are matched with the statistics of their own class.
+    Attributes:
+        teacher: A frozen network, from images in [0, 1] to outputs of one ``kind``.
+        feature_layers: The layers whose outputs the terms get too.
+        micro_batch: The most images of full size to pass through the teacher at once.
+        areas: For a smaller size, the share of a full image's memory that a view takes.
     """
 
     teacher: nn.Module
-    statistics: FeatureStatistics
-    statistics_weight: float
-    context: Context
+    precision: Precision
+    statistics: StatisticsTerm | None = None
     terms: Mapping[str, tuple[float, Term]] = field(default_factory=dict)
     priors: Mapping[str, tuple[float, Prior]] = field(default_factory=dict)
-    micro_batch: int | None = None
     kind: OutputKind = field(default_factory=Classification)
     feature_layers: Mapping[str, nn.Module] = field(default_factory=dict)
+    micro_batch: int | None = None
     areas: Mapping[tuple[int, ...], float] = field(default_factory=dict)
-    aimed_classes: Collection[int] = ()
 
-    def statistics_labels(self, labels: Tensor) -> Tensor | None:
-        """This rank's part of the whole batch's ``labels``, if the statistics go by class."""
-        if not self.aimed_classes:
-            return None
-        own = labels[self.context.group.shard(len(labels))].tolist()
-        return torch.tensor([x if x in self.aimed_classes else NO_CLASS for x in own]).long()
+    @property
+    def is_empty(self) -> bool:
+        return not (self.statistics or self.terms or self.priors)
 
-    def backward(
-        self, images: Tensor, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer
-    ) -> Losses:
-        """Send the gradient into this rank's ``images``, and return its weighted losses.
+    def backward(self, rendered: Rendered, labels: Tensor, rng: RngKey, scale: Scale) -> Losses:
+        """Send the gradient into this rank's images, and return its share of each weighted term.
 
-        ``labels`` are those of the whole batch. Every rank must call this.
+        ``labels`` are those of this rank's images. All ranks of the stack must call this.
         """
-        group = self.context.group
-        shard = Shard(images, views, group.share(len(labels)), group)
-        losses = {name: weight * prior(shard) for name, (weight, prior) in self.priors.items()}
-        # Also keeps a rank with no images in the backward pass of a shared source.
-        loss = sum(losses.values(), images[:0].sum())
-        area = min(1, self.areas.get(tuple(views.shape[2:]), 1))
-        most = int(self.micro_batch / area) if self.micro_batch else len(labels)
-        # All ranks take one path, so that their collectives come in one order.
-        if group.shard_sizes(len(labels))[0] > most:
-            leaves = views.detach().requires_grad_()
-            own = self._in_parts(leaves, labels, rng, optimizer, most)
-            gradient = torch.zeros_like(views) if leaves.grad is None else leaves.grad
-            torch.autograd.backward([optimizer.scaled(loss), views], [None, gradient])  # type: ignore[list-item]
+        images, views, stack = rendered
+        priors = {name: weight * prior(rendered) for name, (weight, prior) in self.priors.items()}
+        # The empty sum keeps a rank without images in the backward pass of a shared source.
+        prior_loss = sum(priors.values(), images[:0].sum())
+        part_size = self._part_size(rendered)
+        if part_size is None:
+            losses = self._in_one_pass(rendered, labels, rng)
+            scale(torch.stack([*losses.values(), prior_loss]).sum()).backward()
         else:
-            with self.statistics:
-                answer = self._forward(views)
-            gap = self.statistics.loss(self.statistics_labels(labels))
-            own = {"statistics": self.statistics_weight * gap}
-            own |= self._terms(views, answer, labels, rng, group.shard(len(labels)))
-            optimizer.scaled(torch.stack([*own.values(), loss]).sum()).backward()
-        return {name: value.detach() for name, value in (own | losses).items()}
+            leaves = views.detach().requires_grad_()
+            losses = self._in_parts(Rendered(images, leaves, stack), labels, rng, scale, part_size)
+            gradient = torch.zeros_like(views) if leaves.grad is None else leaves.grad
+            torch.autograd.backward([scale(prior_loss), views], [None, gradient])  # type: ignore[list-item]
+        return {name: value.detach() for name, value in (losses | priors).items()}
 
-    def _forward(self, views: Tensor) -> tuple[Output, dict[str, Output]]:
-        """The teacher's output, and its features."""
+    def _part_size(self, rendered: Rendered) -> int | None:
+        """The size of a micro-batch, if the views need several.
+
+        It goes by the largest shard, so that all ranks run their collectives in one order.
+        """
+        if self.micro_batch is None:
+            return None
+        area = min(1, self.areas.get(tuple(rendered.views.shape[2:]), 1))
+        part_size = int(self.micro_batch / area)
+        largest_shard = max(rendered.stack.ranks.shard_sizes(rendered.stack.total))
+        return part_size if largest_shard > part_size else None
+
+    def _forward(self, views: Tensor) -> _Answer:
         if not len(views):  # many models cannot take an empty batch
-            return None, {}
-        with self.context.precision.autocast(), recording_outputs(self.feature_layers) as features:
+            return _Answer(None, {})
+        with self.precision.autocast(), recording_outputs(self.feature_layers) as features:
             output = self.teacher(views)
-        return pytree.tree_map_only(Tensor, upcast, output), features
+        return _Answer(pytree.tree_map_only(Tensor, upcast, output), features)
 
     def _terms(
-        self,
-        views: Tensor,
-        answer: tuple[Output, dict[str, Output]],
-        labels: Tensor,
-        rng: RngKey,
-        indices: slice,
+        self, rendered: Rendered, part: slice, answer: _Answer, labels: Tensor, rng: RngKey
     ) -> Losses:
+        """What a ``part`` of this rank's views adds to each term."""
+        views = rendered.views[part]
         if not len(views):
             return dict.fromkeys(self.terms, views.new_zeros(()))
-        targets, logits = to_device(labels[indices], views.device), self.kind.scores(answer[0])
-        batch = Batch(views, targets, logits, rng, indices, *answer)
-        share = self.context.group.share(len(labels))
-        with self.context.precision.autocast():
+        first = rendered.stack.images.start + part.start
+        batch = Batch(
+            images=views,
+            labels=to_device(labels[part], views.device),
+            logits=self.kind.scores(answer.output),
+            draws=rng,
+            indices=slice(first, first + len(views)),
+            output=answer.output,
+            features=answer.features,
+        )
+        with self.precision.autocast():
             return {
-                name: weight * (summed(term, batch) * share)
+                name: weight * (summed(term, batch) * rendered.share)
                 for name, (weight, term) in self.terms.items()
             }
 
-    def _in_parts(
-        self, views: Tensor, labels: Tensor, rng: RngKey, optimizer: ScaledOptimizer, most: int
-    ) -> Losses:
-        def run(start: int) -> tuple[Output, dict[str, Output]]:
-            rng.at("part", start).seed_torch(views.device)
-            return self._forward(views[start : start + most])
+    def _in_one_pass(self, rendered: Rendered, labels: Tensor, rng: RngKey) -> Losses:
+        with self.statistics.recorder if self.statistics else nullcontext():
+            answer = self._forward(rendered.views)
+        losses = {}
+        if self.statistics:
+            losses["statistics"] = self.statistics.value(labels, rendered.stack)
+        return losses | self._terms(rendered, slice(0, len(labels)), answer, labels, rng)
 
-        starts, own = range(0, len(views), most), self.statistics_labels(labels)
-        by_part = None if own is None else [own[start : start + most] for start in starts]
-        parts = self.statistics.micro_batches(run, starts, by_part)
+    def _in_parts(
+        self, rendered: Rendered, labels: Tensor, rng: RngKey, scale: Scale, part_size: int
+    ) -> Losses:
+        """The losses of one group, with a backward pass for each part."""
+        statistics, views = self.statistics, rendered.views
+        assert statistics is not None and len(rendered.stack.groups) == 1
+        parts = [slice(start, start + part_size) for start in range(0, len(views), part_size)]
+
+        def seed(part: slice) -> None:
+            rng.at("part", rendered.stack.images.start + part.start).seed_torch(views.device)
+
+        def forward(part: slice) -> _Answer:
+            seed(part)
+            return self._forward(views[part])
+
+        classes = statistics.classes_of(labels)
+        classes_by_part = None if classes is None else [classes[part] for part in parts]
+        passes = statistics.recorder.micro_batches(forward, parts, classes_by_part)
         totals = dict.fromkeys(self.terms, views.new_zeros(()))
-        offset = self.context.group.shard(len(labels)).start
-        for start, (answer, gap) in zip(starts, parts, strict=True):
-            rng.at("part", start).seed_torch(views.device)  # for terms that draw
-            some = views[start : start + most]
-            indices = slice(offset + start, offset + start + len(some))
-            terms = self._terms(some, answer, labels, rng, indices)
-            loss = torch.stack([self.statistics_weight * gap, *terms.values()]).sum()
-            optimizer.scaled(loss).backward()
+        for part, (answer, divergence) in zip(parts, passes, strict=True):
+            seed(part)  # for terms that draw
+            terms = self._terms(rendered, part, answer, labels, rng)
+            scale(torch.stack([statistics.weight * divergence, *terms.values()]).sum()).backward()
             totals = {name: total + terms[name].detach() for name, total in totals.items()}
-        return {"statistics": self.statistics_weight * parts.loss, **totals}
+        return {"statistics": statistics.weight * passes.loss, **totals}

@@ -11,47 +11,68 @@ from torch import nn
 
 from deepinv.errors import UserError, error_context, setting
 from deepinv.execution.context import Context
+from deepinv.execution.precision import Precision
+from deepinv.execution.rng import RngKey
+from deepinv.images.drawing import drawn_images
 from deepinv.imports import resolve
 from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.channels import Channels
+from deepinv.models.outputs.kind import OutputKind
 from deepinv.modules.copies import recording_outputs
-from deepinv.options import LossOptions, PriorTermOptions
+from deepinv.modules.outputs import tensors_of
+from deepinv.options import DisagreementTermOptions, LossOptions, Recipe
 from deepinv.synthesis import image_priors, loss_terms
 from deepinv.synthesis.image_priors import Prior
-from deepinv.synthesis.image_source import freedom
 from deepinv.synthesis.loss_terms import Batch, Term
 from deepinv.synthesis.schedule import Size
 
 Terms = dict[str, tuple[float, Term]]
 
 
+def _scored_outputs(model: ImageModel, precision: Precision) -> dict[int, Channels]:
+    """The output tensors that hold scores and have a gradient, by their position."""
+    images = drawn_images(model.input_size, RngKey(0), slice(0, 4))
+    tensors = tensors_of(model(precision.place(images).requires_grad_()))
+    candidates = {
+        index: Channels.of(tensor)
+        for index, tensor in enumerate(tensors)
+        if tensor.requires_grad and tensor.ndim > 1
+    }
+    return {index: channels for index, channels in candidates.items() if channels.is_score.any()}
+
+
+def _disagreement(options: DisagreementTermOptions, student: nn.Module, kind: OutputKind) -> Term:
+    if not kind.is_classifier:
+        return loss_terms.mismatch(student, kind)
+    if options.form == "js":
+        return loss_terms.competition(student, options.temperature)
+    return loss_terms.disagreement(student, options.temperature)
+
+
 def built_in_terms(
-    options: LossOptions, model: ImageModel, teacher: nn.Module, student: nn.Module | None
+    recipe: Recipe,
+    model: ImageModel,
+    teacher: nn.Module,
+    student: nn.Module | None,
+    precision: Precision,
 ) -> Terms:
     """Those that suit the kind of ``model``, which ``teacher`` runs at any size."""
-    chosen: Terms = {}
-    kind, given = model.kind, options.disagreement
-    is_classifier = kind.is_classifier
+    options, kind, terms = recipe.terms, model.kind, Terms()
     if kind.has_classes:
-        chosen["class"] = (
-            options.class_.weight,
-            loss_terms.class_targets(options.class_.margin, kind),
-        )
-    if student is not None and is_classifier:
-        form = loss_terms.disagreement if given.form == "kl" else loss_terms.competition
-        chosen["disagreement"] = given.weight, form(student, given.temperature)
-    elif student is not None and given.weight:
-        chosen["disagreement"] = given.weight, loss_terms.mismatch(student, kind)
-    if (
-        student is not None and is_classifier and not given.weight
-    ):  # logged, but the student is not run
-        chosen["disagreement"] = 0.0, lambda batch: batch.logits.new_zeros(())
+        term = loss_terms.class_targets(options.class_.margin, kind)
+        terms["class"] = options.class_.weight, term
+    elif recipe.source == "drawn" and (scored := _scored_outputs(model, precision)):
+        terms["class"] = options.class_.weight, loss_terms.high_scores(scored)
+    if student is not None and options.disagreement.weight:
+        term = _disagreement(options.disagreement, student, kind)
+        terms["disagreement"] = options.disagreement.weight, term
     if options.jvp.weight:
-        if not is_classifier:
+        if not kind.is_classifier:
             raise UserError(
                 f"the jvp term needs a classifier, and the model's output is {kind.name}"
             )
-        chosen["jvp"] = options.jvp.weight, loss_terms.sensitivity(teacher)
-    return chosen
+        terms["jvp"] = options.jvp.weight, loss_terms.sensitivity(teacher)
+    return terms
 
 
 def feature_layers(terms: Terms, model: ImageModel) -> dict[str, nn.Module]:
@@ -60,7 +81,9 @@ def feature_layers(terms: Terms, model: ImageModel) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for name, (_, term) in terms.items():
         patterns = getattr(term, "layers", ())
-        for pattern in patterns if isinstance(patterns, list | tuple) else ():
+        if not isinstance(patterns, list | tuple):  # a module's own layers, and no patterns
+            continue
+        for pattern in patterns:
             if not (matches := fnmatch.filter(modules, pattern)):
                 raise UserError(f"term {name} asks for the layer {pattern}, which the model lacks")
             found |= {match: modules[match] for match in matches}
@@ -78,12 +101,9 @@ def built_in_priors(options: LossOptions, model: ImageModel) -> dict[str, tuple[
             "published": image_priors.published_image_norm(model.mean, model.std),
         },
     }
-    given: dict[str, PriorTermOptions] = {name: getattr(options, name) for name in forms}
-    factors = {"scale_free": freedom(model.input_size[1:]), "published": 1.0}
+    chosen = {"total_variation": options.total_variation, "image_norm": options.image_norm}
     return {
-        name: (one.weight * factors[one.form], forms[name][one.form])
-        for name, one in given.items()
-        if one.weight
+        name: (term.weight, forms[name][term.form]) for name, term in chosen.items() if term.weight
     }
 
 
@@ -100,20 +120,23 @@ def _instantiate(target: Any, keywords: dict[str, Any]) -> Term:
     return partial(target, **keywords)
 
 
-def own_terms(options: LossOptions) -> Terms:
-    found = {}
-    for name, one in (options.model_extra or {}).items():
-        with error_context(f"{setting('synthesis_terms')}.{name}._target_={one.target}"):
-            found[name] = one.weight, _instantiate(resolve(one.target), dict(one.model_extra))
-    return found
+def added_terms(options: LossOptions) -> Terms:
+    """Those that the settings name by ``_target_``."""
+    terms = {}
+    for name, term in (options.model_extra or {}).items():
+        with error_context(f"{setting('synthesis_terms')}.{name}._target_={term.target}"):
+            terms[name] = term.weight, _instantiate(resolve(term.target), dict(term.model_extra))
+    return terms
 
 
 def try_out(
     chosen: Terms, model: ImageModel, teacher: nn.Module, sizes: Iterable[Size], context: Context
 ) -> None:
     """Place a user's terms and run them at each size, so that a fault shows before the work."""
+    if not chosen:
+        return
     layers = feature_layers(chosen, model)
-    for size in sizes if chosen else ():
+    for size in sizes:
         images = context.precision.place(torch.rand(3, model.input_size[0], *size)).requires_grad_()
         with recording_outputs(layers) as features:
             output = teacher(images)

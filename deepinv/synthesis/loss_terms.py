@@ -15,16 +15,17 @@ from torch.nn import functional as F
 from deepinv.derivatives.jvp import jvp
 from deepinv.execution.precision import to_device
 from deepinv.execution.rng import RngKey
+from deepinv.models.outputs.channels import Channels
 from deepinv.models.outputs.kind import OutputKind
 from deepinv.modules.channels import upcast
 from deepinv.modules.copies import frozen
-from deepinv.modules.outputs import Output
+from deepinv.modules.outputs import Output, tensors_of
 
 
 class Batch(NamedTuple):
     """Some images as the model saw them, their target classes, and its logits.
 
-    ``indices`` is their place in the whole batch, and ``draws`` the step's random numbers.
+    ``indices`` holds their numbers in the job, and ``draws`` the step's random numbers.
     ``output`` is the model's whole answer. ``features`` has the output of each layer that a term
     names in its attribute ``layers``.
     """
@@ -43,7 +44,8 @@ Term = Callable[[Batch], Tensor]
 
 def summed(term: Term, batch: Batch) -> Tensor:
     """A term gives one value for each image, or their mean."""
-    values, count = term(batch), len(batch.labels)
+    values = term(batch)
+    count = len(batch.labels)
     if not isinstance(values, Tensor) or values.shape not in ((), (count,)):
         got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise ValueError(f"a term must return one value per image, or their mean, not {got}")
@@ -53,6 +55,31 @@ def summed(term: Term, batch: Batch) -> Tensor:
 def class_targets(margin: float, kind: OutputKind) -> Term:
     """How far each image is from showing its target class by ``margin``."""
     return lambda batch: kind.target_loss(batch.output, batch.labels, margin)
+
+
+def high_scores(scored: Mapping[int, Channels]) -> Term:
+    """The class term of a model without classes: how far each image is from a high score.
+
+    ``scored`` describes the output tensors that hold scores, by their position. Each image aims at
+    one score that its number picks, at its highest, and at the first, which in detectors often
+    says whether there is any object.
+    """
+    score_channels = {
+        index: channels.is_score.nonzero()[:, 0] for index, channels in scored.items()
+    }
+
+    def term(batch: Batch) -> Tensor:
+        tensors, losses = tensors_of(batch.output), []
+        for index, channels in scored.items():
+            output = tensors[index].movedim(channels.axis, 1)
+            scores = output.index_select(1, to_device(score_channels[index], output.device))
+            logs = scores.reshape(*scores.shape[:2], -1).amax(2).clamp(min=1e-12).log()
+            picks = to_device(RngKey(0).integers(batch.indices, logs.shape[1]), logs.device)
+            picked = logs.gather(1, picks[:, None])[:, 0]
+            losses.append(-(picked + logs[:, 0] / 2 + logs.amax(1) / 2))
+        return torch.stack(losses).mean(0)
+
+    return term
 
 
 def mismatch(student: nn.Module, kind: OutputKind) -> Term:
@@ -80,14 +107,16 @@ def _divergence(logs: Tensor, target_logs: Tensor) -> Tensor:
 def disagreement(student: nn.Module, temperature: float = 1.0) -> Term:
     """Minus the teacher-student KL divergence, on images whose class the two still agree on.
 
-    The mask (Fang et al. 2022) stops the push at the student's decision boundary.
+    The mask (Fang et al. 2022) stops the push at the student's decision boundary. The divergence
+    counts only up to the logarithm of the number of classes, which a student that knows nothing
+    cannot exceed. Beyond that, its logits are off scale, and their gradient would drown all others.
     """
 
     def term(batch: Batch) -> Tensor:
         student_logs, teacher_logs = _answers(student, batch, temperature)
-        return -_divergence(student_logs, teacher_logs) * (
-            student_logs.argmax(1) == teacher_logs.argmax(1)
-        )
+        agrees = student_logs.argmax(1) == teacher_logs.argmax(1)
+        divergence = _divergence(student_logs, teacher_logs)
+        return -divergence.clamp(max=math.log(teacher_logs.shape[1])) * agrees
 
     return term
 
@@ -114,10 +143,10 @@ def sensitivity(teacher: nn.Module) -> Term:
     """
 
     def term(batch: Batch) -> Tensor:
-        noise = batch.draws.at("tangent").normal(batch.indices, batch.images.shape[1:])
-        noise = to_device(noise, batch.images.device, batch.images.dtype)
-        direction = F.normalize(noise.flatten(1)).view_as(batch.images)
-        slope = jvp(teacher, batch.images, direction, transform=_log_probabilities, sync=False)[1]
+        images = batch.images
+        noise = batch.draws.at("tangent").normal_on(images.device, batch.indices, images.shape[1:])
+        direction = F.normalize(noise.to(images.dtype).flatten(1)).view_as(images)
+        _, slope = jvp(teacher, images, direction, transform=_log_probabilities, sync=False)
         return torch.sum(upcast(slope).square(), dim=1)
 
     return term

@@ -1,4 +1,4 @@
-"""Sources that optimise each image by itself. A rank holds only its own shard."""
+"""Sources that optimise each image by itself. A rank holds only its own images."""
 
 import math
 
@@ -6,19 +6,33 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.execution.context import Context
 from deepinv.execution.optimizer import ScaledOptimizer, adam
+from deepinv.execution.precision import Precision
 from deepinv.execution.rng import RngKey
-from deepinv.images.noise import GREY, pink_noise
-from deepinv.synthesis.image_source import ImageSource, freedom
+from deepinv.execution.state import State
+from deepinv.images.drawing import drawn_images
+from deepinv.images.noise import GREY, shaped_noise
+from deepinv.images.views import jitter
+from deepinv.options import PyramidOptions
+from deepinv.synthesis.image_source import ImageSource
 from deepinv.synthesis.schedule import Size, StepInfo
+from deepinv.synthesis.stack import Stack
+
+ImageSize = tuple[int, int, int]
 
 _GREY_LOGIT = math.log(GREY / (1 - GREY))
-_FIELD = {"variety": 1.3, "slope": 1.5}  # more variety would leave many images black or white
+_WINDOW_OPEN_AT = 0.8  # as a share of the steps
+_WARMUP_FROM_GREY = 5  # steps
 
 
 def _cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
+
+
+def colour_fields(white: Tensor, rng: RngKey, shard: slice) -> Tensor:
+    """Smooth fields of random colour from ``white`` noise, as logits that are 0 for grey."""
+    # More variety would leave many images black or white.
+    return shaped_noise(white, rng, shard, variety=1.3, slope=1.5).logit(0.03) - _GREY_LOGIT
 
 
 class PyramidSource(ImageSource):
@@ -32,21 +46,8 @@ class PyramidSource(ImageSource):
     of a small model end with one layout; from fields, they keep the variety that they began with.
     """
 
-    def __init__(
-        self,
-        size: tuple[int, int, int],
-        context: Context,
-        *,
-        lr: float,
-        final_lr: float,
-        momentum: float,
-        weight_decay: float,
-        start: float,
-        window: float,
-    ) -> None:
-        self._context, self._lr = context, lr * freedom(size[1:])
-        self._weight_decay, self._window = weight_decay, window * freedom(size[1:])
-        self._start, self._final_lr, self._betas = start, final_lr, (momentum, 0.99)
+    def __init__(self, size: ImageSize, precision: Precision, options: PyramidOptions) -> None:
+        self._size, self._precision, self._options = size, precision, options
         channels, height, width = size
         levels = max(4, math.ceil(math.log2(max(height, width) / 16)) + 1)
         self._shapes = [
@@ -54,20 +55,36 @@ class PyramidSource(ImageSource):
             for level in reversed(range(levels))
         ]
 
-    def restart(self, rng: RngKey, shard: slice) -> None:
-        precision, self._shard = self._context.precision, shard
-        self._grids = [
-            (0.02 * precision.place(rng.at(level).normal(shard, shape))).requires_grad_()
-            for level, shape in enumerate(self._shapes)
-        ]
-        self._fields: dict[tuple[int, ...], Tensor] = {}
-        if self._start:
-            field = pink_noise(self._shapes[-1], rng.at("field"), shard, **_FIELD)
-            field = self._start * (precision.place(field).logit(0.03) - _GREY_LOGIT)
-            sizes = [shape[1:] for shape in self._shapes]
-            self._fields = {one: F.adaptive_avg_pool2d(field, one) for one in sizes}
-        inner = adam(self._grids, self._lr, self._betas, eps=1e-12, weight_decay=self._weight_decay)
-        self.optimizer = ScaledOptimizer(inner, precision, self._context.group)
+    def start(self, rng: RngKey, stack: Stack) -> None:
+        options, precision = self._options, self._precision
+        self._grids = []
+        for level, shape in enumerate(self._shapes):
+            noise = rng.at("grid", level).normal_on(precision.device, stack.images, shape)
+            self._grids.append((0.02 * precision.place(noise)).requires_grad_())
+        self._fields: dict[tuple[int, ...], Tensor] = {}  # by size
+        if options.start:
+            channels, height, width = self._size
+            shape = channels + 1, height, width
+            white = rng.at("field").normal_on(precision.device, stack.images, shape)
+            self._lay(options.start * colour_fields(white, rng.at("field"), stack.images))
+        betas = options.momentum, 0.99
+        inner = adam(self._grids, options.lr, betas, eps=1e-12, weight_decay=options.weight_decay)
+        self.optimizer = ScaledOptimizer(inner, precision, stack.ranks)
+
+    def _lay(self, field: Tensor) -> None:
+        field = self._precision.place(field)
+        self._fields = {
+            shape[1:]: F.adaptive_avg_pool2d(field, shape[1:]) for shape in self._shapes
+        }
+
+    def image_state(self) -> State:
+        """With the colour fields, which another kind of device would draw differently."""
+        return super().image_state() | {"field": self._fields.get(self._size[1:])}
+
+    def resume(self, rng: RngKey, stack: Stack, image_state: State) -> None:
+        super().resume(rng, stack, image_state)
+        if image_state["field"] is not None:
+            self._lay(image_state["field"])
 
     def _images(self, size: Size, progress: float) -> Tensor:
         x = self._grids[0]
@@ -76,15 +93,15 @@ class PyramidSource(ImageSource):
                 break
             x = F.interpolate(x, grid.shape[2:], mode="bilinear") + grid
         x = 0.85 * (x + x.mean(1, keepdim=True))
-        if self._window and (closed := 1 - progress / 0.8) > 0:
-            rows, columns = (
-                torch.linspace(-1, 1, side, dtype=x.dtype, device=x.device).square()
-                for side in x.shape[2:]
-            )
-            x = x * (-(self._window * closed * (rows[:, None] + columns)).square()).exp()
+        window = self._options.window * (1 - progress / _WINDOW_OPEN_AT)
+        if window > 0:
+            rows = torch.linspace(-1, 1, x.shape[2], dtype=x.dtype, device=x.device)
+            columns = torch.linspace(-1, 1, x.shape[3], dtype=x.dtype, device=x.device)
+            squared_radius = rows.square()[:, None] + columns.square()
+            x = x * (-(window * squared_radius).square()).exp()
         return (x + (self._fields.get(x.shape[2:], 0) + _GREY_LOGIT)).sigmoid()
 
-    def render(self, info: StepInfo) -> Tensor:
+    def render(self, stack: Stack, info: StepInfo) -> Tensor:
         return self._images(info.size, info.progress)
 
     def _equalise(self) -> None:
@@ -95,14 +112,55 @@ class PyramidSource(ImageSource):
             gradient /= lengths.clamp(min=1e-30).view(-1, 1, 1, 1)
 
     def update(self, info: StepInfo) -> None:
-        warmup = 1 if self._start else min(1, (info.step + 1) / 5)
-        decay = self._final_lr + (1 - self._final_lr) * _cosine(info.step / info.steps)
-        self.optimizer.set_lr(self._lr * warmup * decay)
+        options = self._options
+        warmup = 1 if options.start else min(1, (info.step + 1) / _WARMUP_FROM_GREY)
+        decay = options.final_lr + (1 - options.final_lr) * _cosine(info.step / info.steps)
+        self.optimizer.set_lr(options.lr * warmup * decay)
         self.optimizer.update(self._equalise)
 
     @torch.no_grad()
     def result(self) -> Tensor:
-        return self._images(self._shapes[-1][1:], 1.0)
+        return self._images(self._size[1:], progress=1.0)
+
+
+class DrawnSource(ImageSource):
+    """An image starts as drawn shapes and strokes, and grids of four cell sizes are added to it."""
+
+    def __init__(self, size: ImageSize, precision: Precision, lr: float) -> None:
+        self._size, self._precision, self._lr = size, precision, lr
+
+    def start(self, rng: RngKey, stack: Stack) -> None:
+        self._rng, self._numbers = rng, stack.images
+        self._drawn = self._precision.place(drawn_images(self._size, rng, stack.images))
+        count, channels, height, width = self._drawn.shape
+        self._grids = []
+        for cell in (1, 2, 4, 8):
+            shape = count, channels, math.ceil(height / cell), math.ceil(width / cell)
+            self._grids.append(self._drawn.new_zeros(shape).requires_grad_())
+        inner = adam(self._grids, self._lr, (0.5, 0.9))
+        self.optimizer = ScaledOptimizer(inner, self._precision, stack.ranks)
+
+    def _images(self) -> Tensor:
+        fine, *coarse = self._grids
+        smooth = sum(F.interpolate(grid, self._size[1:], mode="bilinear") for grid in coarse)
+        return (self._drawn + (fine + smooth)).clamp(0, 1)
+
+    def render(self, stack: Stack, info: StepInfo) -> Tensor:
+        return self._images()
+
+    def _drop_undefined(self) -> None:
+        """Drawings have flat areas, in which the slope of a root or of a norm is undefined."""
+        for grid in self._grids:
+            if grid.grad is not None:
+                grid.grad.nan_to_num_(0, 0, 0)
+
+    def update(self, info: StepInfo) -> None:
+        self.optimizer.update(self._drop_undefined)
+
+    @torch.no_grad()
+    def result(self) -> Tensor:
+        # In the very place where it was refined, an image would favour the original.
+        return jitter(self._images(), self._rng.at("moved"), self._numbers, shift=0.1, flip=False)
 
 
 class PixelSource(ImageSource):
@@ -113,17 +171,18 @@ class PixelSource(ImageSource):
     """
 
     def __init__(
-        self, size: tuple[int, int, int], mean: Tensor, std: Tensor, context: Context, *, lr: float
+        self, size: ImageSize, precision: Precision, lr: float, *, mean: Tensor, std: Tensor
     ) -> None:
-        self._size, self._mean, self._std, self._context, self._lr = size, mean, std, context, lr
+        self._size, self._precision, self._lr = size, precision, lr
+        self._mean, self._std = mean, std
 
-    def restart(self, rng: RngKey, shard: slice) -> None:
-        precision, self._shard = self._context.precision, shard
-        self._pixels = precision.place(rng.normal(shard, self._size)).requires_grad_()
+    def start(self, rng: RngKey, stack: Stack) -> None:
+        noise = rng.at("pixels").normal_on(self._precision.device, stack.images, self._size)
+        self._pixels = self._precision.place(noise).clone().requires_grad_()
         inner = adam([self._pixels], self._lr, (0.5, 0.9))
-        self.optimizer = ScaledOptimizer(inner, precision, self._context.group)
+        self.optimizer = ScaledOptimizer(inner, self._precision, stack.ranks)
 
-    def render(self, info: StepInfo) -> Tensor:
+    def render(self, stack: Stack, info: StepInfo) -> Tensor:
         return F.adaptive_avg_pool2d(self._pixels, info.size) * self._std + self._mean
 
     def update(self, info: StepInfo) -> None:
@@ -131,8 +190,9 @@ class PixelSource(ImageSource):
         warmup = math.ceil(info.steps / 30)
         if step == 0:
             self.optimizer.forget([self._pixels])
-        rising = step < warmup
-        factor = (step + 1) / warmup if rising else _cosine((step - warmup) / (steps - warmup))
+        factor = (
+            (step + 1) / warmup if step < warmup else _cosine((step - warmup) / (steps - warmup))
+        )
         self.optimizer.set_lr(self._lr * factor)
         self.optimizer.update()
         with torch.no_grad():

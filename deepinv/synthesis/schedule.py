@@ -9,7 +9,7 @@ Size = tuple[int, int]
 
 
 class StepInfo(NamedTuple):
-    """One step of one batch. ``stage`` holds the steps that share its size."""
+    """One step of one group. ``stage`` holds the steps that share its size."""
 
     step: int
     steps: int
@@ -24,7 +24,7 @@ class StepInfo(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """The image size at each step of a batch.
+    """The image size at each step of a group.
 
     ``stages`` are pairs of a scale and a share of the steps.
 
@@ -42,8 +42,8 @@ class Schedule:
 
     def step_infos(self, steps: int) -> Iterator[StepInfo]:
         """However few the steps, the last belongs to the last stage."""
-        shares = list(accumulate(share for _, share in self.stages))
-        ends = [min(round(steps * share / shares[-1]), steps - 1) for share in shares[:-1]]
+        *earlier_shares, total = accumulate(share for _, share in self.stages)
+        ends = [min(round(steps * share / total), steps - 1) for share in earlier_shares]
         for start, end, size in zip([0, *ends], [*ends, steps], self.sizes(), strict=True):
             for step in range(start, end):
                 yield StepInfo(step, steps, range(start, end), size)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.execution.precision import Precision
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.copies import Model, own_buffers, shadow
 from deepinv.modules.copy_checks import check_copy
 from deepinv.modules.outputs import Output, tensors_of
+from deepinv.synthesis.schedule import Size
 
 
 def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = False) -> nn.Module:
@@ -26,7 +28,8 @@ def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = Fa
         return tensor
 
     copy = shadow(model, {id(weight): placed(weight) for weight in model.parameters()})
-    return own_buffers(copy, placed).eval()
+    own_buffers(copy, placed).eval()  # a user's eval() may return nothing
+    return copy
 
 
 def fastest_copy(model: Model, size: Sequence[int], precision: Precision) -> Model:
@@ -42,13 +45,13 @@ def fastest_copy(model: Model, size: Sequence[int], precision: Precision) -> Mod
 class AnySize(nn.Module):
     """Resizes images to ``size``, or to the size that ``accepted`` has for their own."""
 
-    def __init__(self, model: nn.Module, size: Sequence[int]) -> None:
+    def __init__(self, model: nn.Module, size: Size) -> None:
         super().__init__()
-        self.model, self.size = model, tuple(size)
-        self.accepted: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self.model, self.size = model, size
+        self.accepted: dict[Size, Size] = {}
 
     def forward(self, images: Tensor) -> Output:
-        size = self.accepted.get(tuple(images.shape[2:]), self.size)
+        size = self.accepted.get((images.shape[2], images.shape[3]), self.size)
         if images.shape[2:] != size:
             images = F.interpolate(images, size, mode="bilinear")
         return self.model(images)
@@ -61,23 +64,29 @@ def output_shapes(
     """The shapes of the outputs for three images, or None if the model cannot take them."""
     try:
         return [x.shape for x in tensors_of(model(precision.place(torch.zeros(3, *size))))]
-    except Exception:  # a user's model may raise anything at a size that it was not built for
+    except Exception as error:  # a model may raise anything at a size that it was not built for
+        if is_hardware_error(error):
+            raise
         return None
 
 
 def accept_sizes(
-    resizer: AnySize, channels: int, sizes: Iterable[tuple[int, ...]], precision: Precision
+    resizer: AnySize, channels: int, sizes: Iterable[Size], precision: Precision
 ) -> None:
     """Let the model see each of ``sizes`` as it is where it can, or else in whole patches."""
     model = resizer.model
     is_vector = isinstance(model, ImageModel) and not model.kind.is_spatial
-    full = output_shapes(model, (channels, *resizer.size), precision) if is_vector else None
-    for size in set(sizes) - {resizer.size}:
+    other_sizes = set(sizes) - {resizer.size}
+    if not other_sizes:
+        return
+    # An output that is no map must keep its shape.
+    needed = output_shapes(model, (channels, *resizer.size), precision) if is_vector else None
+    for height, width in other_sizes:
         for patch in (1, 16, 32, 14):
-            near = tuple(max(1, round(side / patch)) * patch for side in size)
+            near = max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
             shapes = output_shapes(model, (channels, *near), precision)
-            if shapes is not None and full in (None, shapes):
-                resizer.accepted[size] = near
+            if shapes is not None and (needed is None or shapes == needed):
+                resizer.accepted[height, width] = near
                 break
 
 

@@ -1,7 +1,8 @@
-"""The student's training loop, on the images of any provider."""
+"""The student's training loop."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,14 +10,13 @@ from torch import Tensor, nn
 from deepinv.compression.distillation.head_refit import batches_for, find_head, refit_head
 from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.loss import DistillationLoss
-from deepinv.compression.image_providers import ImageProvider
+from deepinv.compression.image_providers import TrainingImages
 from deepinv.compression.pruning.pruner import Pruner
-from deepinv.derivatives.jvp import penalty_obstacle
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
-from deepinv.errors import oom_hint, setting, warn
-from deepinv.events.job import Job, StepMetrics
+from deepinv.errors import oom_hint, setting
 from deepinv.execution.context import Context
+from deepinv.execution.progress import Metrics, StepProgress
 from deepinv.execution.rng import RngKey
 from deepinv.execution.state import PerRank, State, rank_metrics
 from deepinv.images.noise import example_images
@@ -25,21 +25,21 @@ from deepinv.models.image_model import ImageModel
 from deepinv.models.outputs.head import REGRESSION_WEIGHT
 from deepinv.models.weights.channel_plan import Plan, plans_of
 from deepinv.modules.batchnorm_folding import with_folded_batchnorm
-from deepinv.modules.outputs import Output, all_values
+from deepinv.modules.outputs import Output
 from deepinv.options import JvpOptions, StudentTraining
 from deepinv.synthesis.teacher import fastest_copy
 from deepinv.training.trainer import Trainer
 from deepinv.training.training_mode import set_training_mode
 
 
-def student_view(task: StudentTraining, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
+def student_view(training: StudentTraining, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
     """Nothing here interpolates: a student of blurred images fails on sharp ones."""
-    images = jitter(images, rng, shard, shift=task.shift, flip=task.flip)
-    return tinted(images, rng, shard, task.colour)
+    images = jitter(images, rng, shard, shift=training.shift, flip=training.flip)
+    return tinted(images, rng, shard, training.colour)
 
 
 @dataclass
-class _Progress:
+class _StudentState:
     """What a checkpoint holds of a student. ``terms`` are this rank's latest losses."""
 
     trainer: Trainer
@@ -60,155 +60,133 @@ class Distiller:
     """Distillation from ``teacher``. With a ``pruner``, the student is one it has cut."""
 
     teacher: ImageModel
-    pruner: Pruner | None
-    task: StudentTraining
+    training: StudentTraining
     jvp: JvpOptions
     context: Context
+    pruner: Pruner | None = None
 
     def fit(
         self,
         student: ImageModel,
-        provider: ImageProvider,
-        job: Job,
-        metrics: Callable[[Mapping[str, Tensor | float], bool], StepMetrics] | None = None,
-        control: str = "",
-        first_step: int = 0,
+        images: TrainingImages,
+        progress: StepProgress,
+        more_metrics: Callable[[], Metrics] = dict,
     ) -> None:
-        """Train ``student`` in place, on a prepared ``provider``. Every rank must call this.
+        """Train ``student`` in place. Every rank must call this."""
+        training, context = self.training, self.context
+        cut = plans_of(student.network)[-1] if self.pruner else {}
+        trainer = self._trainer(student, cut)
+        state = _StudentState(trainer, context.group)
+        progress.track("student", state)
+        loss_fn = self._loss(student, cut)
+        has_adapters = loss_fn.features is not None and self.pruner is None
+        if loss_fn.features and has_adapters:
+            progress.track("hints", loss_fn.features)
+        share = context.group.share(training.batch_size)
 
-        Its steps follow the job's ``first_step``. ``metrics`` gets this rank's latest values, and
-        whether to evaluate. A ``control`` has none: its steps are not the job's.
-        """
-        task, context = self.task, self.context
-        plan = plans_of(student.network)[-1] if self.pruner else {}
-        state = _Progress(trainer := self._trainer(student, plan), context.group)
-        job.track(f"{control} student".strip(), state)
-        loss_fn, share = self._loss(student, plan), context.group.share(task.batch_size)
-        if loss_fn.features and not self.pruner:
-            job.track(f"{control} hints".strip(), loss_fn.features)
-
-        def logged(evaluates: bool) -> StepMetrics:
-            assert metrics is not None
+        def metrics(outputs: Output, targets: Output) -> Metrics:
             losses = {f"loss/{name}": float(term) for name, term in state.terms.items()}
-            values = {"loss": sum(losses.values()), **losses}
-            return metrics(values | {"batch_fidelity": self._fidelity(*outputs)}, evaluates)
+            fidelity = {"batch_fidelity": self._fidelity(outputs, targets)}
+            values = {"loss": sum(losses.values()), **losses, **fidelity}
+            return {**values, **images.provider.metrics(), **more_metrics()}
 
-        with job.loop():
-            for step in range(trainer.done, task.steps):
-                provider.refill(step)
+        with progress.loop():
+            for step in range(trainer.done, training.steps):
+                is_last = step + 1 == training.steps
+                images.provider.refill(step)
                 with oom_hint(setting("batch_size")):
-                    images, tangent = self._batch(provider, student, step, loss_fn.uses_jvp(step))
+                    batch = self._batch(images, step)
+                    tangent = self._tangent(student, step) if loss_fn.uses_jvp(step) else None
                     with context.precision.autocast():
-                        loss, terms, outputs = loss_fn(trainer.parallel, images, tangent, share)
+                        loss, terms, answers = loss_fn(trainer.parallel, batch, tangent, share)
                     trainer.update(loss)
                 state.terms |= terms
-                job.losses(number := first_step + step + 1, terms, control)
-                if step + 1 == task.steps and loss_fn.features and not self.pruner:
-                    self._refit_head(student, loss_fn.teacher, provider)
-                if metrics is not None:
-                    job.step(number, logged)
-                job.safe_point(number, force=step + 1 == task.steps)
+                if is_last and has_adapters:
+                    self._refit_head(student, loss_fn.teacher, images)
+                progress.step(terms, partial(metrics, *answers), images=len(batch))
+                if is_last:
+                    progress.safe_point(force=True)
 
-    def _trainer(self, student: ImageModel, plan: Plan) -> Trainer:
+    def _trainer(self, student: ImageModel, cut: Plan) -> Trainer:
         if self.pruner is None:
             set_training_mode(student)
         else:  # its BatchNorm statistics are of real images, so they stay
-            for name in self.pruner.fixed_layers(plan):
+            for name in self.pruner.fixed_layers(cut):
                 student.network.get_submodule(name).requires_grad_(False)
             student.eval()
-        task, example = self.task, example_images(student, self.context)
-        return Trainer(student.with_all_outputs(), example, self.context, task, task.optimizer)
+        training, context = self.training, self.context
+        example = example_images(student, context)
+        return Trainer(student.with_all_outputs(), example, context, training, training.optimizer)
 
-    def _refit_head(self, student: ImageModel, teacher: nn.Module, provider: ImageProvider) -> None:
+    def _refit_head(self, student: ImageModel, teacher: nn.Module, images: TrainingImages) -> None:
         """On the batches that would have followed the last step."""
 
-        def batch(step: int) -> tuple[Tensor, Tensor]:
-            images, _ = self._batch(provider, student, step, with_tangent=False)
+        def labelled_batch(step: int) -> tuple[Tensor, Tensor]:
+            batch = self._batch(images, step)
             with self.context.precision.autocast():
-                return images, teacher(images)[0]
+                logits, _ = teacher(batch)
+            return batch, logits
 
         head = find_head(student, example_images(student, self.context))
-        if (
-            student.kind.is_classifier
-            and head is not None
-            and (count := batches_for(head, self.task))
-        ):
-            steps = range(self.task.steps, self.task.steps + count)
-            refit_head(student, head, map(batch, steps), self.context.group)
+        if head is None or not student.kind.is_classifier:
+            return
+        steps = range(self.training.steps, self.training.steps + batches_for(head, self.training))
+        if steps:
+            refit_head(student, head, map(labelled_batch, steps), self.context.group)
 
     @torch.no_grad()
     def _fidelity(self, outputs: Output, targets: Output) -> float:
         """On the latest batch, which the student has only now learned from."""
         kind, group = self.teacher.kind, self.context.world.host_group
-        if (counts := kind.agreement(outputs, targets)) is None:
+        counts = kind.agreement(outputs, targets)
+        if counts is None:
             squares = kind.distillation_loss(outputs, targets, 1.0).cpu() / REGRESSION_WEIGHT
-            return kind.expected_fidelity(
-                float(torch.cat(all_gather_objects(squares, group)).mean().sqrt())
-            )
-        ranks = all_gather_objects(counts.double().sum(0).cpu(), group)
-        return float(kind.fidelity(torch.stack(ranks).sum(0)).nan_to_num(100))
+            error = torch.cat(all_gather_objects(squares, group)).mean().sqrt()
+            return kind.expected_fidelity(float(error))
+        by_rank = all_gather_objects(counts.double().sum(0).cpu(), group)
+        return float(kind.fidelity(torch.stack(by_rank).sum(0)).nan_to_num(100))
 
-    def _loss(self, student: ImageModel, plan: Plan) -> DistillationLoss:
-        task, jvp, example = self.task, self.jvp, example_images(student, self.context)
-        teacher = self.teacher.with_all_outputs()
-        teacher = fastest_copy(teacher, student.input_size, self.context.precision)
+    def _loss(self, student: ImageModel, cut: Plan) -> DistillationLoss:
+        training, context = self.training, self.context
+        example = example_images(student, context)
+        teacher = fastest_copy(
+            self.teacher.with_all_outputs(), student.input_size, context.precision
+        )
         teacher = with_folded_batchnorm(teacher, example)
-        hints = (
-            HintLoss(teacher, student, example, self.context.group, plan)
-            if task.feature_weight
-            else None
-        )
+        hints = None
+        if training.feature_weight:
+            hints = HintLoss(teacher, student, example, context.group, cut)
         return DistillationLoss(
-            teacher,
-            student.outputs,
-            self.context.group,
-            task.temperature,
-            jvp.kind if self._takes_jvp(student, teacher.for_job(), example) else "none",
-            jvp.weight,
-            jvp.every,
-            hints if hints and hints.pairs else None,
-            task.feature_weight,
-            self._jvp_scale(teacher.for_job()),
+            teacher=teacher,
+            outputs=student.outputs,
+            group=context.group,
+            temperature=training.temperature,
+            jvp_kind=self.jvp.kind,
+            jvp_weight=self.jvp.weight,
+            jvp_every=self.jvp.every,
+            features=hints if hints and hints.pairs else None,
+            feature_weight=training.feature_weight,
+            output_scale=self.jvp.output_scale,
         )
 
-    def _takes_jvp(self, student: ImageModel, teacher: ImageModel, example: Tensor) -> bool:
-        if self.jvp.kind == "none" or not self.jvp.weight:
-            return False
-        guide = teacher if self.jvp.kind == "match" else None
-        with self.context.precision.autocast():
-            obstacle = penalty_obstacle(student, example, guide)
-        if obstacle is not None:
-            warn(
-                f"the student trains without the jvp penalty, as with {setting('jvp_kind')}=none, "
-                f"because PyTorch cannot differentiate it ({obstacle})"
-            )
-        return obstacle is None
+    def _batch(self, images: TrainingImages, step: int) -> Tensor:
+        """This rank's shard of a step's images, after mixup."""
+        training, context = self.training, self.context
+        rng, shard = context.begin("student", step), context.group.shard(training.batch_size)
 
-    @torch.no_grad()
-    def _jvp_scale(self, teacher: ImageModel) -> float:
-        """The factor that gives any output the squared length of ten typical logits."""
-        if teacher.kind.is_classifier:
-            return min(1.0, 10 / len(teacher.classes))
-        example = example_images(teacher, self.context)
-        return 100 * len(example) / max(float(all_values(teacher(example)).square().sum()), 1e-12)
+        def views(name: str) -> Tensor:
+            return student_view(training, images.sample(rng.at(name), shard), rng.at(name), shard)
 
-    def _batch(
-        self, provider: ImageProvider, student: ImageModel, step: int, with_tangent: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """This rank's shard of a step's images, after mixup, and of its tangents."""
-        task, context = self.task, self.context
-        rng, shard = context.begin("student", step), context.group.shard(task.batch_size)
+        batch = views("first")
+        if training.mix:
+            amounts = training.mix * context.precision.place(rng.at("mix").uniform(shard))
+            batch = batch.lerp(views("second"), amounts.view(-1, 1, 1, 1))
+        return on_backdrops(batch, rng.at("backdrop"), shard, training.backdrop)
 
-        def view(name: str) -> Tensor:
-            return student_view(task, provider.sample(rng.at(name), shard), rng.at(name), shard)
-
-        images = view("first")
-        if task.mix:
-            amounts = task.mix * context.precision.place(rng.at("mix").uniform(shard))
-            images = images.lerp(view("second"), amounts.view(-1, 1, 1, 1))
-        images = on_backdrops(images, rng.at("backdrop"), shard, task.backdrop)
-        if not with_tangent:
-            return images, None
-        # Unit variance after normalisation, so that one weight suits any input scale.
-        noise = rng.at("tangent").normal(shard, student.input_size)
-        return images, context.precision.place(noise) * student.spread
+    def _tangent(self, student: ImageModel, step: int) -> Tensor:
+        """Noise of unit variance after normalisation, so that one weight suits any input scale."""
+        context = self.context
+        shard = context.group.shard(self.training.batch_size)
+        rng = context.rng.at("student", step, "tangent")
+        noise = rng.normal_on(context.world.device, shard, student.input_size)
+        return context.precision.place(noise) * student.spread

@@ -16,7 +16,7 @@ from deepinv.compression.pruning.saliency import Ranking, Saliency, rank_channel
 from deepinv.compression.pruning.sensitivity import output_importance, output_shifts, pull_back
 from deepinv.compression.pruning.watching import watching_products
 from deepinv.distributed.collectives import all_reduce_sum
-from deepinv.events.job import Progress
+from deepinv.execution.progress import Progress
 
 _MEASURED_SHARES = (0.125, 0.25, 0.5, 0.75)  # of a group's channels. Other cuts are interpolated
 _IMPORTANCE_VIEWS = 32  # few will do, as the importance only weighs a reader's outputs
@@ -54,7 +54,7 @@ def _gram_matrices(
         with watching_products(modules_of(layers), add_inputs):
             teacher(images)
 
-    for start in progress("measuring channels", views.starts(max(view_counts.values()))):
+    for start in progress.iterate("measuring channels", views.starts(max(view_counts.values()))):
         add_batch(views.at(start), start)
     for fit in fits.values():
         fit.finish(views.group, DAMPING, SCARCE_DAMPING)
@@ -81,7 +81,7 @@ def rank_groups(
     fits = _gram_matrices(teacher, readers, views, progress)
     uses_left = Counter(name for group in groups for name in group.readers)
     rankings = {}
-    for group in progress("ranking channels", groups):
+    for group in progress.iterate("ranking channels", groups):
         saliencies = {}
         for name in group.readers:
             saliencies[name] = _saliency(name, readers[name], fits[name], importance[name])
@@ -120,7 +120,7 @@ def measure_damage(
         group: torch.zeros(len(_measured_cuts(group)), dtype=torch.float64, device=device)
         for group in rankings
     }
-    for start in progress("measuring the damage of cuts", views.starts(_DAMAGE_VIEWS)):
+    for start in progress.iterate("measuring the damage of cuts", views.starts(_DAMAGE_VIEWS)):
         pullbacks = pull_back(teacher, readers, views.at(start), seed=start)
         for group, ranking in rankings.items():
             shifts_by_reader = [

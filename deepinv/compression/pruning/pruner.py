@@ -21,7 +21,7 @@ from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context, setting
 from deepinv.evaluation.cost import count_macs
-from deepinv.events.job import Progress, silently
+from deepinv.execution.progress import Progress
 from deepinv.models.weights.channel_plan import Plan, apply_plan, computed_weights
 from deepinv.modules.copies import faithful_copy
 
@@ -144,9 +144,7 @@ class Pruner:
         if ratio > self.most:
             raise _out_of_reach(ratio, self.most, findings.obstacles)
 
-    def survey(
-        self, views: Views, held_out: Views, progress: Progress = silently
-    ) -> Callable[[float], Plan]:
+    def survey(self, views: Views, held_out: Views, progress: Progress) -> Callable[[float], Plan]:
         """A function that gives the channels to remove for any ratio.
 
         Damage is measured on the ``held_out`` views, which no fit sees.

@@ -1,1 +1,1 @@
-"""The stages of a job. The one called ``name`` is the class ``Name`` in ``name.py``."""
+"""The stages that compressions share. The one called ``name`` is ``Name`` in ``name.py``."""

@@ -1,27 +1,32 @@
 """The files of a compression, and what its result costs beside the original."""
 
-import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepinv.distributed.collectives import broadcast_object
-from deepinv.errors import UserError, error_context, setting, warn
+from deepinv.errors import UserError, error_context, warn
 from deepinv.evaluation.cost import count_macs, file_latencies, module_latencies
-from deepinv.events.job import Job
 from deepinv.images.noise import example_images
-from deepinv.jobs.stage import OWN, Stage, State
+from deepinv.jobs import timing
+from deepinv.jobs.compression_task import CompressionTask
+from deepinv.jobs.job import Job
+from deepinv.jobs.stage import Setup, Stage, StageResult, State, Writer
 from deepinv.models import program
 from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
+from deepinv.models.weights.channel_plan import is_cut
 from deepinv.models.weights.loading import save_weights
 from deepinv.models.wrapping import warn_of_lost_tail
 from deepinv.modules.copies import frozen
-from deepinv.options import CompressionOptions
+from deepinv.reporting.costs import count_row, latency_row, slowdown_warning
 
-_COUNT, _MILLISECONDS = "{:,}".format, "{:.2f} ms".format
+# The exports of a PyTorch result take about this long, and then this many timed passes follow.
+_EXPORT_SECONDS = 10
+_TIMED_PASSES = 130
 
 
 def in_onnx_runtime(
@@ -41,106 +46,119 @@ def in_onnx_runtime(
     return dict(zip(files, times, strict=True)), file
 
 
+def model_files(model: RuntimeModel | ImageModel) -> dict[str, Writer]:
+    """The one file that holds a quantized or a trained model."""
+    if isinstance(model, RuntimeModel):
+        return {"model.onnx": partial(Path.write_bytes, data=model.file)}
+    return {"student.safetensors": partial(save_weights, model.network)}
+
+
 def _write_program(student: ImageModel, path: Path) -> None:
     with error_context("student.safetensors is saved, but torch.export failed"):
         content = program.export_program(student)
     path.write_bytes(content)
 
 
+def _parameter_count(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())
+
+
+class _Timings(NamedTuple):
+    """The milliseconds of the student and the teacher by role, and the student's ONNX file."""
+
+    in_pytorch: dict[str, float]
+    in_onnx_runtime: dict[str, float]
+    file: bytes | None
+
+
 class Export(Stage):
-    """Fills ``state.files`` with a writer for each file, which ``Result.save`` calls.
+    """Gives a writer for each file, which ``Result.save`` calls.
 
     A PyTorch result is exported here, and tried at once so that a fault shows early. A quantized
-    one is an ONNX file already: its stage has put its size and latency in ``state.summary``.
+    one is an ONNX file already, whose size and latency its own stage has reported.
     """
 
-    def __init__(self, state: State) -> None:
-        super().__init__(state)
-        self._is_quantized, world = state.quantizes, state.context.world
+    task_type = CompressionTask
+    task: CompressionTask
+    after = ("images",)
+
+    def __init__(self, setup: Setup, state: State) -> None:
+        super().__init__(setup, state)
+        self._is_quantized, world = "quantize" in self.task.stages, self.context.world
+        if self._is_quantized:
+            return
         with world.sync_errors(), error_context("torch.export cannot write the student"):
-            if world.is_main and not self._is_quantized:
-                program.export_program(state.models[OWN])
-        if not self._is_quantized:
-            warn_of_lost_tail(state.original)
+            if world.is_main:
+                program.export_program(state.models["module"])
+        warn_of_lost_tail(setup.original)
 
     def seconds(self) -> float:
-        return 0 if self._is_quantized else 10 + 130 * self.state.forward_seconds()
-
-    def _costs(self) -> tuple[dict[str, Any], bytes | None]:
-        """The summary's entries, and the student's ONNX file if the job exports one."""
-        state, file = self.state, None
-        student, example = state.students.get(OWN), example_images(state.original, state.context)
-        if student is None:
-            return {"parameters": sum(one.numel() for one in state.original.parameters())}, None
-        models = {"student": student, "teacher": state.original}
-        costs: dict[str, dict[str, Any]] = {
-            "parameters": {k: sum(x.numel() for x in v.parameters()) for k, v in models.items()}
-        }
-        with frozen(student):
-            costs["macs"] = {role: count_macs(model, example) for role, model in models.items()}
-            if not self._is_quantized:
-                opset = state.plan.task_as(CompressionOptions).opset
-                costs["onnx_latency_ms"], file = in_onnx_runtime(models, example, opset)
-                times = module_latencies(list(models.values()), example[:1])
-                costs["latency_ms"] = dict(zip(models, times, strict=True))
-        prefixes = {"student": "", "teacher": f"{state.original_name}_"}
-        return {
-            prefix + key: values.get(role)
-            for role, prefix in prefixes.items()
-            for key, values in costs.items()
-        }, file
-
-    def run(self, job: Job) -> None:
-        state, world = self.state, self.state.context.world
-        with world.sync_errors():
-            costs = self._costs() if world.is_main else None
-        figures, onnx_file = broadcast_object(costs, world.host_group)
-        state.summary |= figures
-        for name, model in state.models.items():
-            folder = "" if name == OWN else f"controls/{name}/"
-            if isinstance(model, RuntimeModel):
-                state.files[f"{folder}model.onnx"] = partial(Path.write_bytes, data=model.file)
-            if name in state.students and (name == OWN or not self._is_quantized):
-                writer = partial(save_weights, state.students[name].network)
-                state.files[f"{folder}student.safetensors"] = writer
-        if not self._is_quantized:
-            state.files["student.pt2"] = partial(_write_program, state.models[OWN])
-        if onnx_file is not None:
-            state.files["student.onnx"] = partial(Path.write_bytes, data=onnx_file)
-        if state.verdict is not None:
-            rows, slowdown = self._table()
-            state.verdict = state.verdict._replace(
-                table=state.verdict.table + rows, slowdown=slowdown
-            )
-
-    def _table(self) -> tuple[list[tuple[str, str, str]], str | None]:
-        """The rows on cost of the before-and-after table, and a warning if the result is slower."""
-        summary, original = self.state.summary, self.state.original_name
-        deployed = "latency_ms" if self._is_quantized else "onnx_latency_ms"
-        columns: dict[str, tuple[str, Any]] = {
-            "parameters": ("parameters", _COUNT),
-            "macs": ("multiply-accumulates", _COUNT),
-            "bytes": ("size", lambda count: f"{count / 1e6:.2f} MB"),
-            "latency_ms": ("latency in PyTorch", _MILLISECONDS),
-        }
-        columns[deployed] = "latency in ONNX Runtime", _MILLISECONDS
-        rows = []
-        for key, (title, form) in columns.items():
-            if f"{original}_{key}" in summary:
-                values = summary[f"{original}_{key}"], summary[key]
-                before, after = ("n/a" if one is None else form(one) for one in values)
-                rows.append((title, before, after))
-        own, usual = summary.get(deployed), summary.get(f"{original}_{deployed}")
-        target = summary.get("target")
-        # A file for another runtime says little here, and one that computes in float is as fast.
-        margin = {"openvino": math.inf, "tensorrt": math.inf, "onnxruntime": 1.1}.get(
-            target or "", 1
+        if self._is_quantized:
+            return 0.0
+        return _EXPORT_SECONDS + _TIMED_PASSES * timing.forward_seconds(
+            self.setup.original, self.context
         )
-        is_uncut = summary.get("ratio") == 0 and not target
-        if own is None or usual is None or own <= margin * usual or is_uncut:
-            return rows, None
-        what = "file is slower than float" if target else "student is slower than the original"
-        advice = "Time it on the processor and runtime that you deploy on, or keep the original"
-        if target == "generic":
-            advice = f"{setting('target')}=onnxruntime writes a file that is not. {advice}"
-        return rows, f"the {what} here, at {own:.2f} against {usual:.2f} ms. {advice}"
+
+    def _sizes(self, student: ImageModel) -> StageResult:
+        original, before = self.setup.original, self.task.original_name
+        example = example_images(original, self.context)
+        parameters = _parameter_count(original), _parameter_count(student)
+        with frozen(student):
+            macs = count_macs(original, example), count_macs(student, example)
+        return StageResult(
+            summary={
+                "parameters": parameters[1],
+                "macs": macs[1],
+                f"{before}_parameters": parameters[0],
+                f"{before}_macs": macs[0],
+            },
+            files=model_files(student),
+            table=[count_row("parameters", *parameters), count_row("multiply-accumulates", *macs)],
+        )
+
+    def _timings(self, student: ImageModel) -> _Timings:
+        """Rank 0 measures while the others wait, so that they do not compete with it."""
+        world, timings = self.context.world, None
+        models = {"student": student, "teacher": self.setup.original}
+        with world.sync_errors(), frozen(student):
+            if world.is_main:
+                example = example_images(self.setup.original, self.context)
+                in_onnx, file = in_onnx_runtime(models, example, self.task.opset)
+                in_pytorch = module_latencies(list(models.values()), example[:1])
+                timings = _Timings(dict(zip(models, in_pytorch, strict=True)), in_onnx, file)
+        return broadcast_object(timings, world.host_group)
+
+    def _exports(self, student: ImageModel) -> StageResult:
+        """Those of a result that stays in float, with its latencies."""
+        in_pytorch, in_onnx, file = self._timings(student)
+        files: dict[str, Writer] = {"student.pt2": partial(_write_program, student)}
+        if file is not None:
+            files["student.onnx"] = partial(Path.write_bytes, data=file)
+        before, after = in_onnx.get("teacher"), in_onnx.get("student")
+        result = StageResult(
+            summary={
+                "onnx_latency_ms": after,
+                "latency_ms": in_pytorch["student"],
+                f"{self.task.original_name}_onnx_latency_ms": before,
+                f"{self.task.original_name}_latency_ms": in_pytorch["teacher"],
+            },
+            files=files,
+            table=[
+                latency_row("PyTorch", in_pytorch["teacher"], in_pytorch["student"]),
+                latency_row("ONNX Runtime", before, after),
+            ],
+        )
+        is_unchanged = self.state.pruner is not None and not is_cut(student.network)
+        if before is None or after is None or after <= before or is_unchanged:
+            return result
+        warning = slowdown_warning("student is slower than the original", after, before)
+        return replace(result, slowdown=warning)
+
+    def run(self, job: Job) -> StageResult:
+        module = self.state.models["module"]
+        if not self._is_quantized:
+            return self._sizes(module).followed_by(self._exports(module))
+        onnx_file = StageResult(files=model_files(self.state.models["onnx"]))
+        if self.state.pruner is None:
+            return replace(onnx_file, summary={"parameters": _parameter_count(module)})
+        return onnx_file.followed_by(self._sizes(module))

@@ -1,86 +1,238 @@
-"""The images that a compression learns from or calibrates on, and those of its controls."""
+"""The images that a compression learns from or calibrates on, and those that it is scored on."""
 
 import math
+from collections.abc import Callable
+from pathlib import Path
 
-from deepinv.compression.baselines import Baselines
+from torch import Tensor
+
+from deepinv.compression.baselines import real_control, without_own_images
 from deepinv.compression.image_providers import (
-    DrawnProvider,
+    FixedImages,
     ImageProvider,
-    MixedProvider,
-    TensorProvider,
-    folder_provider,
-    read_own_images,
+    NoiseImages,
+    TrainingImages,
+    check_memory,
+    checked_tensor,
+    unlabelled,
 )
-from deepinv.compression.synthetic_providers import CalibrationProvider, ReplayProvider
-from deepinv.events.job import Job
-from deepinv.jobs.stage import OWN, Stage, State
+from deepinv.compression.pool_schedule import PoolSchedule
+from deepinv.compression.replay_pool import ReplayPool
+from deepinv.errors import UserError, setting, warn
+from deepinv.images import datasets
+from deepinv.images.folders import ImageFolder
+from deepinv.images.gallery import Gallery
+from deepinv.images.loading import read_eval_images, read_images
+from deepinv.images.provenance import (
+    MEASURED_FOLDER,
+    are_synthetic,
+    had_measured_targets,
+    runs_behind,
+)
+from deepinv.jobs import timing
+from deepinv.jobs.compression_task import CompressionTask
+from deepinv.jobs.job import Job
+from deepinv.jobs.stage import Setup, Stage, StageResult, State
+from deepinv.jobs.trial import Trial
 from deepinv.modules.copies import faithful_copy
-from deepinv.options import CompressionOptions, DistillOptions, InversionOptions, QuantizeOptions
-from deepinv.synthesis.refinement import STEPS
-
-_DRAWN_PIXELS = 2**25  # in the drawn images of a job that has no fixed number
+from deepinv.reporting.report import Gaps
+from deepinv.synthesis.builder import build_synthesis
+from deepinv.synthesis.image_sets import Inversion, KeptImages, synthesise
 
 
 class Images(Stage):
-    """Fills ``state.images``, and ``state.models`` with what each compression starts from."""
+    """Fills ``state.images``, and ``state.models`` with what the compression starts from."""
 
-    def __init__(self, state: State) -> None:
-        super().__init__(state)
-        plan, task = state.plan, state.plan.task_as(CompressionOptions)
-        given = task.own_images if state.own_images is None else state.own_images
-        with state.context.world.sync_errors():
-            users = None if given is None else read_own_images(given, state.original, state.context)
-        state.baselines = baselines = Baselines.of(state.original, plan, state.context, users)
-        start = state.networks["student"] if task.name == "distill" else state.original
-        for name in (OWN, *baselines.reruns):
-            state.models[name] = faithful_copy(start) if plan.training else start
-        own = baselines.own or self._provider()
-        state.cleanup.callback(own.close)
-        if users is not None:
-            own = MixedProvider(own, users, state.original, state.context)
-            state.summary["own_images"] = len(users.labels)
-        state.images = {OWN: own, **baselines.reruns}
-        for provider in state.images.values():
-            state.inputs |= provider.inputs()
-        self.steps, self.batch_size = own.steps, own.batch_size
-        state.summary |= {"image_source": own.source, "control": task.control}
-        state.lines["images"] = f"from {own.source}" + " (a control)" * (task.control != "none")
+    task_type = CompressionTask
+    task: CompressionTask
 
-    def _provider(self) -> ImageProvider:
-        state, plan = self.state, self.state.plan
-        model, context, source = state.original, state.context, plan.synthesis.source
-        with context.world.sync_errors():
-            if state.given_images is not None:
-                return TensorProvider(state.given_images, model, context)
-            if source == "folder":
-                return folder_provider(plan.synthesis, model, context)
+    def __init__(self, setup: Setup, state: State) -> None:
+        super().__init__(setup, state)
+        self.inputs: dict[str, list[Tensor]] = {}
+        self.folders: dict[str, Path] = {}
+        self._gaps: Gaps = {}
+        start = setup.networks[self.task.starts_from]
+        state.models["module"] = faithful_copy(start) if self.task.training() else start
+        state.trial = state.trial or Trial(self.task, self.plan, setup.probes)
+        with self.context.world.sync_errors():
+            state.eval_images = read_eval_images(self.plan.eval.data, setup.original, self.context)
+        self._own = self._own_images()
+        self._source, self._provide = self._choose()
+        self.image_source = self._source
+        if self._own is not None:
+            self.image_source += f", and {len(self._own.data.labels):,} of your own"
+
+    def _fixed(self, data: datasets.Images, argument: str) -> FixedImages:
+        """Images that the user gave as ``argument``."""
+        self.inputs[argument] = datasets.fingerprint(data)
+        with self.context.world.sync_errors():
+            return FixedImages(
+                data, self.setup.original, self.context, is_synthetic=are_synthetic(data)
+            )
+
+    def _read(self, argument: str, folder: Path) -> datasets.Images:
+        with self.context.world.sync_errors():
+            return read_images(
+                argument, folder, "train", self.setup.original, self.context, labelled=False
+            )
+
+    def _own_images(self) -> FixedImages | None:
+        """The user's few unlabelled images, which are then no longer scored."""
+        task, state = self.task, self.state
+        data: datasets.Images | None = None
+        if self.setup.own_images is not None:
+            data = checked_tensor("own_images", self.setup.own_images, self.setup.original)
+        elif task.own_images is not None:
+            data = self._read("own_images", task.own_images)
+            self.folders["task.own_images"] = task.own_images
+        if data is None:
+            return None
+        if task.control != "none":
+            raise UserError(
+                f"{setting('control')}={task.control} uses no other images, so drop "
+                f"{setting('own_images')}"
+            )
+        if state.eval_images is not None:
+            has_metric = self.plan.eval.metric is not None
+            state.eval_images = without_own_images(
+                state.eval_images, data, self.context, has_metric=has_metric
+            )
+        return self._fixed(data, "own_images")
+
+    def _choose(self) -> tuple[str, Callable[[Job], ImageProvider]]:
+        """Where the images come from, in words, and a function that makes them."""
+        model, guidance, source = (
+            self.setup.original,
+            self.setup.guidance,
+            self.plan.synthesis.source,
+        )
+        if self.task.control != "none" or not self.plan.synthesis.is_optimised:
+            description, provider = self._existing_images()
+            return description, lambda _: provider
+        schedule = self.task.pool_schedule(self.plan)
+        if schedule is not None:
+            return guidance.described(), self._pool(schedule)
+        count = self.task.synthesis_settings(self.plan).images
+        bytes_each = 2 * math.prod(model.input_size)  # in its group, and with all groups joined
+        check_memory("images", count, bytes_each, 0.5, "A few hundred are enough to calibrate on")
         if source == "drawn":
-            most = max(64, min(4096, _DRAWN_PIXELS // math.prod(model.input_size[1:])))
-            count = getattr(plan.task, "images", None)
-            count = count if isinstance(count, int) else most
-            return DrawnProvider(model, count, context, state.guidance, self._refinement())
-        if isinstance(plan.task, DistillOptions):
-            return ReplayProvider(model, state.models[OWN], plan, context, state.guidance)
-        return CalibrationProvider(model, plan, context, state.guidance)
+            return guidance.described_drawings(), self._drawn
+        return guidance.described(), self._inverted()
 
-    def _refinement(self) -> int:
-        """The steps that a drawn image gets."""
-        task = self.state.plan.task
-        is_brief = isinstance(task, QuantizeOptions) and task.weight_bits == 8 and not task.ratio
-        return task.steps if isinstance(task, QuantizeOptions) and is_brief else STEPS
+    def _existing_images(self) -> tuple[str, ImageProvider]:
+        model, context, control = self.setup.original, self.context, self.task.control
+        if control == "noise":
+            return "white noise", NoiseImages(model, context)
+        if control == "pink":
+            return "1/f noise", NoiseImages(model, context, is_pink=True)
+        if control == "real":
+            return "real images", self._fixed(self.setup.real_images or self._real_images(), "data")
+        if self.setup.images is not None:
+            data = checked_tensor("images", self.setup.images, model)
+            return "tensor", FixedImages(data, model, context, is_synthetic=False)
+        return self._folder()
+
+    def _real_images(self) -> datasets.Images:
+        """Those in ``task.data``, which are then no longer scored."""
+        folder = self.task.data
+        control = real_control(
+            self.setup.original,
+            self.context,
+            folder=folder,
+            eval_folder=None,
+            eval_images=self.state.eval_images,
+            count=self.task.image_count(),
+        )
+        assert control is not None and folder is not None
+        self.state.eval_images, self.folders["task.data"] = control.unseen, folder
+        return control.images
+
+    def _folder(self) -> tuple[str, ImageProvider]:
+        folder, key = self.plan.synthesis.data, setting("synthesis_data")
+        if folder is None:
+            raise UserError(
+                f"{setting('synthesis')}=folder needs the run folder of an inversion as {key}"
+            )
+        data, self.folders["synthesis.data"] = self._read("synthesis_data", folder), folder
+        with self.context.world.sync_errors():
+            runs = runs_behind(data.paths) if isinstance(data, ImageFolder) else {None}
+            is_measured = any(had_measured_targets(run) for run in runs if run)
+        if None in runs:
+            warn(
+                f"{key}={folder} is not a run folder. The result is data-free only if its "
+                "images are synthetic"
+            )
+        return MEASURED_FOLDER if is_measured else "folder", self._fixed(data, "synthesis_data")
+
+    def _pool(self, schedule: PoolSchedule) -> Callable[[Job], ImageProvider]:
+        model, context, training = self.setup.original, self.context, self.task.training()
+        assert training is not None
+        # A GPU refuses at once, but the system would kill the job only as the pool fills.
+        if context.world.device.type == "cpu":
+            holders = context.group.size if schedule.is_sharded else 1
+            key = "pool_size" if self.task.image_count() is None else "images"
+            check_memory(
+                key, schedule.capacity, math.prod(model.input_size) / holders, 1.0, "Lower it"
+            )
+        settings, student = self.task.synthesis_settings(self.plan), self.state.models["module"]
+        synthesis = build_synthesis(settings, self.setup.guidance, context, student)
+        self.setup.cleanup.callback(synthesis.close)
+        pool = ReplayPool(
+            synthesis, schedule, context, batch_size=training.batch_size, classes=model.classes
+        )
+
+        def started(job: Job) -> ReplayPool:
+            pool.start(job.aside())
+            return pool
+
+        return started
+
+    def _drawn(self, job: Job) -> ImageProvider:
+        settings, guidance = self.task.synthesis_settings(self.plan), self.setup.guidance
+        pixels = synthesise("own", settings, guidance, self.context, job.aside("drawn"))
+        return FixedImages(
+            unlabelled(pixels), guidance.model, self.context, is_synthetic=True, in_turn=True
+        )
+
+    def _inverted(self) -> Callable[[Job], ImageProvider]:
+        """A calibration set, which is made in the job's first steps."""
+        model, settings = self.setup.original, self.task.synthesis_settings(self.plan)
+        inversion = Inversion(
+            settings,
+            self.setup.guidance,
+            self.context,
+            eval_batch_size=self.plan.eval.batch_size,
+            student=self.setup.networks.get("student"),
+        )
+        self.steps = inversion.steps
+
+        def made(job: Job) -> FixedImages:
+            kept = KeptImages(inversion.synthesis)
+            job.track("calibration images", kept)
+            gallery = job.record.gallery or Gallery(model.classes, is_synthetic=True)
+            job.show(gallery)
+            inversion.run(job, gallery, kept.add)
+            self._gaps = inversion.gaps()
+            return FixedImages(unlabelled(kept.pixels()), model, self.context, is_synthetic=True)
+
+        return made
 
     def seconds(self) -> float:
-        state, task, recipe = self.state, self.state.plan.task, self.state.plan.synthesis
-        if recipe.source == "drawn" and isinstance(task, InversionOptions):
-            return 3 * task.images * self._refinement() * state.forward_seconds()
-        if not recipe.is_optimised:
+        if self.task.control != "none" or not self.plan.synthesis.is_optimised:
             return 0.0
-        if isinstance(task, InversionOptions):
-            return state.synthesis_seconds(recipe, task.images, task.steps)
-        seconds = state.synthesis_seconds(recipe, state.images[OWN].made, recipe.steps)
-        watched = state.forward_seconds("student") if recipe.terms.disagreement.weight else 0
-        return seconds * (1 + watched / state.forward_seconds())
+        settings = self.task.synthesis_settings(self.plan)
+        student = self.setup.networks.get("student")
+        return timing.synthesis_seconds(settings, self.setup.guidance, self.context, student)
 
-    def run(self, job: Job) -> None:
-        self.state.images[OWN].prepare(job)
-        self.state.gaps = self.state.images[OWN].gaps()
+    def run(self, job: Job) -> StageResult:
+        self.state.images = TrainingImages(self._provide(job), self._own)
+        control = self.task.control
+        summary: dict[str, object] = {"image_source": self.image_source, "control": control}
+        if self._own is not None:
+            summary["own_images"] = len(self._own.data.labels)
+        line = (
+            f"from {self.image_source}"
+            if control == "none"
+            else f"from {self.image_source} (a control)"
+        )
+        return StageResult(summary=summary, lines={"images": line}, gaps=self._gaps)

@@ -1,100 +1,125 @@
-"""Remove channels from each model, and refit the layers that read them."""
+"""Remove channels from the model, and refit the layers that read them."""
 
 from dataclasses import dataclass, field
 from functools import partial
 
-from deepinv.compression.distillation.distiller import student_view
-from deepinv.compression.image_providers import views_of
+from torch import Tensor
+
+from deepinv.compression.distillation.distiller import Distiller, student_view
+from deepinv.compression.least_squares import Views
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.errors import UserError, error_context, setting
-from deepinv.events.job import Job
 from deepinv.execution import state as saved
 from deepinv.images.noise import example_images
 from deepinv.images.views import random_crops
+from deepinv.jobs import timing
+from deepinv.jobs.compression_task import CompressionTask
+from deepinv.jobs.job import Job
 from deepinv.jobs.ratio_search import BRIEF, RATIOS, TRIES, RatioSearch
-from deepinv.jobs.stage import Stage, State
+from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, apply_plan
-from deepinv.options import CompressionOptions
+
+# The fits take as long as forward passes over this many pixels, or over this many large images.
+_FITTED_PIXELS = 15_000_000
+_FEWEST_FITTED = 600
 
 
 @dataclass
 class _Cut:
-    """What a checkpoint holds of a pruning: the channels to remove, and the refits done."""
+    """What a checkpoint holds of a pruning: the channels to remove, and the refits done.
+
+    The ``model`` is trained after the last refit. So from then on, its tensors are saved as they
+    were at that point, where a resumed job can tell whether the training did harm.
+    """
 
     model: ImageModel
     channels: Plan = field(default_factory=dict)
     refitted: int = 0
+    final_tensors: list[Tensor] | None = None
 
     def apply(self, channels: Plan) -> None:
         self.channels = channels
         apply_plan(self.model.eval().network, channels)
 
+    def finish(self) -> None:
+        self.final_tensors = [tensor.detach().clone() for tensor in self.model.tensors()]
+
     def state_dict(self) -> saved.State:
-        return {"plan": self.channels, "refitted": self.refitted, "tensors": self.model.tensors()}
+        tensors = self.final_tensors or self.model.tensors()
+        return {"plan": self.channels, "refitted": self.refitted, "tensors": tensors}
 
     def load_state_dict(self, state: saved.State) -> None:
         if state["plan"]:
             with error_context("its channel plan does not fit the model"):
                 self.apply(state["plan"])
         self.refitted = state["refitted"]
-        if state["tensors"] is not None:  # or the next stage has them
-            saved.fill(self.model.tensors(), state["tensors"])
+        saved.fill(self.model.tensors(), state["tensors"])
 
 
 class Prune(Stage):
-    """Cuts ``state.models`` in place. The stage ``distill`` then lets them recover."""
+    """Cuts the module in ``state.models`` in place. The stage ``distill`` then lets it recover."""
 
-    changes_models = True
+    task_type = CompressionTask
+    task: CompressionTask
+    after = ("images",)
+    before = ("judge",)
 
-    def __init__(self, state: State) -> None:
-        super().__init__(state)
-        task, training = state.plan.task_as(CompressionOptions), state.plan.training
+    def __init__(self, setup: Setup, state: State) -> None:
+        super().__init__(setup, state)
+        task, training = self.task, self.task.training()
         if task.ratio is None or training is None:
             raise UserError(f"the stage prune needs a {setting('ratio')}")
-        example, world = example_images(state.original, state.context), state.context.world
-        self._ratio = task.ratio if isinstance(task.ratio, float) else None
-        least = self._ratio or RATIOS[0]
-        self._pruner = Pruner(state.original, least, example, world, task.exclude)
-        self._training, state.pruner = training, self._pruner
-        lower = f"a lower {setting('ratio')}"
-        state.remedies.append(lower if self._ratio else f"{lower} than the one that was found")
+        self._training = training
+        smallest_ratio = RATIOS[0] if task.ratio == "auto" else task.ratio
+        example = example_images(setup.original, self.context)
+        self._pruner = Pruner(
+            setup.original, smallest_ratio, example, self.context.world, task.exclude
+        )
+        state.pruner = self._pruner
 
     def seconds(self) -> float:
-        """Small images need more views, so the fits see about the same number of pixels."""
-        views = max(600, 15_000_000 // self.state.original.input_size[1] ** 2)
-        tried = views + 5.5 * BRIEF * self._training.steps * self._training.batch_size
-        passes = views * len(self.state.models) + (0 if self._ratio else TRIES * tried)
-        return passes * self.state.forward_seconds()
+        model, context = self.setup.original, self.context
+        passes = max(_FEWEST_FITTED, _FITTED_PIXELS // self.setup.probes.side**2)
+        fits = passes * timing.forward_seconds(model, context) / context.group.size
+        if self.task.ratio != "auto":
+            return fits
+        distiller = Distiller(model, self._training, self.plan.jvp, context)
+        return fits + TRIES * (fits / 2 + BRIEF * timing.training_seconds(distiller, model))
 
-    def announce(self, job: Job) -> None:
-        if not self._ratio and not self.state.trial(job)(self.state.original).responds:
+    def before_work(self, job: Job) -> None:
+        trial = self.state.trial
+        assert trial is not None
+        if self.task.ratio == "auto" and not trial.compare(self.setup.original, job).responds:
             raise UserError(
                 f"{setting('ratio')}=auto cannot tell a good cut from a bad one, since the model "
                 "finds next to nothing in drawn images. Give a number"
             )
 
-    def run(self, job: Job) -> None:
-        state, training, step = self.state, self._training, self.first_step
+    def _views(self, stream: str, *, cropped: bool) -> Views:
+        training, context = self._training, self.context
         view = partial(student_view, training)
-        crop = partial(random_crops, flip=training.flip, tint=training.colour)
-        search = None if self._ratio else RatioSearch(state, job)
-        for name, model in state.models.items():
-            cut, images = _Cut(model.requires_grad_()), state.images[name]
-            job.track(f"{name} cut".strip(), cut)
-            fitted = views_of(images, view, state.original, state.context, "calibration")
-            if not cut.channels:
-                held_back = views_of(images, crop, state.original, state.context, "damage")
-                choose = self._pruner.survey(fitted, held_back, job.progress)
-                cut.apply(choose(search.best(choose, fitted) if search else self._ratio or 0.0))
-            refits = self._pruner.refits(model, cut.channels, fitted)[cut.refitted :]
-            with job.loop():
-                for refit in job.progress("refitting layers", refits):
-                    job.safe_point(step, ends_step=False, force=not cut.refitted)
-                    refit()
-                    cut.refitted += 1
-                if refits:
-                    job.safe_point(step, force=True)
-            state.students[name] = model
-        if search:
-            search.report()
+        if cropped:
+            view = partial(random_crops, flip=training.flip, tint=training.colour)
+        assert self.state.images is not None
+        size = self.setup.original.input_size
+        return self.state.images.views(view, size, context.rng.at(stream), context.group)
+
+    def run(self, job: Job) -> StageResult:
+        ratio, views = self.task.ratio, self._views("calibration", cropped=False)
+        search = RatioSearch(self.task, self.setup, self.state, job) if ratio == "auto" else None
+        cut = _Cut(self.state.models["module"].requires_grad_())
+        job.track("cut", cut)
+        if not cut.channels:
+            choose = self._pruner.survey(views, self._views("damage", cropped=True), job)
+            cut.apply(choose(search.best(choose, views) if search else float(ratio or 0)))
+        refits = self._pruner.refits(cut.model, cut.channels, views)[cut.refitted :]
+        with job.loop():
+            for refit in job.iterate("refitting layers", refits):
+                job.safe_point(force=not cut.refitted)  # the first saves the choice of channels
+                refit()
+                cut.refitted += 1
+            cut.finish()
+            if refits:
+                job.safe_point(force=True)
+        return search.result() if search else StageResult()

@@ -1,83 +1,134 @@
-"""Turn each model into an INT8 ONNX file."""
+"""Turn the model into an INT8 ONNX file."""
 
+import math
 from collections import Counter
-from typing import Any
+from dataclasses import replace
 
-from deepinv.compression.post_training import PostTrainingQuantization
+from deepinv.compression.image_providers import FixedImages
+from deepinv.compression.post_training import PostTrainingQuantization, QuantizedModel
 from deepinv.errors import setting
-from deepinv.events.job import Job
-from deepinv.jobs.stage import OWN, Stage, State
-from deepinv.models.onnx.graphs import RuntimeModel
-from deepinv.options import QuantizeOptions
+from deepinv.jobs import timing
+from deepinv.jobs.job import Job
+from deepinv.jobs.stage import Setup, Stage, StageResult, State
+from deepinv.jobs.tasks import quantize
+from deepinv.options import recipes
+from deepinv.reporting.costs import latency_row, size_row, slowdown_warning
+from deepinv.synthesis.image_sets import synthesise, unrefined_drawings
 
-_PASSES = {"light": 1000, "full": 3000, "utmost": 5000}  # of one image, for the search and the fits
-_MARGIN = 1.35  # a result that only just clears the mark would end unverified
+# The search and the fits of each attempt take as long as so many forward passes of one image.
+_PASSES = {"light": 1000, "full": 3000, "utmost": 5000}
+_EXPORT_SECONDS = 5
+_MARGIN = 1.35  # on the error. A result that only just reaches the threshold would end unverified
+# How many times float's latency a file may take in ONNX Runtime without a warning. One for another
+# runtime says little there, and one that computes in float is as fast.
+_TOLERATED_LATENCY = {"onnxruntime": 1.1, "openvino": math.inf, "tensorrt": math.inf}
 
 
 class Quantize(Stage):
-    """Replaces ``state.models`` by files in ONNX Runtime. Its one step is the job's last."""
+    """Adds the file, in ONNX Runtime, to ``state.models``. Its one step is the job's last."""
 
-    changes_models = True
+    task_type = quantize.Quantize
+    task: quantize.Quantize
+    after = ("images",)
+    before = ("judge",)
     steps = 1
 
-    def __init__(self, state: State) -> None:
-        super().__init__(state)
-        state.quantizes = True
-        self._task = task = state.plan.task_as(QuantizeOptions)
-        with state.context.world.sync_errors():
+    def __init__(self, setup: Setup, state: State) -> None:
+        super().__init__(setup, state)
+        with self.context.world.sync_errors():
             self._method = PostTrainingQuantization(
-                state.original, task, state.context, task.exclude
+                setup.original,
+                self.task,
+                self.context,
+                opset=self.task.opset,
+                exclude=self.task.exclude,
+                flip=self.task.flip,
             )
-        state.remedies += [f"{setting('weight_bits')}=8"] * (task.weight_bits == 4)
-        state.remedies.append(f"more {setting('images')} and {setting('steps')}")
 
     def seconds(self) -> float:
-        passes = _PASSES[self._task.attempts[0]] * (2 if self._task.weight_bits == 4 else 1)
-        return len(self.state.models) * (5 + passes * self.state.forward_seconds())
+        passes = _PASSES[self.task.attempts[0]] * (2 if self.task.weight_bits == 4 else 1)
+        forward = timing.forward_seconds(self.setup.original, self.context)
+        return _EXPORT_SECONDS + passes * forward / self.context.group.size
 
-    def _fit(self, job: Job, name: str, attempt: str) -> tuple[RuntimeModel, dict[str, Any]]:
-        state = self.state
-        changed = None if state.models[name] is state.original else state.models[name]
-        model, figures = self._method.fit(state.images[name], job, changed, name, attempt)
-        return model, figures | {"attempt": attempt}
+    def _drawn_images(self) -> FixedImages | None:
+        """The job's images, if they are drawn, in which case more are quick to make."""
+        assert self.state.images is not None
+        provider = self.state.images.provider
+        is_drawn = self.plan.synthesis.source == "drawn"
+        return provider if is_drawn and isinstance(provider, FixedImages) else None
 
-    def _best(self, job: Job) -> tuple[RuntimeModel, dict[str, Any]]:
+    def _add_better_images(self, attempt: str, job: Job) -> None:
+        if drawn := self._drawn_images():
+            settings = self.task.synthesis_settings(self.plan)
+            settings = replace(settings, steps=max(recipes()["drawn"]["steps"], 2 * settings.steps))
+            progress = job.aside("drawn", attempt)
+            drawn.extend(synthesise(attempt, settings, self.setup.guidance, self.context, progress))
+
+    def _fit(self, attempt: str, job: Job) -> QuantizedModel:
+        module, images = self.state.models["module"], self.state.images
+        assert images is not None
+        changed = None if module is self.setup.original else module
+        return self._method.fit(images.sample, job, changed, attempt)
+
+    def _best(self, job: Job) -> tuple[QuantizedModel, str]:
         """Make attempts until one is good enough, on images that the verdict never sees."""
-        state, (first, *later) = self.state, self._task.attempts
-        best = self._fit(job, OWN, first)
+        (kept, *later), trial = self.task.attempts, self.state.trial
+        best = self._fit(kept, job)
         if not later:
-            return best
-        trial = state.trial(job)
-        seen = trial(best[0])
+            return best, kept
+        assert trial is not None
+        agreement = trial.compare(best.model, job)
         for attempt in later:
             # The utmost attempt makes the file slower, so it is kept for a result that would fail.
-            if trial.is_enough(seen, None if attempt == "utmost" else _MARGIN):
+            if trial.is_enough(agreement, None if attempt == "utmost" else _MARGIN):
                 break
-            job.say(
-                f"fidelity is about {seen.fidelity.value:.1f}, so the {attempt} attempt follows"
-            )
-            state.images[OWN].improve(job)
-            result = self._fit(job, OWN, attempt)
-            if (own := trial(result[0])).error.value < seen.error.value:
-                best, seen = result, own
-        return best
+            fidelity = agreement.fidelity.value
+            job.say(f"fidelity is about {fidelity:.1f}, so the {attempt} attempt follows")
+            self._add_better_images(attempt, job)
+            candidate = self._fit(attempt, job)
+            candidate_agreement = trial.compare(candidate.model, job)
+            if candidate_agreement.error.value < agreement.error.value:
+                best, kept, agreement = candidate, attempt, candidate_agreement
+        return best, kept
 
-    def run(self, job: Job) -> None:
-        state = self.state
-        job.say(f"fitting and rounding weights to {self._task.weight_bits} bits")
-        state.models[OWN], own = self._best(job)
-        state.summary |= own
-        for name in state.baselines.reruns:
-            job.say(f"control: the same quantization on {name} images")
-            state.models[name] = self._fit(job, name, own["attempt"])[0]
-        figures = state.summary
-        widths, kinds = (
-            Counter(figures[key].values()) for key in ("layer_bits", "float_operators")
+    def _slowdown(self, latency: float, float_latency: float) -> str | None:
+        target = self.task.target
+        if latency <= _TOLERATED_LATENCY.get(target, 1.0) * float_latency:
+            return None
+        remedy = f"{setting('target')}=onnxruntime writes a file that is not. "
+        return slowdown_warning(
+            "file is slower than float",
+            latency,
+            float_latency,
+            remedy if target == "generic" else "",
         )
-        state.last_row["quantization/logit_error"] = figures["logit_error"]
-        state.lines |= {
-            "weights": ", ".join(f"{n} layer(s) at {bits} bits" for bits, n in widths.items()),
-            "quantized": f"{figures['quantized_convolutions']} of {figures['convolutions']} "
-            f"convolutions, for target {figures['target']}",
-            "in float": ", ".join(f"{n} {kind}" for kind, n in kinds.items()) or "nothing",
-        }
+
+    def run(self, job: Job) -> StageResult:
+        # Refinement covers an image with texture. So half as many again are added as they were
+        # drawn, with the flat areas in which rounding errors add up.
+        if drawn := self._drawn_images():
+            count = math.ceil(self.task.images / 2)
+            drawn.extend(unrefined_drawings(count, self.setup.original, self.context))
+        job.say(f"fitting and rounding weights to {self.task.weight_bits} bits")
+        (model, figures), attempt = self._best(job)
+        self.state.models["onnx"], self.state.layer_bits = model, figures["layer_bits"]
+
+        widths = Counter(figures["layer_bits"].values())
+        kinds = Counter(figures["float_operators"].values())
+        convolutions = f"{figures['quantized_convolutions']} of {figures['convolutions']}"
+        latencies = figures["float_latency_ms"], figures["latency_ms"]
+        return StageResult(
+            summary={**figures, "attempt": attempt},
+            lines={
+                "weights": ", ".join(f"{n} layer(s) at {bits} bits" for bits, n in widths.items()),
+                "quantized": f"{convolutions} convolutions, for target {self.task.target}",
+                "in float": ", ".join(f"{n} {kind}" for kind, n in kinds.items()) or "nothing",
+            },
+            metrics={"quantization/logit_error": figures["logit_error"]},
+            table=[
+                size_row(figures["float_bytes"], figures["bytes"]),
+                latency_row("ONNX Runtime", *latencies),
+            ],
+            slowdown=self._slowdown(figures["latency_ms"], figures["float_latency_ms"]),
+            choices={"attempts": [attempt]},
+        )

@@ -84,3 +84,8 @@ def apply_plan(network: nn.Module, plan: Plan) -> None:
 def kept(plan: Plan, name: str, side: str, count: int) -> list[int]:
     """Which of a layer's ``count`` channels survive."""
     return sorted(set(range(count)) - set(plan.get(name, {}).get(side, ())))
+
+
+def is_cut(network: nn.Module) -> bool:
+    """Whether the latest pruning of ``network`` removed any channel."""
+    return any(plans_of(network)[-1].values())

@@ -1,1 +1,0 @@
-"""A running job's events, and the observers that watch them without shaping the result."""

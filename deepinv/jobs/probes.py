@@ -1,0 +1,132 @@
+"""What the plan measures of the networks and the machine, in order to choose its values."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+
+from deepinv.derivatives.jvp import penalty_obstacle
+from deepinv.distributed.collectives import all_gather_objects, broadcast_object
+from deepinv.evaluation.cost import activation_bytes
+from deepinv.evaluation.mirroring import allows_mirroring
+from deepinv.execution.context import Context
+from deepinv.images.noise import example_images
+from deepinv.jobs.networks import Networks
+from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import faithful_copy
+from deepinv.modules.outputs import all_values
+from deepinv.options import AUTO, HardwareOptions
+from deepinv.synthesis.guidance import Basis, Guidance
+from deepinv.training.training_mode import set_training_mode
+from deepinv.trees import Tree
+
+Value = TypeVar("Value")
+
+_USUAL_GPU_MEMORY = 80.0  # in GB, for a plan for GPUs that are not there to be measured
+
+
+@dataclass
+class Probes:
+    """Each measurement is made when it is first needed, and all ranks get rank 0's result.
+
+    Attributes:
+        has_image_tensor: Whether the caller passed the images themselves.
+        notes: What the plan has to say of its choices, beside their values.
+    """
+
+    networks: Networks
+    guidance: Guidance
+    context: Context
+    has_image_tensor: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def model(self) -> ImageModel:
+        return self.networks.model
+
+    @property
+    def side(self) -> float:
+        """That of a square image with as many pixels as the model takes."""
+        return math.sqrt(math.prod(self.model.input_size[1:]))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def _on_first_rank(self, measure: Callable[[], Value]) -> Value:
+        world = self.context.world
+        with world.sync_errors():
+            value = measure() if world.is_main else None
+        return broadcast_object(value, world.host_group)
+
+    def hardware(self, given: HardwareOptions) -> Tree:
+        """The defaults of that section: the job's own GPUs, and the memory of the smallest."""
+        world = self.context.world
+        if world.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(world.device).total_memory
+            smallest = min(all_gather_objects(memory, world.host_group))
+            return {"gpus": world.group.size, "gpu_memory": round(smallest / 2**30, 1)}
+        if given.gpus == AUTO:
+            return {"gpus": 0 if given.gpu_memory == AUTO else 1}
+        return {"gpu_memory": _USUAL_GPU_MEMORY} if given.gpus else {}
+
+    @cached_property
+    def basis(self) -> Basis | None:
+        """What chiefly shapes the model's images."""
+        with self.context.world.sync_errors():
+            basis, obstacle = self.guidance.basis, self.guidance.no_output_gradient
+        if obstacle is not None and basis is None:
+            self.note(f"It has no gradient, because {obstacle}. Drawn images stay unrefined")
+        elif obstacle is not None:
+            self.note(f"Its output has no gradient, because {obstacle}. Only its statistics count")
+        return basis
+
+    @cached_property
+    def allows_mirroring(self) -> bool:
+        return self._on_first_rank(lambda: allows_mirroring(self.model, self.context.precision))
+
+    def _activation_bytes(self, basis: Basis | None) -> int:
+        """Of the networks that a step of synthesis runs."""
+        if basis is None:
+            return 0 if self.guidance.no_output_gradient else activation_bytes(self.model)
+        total = activation_bytes(self.guidance.guided_model())
+        student = self.networks.by_role.get("student")
+        return total if student is None else total + activation_bytes(student)
+
+    @cached_property
+    def bytes_per_image(self) -> int:
+        """The memory that an image takes in a step of synthesis, without autocast."""
+        basis = self.basis
+        return self._on_first_rank(lambda: self._activation_bytes(basis))
+
+    def jvp_obstacle(self, of_new_student: bool, *, matches_teacher: bool) -> str | None:
+        """Why the new student, or else a cut of the model, cannot train on the jvp penalty."""
+
+        def obstacle() -> str | None:
+            if of_new_student:
+                student = set_training_mode(faithful_copy(self.networks.by_role["student"]))
+            else:
+                student = faithful_copy(self.model).requires_grad_()
+            with self.context.precision.autocast():
+                teacher = self.model if matches_teacher else None
+                return penalty_obstacle(student, example_images(student, self.context), teacher)
+
+        return self._on_first_rank(obstacle)
+
+    @cached_property
+    def jvp_output_scale(self) -> float:
+        """The factor that gives the model's output the squared length of ten typical logits."""
+        model = self.model
+        if model.kind.is_classifier:
+            return min(1.0, 10 / len(model.classes))
+
+        @torch.no_grad()
+        def scale() -> float:
+            example = example_images(model, self.context)
+            squared_length = float(all_values(model(example)).square().sum()) / len(example)
+            return float(f"{100 / max(squared_length, 1e-12):.2g}")
+
+        return self._on_first_rank(scale)

@@ -1,0 +1,116 @@
+"""``task=pretrain``: train a teacher on real, labelled images."""
+
+from functools import partial
+from pathlib import Path
+
+from deepinv.errors import UserError, oom_hint, setting
+from deepinv.evaluation.accuracy import Score, score
+from deepinv.execution.progress import Metrics
+from deepinv.images.datasets import fingerprint
+from deepinv.images.gallery import Gallery
+from deepinv.images.loading import read_eval_images, read_images
+from deepinv.jobs import timing
+from deepinv.jobs.job import Job
+from deepinv.jobs.networks import Networks
+from deepinv.jobs.probes import Probes
+from deepinv.jobs.settings import Settings, Task
+from deepinv.jobs.stage import Setup, Stage, StageResult, State
+from deepinv.jobs.training_plan import rounded
+from deepinv.models.weights.loading import save_weights
+from deepinv.modules.copies import faithful_copy
+from deepinv.options import Location, TrainingOptions
+from deepinv.training.supervised import train_supervised
+
+_SHOWN = 128  # training images, as many as could fill a gallery
+
+
+class Pretrain(TrainingOptions, Task):
+    """Supervised training, by default from random weights."""
+
+    data: Location = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+
+    shared_keys = ("eval.data", "eval.every", "eval.batch_size")
+    needs_pretrained_model = False
+
+    def load_networks(self, outline: Settings, networks: Networks) -> None:
+        if outline.model.source == "onnx":
+            raise UserError(
+                "an ONNX file can be inverted, calibrated and quantized, but not pruned or trained"
+            )
+        networks.load_model(will_train=True)
+
+    def planned(self, outline: Settings, probes: Probes) -> Settings:
+        usual = {
+            "steps": rounded(self.effort * 3750, 50),
+            "batch_size": 128,
+            "lr": 0.006,
+            "weight_decay": 0.05,
+            "shift": 0.04,
+            "flip": True,  # an untrained model has no answers that could tell
+        }
+        return outline.with_defaults(task=usual)
+
+    def stage_classes(self) -> dict[str, type[Stage]]:
+        return {"pretrain": PretrainStage}
+
+    def effort_keys(self) -> set[str]:
+        return {"steps"}
+
+
+class PretrainStage(Stage):
+    """Trains the model itself."""
+
+    task: Pretrain
+
+    def __init__(self, setup: Setup, state: State) -> None:
+        super().__init__(setup, state)
+        model, context, folder = setup.original, self.context, self.task.data
+        if not model.kind.is_classifier:
+            raise UserError(
+                f"task=pretrain trains classifiers, and the model's output is {model.kind.name}"
+            )
+        with context.world.sync_errors():
+            self._data = read_images("data", folder, "train", model, context)
+            self._eval_images = read_eval_images(self.plan.eval.data, model, context)
+        self.inputs, self.folders = {"data": fingerprint(self._data)}, {"task.data": folder}
+        self.steps, self.image_source = self.task.steps, str(folder)
+
+    def seconds(self) -> float:
+        model, context = faithful_copy(self.setup.original), timing.alone(self.context)
+        on_each_rank = self.task.batch_size / self.context.group.size
+        count = timing.images_to_time(round(on_each_rank), model, context)
+        brief = self.task.model_copy(update={"steps": 3, "batch_size": count})
+        seconds = timing.step_seconds(
+            partial(train_supervised, model, self._data, brief, context), context
+        )
+        return self.steps * min(seconds) * on_each_rank / count
+
+    def _score(self) -> Score:
+        return score(
+            self.setup.original, self._eval_images, self.context, self.plan.eval.batch_size
+        )
+
+    def _gallery(self) -> Gallery:
+        chosen = self.context.rng.at("shown").permutation(len(self._data.labels))[:_SHOWN].tolist()
+        gallery = Gallery(self.setup.original.classes, caption="real: ")
+        gallery.add(self._data.read(chosen), self._data.labels[chosen])
+        return gallery
+
+    def run(self, job: Job) -> StageResult:
+        model = self.setup.original
+
+        def evaluation() -> Metrics:
+            return self._score().metrics() if job.is_evaluated() else {}
+
+        if not job.record.resumed:
+            with self.context.world.sync_errors():
+                job.show(self._gallery())
+        with oom_hint(setting("batch_size")):
+            train_supervised(model, self._data, self.task, self.context, job, evaluation)
+        result = self._score()
+        self.state.models["module"] = model.eval()
+        return StageResult(
+            summary=result._asdict(),
+            lines={"model": str(result)},
+            files={"model.safetensors": partial(save_weights, model.network)},
+        )
