@@ -78,7 +78,7 @@ def test_the_other_jobs_take_the_file(task, tmp_path):
 
 def test_targets_of_another_model_are_refused(refused, tmp_path):
     x, path = torch.rand(2, 3, 8, 12), tmp_path / "statistics.safetensors"
-    targets = deepinv.record_statistics(kinds.build(width=5), [x], layers="body.2")
+    targets = deepinv.record_statistics(kinds.build(width=5), [x], layers="body.2", progress=False)
     job = "task=invert", *MODEL, f"statistics.targets={path}"
     targets.save(path)
     refused("statistics.targets: .*other weights.*'body.0.weight'", *job)
