@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from deepinv.events.job import Job
 
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.image_providers import PinkNoiseProvider
@@ -13,7 +14,6 @@ from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import find_layers
 from deepinv.errors import UserError
 from deepinv.evaluation.cost import count_macs
-from deepinv.events.job import Job
 from deepinv.models import fashion
 from deepinv.models.onnx.runtime import Level, open_session
 from deepinv.models.sources.metadata import NetworkInfo

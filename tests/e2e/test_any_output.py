@@ -13,6 +13,7 @@ from deepinv.images.folders import to_picture
 from deepinv.models.onnx import tail
 from deepinv.models.onnx.runtime import open_session
 from deepinv.modules.outputs import tensors_of
+from tests.commands import no_exports
 from tests.compression.quantization.graphs import build
 
 IMAGES = torch.rand(16, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -79,6 +80,11 @@ ENDINGS = {
         "y = MatMul(turned, wc)",
         "float[1,5,6] y",
         ["rows"],
+    ),
+    "the best of all scores": (
+        "s = Sigmoid(maps) row = Flatten(s) y, order = TopK(row, five)",
+        "float[N,5] y",
+        ["s"],
     ),
     "time first": (
         "rows = Reshape(maps, flat) y = Transpose<perm=[2,0,1]>(rows)",
@@ -220,3 +226,13 @@ def test_a_detector_of_torchvision_is_quantized_whole(name):
         is_near = torch.cdist(expected["boxes"], found["boxes"]) < 0.3
         kept += (is_near & (expected["labels"][:, None] == found["labels"])).any(1).tolist()
     assert len(kept) > 8 and np.mean(kept) > 0.85
+
+
+def test_a_student_learns_the_body_of_a_file_and_says_so(tmp_path):
+    onnx.save(file_with("labels"), tmp_path / "net.onnx")
+    student = nn.Conv2d(3, 6, 3, padding=1)
+    settings = {"steps": 1, "batch_size": 4, "jvp_kind": "none", "eval_holdout": 0}
+    with no_exports():
+        result = deepinv.distill(tmp_path / "net.onnx", student, **SHORT | settings)
+    assert result.model(IMAGES).shape == (16, 6, 8, 8)
+    assert "last float tensors of net.onnx, of shape [6, 8, 8]" in result.summary["warnings"][0]

@@ -75,7 +75,7 @@ class OnnxNetwork(Body):
         parts = tail.cut(body)
         self._is_cut = parts is not None
         self._has_varying_sizes = parts is not None and tail.has_varying_sizes(parts.tail)
-        self.returns_a_label_map = parts is not None and tail.returns_a_label_map(parts)
+        self.likely_kind = "auto" if parts is None else tail.likely_kind(parts)
         self.runtime = self.whole_runtime
         if parts is not None:
             body = tail.with_outputs(parts.body, parts.measured)

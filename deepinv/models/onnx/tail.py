@@ -188,16 +188,32 @@ def _inner_shapes(
     return [shape for shape in inner if shape in needed]
 
 
-def _declare(model: ir.Model, measured: list[ir.Value], shapes: list[ir.Value]) -> None:
-    """Give a type and a rank to each tensor at the cut. Its sizes may depend on the images'."""
+def _unflattened(value: ir.Value) -> ir.Value:
+    """``value``, or the tensor of which it is a flat copy, since that still has its channels."""
+    node = value.producer()
+    if node is None or node.op_type not in ("Reshape", "Flatten") or value.is_graph_output():
+        return value
+    source = node.inputs[0]
+    assert source is not None
+    is_flat = value.shape is None or len(value.shape) <= 2
+    was_flat = source.shape is not None and len(source.shape) <= 2
+    return source if is_flat and not was_flat else value
+
+
+def _infer_inner_shapes(model: ir.Model) -> None:
+    """The inputs and outputs stay as the user declared them."""
     as_declared = {value: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
     passes.ShapeInferencePass(strict_mode=False)(model)
-    for value in (*measured, *shapes):
-        usual_type = ir.DataType.INT64 if value in shapes else ir.DataType.FLOAT
-        value.type = value.type or ir.TensorType(usual_type)
-        value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
     for value, shape in as_declared.items():
         value.shape = shape
+
+
+def _declare(values: list[ir.Value], usual_type: ir.DataType) -> None:
+    """Give a type and a rank to tensors at the cut. Their sizes may depend on the images'."""
+    for value in values:
+        if not value.is_graph_output():
+            value.type = value.type or ir.TensorType(usual_type)
+            value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
 
 
 def _part(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> onnx.ModelProto:
@@ -223,11 +239,13 @@ def cut(model: onnx.ModelProto) -> Parts | None:
     tail_nodes = [node for node in graph if not in_tail.isdisjoint(node.outputs)]
     read_by_tail = [value for node in tail_nodes for value in _reads(node)]
     last_floats = learned.intersection([*graph.outputs, *read_by_tail]) - in_tail
-    measured = _common_origins(graph, last_floats, layers, learned)
+    _infer_inner_shapes(whole)
+    measured = _common_origins(graph, set(map(_unflattened, last_floats)), layers, learned)
     measured.sort(key=lambda value: _position_among_outputs(value, graph))
 
     shapes = _inner_shapes(graph, measured, learned, in_tail)
-    _declare(whole, measured, shapes)
+    _declare(measured, ir.DataType.FLOAT)
+    _declare(shapes, ir.DataType.INT64)
     return Parts(
         body=_part(whole, list(graph.inputs), [*measured, *shapes]),
         tail=_part(whole, [*measured, *shapes, *inputs], list(graph.outputs)),
@@ -266,13 +284,14 @@ def has_varying_sizes(tail: onnx.ModelProto) -> bool:
     return any(output.shape is None or not output.shape.is_static() for output in outputs)
 
 
-def returns_a_label_map(parts: Parts) -> bool:
-    """Whether the tail takes an ArgMax straight from a map of four axes, as a segmenter's does."""
-    graph = ir.from_proto(parts.tail).graph
-    scores = graph.inputs[0]
+def likely_kind(parts: Parts) -> str:
+    """The kind of the body's output as far as the tail shows it, or else ``auto``."""
+    if has_varying_sizes(parts.tail):  # none of a detector's several tensors is the main one
+        return "raw" if len(parts.measured) > 1 else "auto"
+    scores = ir.from_proto(parts.tail).graph.inputs[0]
     is_map = scores.shape is not None and len(scores.shape) == 4
-    is_read = any(node.op_type == "ArgMax" for node in scores.consumers())
-    return is_map and is_read and not has_varying_sizes(parts.tail)
+    is_labelled = any(node.op_type == "ArgMax" for node in scores.consumers())
+    return "segmentation" if is_map and is_labelled else "auto"
 
 
 def join(body: onnx.ModelProto, tail: onnx.ModelProto) -> onnx.ModelProto:

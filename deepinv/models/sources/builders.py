@@ -195,11 +195,9 @@ def _onnx(request: Request) -> NetworkInfo:
     from deepinv.models.onnx.network import OnnxNetwork  # it loads ONNX Runtime
 
     network = OnnxNetwork(Path(request.name), request.inputs)
-    info = NetworkInfo(network, network.input_size)
+    info = NetworkInfo(network, network.input_size, output=network.likely_kind)
     if letters := network.metadata.get("character"):  # as PaddleOCR's recognisers have
         info = info._replace(output="sequence", classes=letters.rstrip("\n").split("\n"))
-    elif network.returns_a_label_map:
-        info = info._replace(output="segmentation")
     is_raw = network.runtime.feed.dtype.kind in "iu" and network.runtime.feed.dtype != "int8"
     return info._replace(mean=[0], std=[1], scale=255) if is_raw else info
 
