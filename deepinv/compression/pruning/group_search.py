@@ -144,12 +144,14 @@ def _with_suspect(
     failure: str, group: ChannelGroup, layers: Collection[str], network: nn.Module
 ) -> str:
     """Add a module to the ``failure`` that may mix the group's channels, as a GroupNorm does."""
-    for name in group.members:
-        is_harmless = name in layers or has_running_statistics(network.get_submodule(name))
-        suspect = described(network, name)
-        if not is_harmless and suspect not in failure:
-            return f"they pass through {suspect}, and {failure}"
-    return failure
+    suspects = [
+        described(network, name)
+        for name in group.members
+        if name not in layers and not has_running_statistics(network.get_submodule(name))
+    ]
+    if not suspects or any(suspect in failure for suspect in suspects):
+        return failure
+    return f"they pass through {suspects[0]}, and {failure}"
 
 
 def find_channel_groups(

@@ -57,6 +57,11 @@ def classifier(kind):
     return ImageModel(trained(Joined(kind)), (2, 6, 6), [0.0], [1.0], "abc").double().eval()
 
 
+def cut_of(group, plan):
+    root = group.members[0]
+    return len(plan.get(root, {}).get("out", [])) // group.indices[root, "out"].shape[1]
+
+
 def layers_of(model, images):
     return layers.trace(model, model.network, images[:2])
 
@@ -95,9 +100,17 @@ def test_only_channels_that_can_go_are_cut(kind, readers):
     traced = layers.trace(teacher, teacher.network, images[:2])
     groups, _ = find_channel_groups(teacher, traced, images[:2])
     assert [sorted(group.readers) for group in groups] == readers
-    student, _ = pruned(teacher, 0.3, images)
-    assert 0.56 < count_macs(student, images) / count_macs(teacher, images) <= 0.7
-    assert relative_error(student(images), teacher(images)) < 0.25
+    student, plan = pruned(teacher, 0.3, images)
+    cuts = {group: cut_of(group, plan) for group in groups}
+    assert count_macs(student, images) == pytest.approx(macs_after(traced, cuts))
+    goal = 0.7 * count_macs(teacher, images)
+    assert macs_after(traced, cuts) <= goal
+    for group, cut in cuts.items():  # none of the cuts could be smaller
+        assert cut == 0 or macs_after(traced, cuts | {group: cut - 1}) > goal
+    without_refit = faithful_copy(teacher)
+    apply_plan(without_refit.network, plan)
+    errors = [relative_error(model(images), teacher(images)) for model in (student, without_refit)]
+    assert errors[0] < errors[1] / 2
 
 
 def test_channels_that_repeat_others_go_first_and_cost_nothing():
