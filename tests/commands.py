@@ -21,11 +21,13 @@ from deepinv.cli import entry as cli
 from deepinv.cli.arguments import typed_keys
 from deepinv.cli.choices import checked, register_choices
 from deepinv.cli.experiments import with_stored_experiments
+from deepinv.compression.image_providers import unlabelled
 from deepinv.compression.least_squares import Views
 from deepinv.distributed.group import Group
 from deepinv.distributed.launch import World
 from deepinv.execution.context import Context
 from deepinv.execution.precision import Precision
+from deepinv.execution.progress import Silent
 from deepinv.execution.rng import RngKey
 from deepinv.images.idx import LabelledImages, read_idx
 from deepinv.jobs.networks import Networks
@@ -38,6 +40,7 @@ from deepinv.options import conf_folder, validated
 from deepinv.reporting.report import Report
 from deepinv.synthesis.builder import build_synthesis
 from deepinv.synthesis.guidance import Guidance
+from deepinv.synthesis.image_sets import drawn_settings, synthesise
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = [
@@ -199,9 +202,13 @@ def _planner(request, context, modules):
     return Planner(Probes(networks, guidance, context), is_double)
 
 
+def probes_of(*overrides, context=None):
+    return _planner(request_of(*overrides), context or cpu_context(), {}).probes
+
+
 def networks_of(*overrides, context=None):
     """The networks of a command line, by role."""
-    return _planner(request_of(*overrides), context or cpu_context(), {}).probes.networks.by_role
+    return probes_of(*overrides, context=context).networks.by_role
 
 
 def built_model(*overrides, context=None):
@@ -251,6 +258,12 @@ def synthesis_of(context, *overrides):
     """That of a command line, on the bundled teacher's architecture with random weights."""
     plan, model = planned(*overrides), context.place(freeze(fashion.build("teacher")))
     return build_synthesis(plan.task.synthesis_settings(plan), Guidance(model), context)
+
+
+def drawn_set(model, count, context, stream, steps=None):
+    """Drawn images that are refined on ``model``, as the verdict's are."""
+    settings = drawn_settings(count, 16, steps)
+    return unlabelled(synthesise(stream, settings, Guidance(freeze(model)), context, Silent()))
 
 
 def save(path, image=None, **options):

@@ -11,10 +11,12 @@ import yaml
 import deepinv
 from deepinv.cli.arguments import typed_keys
 from deepinv.cli.choices import defaults_of
-from deepinv.options import TASKS, ModelOptions, Settings, leaves, validated
+from deepinv.jobs.settings import Settings, task_class
+from deepinv.options import ModelOptions, validated
 from deepinv.runs.config import Config
 from deepinv.runs.migration import migrated_settings
-from tests.commands import ROOT, composed, planned, resolved
+from deepinv.trees import leaves
+from tests.commands import ROOT, composed, planned, probes_of, resolved
 from tests.networks import any_size
 
 FILES = ROOT / "tests" / "files"
@@ -42,7 +44,7 @@ def test_a_released_call_still_binds(version, name):
             assert default in (None, repr(own.default))
         else:
             assert passed_on and (kind, default) == ("KEYWORD_ONLY", "None")
-            assert argument in ModelOptions.model_fields | TASKS[name].model_fields
+            assert argument in ModelOptions.model_fields | task_class(name).model_fields
 
 
 @pytest.mark.parametrize(("version", "choice"), released("keys"))
@@ -65,7 +67,7 @@ def test_a_command_of_a_released_manual_still_composes(version, command):
 
 def test_the_settings_of_the_first_release_still_parse():
     saved = yaml.safe_load((FILES / "config-0.1.yaml").read_text())
-    settings = validated(Config, migrated_settings(saved, planned(), set()))
+    settings = validated(Config, migrated_settings(saved, planned(), set(), probes_of()))
     settings = resolved(validated(Settings, settings.split()[0]))[0]
     assert settings.synthesis.source == "generator"
     assert settings.synthesis.terms.statistics.layers == "sum"

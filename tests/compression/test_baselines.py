@@ -3,13 +3,10 @@
 import pytest
 import torch
 
-from deepinv.compression.baselines import Baselines
-from deepinv.execution.rng import RngKey
+from deepinv.compression.baselines import real_control
 from deepinv.images.idx import read_idx
 from deepinv.models import fashion
-from tests import reference
 from tests.commands import (
-    composed,
     cpu_context,
     write_idx,
 )
@@ -22,16 +19,15 @@ def test_a_control_is_never_scored_on_its_own_images(idx_folder, overlap):
         (path := idx_folder / f"train-{name}-ubyte.gz").unlink()
         if overlap is not None:
             write_idx(path, values[40 - overlap : 60].flip(0))
-    config = composed("controls=true", f"eval.data={idx_folder}")
-    controls = Baselines.of(fashion.build("teacher"), config, cpu_context())
-    count = len(controls.common.labels)
-    assert (count, len(controls.eval_images.labels)) == (
-        20 if overlap is None else 40 - overlap,
-        40,
+    scored = read_idx(idx_folder, "t10k")
+    control = real_control(
+        fashion.build("teacher"),
+        cpu_context(),
+        folder=None,
+        eval_folder=idx_folder,
+        eval_images=scored,
+        count=None,
     )
-    seen = controls.reruns["real"].sample(RngKey(0), slice(0, 500)).flatten(1)
-    assert torch.cdist(seen, controls.common.read(range(count)).flatten(1) / 255).min() > 1
-
-
-def teacher():
-    return reference.trained(fashion.build("teacher").network)
+    learned, unseen = (data.read(range(len(data.labels))) for data in vars(control).values())
+    assert len(unseen) == (20 if overlap is None else 40 - overlap)
+    assert torch.cdist(learned.flatten(1) / 255, unseen.flatten(1) / 255).min() > 1

@@ -4,16 +4,16 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from deepinv.events.job import Job
 
 from deepinv.compression.exclusion import excluded_names
-from deepinv.compression.image_providers import PinkNoiseProvider
+from deepinv.compression.image_providers import NoiseImages
 from deepinv.compression.post_training import PostTrainingQuantization
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layers import find_layers
 from deepinv.errors import UserError
 from deepinv.evaluation.cost import count_macs
+from deepinv.execution.progress import Silent
 from deepinv.models import fashion
 from deepinv.models.onnx.runtime import Level, open_session
 from deepinv.models.sources.metadata import NetworkInfo
@@ -116,9 +116,8 @@ def small_vit():
 def test_quantization_finds_modules_by_their_own_names(build, exclude, count):
     model, context = build(), cpu_context()
     plan = planned("task=quantize")
-    method = PostTrainingQuantization(model, plan.task, context, exclude)
-    job = Job(plan, context, 1)
-    quantized, figures = method.fit(PinkNoiseProvider(model, context), job)
+    method = PostTrainingQuantization(model, plan.task, context, exclude=exclude)
+    quantized, figures = method.fit(NoiseImages(model, context, is_pink=True).sample, Silent())
     graph = Graph.of(onnx.load_from_string(quantized.file))
     in_float = [one.name.partition("network.")[2] for one in find_layers(graph)]
     assert len(excluded_names(exclude, in_float)) == count, in_float

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from deepinv.images.folders import write_images
+from deepinv.images.folders import image_name, png_bytes, write_durably
 from deepinv.runs.checkpoint_files import STATE
 from tests import tiny
 from tests.commands import INVERT, ROOT, SMALL, metrics, summary, train
@@ -83,13 +83,13 @@ def test_code(run, refuses, tmp_path, capsys, monkeypatch):
 
 def test_any_image_of_a_folder(run, refuses, tmp_path, capsys):
     images, data = torch.randint(256, (40, 1, 28, 28), dtype=torch.uint8), tmp_path / "data"
-    write_images(data, images, torch.zeros(40), 0, None)
+    write_images(data, images, 0)
     overrides = [*TEACHER, "task=inspect", "task.batch_size=9", f"task.data={data}"]
     assert not cut_off(run, overrides, 1)
     for _ in ("unfinished", "finished"):
-        write_images(data, images[:1], torch.zeros(1), 37, None)
+        write_images(data, images[:1], 37)
         refuses("what task.data holds has changed", overrides)
-        write_images(data, images, torch.zeros(40), 0, None)
+        write_images(data, images, 0)
         (data / "notes.txt").touch()
         train(run, *overrides)
     assert "Already finished" in capsys.readouterr().out
@@ -162,3 +162,8 @@ def test_a_released_folder_still_notices_other_weights(run, capsys):
     with mock.patch.object(tiny, "teacher", lambda: model), pytest.raises(SystemExit, match="2"):
         train(run, *overrides)
     assert "what model holds has changed" in capsys.readouterr().err
+
+
+def write_images(folder, images, first):
+    for number, pixels in enumerate(images, first):
+        write_durably(folder / image_name(number), png_bytes(pixels))

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from deepinv.distributed.group import ALWAYS_COMMUNICATE
-from deepinv.options import TASKS
+from deepinv.jobs.settings import task_names
 from scripts import gpu_check, selfcheck
 from scripts.gpu_check import Step
 from tests import faults, kinds, tiny
@@ -61,7 +61,7 @@ def test_the_check_has_a_job_of_each_task():
     tasks = {
         composed(*words.format(data=".").split()).task.name for words in gpu_check.JOBS.values()
     }
-    assert tasks == set(TASKS)
+    assert tasks == set(task_names())
 
 
 def test_missing_packages_are_named_before_any_step(tmp_path):

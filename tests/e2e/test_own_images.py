@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import deepinv
-from deepinv.compression.image_providers import MixedProvider
+from deepinv.compression.image_providers import TrainingImages
 from deepinv.errors import UserError
 from deepinv.jobs.stages import distill, prune, quantize
 from tests import kinds
@@ -25,7 +25,7 @@ JOB = [
 
 
 def test_every_stage_gets_them_beside_synthetic_ones(monkeypatch):
-    own, shares, sample = torch.full((8, 3, 8, 12), 0.2), {}, MixedProvider.sample
+    own, shares, sample = torch.full((8, 3, 8, 12), 0.2), {}, TrainingImages.sample
 
     def watched(self, rng, shard):
         images = sample(self, rng, shard)
@@ -35,12 +35,12 @@ def test_every_stage_gets_them_beside_synthetic_ones(monkeypatch):
 
     def noting(kind):
         run = kind.run
-        monkeypatch.setattr(kind, "run", lambda *both: (stage.insert(0, kind), run(*both)))
+        monkeypatch.setattr(kind, "run", lambda *both: (stage.insert(0, kind), run(*both))[1])
 
     stage, stages = [], (prune.Prune, distill.Distill, quantize.Quantize)
     for kind in stages:
         noting(kind)
-    monkeypatch.setattr(MixedProvider, "sample", watched)
+    monkeypatch.setattr(TrainingImages, "sample", watched)
     short = {"images": 8, "steps": 2, "recovery": {"steps": 4}}
     result = deepinv.quantize(kinds.build(), ratio=0.2, own_images=own, **short, **FED)
     assert all(0.1 < torch.tensor(shares[kind]).float().mean() < 0.4 for kind in stages)

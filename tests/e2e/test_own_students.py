@@ -1,16 +1,13 @@
 """Students as users bring them: trained, fed in BGR, or with another output in train mode."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 import deepinv
-from deepinv.compression.synthetic_providers import ReplayProvider
 from tests import tiny
-from tests.commands import metrics, no_exports, train
+from tests.commands import metrics, no_exports, planned, train
 from tests.reference import close, randn, trained
 
 IMAGES = torch.rand(8, 3, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -109,7 +106,6 @@ def test_weights_that_a_factory_loads_are_kept_and_get_a_gentler_rate(tmp_path, 
 
 def test_the_head_start_is_no_more_than_the_pool_holds(tmp_path):
     pool = "task.steps=6", "synthesis.every=1", "task.head_start=1", "task.pool_size=4"
-    plain = ReplayProvider._round
-    with mock.patch.object(ReplayProvider, "_round", autospec=True, side_effect=plain) as rounds:
-        train(tmp_path, *tiny.TEACHER, *TOKEN, *pool, "synthesis.warmup_rounds=0")
-    assert [call.args[1] for call in rounds.call_args_list] == [0, 0, 1, 2, 3, 4]
+    task = (plan := planned(*tiny.TEACHER, *TOKEN, *pool, "synthesis.warmup_rounds=0")).task
+    schedule = task.pool_schedule(plan)
+    assert [schedule.made_before(step) for step in range(6)] == [2, 3, 4, 5, 6, 6]

@@ -11,9 +11,11 @@ import yaml
 from safetensors.torch import load_file
 
 import deepinv
+from deepinv.jobs.settings import task_names
 from deepinv.models import fashion
 from deepinv.models.onnx.export import OnnxModule
-from deepinv.options import TASKS, leaves, merged, recipes
+from deepinv.options import recipes
+from deepinv.trees import leaves, merged
 from tests import tiny
 from tests.commands import INVERT, SMALL, metrics, summary, train
 from tests.faults import STUDENT
@@ -24,18 +26,18 @@ FED = {"input_size": (1, 28, 28), "mean": 0.3, "std": 0.4, "progress": False}
 QUANTIZE = ["task=quantize", *tiny.TEACHER, "task.images=4", "task.steps=2"]
 PRUNE = [*SMALL[:2], *SMALL[3:5], "task.images=5"]
 STAGE = """
-from deepinv.jobs.stage import OWN, Stage as Base
+from deepinv.jobs.stage import Stage as Base
 from deepinv.modules.copies import faithful_copy
 
 class Stage(Base):
     def run(self, job):
-        self.state.models[OWN] = model = faithful_copy(self.state.models[OWN])
+        self.state.models["module"] = model = faithful_copy(self.state.models["module"])
         model.network[-1].bias.data[3] = 100
         self.state.summary["favourite"] = 3
 """
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", task_names())
 def test_a_dry_run_prints_the_plan_and_writes_nothing(task, idx_folder, tmp_path, capsys):
     words = [f"task={task}", *tiny.TEACHER, "dry_run=true", "wandb.mode=offline"]
     words += [f"task.data={idx_folder}"] * (is_fed := task in ("inspect", "ntk", "pretrain"))

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from deepinv.events.job import Job
+from deepinv.jobs.loss_check import LossCheck
 from tests import kinds, resuming
 from tests.commands import INVERT, SMALL, shared_figures, summary, train
 from tests.reference import close
@@ -93,16 +93,16 @@ def test_a_planted_missing_transfer_is_caught(module, pretend, tmp_path):
 
 def steps_never_wait(gpus, folder, overrides):
     """Between the losses of two steps in the middle of a loop, where nothing is logged or saved."""
-    steps, on_losses = {}, Job.losses
+    steps, on_losses = {}, LossCheck.add
 
     def watch(self, step, losses, control=""):
-        steps.setdefault("synthesis" if "statistics" in losses else "student", []).append(
-            gpus.waits
-        )
-        gpus.waits = []
+        if losses:
+            kind = "synthesis" if "statistics" in losses else "student"
+            steps.setdefault(kind, []).append(gpus.waits)
+            gpus.waits = []
         on_losses(self, step, losses, control)
 
-    with mock.patch.object(Job, "losses", watch):
+    with mock.patch.object(LossCheck, "add", watch):
         train(folder, *MODEL, *overrides)
     assert len(steps) == 1 + ("task=invert" not in overrides)
     for name, waits in steps.items():

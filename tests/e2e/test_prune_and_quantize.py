@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import deepinv
 from deepinv.models.onnx.runtime import OnnxModule
-from deepinv.synthesis.runner import SynthesisRunner
+from deepinv.synthesis.pixels import PyramidSource
 from tests import tiny
 from tests.commands import metrics, planned, shared_figures, summary, train
 from tests.reference import close, relative_error
@@ -26,10 +26,10 @@ KEYWORDS |= {"ratio": 0.3, "recovery": {"steps": 3, "batch_size": 5}, "eval_hold
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("both")
     with mock.patch.object(
-        SynthesisRunner, "next_batch", autospec=True, side_effect=SynthesisRunner.next_batch
+        PyramidSource, "start", autospec=True, side_effect=PyramidSource.start
     ) as batches:
         train(folder, *BOTH, report=True)
-    return folder, [index for call in batches.call_args_list for index in call.args[1]]
+    return folder, [index for call in batches.call_args_list for index in call.args[2].spans[0]]
 
 
 def kernels_of(file):
@@ -76,7 +76,7 @@ def test_three_ranks_give_the_result_of_one(run, ranks, tmp_path):
 
 def test_given_images_serve_both_and_each_control_is_pruned_on_its_own(tmp_path):
     images = torch.rand(12, 1, 28, 28)
-    with mock.patch.object(SynthesisRunner, "next_batch", side_effect=AssertionError):
+    with mock.patch.object(PyramidSource, "start", side_effect=AssertionError):
         result = deepinv.quantize(tiny.teacher(), images=images, controls=True, **KEYWORDS)
     figures = result.summary
     assert (figures["steps"], figures["image_source"]) == (4, "tensor")

@@ -8,7 +8,7 @@ import torch
 import deepinv
 from deepinv.images.folders import to_picture
 from deepinv.images.idx import read_idx
-from deepinv.jobs.stages import judge
+from deepinv.jobs import trial
 from deepinv.models import fashion
 from tests import tiny
 from tests.commands import no_exports, save, summary, train
@@ -80,9 +80,9 @@ def test_synthetic_images_are_not_called_real_and_do_not_decide(tmp_path, capsys
 
 
 def test_the_held_back_images_are_new_and_change_nothing(monkeypatch):
-    made, drawn_set, fed = [], judge.drawn_set, FED | {"steps": 3}
+    made, drawn_set, fed = [], trial.synthesise, FED | {"steps": 3}
     monkeypatch.setattr(
-        judge, "drawn_set", lambda *args, **more: made.append(drawn_set(*args, **more)) or made[0]
+        trial, "synthesise", lambda *args, **more: made.append(drawn_set(*args, **more)) or made[0]
     )
     files = [
         deepinv.quantize(tiny.teacher(), **fed, images=4, eval_holdout=count).model.file
@@ -90,7 +90,7 @@ def test_the_held_back_images_are_new_and_change_nothing(monkeypatch):
     ]
     assert files[0] == files[1]
     used = deepinv.invert(tiny.teacher(), 4, **fed, synthesis="calibration")[0]
-    assert torch.cdist(made[0].images.flatten(1) / 255, used.flatten(1)).min() > 0.2
+    assert torch.cdist(made[0].flatten(1) / 255, used.flatten(1)).min() > 0.2
 
 
 def test_a_result_below_the_least_fidelity_is_saved_and_exits_with_3(tmp_path):

@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from deepinv.compression.holdout import drawn_set
 from deepinv.distributed.group import Group
 from deepinv.evaluation.cost import latencies
 from deepinv.evaluation.fidelity import Agreement, Comparison, Interval
@@ -15,7 +14,7 @@ from deepinv.images.idx import LabelledImages
 from deepinv.models.outputs.classification import Classification
 from deepinv.reporting.changes import changes
 from tests import kinds
-from tests.commands import cpu_context
+from tests.commands import cpu_context, drawn_set
 from tests.reference import close
 
 

@@ -1,11 +1,11 @@
 """Sharded draws, augmentation and the replay pool."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
-from deepinv.compression.replay_pool import ReplayPool
 from deepinv.distributed.group import Group
 from deepinv.execution.rng import RngKey
 from deepinv.images.views import jitter
@@ -51,12 +51,15 @@ def test_jitter_shifts_and_mirrors():
     assert {tuple(row) for row in moved.flatten(1).tolist()} == {*rows, *(r[::-1] for r in rows)}
 
 
-def test_the_pool_keeps_the_latest_images():
-    pool, added = ReplayPool(5, torch.device("cpu")), 0
-    for count in (2, 2, 3, 9, 1):
-        pool.add(torch.arange(added, added + count))
-        added += count
-        assert set(pool.sample(RngKey(0), slice(0, 200)).tolist()) == set(range(added)[-5:])
+@pytest.mark.parametrize("shape", [(), (5,), (3, 40, 40), (2, 100, 100)])
+def test_draws_on_a_device_and_uniform_ones_do_not_depend_on_the_shard(shape):
+    rng, cpu, state = RngKey(3), torch.device("cpu"), torch.get_rng_state()
+    for draw in (partial(rng.normal_on, cpu), rng.uniform):
+        whole = draw(slice(0, 11), shape)
+        assert len(whole.flatten(0).unique()) > 0.99 * whole.numel()
+        for shard in (slice(0, 0), slice(2, 9), slice(10, 11)):
+            assert torch.equal(draw(shard, shape), whole[shard])
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 @pytest.mark.parametrize("size", [(1, 28, 28), (3, 32, 32), (3, 45, 70), (2, 5, 3)])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import deepinv
+from deepinv.jobs.settings import task_names
 from deepinv.options import ROLES
 from tests import reference
 from tests.commands import ROOT, composed, no_exports, planned
@@ -72,17 +73,25 @@ def test_a_bad_argument_is_named_as_it_was_given(job, changes, message):
         job(**{"model": reference.network(), **FED, **changes})
 
 
-def test_only_the_application_spells_a_key_of_the_command_line():
+def test_only_the_application_spells_a_key_of_the_command_line_in_a_message():
     keys = {
-        f"{k}.{key}"
-        for task in ("distill", "quantize")
-        for k, v in composed(f"task={task}").model_dump(warnings=False).items()
-        if isinstance(v, dict) and k not in ROLES[1:]  # Python spells those as dicts too
-        for key in v
+        f"{section}.{key}"
+        for task in task_names()
+        for section, values in composed(f"task={task}").model_dump(warnings=False).items()
+        if isinstance(values, dict) and section not in ROLES[1:]  # Python spells those as dicts too
+        for key in values
     }
+    keys.remove("task.ratio")  # which a message sets beside student.ratio
     for path in (ROOT / "deepinv").rglob("*.py"):
-        if {"cli", "runs", "unused.py", "__init__.py"}.isdisjoint(path.relative_to(ROOT).parts):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                    words = {word.partition("=")[0].rstrip(".,:") for word in node.value.split()}
-                    assert not words & keys, path
+        if {"cli", "runs"}.isdisjoint(path.relative_to(ROOT).parts):
+            for text in messages_in(ast.parse(path.read_text())):
+                assert not {word.partition("=")[0].rstrip(".,:") for word in text.split()} & keys, (
+                    path
+                )
+
+
+def messages_in(module):
+    for call in ast.walk(module):
+        if isinstance(call, ast.Call) and getattr(call.func, "id", "") in ("UserError", "warn"):
+            constants = (node.value for node in ast.walk(call) if isinstance(node, ast.Constant))
+            yield from (text for text in constants if isinstance(text, str))

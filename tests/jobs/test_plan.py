@@ -6,16 +6,20 @@ from torch import nn
 
 import deepinv
 from deepinv.errors import UserError
+from deepinv.jobs.settings import task_names
 from deepinv.jobs.unused import unused_warnings
-from deepinv.options import TASKS, conf_folder, leaves, recipes
+from deepinv.options import conf_folder, recipes
+from deepinv.trees import leaves
 from tests import kinds, tiny
 from tests.commands import composed, no_exports, planned, request_of, resolved
 from tests.networks import any_size
 
 EXPERIMENTS = sorted(path.stem for path in conf_folder().glob("experiment/*"))
 MAKERS = "task=distill", "task=prune", "task=quantize", "task=quantize task.ratio=0.3"
-COMMANDS = [f"task={task} experiment=quick" for task in TASKS]
-COMMANDS += [f"task={task}" for task in TASKS] + [f"experiment={name}" for name in EXPERIMENTS]
+COMMANDS = [f"task={task} experiment=quick" for task in task_names()]
+COMMANDS += [f"task={task}" for task in task_names()] + [
+    f"experiment={name}" for name in EXPERIMENTS
+]
 COMMANDS += [f"{task} task.control=noise" for task in MAKERS]
 COMMANDS += [
     f"{task} synthesis={name}"
@@ -186,7 +190,8 @@ def test_settings_that_contradict_each_other(settings, message):
         (96, {}, "drawn"),
         (64, {}, "pixels"),
         (96, {"weight_bits": 4}, "pixels"),
-        (96, {"classes": [1]}, "pixels"),
+        (96, {"classes": [1], "batch_size": 8}, "drawn"),
+        (96, {"synthesis_lr": 0.1}, "pixels"),
         (96, {"synthesis": "calibration"}, "pixels"),
     ],
 )

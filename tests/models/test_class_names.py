@@ -2,7 +2,7 @@
 
 import pytest
 
-from deepinv.models.class_names import read_class_file
+from deepinv.models.class_files import read_class_file
 
 NAMES = ["airplane", "sea lion", "3 wheeler"]
 

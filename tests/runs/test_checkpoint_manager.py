@@ -7,10 +7,11 @@ import pytest
 
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
-from deepinv.events.job import Job
+from deepinv.jobs.record import JobRecord, Steps
 from deepinv.runs import checkpoint_manager
 from deepinv.runs.checkpoint_files import CheckpointFiles
 from tests.commands import cpu_context
+from tests.ranks import Collectives
 
 
 def saved_steps(folder, every, steps, step_time, save_time, group=None):
@@ -27,10 +28,10 @@ def saved_steps(folder, every, steps, step_time, save_time, group=None):
         mock.patch.object(checkpoint_manager, "flush_metrics"),
     ):
         manager = checkpoint_manager.CheckpointManager(folder, every)
-        manager.open(Job(None, cpu_context(group=group)))
+        manager.open(JobRecord(None, cpu_context(group=group)))
         for step in range(1, steps + 1):
             clock.now += step_time
-            manager.on_safe_point(step, ends_step=True, force=False)
+            manager.on_safe_point(Steps(step, 1), force=False)
     return saved
 
 
@@ -54,3 +55,13 @@ def check_ranks_agree(folder):
 
 def test_ranks_with_other_clocks_agree(ranks, tmp_path):
     ranks.run(check_ranks_agree, tmp_path)
+
+
+def check_polls(folder):
+    with Collectives() as collectives:
+        saved_steps(folder, 10**6, 1000, 0.01, 1, Group.of())
+    assert collectives.count < 100
+
+
+def test_the_ranks_ask_each_other_only_every_few_short_steps(ranks, tmp_path):
+    ranks.run(check_polls, tmp_path)

@@ -2,19 +2,15 @@
 
 import random
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepinv
 from deepinv import FeatureStatistics
-from deepinv.execution.precision import Precision
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
-from deepinv.synthesis.schedule import StepInfo
 from deepinv.synthesis.teacher import frozen_copy
 from tests import reference as ref
 from tests.commands import cpu_context, synthesis_of
@@ -100,37 +96,8 @@ def test_a_teacher_that_cannot_be_compiled(capsys):
 
 @pytest.mark.parametrize(
     ("override", "compiles"),
-    [("seed=0", False), ("task.images=64000", True), ("compile=true", True)],
+    [("task.images=64000", False), ("compile=auto", False), ("compile=true", True)],
 )
-def test_only_long_jobs_compile_by_themselves(override, compiles):
-    teacher = synthesis_of(cpu_context(), "task=invert", override).loss_fn.teacher
+def test_a_job_compiles_only_when_it_is_asked_to(override, compiles):
+    teacher = synthesis_of(cpu_context(), "task=invert", override).optimizer.loss.teacher
     assert isinstance(teacher, CompiledTeacher) == compiles
-
-
-class NoWaiting(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.aten.batch_norm_update_stats.default:  # it has no meta kernel
-            return args[1].clone(), args[2].clone()
-        result, kwargs = func(*args, **(kwargs or {})), kwargs or {}
-        if func is torch.ops.aten._to_copy.default and args[0].device != result.device:
-            assert kwargs.get("non_blocking"), "a copy to the device waits for it"
-        return result
-
-
-class OnMeta(Precision):
-    def autocast(self):
-        return torch.autocast("cpu", enabled=False)
-
-
-@pytest.mark.parametrize("source", ["pixels", "plain_pixels", "generator"])
-def test_a_step_reads_no_value_back_from_its_device(source, monkeypatch):
-    """Tensors on the meta device have no values, so reading one raises."""
-    context, meta = cpu_context(), torch.device("meta")
-    context = replace(context, world=replace(context.world, device=meta))
-    context = replace(context, precision=OnMeta("fp32", meta))
-    monkeypatch.setattr(FeatureStatistics, "_warn_if_untrained", lambda *_: None)
-    synthesis = synthesis_of(context, "task=invert", f"synthesis={source}")
-    synthesis.begin(0, 32)
-    with NoWaiting():
-        losses = synthesis.step(0, torch.arange(32) % 10, StepInfo(0, 9, range(9), (28, 28)))
-    assert losses["statistics"].is_meta

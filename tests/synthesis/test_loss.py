@@ -13,13 +13,15 @@ from deepinv import FeatureStatistics
 from deepinv.distributed.group import Group, even_batches
 from deepinv.execution.optimizer import ScaledOptimizer
 from deepinv.execution.rng import RngKey
-from deepinv.images.views import Jitter, RandomDistortion, Roll
 from deepinv.models.outputs.classification import Classification
+from deepinv.options import PyramidOptions
 from deepinv.statistics.batches import RunningGaps
 from deepinv.synthesis import image_priors, loss_terms
-from deepinv.synthesis.loss import SynthesisLoss
+from deepinv.synthesis.loss import StatisticsTerm, SynthesisLoss
 from deepinv.synthesis.pixels import PixelSource, PyramidSource
 from deepinv.synthesis.schedule import Schedule
+from deepinv.synthesis.stack import Stack
+from deepinv.synthesis.views import Jitter, RandomDistortion, Roll
 from tests import reference
 from tests.commands import cpu_context
 from tests.ranks import average
@@ -51,7 +53,8 @@ def expected_losses(model, student, images, labels, kind, history):
     target = logits.gather(1, labels[:, None])[:, 0]
     odds = target - (logits.exp().sum(1) - target.exp()).log()
     kl = (logits.softmax(1) * (logits.log_softmax(1) - theirs.log_softmax(1))).sum(1)
-    noise = RngKey(0).at("tangent").normal(slice(0, len(views)), views.shape[1:]).double()
+    noise = RngKey(0).at("tangent").normal_on(views.device, slice(0, len(views)), views.shape[1:])
+    noise = noise.double()
     direction = noise / noise.flatten(1).norm(dim=1).view(-1, 1, 1, 1)
     slope = reference.jvp(model, views, direction, reference.log_softmax)[1]
     x = (views - MEAN) / STD
@@ -61,7 +64,8 @@ def expected_losses(model, student, images, labels, kind, history):
     return {
         "statistics": 0.7 * sum(gaps.values()),
         "class": 2 * (1 + (3 - odds).exp()).log().mean(),
-        "disagreement": -3 * (kl * (logits.argmax(1) == theirs.argmax(1))).mean(),
+        "disagreement": -3
+        * (kl.clamp(max=math.log(3)) * (logits.argmax(1) == theirs.argmax(1))).mean(),
         "jvp": 4 * slope.square().sum(1).mean(),
         "mean": 5 * views.mean(),
         "total_variation": 6 * steps * (5 * 6) ** 0.25,
@@ -101,9 +105,16 @@ def check_objective(count, micro_batch, kind="kl", carried=0, area=1):
     images = whole.detach()[group.shard(count)].clone().requires_grad_()
     optimizer = ScaledOptimizer(torch.optim.SGD([images], 1.0), context.precision, group)
     objective = SynthesisLoss(
-        model, statistics, 0.7, context, own, free, micro_batch, areas={(5, 6): area}
+        model,
+        context.precision,
+        StatisticsTerm(statistics, 0.7),
+        terms=own,
+        priors=free,
+        micro_batch=micro_batch,
+        areas={(5, 6): area},
     )
-    losses = objective.backward(images, images.flip(3), labels, RngKey(0), optimizer)
+    rendered = image_priors.Rendered(images, images.flip(3), Stack(range(1), [range(count)], group))
+    losses = objective.backward(rendered, labels[group.shard(count)], RngKey(0), optimizer.scaled)
     optimizer.update()
     close({k: average(v) if group.size > 1 else v for k, v in losses.items()}, expected)
     close(whole[group.shard(count)] - images, gradient[group.shard(count)])
@@ -171,22 +182,25 @@ def test_any_shape_renders_and_no_image_depends_on_its_shard(seed):
         size[1:],
     )
     half = torch.full((1, 1, 1), 0.5)
-    adam = {"lr": 0.1, "final_lr": 0.1, "momentum": 0.5, "weight_decay": 0}
+    adam = {"lr": 0.1, "final_lr": 0.1, "momentum": 0.5, "weight_decay": 0.0}
+    options = PyramidOptions(**adam, start=seed % 2, window=seed % 3)
+    pixels = PixelSource(size, context.precision, 0.1, mean=half, std=half)
+    whole, shard = (Stack(range(3, 4), [range(9, 14)], ranks) for ranks in (Group(), Group(1, 3)))
     for source, view in (
         (
-            PyramidSource(size, context, **adam, start=seed % 2, window=seed % 3),
+            PyramidSource(size, context.precision, options),
             RandomDistortion(0.1, True, 0.3, 0.2, 0.3, 0.1),
         ),
-        (PixelSource(size, half, half, context, lr=0.1), Roll(0.2, True)),
-        (PixelSource(size, half, half, context, lr=0.1), Jitter(0.2, True)),
+        (pixels, Roll(0.2, True)),
+        (pixels, Jitter(0.2, True)),
     ):
         for info in step_infos:
-            seen = []
-            for shard in (slice(0, 5), slice(2, 4)):
-                source.restart(RngKey(1), shard)
-                seen.append(view(source.render(info), RngKey(2), shard, info.size, info.progress))
-            assert seen[0].shape == (5, size[0], *info.size)
-            close(seen[1], seen[0][2:4])
+            views = []
+            for stack in (whole, shard):
+                source.start(RngKey(1), stack)
+                views.append(view(source.render(stack, info), RngKey(2), stack, info))
+            assert views[0].shape == (5, size[0], *info.size)
+            close(views[1], views[0][2:4], 1e-6)
         assert source.result().shape == (2, *size)
 
 
