@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from deepinv.errors import TemporaryFolderFull, error_context
+
+Writer = Callable[[Path], object]  # writes a file to the path that it is given
 
 DRAFT = ".deepinv.partial"  # ends the name of a folder that holds a file in the making
 _PAUSES = (0.05, 0.2, 0.5, 2)  # seconds

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from deepinv.execution.progress import Item, Metrics
 from deepinv.execution.state import Blob, State, Stateful
+from deepinv.files import Writer
 from deepinv.images.gallery import Gallery
 from deepinv.jobs.observer import Observer
 from deepinv.jobs.record import JobRecord, Steps
@@ -75,6 +76,11 @@ class Job:
             return
         for observer in self.observers:
             observer.on_state(" ".join([*self.prefix, name]), _Prefixed(part, self._renamed))
+
+    def publish(self, changed: Callable[[], Mapping[str, Writer]]) -> None:
+        """Keep results current in the run folder: rank 0 asks for them after each checkpoint."""
+        for observer in self.observers:
+            observer.on_files(changed)
 
     def write_ahead(self, block: Blob) -> None:
         if not self.is_saved:

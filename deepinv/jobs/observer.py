@@ -1,9 +1,11 @@
 """What watches a job without shaping its result."""
 
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from deepinv.execution.state import Blob, Stateful
+from deepinv.files import Writer
 from deepinv.images.gallery import Gallery
 from deepinv.jobs.record import JobRecord, Row, Steps
 from deepinv.jobs.settings import Settings
@@ -25,6 +27,9 @@ class Observer:
 
     def on_state(self, name: str, part: Stateful) -> None:
         """``part`` has state that a resumed job needs. An observer may load it now."""
+
+    def on_files(self, changed: Callable[[], Mapping[str, Writer]]) -> None:
+        """At a safe point, ``changed`` gives the results that differ since it was last called."""
 
     def on_block(self, block: Blob) -> None:
         """Later states will name ``block``, which can be read only now, and only on rank 0."""

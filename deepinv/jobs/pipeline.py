@@ -200,10 +200,11 @@ def _record_of(setup: Setup, stages: Sequence[Stage], controls: Controls | None)
     for part in [*stages, controls] if controls else stages:
         inputs |= part.inputs
         folders |= part.folders
+    is_open_ended = any(stage.is_open_ended for stage in stages)
     return JobRecord(
         setup.plan,
         setup.context,
-        steps=sum(stage.steps for stage in stages),
+        steps=None if is_open_ended else sum(stage.steps for stage in stages),
         networks=setup.networks,
         inputs=inputs,
         folders=folders,
@@ -231,6 +232,8 @@ def _run_job(
         outcome = run_stages(stages, job).followed_by(StageResult(summary=state.summary))
         if controls:
             outcome = outcome.followed_by(controls.run_with(job, outcome.choices))
+        if record.steps is None:
+            record.steps = record.done + 1
         if record.done < record.steps:  # its last stages have no steps of their own to log
             job.show(state.images.provider.gallery() if state.images else None)
             job.announce(

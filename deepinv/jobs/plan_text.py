@@ -1,6 +1,7 @@
 """The plan as a job prints it."""
 
 import json
+import math
 from collections.abc import Sequence
 from textwrap import TextWrapper
 from typing import Any
@@ -43,6 +44,8 @@ def plan_text(setup: Setup, stages: Sequence[Stage]) -> str:
 
 
 def duration_text(seconds: float) -> str:
+    if seconds == math.inf:
+        return "until it is stopped"
     if seconds < 90:
         return f"{max(5, 5 * round(seconds / 5))} seconds"
     if seconds < 2 * 3600:

@@ -62,9 +62,12 @@ class ProgressBar(Observer):
             self._bar.set_postfix_str("  ".join(parts))
             return
         started, first = self._first_step
-        if first < steps.done < self._steps:
-            parts.append(_time_left(started, steps.done - first, self._steps - steps.done))
-        self.on_message("  ".join([f"step {steps.done}/{self._steps}", *parts]))
+        position = f"step {steps.done}"
+        if self._steps is not None:
+            position += f"/{self._steps}"
+            if first < steps.done < self._steps:
+                parts.append(_time_left(started, steps.done - first, self._steps - steps.done))
+        self.on_message("  ".join([position, *parts]))
 
     def on_message(self, text: str) -> None:
         if self._bar is not None:

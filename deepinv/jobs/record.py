@@ -73,6 +73,7 @@ class JobRecord:
     """A job's length, how far it has come, and what it has logged.
 
     Attributes:
+        steps: The job's length, or ``None`` for as long as that is unknown.
         networks, inputs, folders: What must not change before the job resumes. They go by role,
             by Python argument and by key.
         gaps: The last logged gap of each layer.
@@ -81,7 +82,7 @@ class JobRecord:
 
     plan: Settings
     context: Context
-    steps: int = 0
+    steps: int | None = 0
     networks: Mapping[str, ImageModel] = field(default_factory=dict)
     inputs: Mapping[str, Iterable[Tensor]] = field(default_factory=dict)
     folders: Mapping[str, Path] = field(default_factory=dict)
@@ -102,6 +103,10 @@ class JobRecord:
     def seconds(self) -> float:
         """Over all starts."""
         return time.perf_counter() - self._started
+
+    @property
+    def last_step(self) -> float:
+        return math.inf if self.steps is None else self.steps
 
     def restart_throughput(self) -> None:
         self._measured_from = self.done, time.perf_counter()

@@ -47,6 +47,8 @@ class Task(Options):
 
     # The keys and sections outside task that it uses, beside those that every job has.
     shared_keys: ClassVar[tuple[str, ...]] = ()
+    # Its keys that only run or watch a job in another way, and may change when that resumes.
+    free_keys: ClassVar[tuple[str, ...]] = ()
     # Whether the model's weights are loaded, unless the user says otherwise.
     needs_pretrained_model: ClassVar[bool] = True
 

@@ -1,6 +1,6 @@
 """What a stage of a job is, what it is given, and what it returns."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +13,7 @@ from deepinv.compression.image_providers import TrainingImages
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.errors import UserError
 from deepinv.execution.context import Context
+from deepinv.files import Writer
 from deepinv.images.datasets import Images
 from deepinv.jobs.job import Job
 from deepinv.jobs.probes import Probes
@@ -22,8 +23,6 @@ from deepinv.jobs.trial import Trial
 from deepinv.models.image_model import ImageModel
 from deepinv.reporting.report import Gaps, TableRow, VerdictSection
 from deepinv.synthesis.guidance import Guidance
-
-Writer = Callable[[Path], object]
 
 
 @dataclass(frozen=True)
@@ -140,6 +139,7 @@ class Stage:
 
     Attributes:
         steps: How many of the job's steps it takes.
+        is_open_ended: Whether that number is unknown until it has run, or it runs until stopped.
         inputs, folders: What must not change before the job resumes: tensors by their Python
             argument, and folders of images by their key.
         image_source: Where its images come from, in words.
@@ -151,6 +151,7 @@ class Stage:
     before: ClassVar[tuple[str, ...]] = ()  # those that must not
 
     steps = 0
+    is_open_ended = False
     inputs: Mapping[str, list[Tensor]] = {}
     folders: Mapping[str, Path] = {}
     image_source: str | None = None

@@ -1,6 +1,7 @@
 """Save a job at the points where its parts agree, and give a new start their state back."""
 
 import time
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from torch import Tensor
 from deepinv.distributed.collectives import all_reduce_max, broadcast_object, gather_objects
 from deepinv.errors import error_context
 from deepinv.execution.state import Blob, PerRank, State, Stateful
+from deepinv.files import Writer, replacing
 from deepinv.jobs.loss_check import not_finite
 from deepinv.jobs.observer import Observer
 from deepinv.jobs.record import JobRecord, Steps
@@ -40,6 +42,7 @@ class CheckpointManager(Observer):
         self._cost = 0.0  # of the last save, in seconds
         self._files = CheckpointFiles(folder)
         self._parts: dict[str, Stateful] = {}
+        self._published: list[Callable[[], Mapping[str, Writer]]] = []
         self._poll_every = 1  # steps
         self._unpolled = 0  # steps
 
@@ -77,6 +80,15 @@ class CheckpointManager(Observer):
         if name in self._waiting:
             with error_context(f"the checkpoint in {self._folder} does not fit the job's {name}"):
                 part.load_state_dict(self._waiting.pop(name))
+
+    def on_files(self, changed: Callable[[], Mapping[str, Writer]]) -> None:
+        self._published.append(changed)
+
+    def _write_published(self) -> None:
+        for changed in self._published:
+            for name, write in changed().items():
+                with replacing(self._folder.parent / name) as draft:
+                    write(draft)
 
     def on_block(self, block: Blob) -> None:
         with self._world.sync_errors():
@@ -134,6 +146,7 @@ class CheckpointManager(Observer):
                 is_sound = not _has_nan(state)
                 if is_sound:
                     self._files.write(*encode(state))
+                    self._write_published()
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - began
         return broadcast_object(is_sound, world.host_group)

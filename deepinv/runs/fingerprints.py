@@ -105,6 +105,14 @@ def of_network(model: ImageModel, context: Context, *, is_fixed: bool) -> Finger
     }
 
 
+def _checksum_if_readable(path: Path, label: str) -> int:
+    """What decodes the images refuses or skips a file that cannot be opened, and names it."""
+    try:
+        return checksum(path, label)
+    except PermissionError:
+        return 0
+
+
 def of_folder(folder: Path, context: Context) -> Fingerprint:
     """Every image file's bytes and class folder. Every rank must call this, and reads a share."""
     with context.world.sync_errors(), error_context(f"cannot read {folder}"):
@@ -115,7 +123,7 @@ def of_folder(folder: Path, context: Context) -> Fingerprint:
         files = [(name, path) for name in sorted(found) for path in found[name] if path.is_file()]
         own = files[context.group.shard(len(files))]
         with ThreadPoolExecutor(8) as threads:
-            sums = list(threads.map(lambda one: checksum(one[1], one[0]), own))
+            sums = list(threads.map(lambda file: _checksum_if_readable(file[1], file[0]), own))
     every = np.concatenate(all_gather_objects(np.array(sums, "<u4"), context.world.host_group))
     return {
         "count": len(files),

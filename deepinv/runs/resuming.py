@@ -38,7 +38,7 @@ def _comparable(plan: Settings) -> dict[Key, Any]:
 
 def differences(saved: Settings, plan: Settings, given: Collection[Key]) -> dict[Key, str]:
     """The keys that make ``plan`` another job, each with the text ``key=value (was saved)``."""
-    old, new, free = _comparable(saved), _comparable(plan), list(_FREE)
+    old, new, free = _comparable(saved), _comparable(plan), [*_FREE, *plan.task.free_keys]
     if ("compile",) not in given:
         free.append("compile")
     if ("precision",) not in given and saved.precision in (

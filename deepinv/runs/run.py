@@ -112,7 +112,8 @@ class _FolderKeeper(Observer):
         if "DEEPINV_SECRET_" in self._command:
             print("First set each DEEPINV_SECRET_ variable in it to the secret that you typed.")
         if job.resumed:
-            print(f"Resuming after step {job.done} of {job.steps}.", flush=True)
+            length = "" if job.steps is None else f" of {job.steps}"
+            print(f"Resuming after step {job.done}{length}.", flush=True)
 
     def on_step(self, steps: Steps, row: Row | None, gallery: Gallery | None) -> None:
         if row is not None and self._world.is_main:

@@ -119,7 +119,7 @@ class WandbLogger(Observer):
         else:
             # A resumed run's own step is 0 until it logs.
             self.location, self._next = self._run.url, self._run.summary.get("_step", -1) + 1
-        self._send_missing(self._job.steps)
+        self._send_missing(self._job.last_step)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
@@ -156,7 +156,7 @@ class WandbLogger(Observer):
         self._next = self._run.step  # it answers once it has the row
         self._mark.write_text(json.dumps([self._next, self._segments]), encoding="utf-8")
 
-    def _send_missing(self, end: int) -> None:
+    def _send_missing(self, end: float) -> None:
         """The rows before step ``end``. Of their pictures only the latest is still known."""
         rows = [row for row in self._folder.metrics_from(self._next) if row["step"] < end]
         for row in rows:
@@ -167,7 +167,7 @@ class WandbLogger(Observer):
         """The last step's row waits for ``finish``, which adds the report's charts to it."""
         if row is None:
             return
-        if self._run is not None and self._next <= row["step"] < self._job.steps:
+        if self._run is not None and self._next <= row["step"] < self._job.last_step:
             with self._guarded():
                 self._send(int(row["step"]), row, self._pictures(gallery))
         if self._is_lost and not signals.received:  # a stopped job saves first
@@ -185,10 +185,10 @@ class WandbLogger(Observer):
             logging.raiseExceptions = self._logging_raises
 
     def _close(self, report: Report | None) -> None:
-        steps = self._job.steps
         if report is None:
-            self._send_missing(steps + 1)
+            self._send_missing(self._job.last_step + 1)
         else:
+            steps = report.summary["steps"]
             # An earlier start that stopped after its last step has used that step up.
             row = next(self._folder.metrics_from(steps), {}) | _control_scores(report.summary)
             pictures = self._pictures(self._job.gallery) | report.charts
