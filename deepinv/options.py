@@ -376,6 +376,7 @@ class StatisticsOptions(Options):
     divergence: Literal["kl", "l2"] = "kl"  # kl is scale-free. l2 needs a weight for each model
     first_layer_weight: Weight = 1.0
     targets: Location | None = None  # saved moments, to match in place of the running statistics
+    any_model: StrictBool = False  # take a file measured with other weights or preprocessing
     carry: Share = 0.0  # the most that earlier batches weigh in the moments
 
 

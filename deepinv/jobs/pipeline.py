@@ -36,7 +36,7 @@ from deepinv.jobs.summary import report_of
 from deepinv.jobs.unused import unused_warnings
 from deepinv.statistics.layers import device_of
 from deepinv.statistics.moments import Moments
-from deepinv.statistics.targets import read_targets, target_tensors
+from deepinv.statistics.targets import Statistics, read_targets, target_tensors
 from deepinv.synthesis.guidance import Guidance, check_targets
 from deepinv.trees import section_of
 
@@ -150,6 +150,8 @@ def _guidance(
     """``targets`` and ``terms`` are the caller's own."""
     uses_targets = section_of(("statistics", "targets"), outlined.task.shared_keys) is not None
     targets = targets or read_targets(outlined.statistics.targets if uses_targets else None)
+    if outlined.statistics.any_model:
+        targets = Statistics.of(targets).for_any_model()
     check_targets(networks.model, targets)
     return Guidance(networks.model, targets, networks.by_role.get("prior"), terms or {})
 

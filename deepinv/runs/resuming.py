@@ -15,7 +15,10 @@ from deepinv.runs.run_folder import SavedJob
 from deepinv.trees import Key, leaves, nested, section_of
 
 # These only run or watch a job in another way.
-_FREE = ("log_every", "eval", "task.micro_batch", "share_real_images", "dry_run")
+_FREE = (
+    *("log_every", "eval", "task.micro_batch", "share_real_images", "dry_run"),
+    "statistics.any_model",
+)
 # The plan measures these. A job keeps its own, since another machine may find other values.
 _MEASURED = ("hardware", "task.flip", "jvp.output_scale")
 # These say which job it is, or name code to run. A saved value never replaces the command's.

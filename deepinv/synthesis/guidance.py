@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from deepinv.errors import UserError, error_context, setting
 from deepinv.evaluation.image_evaluator import try_layers
 from deepinv.models.checks import has_usable_statistics
+from deepinv.models.feeding import check_origin
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.outputs import all_values
 from deepinv.statistics.recorder import FeatureStatistics
@@ -37,6 +38,7 @@ def check_targets(model: ImageModel, targets: Targets) -> None:
     """Refuse targets that do not fit ``model``, and statistics that cannot be read."""
     recorded = Statistics.of(targets)
     try:
+        check_origin(recorded.origin, model)
         if targets or has_usable_statistics(model.network):
             FeatureStatistics(model.network, targets=targets)
         if recorded.at:

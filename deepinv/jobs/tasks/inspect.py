@@ -50,7 +50,12 @@ class Inspect(FolderTask):
     false_alarms: Annotated[float, Field(ge=1e-4, lt=1)] = 0.01  # their most, as a share
     shuffle: bool = True  # false fills the windows in the order of the files' names
 
-    shared_keys = ("statistics.targets", "statistics.divergence", "eval.data")
+    shared_keys = (
+        "statistics.targets",
+        "statistics.any_model",
+        "statistics.divergence",
+        "eval.data",
+    )
 
     def load_networks(self, outline: Settings, networks: Networks) -> None:
         networks.load_model()
