@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from io import BytesIO
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,27 +108,37 @@ def write_durably(path: Path, content: bytes) -> None:
             os.fsync(file.fileno())
 
 
-def _is_visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     return not name.startswith(".") and name not in _SYSTEM_FOLDERS
 
 
-def find_images(folder: Path) -> dict[str, list[Path]]:
-    """Image files at any depth, by the subfolder they are in; under "" if directly in it."""
+def is_image(path: PurePath) -> bool:
+    return path.suffix.lower() in _SUFFIXES
+
+
+def leads_up(folder: Path, name: str) -> bool:
+    """Whether ``name`` is a link to a folder above, whose files would be listed again and again."""
+    return folder.resolve().is_relative_to((folder / name).resolve())
+
+
+def visible_files(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder at any depth with the names of its files, all in sorted order."""
 
     def fail(error: OSError) -> None:
         raise UserError(f"cannot read {error.filename}: {error.strerror}")
 
-    found: dict[str, list[Path]] = {}
     for place, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         here = Path(place)
-        # A link to a folder above would list its images again and again.
-        folders[:] = sorted(
-            name
-            for name in filter(_is_visible, folders)
-            if not here.resolve().is_relative_to((here / name).resolve())
-        )
-        paths = [here / name for name in sorted(filter(_is_visible, files))]
-        if paths := [path for path in paths if path.suffix.lower() in _SUFFIXES]:
+        below = sorted(filter(is_visible, folders))
+        folders[:] = [name for name in below if not leads_up(here, name)]
+        yield here, sorted(filter(is_visible, files))
+
+
+def find_images(folder: Path) -> dict[str, list[Path]]:
+    """Image files at any depth, by the subfolder they are in; under "" if directly in it."""
+    found: dict[str, list[Path]] = {}
+    for here, names in visible_files(folder):
+        if paths := list(filter(is_image, (here / name for name in names))):
             found.setdefault((*here.relative_to(folder).parts, "")[0], []).extend(paths)
     if not found:
         raise UserError(f"{folder} has neither image files nor IDX files")
@@ -167,25 +178,35 @@ class ImageFolder:
                 batch[row] = pixels.reshape(height, width, channels)
         return torch.from_numpy(batch).permute(0, 3, 1, 2)
 
-    def _decode(self, index: int) -> np.ndarray:
-        channels, height, width = self.size
+    def _source(self, index: int) -> Path | BytesIO:
+        return self.paths[index]
+
+    @contextmanager
+    def _opened(self, index: int) -> Iterator[Image.Image]:
         with (
             error_context(f"cannot read {self.paths[index]}"),
-            Image.open(self.paths[index]) as file,
+            Image.open(self._source(index)) as file,
         ):
+            yield file
+
+    def _decode(self, index: int) -> np.ndarray:
+        channels, height, width = self.size
+        with self._opened(index) as file:
             found = _range_of(file)
             image = ImageOps.exif_transpose(file)
             if found:
                 image = _to_8_bits(image, found, lambda white: white == self._usual_white)
-            # By way of RGBA, which takes every mode, a palette's transparency included.
-            image = image.convert("RGBA").convert(MODES[channels])
+            if image.mode != MODES[channels]:
+                # By way of RGBA, which takes every mode, a palette's transparency included.
+                image = image.convert("RGBA").convert(MODES[channels])
             return np.asarray(self.framing.fit(image, height, width))
 
     @cached_property
     def _usual_white(self) -> int | None:
         """That of the first file of more than 8 bits which is bright enough to tell."""
-        for path in self.paths:
-            with error_context(f"cannot read {path}"), Image.open(path) as file:
+        for index in range(len(self.paths)):
+            # A file that cannot be read is named when its own turn comes.
+            with suppress(UserError), self._opened(index) as file:
                 if (found := _range_of(file)) and found.is_telling and found.white > 1:
                     return found.white
         return None
