@@ -23,10 +23,10 @@ class Subset:
     """The images of a collection at the given indices."""
 
     def __init__(self, data: Images, indices: list[int]) -> None:
-        self.whole, self._indices, self.labels = data, indices, data.labels[indices]
+        self.whole, self.indices, self.labels = data, indices, data.labels[indices]
 
     def read(self, indices: Sequence[int]) -> Tensor:
-        return self.whole.read([self._indices[index] for index in indices])
+        return self.whole.read([self.indices[index] for index in indices])
 
 
 def has_labels(data: Images) -> bool:

@@ -1,7 +1,7 @@
 """What a drift monitor learns from its reference: averages and thresholds, and no sample."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,13 @@ _LEAST_SPREAD = 1e-3  # of a feature, as a share of the typical one at its layer
 
 def length_of(features: Mapping[str, Tensor]) -> int:
     return len(next(iter(features.values()), ()))
+
+
+def joined(parts: Iterable[Features]) -> Features:
+    some = [part for part in parts if part]
+    if names := {name for part in some for name in part.keys() ^ some[0].keys()}:
+        raise ValueError(f"the layers {sorted(names)} run for only some batches. Leave them out")
+    return {name: torch.cat([part[name] for part in some]) for name in (some[0] if some else ())}
 
 
 def check_reference(count: int, window: int) -> None:

@@ -19,7 +19,7 @@ from deepinv.distributed.group import Group, ProcessGroup
 from deepinv.execution.state import State
 from deepinv.files import replacing
 from deepinv.modules.inputs import sample_count
-from deepinv.statistics.baseline import Baseline, Features, length_of
+from deepinv.statistics.baseline import Baseline, Features, joined, length_of
 from deepinv.statistics.baseline import check_reference as check_reference
 from deepinv.statistics.batches import (
     Meter,
@@ -52,13 +52,6 @@ class DriftReport(NamedTuple):
     layer_scores: dict[str, float]
     time: float
     ids: list[Any]
-
-
-def _joined(parts: Iterable[Features]) -> Features:
-    some = [part for part in parts if part]
-    if names := {name for part in some for name in part.keys() ^ some[0].keys()}:
-        raise ValueError(f"the layers {sorted(names)} run for only some batches. Leave them out")
-    return {name: torch.cat([part[name] for part in some]) for name in (some[0] if some else ())}
 
 
 def _id_list(ids: Ids | None, count: int | None) -> list[Any] | None:
@@ -120,11 +113,11 @@ class DriftMonitor:
         meter = Meter(model, layers, at=at, view=view, per_sample=True)
         self._start(model, meter, process_group, sync)
         try:
-            local = _joined(self.measure(x) for x, _ in batches_of(reference))
+            local = joined(self.measure(x) for x, _ in batches_of(reference))
         finally:
             self.close()
         meter.trust_rows()
-        features = _joined(all_gather_objects(local, self._group))
+        features = joined(all_gather_objects(local, self._group))
         self._baseline = Baseline.learn(features, window, false_alarms)
 
     def _start(
@@ -237,6 +230,14 @@ class DriftMonitor:
         self._meter.run(x)
         return self._features(count)
 
+    @contextmanager
+    def measuring(self, samples: int) -> Iterator[Features]:
+        """As ``measure``, on the calls in the block. The dict is filled when the block ends."""
+        features: Features = {}
+        with self._meter.recording():
+            yield features
+        features |= self._features(samples)
+
     def judge(self, features: Mapping[str, Tensor], ids: Ids | None = None) -> DriftReport:
         """The report on one window of rows from ``measure``."""
         layer_scores, sample_scores = self._baseline.scores(features)
@@ -262,7 +263,7 @@ class DriftMonitor:
             closed = len(self._waiting_ids) // self.window * self.window
             if not closed:
                 return []
-            rows, all_ids = _joined(self._waiting), self._waiting_ids
+            rows, all_ids = joined(self._waiting), self._waiting_ids
             self._waiting = [{name: x[closed:].clone() for name, x in rows.items()}]
             self._waiting_ids = all_ids[closed:]
         now, reports = max(clock for _, _, clock in shards), []
@@ -338,7 +339,7 @@ class DriftMonitor:
     def state_dict(self) -> State:
         """The samples of the unfinished window."""
         with self._lock:
-            waiting = _joined(self._waiting)
+            waiting = joined(self._waiting)
             return {"waiting": waiting, "ids": self._waiting_ids, "measured": self._measured}
 
     def load_state_dict(self, state: State) -> None:

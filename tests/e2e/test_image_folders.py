@@ -56,7 +56,8 @@ def test_an_unreadable_image_is_named_before_any_work(photos, refused, ranks, tm
     path.write_bytes(path.read_bytes()[:60])
     refused(f"eval.data: cannot read {path}", *INVERT, f"eval.data={photos}")
     ranks.run(check_stops, tmp_path / "run", *INVERT, f"eval.data={photos}")
-    ranks.run(check_stops, tmp_path / "late", "task=inspect", f"task.data={photos}")
+    strict = "task=inspect", "task.max_unreadable=0", f"task.data={photos}"
+    ranks.run(check_stops, tmp_path / "late", *strict)
 
 
 def test_folders_that_cannot_score(photos, refused, tmp_path):
