@@ -14,7 +14,7 @@ from deepinv.compression.least_squares import WIDEST
 from deepinv.compression.pruning.channel_groups import ChannelGroup
 from deepinv.compression.pruning.layers import TracedLayer, modules_of
 from deepinv.compression.pruning.watching import has_custom_forward, watching_products
-from deepinv.models.weights.channel_plan import is_response_norm
+from deepinv.models.weights.channel_plan import channelwise_width
 from deepinv.modules.copies import shallow_copy
 from deepinv.modules.outputs import tensors_of
 from deepinv.torch_internals import replace_tables
@@ -39,12 +39,12 @@ def _channelwise_rules(network: nn.Module) -> dict[type, Any]:
             return layer
 
         def get_out_channels(self, layer: Any) -> int | None:
-            return int(layer.weight.shape[-1])
+            return channelwise_width(layer)
 
         prune_in_channels = prune_out_channels
         get_in_channels = get_out_channels
 
-    return {type(layer): Channelwise() for layer in network.modules() if is_response_norm(layer)}
+    return {type(layer): Channelwise() for layer in network.modules() if channelwise_width(layer)}
 
 
 class DependencyGraph:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -52,13 +52,42 @@ def is_response_norm(layer: nn.Module) -> bool:
     return type(layer).__name__ in ("GlobalResponseNorm", "ConvNextV2GRN")
 
 
-def _cut_response_norm(layer: Any, lost: list[int]) -> None:
-    """It divides by a mean over the channels, so this is exact if the lost ones were silent."""
-    count = layer.weight.shape[-1]
-    left = sorted(set(range(count)) - set(lost))
-    for name, factor in ("weight", count / len(left)), ("bias", 1.0):
-        old = getattr(layer, name)
-        setattr(layer, name, nn.Parameter(factor * old.detach()[..., left], old.requires_grad))
+def _non_scalar_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    tensors = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
+    return {name: tensor for name, tensor in tensors if tensor.numel() > 1}
+
+
+def channelwise_width(layer: nn.Module) -> int | None:
+    """The channels of a layer that has one value for each in every tensor, or None for others.
+
+    A frozen BatchNorm of any class is such a layer. Those that Torch-Pruning knows do not count.
+    """
+    from torch_pruning import ops
+
+    if ops.module2type(layer) != ops.OPTYPE.ELEMENTWISE:
+        return None
+    if any(child.state_dict() for child in layer.children()):
+        return None
+    shapes = {tensor.squeeze().shape for tensor in _non_scalar_tensors(layer).values()}
+    if len(shapes) != 1:
+        return None
+    (shape,) = shapes
+    return shape[0] if len(shape) == 1 else None
+
+
+def _cut_channelwise(layer: Any, width: int, lost: list[int]) -> None:
+    remaining = sorted(set(range(width)) - set(lost))
+    for name, old in _non_scalar_tensors(layer).items():
+        shape = [len(remaining) if size == width else 1 for size in old.shape]
+        new = old.detach().flatten()[remaining].view(shape)
+        is_parameter = isinstance(old, nn.Parameter)
+        setattr(layer, name, nn.Parameter(new, old.requires_grad) if is_parameter else new)
+    for name, value in list(vars(layer).items()):
+        if type(value) is int and value == width:  # such as num_features
+            setattr(layer, name, len(remaining))
+    if is_response_norm(layer):
+        # It divides by a mean over the channels, so this is exact if the lost ones were silent.
+        layer.weight.detach().mul_(width / len(remaining))
 
 
 def apply_plan(network: nn.Module, plan: Plan) -> None:
@@ -72,8 +101,9 @@ def apply_plan(network: nn.Module, plan: Plan) -> None:
     for name, sides in plan.items():
         layer = network.get_submodule(name)
         _store_weights(layer)
-        if is_response_norm(layer):
-            _cut_response_norm(layer, sides.get("out", []))
+        width = channelwise_width(layer)
+        if width is not None:
+            _cut_channelwise(layer, width, sides.get("out", []))
             continue
         rule = rules.get_pruner_of_module(layer)
         for side, indices in sides.items():

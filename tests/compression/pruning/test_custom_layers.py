@@ -70,6 +70,70 @@ def test_a_convolution_that_pads_by_itself_is_pruned_like_a_stock_one():
     check_pruned_alike(network, stock_network())
 
 
+class HomeMadeNorm(nn.Module):
+    """Its tensors are shaped for broadcasting, and it remembers their length."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.width = width
+        self.weight, self.bias = nn.Parameter(torch.ones(width)), nn.Parameter(torch.zeros(width))
+        self.register_buffer("running_mean", torch.zeros(1, width, 1, 1))
+        self.register_buffer("running_var", torch.ones(1, width, 1, 1))
+
+    def forward(self, x):
+        x = (x - self.running_mean) / (self.running_var + 1e-5).sqrt()
+        return x * self.weight.view(self.width, 1, 1) + self.bias[:, None, None]
+
+
+def with_frozen_norms(network, kind):
+    for stage in network[:3]:
+        frozen = kind(stage[1].num_features).double()
+        for name, tensor in frozen.state_dict().items():
+            tensor.copy_(getattr(stage[1], name).detach().view_as(tensor))
+        stage[1] = frozen
+    return network
+
+
+@pytest.mark.parametrize("is_owned", [False, True])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "torchvision.ops:FrozenBatchNorm2d",
+        "timm.layers.norm_act:FrozenBatchNormAct2d",
+        "transformers.models.detr.modeling_detr:DetrFrozenBatchNorm2d",
+        f"{__name__}:HomeMadeNorm",
+    ],
+)
+def test_a_frozen_batchnorm_is_pruned_like_a_stock_one(path, is_owned):
+    module, name = path.split(":")
+    network = with_frozen_norms(stock_network(), getattr(pytest.importorskip(module), name))
+    if is_owned:
+        network = with_owned_norms(network, ConvThatCallsSuper)
+    check_pruned_alike(network, stock_network())
+
+
+class ChannelAffine(nn.Module):
+    """A frozen BatchNorm with its statistics folded in, as in Caffe2's models."""
+
+    def __init__(self, norm):
+        super().__init__()
+        scale = norm.weight.detach() / (norm.running_var + norm.eps).sqrt()
+        self.register_buffer("scale", scale)
+        self.register_buffer("shift", norm.bias.detach() - scale * norm.running_mean)
+
+    def forward(self, x):
+        return x * self.scale.view(1, -1, 1, 1) + self.shift.view(1, -1, 1, 1)
+
+
+def test_a_frozen_batchnorm_without_statistics_is_pruned_like_a_stock_one():
+    network, stock = stock_network(), stock_network()
+    for stage in (*network[:3], *stock[:3]):  # both need a place for the refit's offsets
+        stage[0].bias = nn.Parameter(torch.zeros(stage[0].out_channels).double())
+    for stage in network[:3]:
+        stage[1] = ChannelAffine(stage[1])
+    check_pruned_alike(network, stock)
+
+
 class FixedWidth(nn.Module):
     def forward(self, x):
         return x.view(len(x), 8, 6, 6)
