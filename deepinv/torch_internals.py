@@ -42,10 +42,14 @@ CHECKPOINTED_CHILD = "_checkpoint_wrapped_module"
 
 child_table: _Table[str] = attrgetter("_modules")
 parameter_table: _Table[str] = attrgetter("_parameters")
-buffer_table: _Table[str] = attrgetter(BUFFER_TABLE)
 pre_hook_table: _Table[int] = attrgetter("_forward_pre_hooks")
 post_hook_table: _Table[int] = attrgetter("_forward_hooks")
 conv_padding = attrgetter("_reversed_padding_repeated_twice")  # in the order that F.pad takes
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """A function, since ``torch.compile`` meets it and cannot trace an ``attrgetter``."""
+    return getattr(module, BUFFER_TABLE)
 
 
 def replace_tables(module: nn.Module, **tables: Any) -> None:

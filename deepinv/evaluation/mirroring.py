@@ -1,43 +1,56 @@
 """Whether a model tells left from right, as one of digits or of text does."""
 
-import math
-
+import numpy as np
 import torch
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
+from torch.nn import functional as F
 
 from deepinv.execution.precision import Precision
-from deepinv.execution.rng import RngKey
-from deepinv.images.drawing import drawn_images
 from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.sequence import Text
 
-# How many images are tried: as many as have so many pixels, within these limits.
-_PIXELS = 2**17
-_FEWEST = 6
-_MOST = 64
-_LARGEST_CHANGE = 0.5
+_CHARACTERS = "2345679aefghkrszBCDEFGJKLNPRSZ"  # none of which is its own mirror image
+# How many of them are tried: as many as have so many pixels, and no fewer than this.
+_PIXELS = 2**16
+_FEWEST = 4
+# Classifiers of digits and letters reached 0.4 to 0.5, and those that were trained with mirrored
+# images 0.75 to 0.98. Not to mirror is the smaller loss.
+_LEAST_AGREEMENT = 0.7
 
 
-def _answers(model: ImageModel, images: Tensor) -> Tensor:
-    """A row for each image. Logits are centred, since their offset changes no answer."""
-    scores = model.kind.scores(model(images)).double()
-    return scores - scores.mean(1, keepdim=True) if model.kind.is_classifier else scores
+def _characters(size: tuple[int, int, int]) -> Tensor:
+    """Images of one large character each, light on dark."""
+    channels, height, width = size
+    font = ImageFont.load_default(max(1.0, 0.9 * min(height, width)))
+    images = []
+    for character in _CHARACTERS[: max(_FEWEST, _PIXELS // (height * width))]:
+        canvas = Image.new("L", (width, height))
+        centre, boldness = (width / 2, height / 2), min(height, width) // 28
+        ImageDraw.Draw(canvas).text(centre, character, 255, font, "mm", stroke_width=boldness)
+        images.append(torch.from_numpy(np.array(canvas)) / 255)
+    return torch.stack(images)[:, None].repeat(1, channels, 1, 1)
 
 
 @torch.no_grad()
-def mirror_change(model: ImageModel, precision: Precision) -> float:
-    """How much a mirror changes the answer to a drawn image. Another image changes it by 1."""
-    count = min(_MOST, max(_FEWEST, _PIXELS // math.prod(model.input_size[1:])))
-    images = precision.place(drawn_images(model.input_size, RngKey(0), slice(0, count)))
-    answers, mirrored = _answers(model, images), _answers(model, images.flip(3))
-    by_mirror = (answers - mirrored).square().mean()
-    by_other_image = answers.var(0).mean() + mirrored.var(0).mean()
-    return float((by_mirror / by_other_image).nan_to_num(0))
+def mirror_agreement(model: ImageModel, precision: Precision) -> float:
+    """The cosine between a classifier's probabilities for characters and for their mirror images.
+
+    It is the lower of those for light and for dark characters, since a reader knows only one kind.
+    """
+    light = precision.place(_characters(model.input_size))
+    cosines = []
+    for images in (light, 1 - light):
+        plain, mirrored = (model(x).softmax(1).flatten() for x in (images, images.flip(3)))
+        cosines.append(float(F.cosine_similarity(plain, mirrored, dim=0)))
+    return min(cosines)
 
 
 def allows_mirroring(model: ImageModel, precision: Precision) -> bool:
-    """Whether a mirrored image can stand in for the image itself."""
-    if model.kind.name == "sequence":
+    """Whether a mirrored image can stand in for the image itself.
+
+    A map, a box or a point moves with the image, and stays as true. A class may not.
+    """
+    if isinstance(model.kind, Text):
         return False
-    if model.kind.is_spatial:  # a map or a box moves with the image, and stays as true
-        return True
-    return mirror_change(model, precision) <= _LARGEST_CHANGE
+    return not model.kind.is_classifier or mirror_agreement(model, precision) >= _LEAST_AGREEMENT
