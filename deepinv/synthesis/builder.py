@@ -136,6 +136,26 @@ def _couples_images(model: nn.Module) -> bool:
     )
 
 
+def _sharing(
+    settings: SynthesisSettings, groups: int, model: ImageModel, ranks: int
+) -> tuple[bool, int]:
+    """Whether the ``ranks`` split each of the ``groups``, and otherwise how many go in a pass."""
+    at_once = min(groups, settings.groups_at_once or groups)
+    is_independent = are_groups_independent(settings.recipe, settings.statistics)
+    splits_groups = at_once < ranks or not is_independent
+    pass_size = settings.micro_batch or settings.group_size
+    if _couples_images(model):
+        if pass_size < settings.group_size or (splits_groups and ranks > 1):
+            warn(
+                "the model has BatchNorm without running statistics, which normalises each rank's "
+                "images and each micro-batch by itself, so the result depends on the split"
+            )
+        return splits_groups, 1
+    if splits_groups:
+        return True, 1
+    return False, max(1, min(pass_size // settings.group_size, math.ceil(at_once / ranks)))
+
+
 def _loss(
     settings: SynthesisSettings,
     guidance: Guidance,
@@ -191,19 +211,8 @@ def build_synthesis(
         context = replace(context, precision=context.precision.without_autocast())
     classes = _class_order(settings, guidance.model, context)
     spans = even_batches(settings.images, settings.group_size)
-    has_enough_groups = min(len(spans), settings.groups_at_once or len(spans)) >= world.group.size
-    splits_groups = not (has_enough_groups and are_groups_independent(recipe, settings.statistics))
-
     model = _frozen_model(settings, guidance, context)
-    groups_per_pass = max(1, (settings.micro_batch or 0) // settings.group_size)
-    if splits_groups or _couples_images(model):
-        groups_per_pass = 1
-    is_micro_batched = (settings.micro_batch or settings.group_size) < settings.group_size
-    if _couples_images(model) and (is_micro_batched or (splits_groups and world.group.size > 1)):
-        warn(
-            "the model has BatchNorm without running statistics, which normalises each rank's "
-            "images and each micro-batch by itself, so the result depends on the split"
-        )
+    splits_groups, groups_per_pass = _sharing(settings, len(spans), model, world.group.size)
 
     schedule = schedule_of(recipe, model.input_size[1:])
     teacher = _at_any_size(model, schedule, context)

@@ -114,3 +114,14 @@ def test_blank_statistics_count_as_none_on_the_command_line(tmp_path):
 def test_a_prior_with_blank_statistics_is_refused():
     with pytest.raises(ValueError, match=r"prior: .*lends nothing"):
         deepinv.run("invert", teacher(), **FED, prior=with_blank_statistics())
+
+
+def test_drawn_images_are_not_refined_towards_blank_statistics():
+    found, expected = (
+        deepinv.calibrate(
+            with_blank_statistics(has_batchnorm), 4, **FED, synthesis="drawn", steps=3
+        )
+        for has_batchnorm in (True, False)
+    )
+    assert found.summary["image_source"].endswith("refined on the model's classes")
+    close(found.images, expected.images, 1e-4)
