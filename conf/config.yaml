@@ -74,8 +74,9 @@ hydra:
         task.steps=N           the exact number of steps
         task.images=N          how many images to make
         task.own_images=DIR    a few of your unlabelled images, to use beside the synthetic ones
-        task.micro_batch=N     less memory in synthesis, with the same result
+        task.micro_batch=N     less memory in synthesis, with the same mathematics
         eval.data=photos/      real images, for scoring only
+        hardware.gpus=8        plan for so many GPUs, which is otherwise measured
         seed=N                 precision=auto|fp32|bf16            wandb.mode=auto|offline|disabled
       The plan is your settings, with the others chosen to suit the model. What you give always
       wins, and a setting that the job has no use for gets a warning.

@@ -8,4 +8,3 @@ model:
   name: resnet50.a1_in1k
 task:
   images: 10000
-  batch_size: 512 # 64 on each GPU

@@ -6,7 +6,10 @@ import shlex
 import pytest
 import torch
 
-from tests.commands import ROOT, composed
+import deepinv
+from deepinv.jobs import tasks
+from deepinv.models import fashion
+from tests.commands import ROOT, composed, summary, train
 from tests.ranks import average
 
 PAGES = {
@@ -59,6 +62,18 @@ def test_the_links(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in titles
             ]
+
+
+def test_a_new_task_takes_one_file(tmp_path, monkeypatch):
+    (code,) = [block for block in EXAMPLES["architecture.md"] if block.startswith("# sparsity.py")]
+    (tmp_path / "sparsity.py").write_text(code)
+    monkeypatch.setattr(tasks, "__path__", [*tasks.__path__, str(tmp_path)])
+    train(tmp_path / "run", "task=sparsity", "task.threshold=0.01", report=True)
+    weights = torch.cat([weight.flatten() for weight in fashion.teacher().parameters()])
+    expected = float((weights.abs() < 0.01).float().mean())
+    assert summary(tmp_path / "run")["sparsity"] == pytest.approx(expected)
+    plan = deepinv.run("sparsity", progress=False).plan
+    assert plan["task"]["threshold"] == pytest.approx(float(weights.abs().max()) / 100)
 
 
 def check_adaptation():
