@@ -51,6 +51,8 @@ hydra:
           task.target=onnxruntime              or openvino: a file that is fast in that runtime
         task=calibrate   write a calibration set for another toolchain
         task=inspect     measure how far the images in task.data are from the model's statistics
+          task.reference=trusted/              test them for drift, also against a saved monitor
+          task.follow=true                     go on with the files that arrive, until stopped
         task=ntk         compute the tangent kernel on the images in task.data
         task=pretrain    train a teacher on the real images in task.data
 
