@@ -53,8 +53,8 @@ class UnreadableFiles:
     def _refusal(self, images: int) -> UserError:
         return UserError(
             f"{len(self):,} of {images + len(self):,} files of {setting(self._argument)} are "
-            f"unreadable. Mend them, or raise {setting('max_unreadable')}={self._max_share}. The "
-            f"first: {next(iter(self.causes.values()))}"
+            f"unreadable. Mend them, or raise {setting('max_unreadable')} above "
+            f"{self._max_share}. The first: {next(iter(self.causes.values()))}"
         )
 
     def lines(self) -> list[str]:
