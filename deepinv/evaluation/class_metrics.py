@@ -1,5 +1,6 @@
 """How often a model gives images their class, and how varied each class looks to it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,10 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.distributed.collectives import all_gather_objects
+from deepinv.distributed.collectives import all_gather_objects, all_reduce_sum
 from deepinv.distributed.group import Group
 from deepinv.execution.state import State
 from deepinv.models.image_model import ImageModel
+
+# Unit vectors are rounded to multiples of this. In float64, two million of them then add up
+# exactly, so a sum does not depend on the ranks, or on where a job was resumed.
+_RESOLUTION = 2.0**-32
 
 
 @contextmanager
@@ -41,7 +46,8 @@ class ClassMetrics:
     def __init__(self, model: ImageModel) -> None:
         self._model, self._size = model, model.input_size
         self._correct = self._count = 0
-        self._sums: dict[int, tuple[int, Tensor]] = {}
+        self._members: Counter[int] = Counter()
+        self._sums: dict[int, Tensor] = {}
 
     @torch.no_grad()
     def add(self, images: Tensor, labels: Tensor) -> None:
@@ -54,42 +60,54 @@ class ClassMetrics:
         features = seen.get(logits.shape[1], logits)
         if features.ndim != 2 or len(features) != len(images):
             features = logits
-        features, labels = F.normalize(features.cpu().double()), labels.cpu()
+        labels = labels.cpu()
         if self._model.kind.has_classes:
             self._correct += int((logits.argmax(1).cpu() == labels).sum())
             self._count += int((labels >= 0).sum())
-        for label in labels.unique().tolist():
-            members = features[labels == label]
-            _add(self._sums, label, len(members), members.sum(0))
+        vectors = (F.normalize(features.cpu().double()) / _RESOLUTION).round() * _RESOLUTION
+        for label, vector in zip(labels.tolist(), vectors, strict=True):
+            self._add_to_class(label, 1, vector)
 
-    def own_state(self) -> State:
-        sums = [[label, count, total] for label, (count, total) in self._sums.items()]
-        return {"correct": self._correct, "count": self._count, "sums": sums}
+    def _add_to_class(self, label: int, members: int, total: Tensor) -> None:
+        self._members[label] += members
+        if label in self._sums:
+            self._sums[label] += total
+        else:
+            self._sums[label] = total.clone()
+
+    def _class_sums(self, group: Group) -> list[tuple[int, int, Tensor]]:
+        """Each class's label, number of images and sum. The ranks add them up as one table."""
+        members = sum(all_gather_objects(self._members, group), Counter[int]())
+        if not members:
+            return []
+        local_width = max(map(len, self._sums.values()), default=0)
+        zeros = torch.zeros(max(all_gather_objects(local_width, group)), dtype=torch.float64)
+        labels = sorted(members)
+        table = torch.stack([self._sums.get(label, zeros) for label in labels])
+        table = table.to(self._model.mean.device)
+        all_reduce_sum(table, group)
+        totals = zip(labels, table.cpu(), strict=True)
+        return [(label, members[label], total) for label, total in totals]
+
+    def merged_state(self, group: Group) -> State:
+        """What all ranks have seen together. Every rank must call this."""
+        correct, counts = zip(*all_gather_objects((self._correct, self._count), group), strict=True)
+        return {"correct": sum(correct), "count": sum(counts), "sums": self._class_sums(group)}
 
     def take_over(self, states: list[State]) -> None:
-        """Count what the ranks of an earlier start had seen."""
+        """Count what an earlier start had seen. Give each of its states to only one rank."""
         for state in states:
             self._correct += state["correct"]
             self._count += state["count"]
-            for entry in state["sums"]:
-                _add(self._sums, *entry)
+            for label, members, total in state["sums"]:
+                self._add_to_class(label, members, total)
 
     def compute(self, group: Group) -> tuple[float | None, dict[int, float]]:
         """Top-1 in percent, and the diversity of each class with two images, over all ranks."""
-        ranks = all_gather_objects((self._correct, self._count, self._sums), group)
-        sums: dict[int, tuple[int, Tensor]] = {}
-        for *_, own in ranks:
-            for label, (count, total) in own.items():
-                _add(sums, label, count, total)
+        state = self.merged_state(group)
         diversity = {
-            label: 1 - (float(total.square().sum()) - count) / (count * (count - 1))
-            for label, (count, total) in sorted(sums.items())
-            if count > 1
+            label: 1 - (float(total.square().sum()) - members) / (members * (members - 1))
+            for label, members, total in state["sums"]
+            if members > 1
         }
-        correct, labelled = (sum(rank[column] for rank in ranks) for column in (0, 1))
-        return 100 * correct / labelled if labelled else None, diversity
-
-
-def _add(sums: dict[int, tuple[int, Tensor]], label: int, count: int, total: Tensor) -> None:
-    before = sums.get(label, (0, 0))
-    sums[label] = before[0] + count, before[1] + total
+        return 100 * state["correct"] / state["count"] if state["count"] else None, diversity

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from deepinv.evaluation.class_metrics import ClassMetrics
 from deepinv.execution.context import Context
-from deepinv.execution.state import PerRank, State
+from deepinv.execution.state import State
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.copies import named_layers
 from deepinv.statistics.batches import Meter, RunningGaps
@@ -72,17 +72,17 @@ class ImageEvaluator:
                 self._verifier.add(*part)
 
     def state_dict(self) -> State:
-        judges = [
-            PerRank(one.own_state()) for one in (self._model, self._verifier) if one is not None
-        ]
+        """Every rank must call this. Its size does not grow with the ranks or the images."""
+        metrics = filter(None, (self._model, self._verifier))
+        judges = [[judge.merged_state(self._group)] for judge in metrics]
         return {"tally": self.moments.state_dict(), "judges": judges}
 
     def load_state_dict(self, state: State) -> None:
         self.moments.load_state_dict(state["tally"])
-        for judge, ranks in zip(
+        for judge, states in zip(
             filter(None, (self._model, self._verifier)), state["judges"], strict=True
         ):
-            judge.take_over(ranks[self._group.rank :: self._group.size])
+            judge.take_over(states[self._group.rank :: self._group.size])
 
     def compute(self) -> dict[str, Any]:
         """Diversity is in the verifier's features, or without one in the model's own."""
