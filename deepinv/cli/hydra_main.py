@@ -78,13 +78,17 @@ def _checked(settings: DictConfig, typed: list[str]) -> Config:
 
 
 class _Launch:
-    """The jobs of one command. ``stack`` holds the ranks together, once they are joined."""
+    """The jobs of one command. ``stack`` holds the ranks together, once they are joined.
 
-    def __init__(self, stack: ExitStack) -> None:
+    Closing ``upload`` sends the latest job's results to wandb, if they have yet to be sent.
+    """
+
+    def __init__(self, stack: ExitStack, upload: ExitStack) -> None:
         self._argv = [sys.argv[0], *tidied(sys.argv[1:])]
         self._scratch = stack.enter_context(tempfile.TemporaryDirectory())
         self._stack, self._statuses, self._has_begun = stack, [0], False
         self.world: World | None = None
+        self._upload, self._may_have_upload = upload, False
 
     def _join(self) -> "World":
         if self.world is None:
@@ -99,8 +103,20 @@ class _Launch:
             self._name = broadcast_object(launch_name(), world.host_group)
         return self.world
 
+    def _wait_for_upload(self) -> None:
+        """Keep all ranks here until rank 0 has concluded the latest job."""
+        if self.world is None or not self._may_have_upload:
+            return
+        self._may_have_upload = False
+        try:
+            with self.world.sync_errors():
+                self._upload.close()
+        except UserError as error:
+            self._statuses.append(end(error, self.world))
+
     def _job(self, settings: DictConfig) -> None:
         self._has_begun = True
+        self._wait_for_upload()  # wandb has one run at a time
         try:
             Path(self._scratch, "multirun.yaml").unlink(missing_ok=True)
             typed = typed_keys(self._argv[1:])
@@ -108,7 +124,8 @@ class _Launch:
             with signals.exiting():
                 from deepinv.runs.run import run_command
             config, resume = _placed(config, self._name, self._argv)
-            self._statuses.append(run_command(config, world, typed, resume))
+            self._statuses.append(run_command(config, world, typed, resume, self._upload))
+            self._may_have_upload = True
         except Exception as error:  # kept from Hydra, which would add lines of its own
             if signals.has_interrupted:  # a library turned the stop into an error of its own
                 raise Stopped(signals.received) from error
@@ -132,15 +149,20 @@ class _Launch:
             if self._has_begun and not isinstance(error, HydraException):
                 raise  # a job's own
             raise UserError(_one_line(error)) from error
+        if any(self._statuses):  # torchrun kills all ranks once one exits with such a status
+            self._wait_for_upload()
         return max(self._statuses)
 
 
 def launch() -> int:
     """Run the command in ``sys.argv``, and return its exit status."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or every rank prints Hydra's errors by itself
-    with ExitStack() as stack:
-        jobs = _Launch(stack)
-        try:
-            return jobs.run()
-        except (UserError, Stopped) as error:
-            return end(error, jobs.world)
+    try:
+        with ExitStack() as upload, ExitStack() as ranks:  # the other ranks leave before the upload
+            jobs = _Launch(ranks, upload)
+            try:
+                return jobs.run()
+            except (UserError, Stopped) as error:
+                return end(error, jobs.world)
+    except (UserError, Stopped) as error:  # in the upload
+        return end(error, None)

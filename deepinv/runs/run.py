@@ -3,8 +3,11 @@
 import sys
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.launch import World
@@ -54,7 +57,7 @@ class _FolderKeeper(Observer):
             self.folder.path / "checkpoint", config.checkpoint_every
         )
 
-    def _from_main(self, read: Callable[[], Any]) -> Any:
+    def from_main(self, read: Callable[[], Any]) -> Any:
         """What ``read`` gives on rank 0, which alone touches the folder."""
         with self._world.sync_errors():
             value = read() if self._world.is_main else None
@@ -62,21 +65,21 @@ class _FolderKeeper(Observer):
 
     def on_plan(self, plan: Settings, planner: Planner) -> Settings:
         self._world = planner.probes.context.world
-        self._saved = self._from_main(self.folder.saved_job)
+        self._saved = self.from_main(self.folder.saved_job)
         if self._saved is None:
             return plan
         return resumed_plan(plan, self._config, self._typed, self._saved, planner)
 
     def _check_finished(self, job: JobRecord) -> None:
         """Raise ``_AlreadyFinished``, unless the result is to be scored on something else."""
-        record = self._from_main(self.inputs.read_record)
+        record = self.from_main(self.inputs.read_record)
         for name, part in self.inputs.saved.items():
             part.load_state_dict(record.get(name, {}))
         self.inputs.compare(job)
         if not record:
             warn("the folder has no checkpoint, so nothing tells whether an input has changed")
         elif not self.inputs.is_scored_as(record):
-            if self._saved.is_same_version and self._from_main(self.checkpoints.exists):
+            if self._saved.is_same_version and self.from_main(self.checkpoints.exists):
                 print("eval.data, eval.holdout or eval.metric has changed, so it is scored again.")
                 return
             if "judge" in job.plan.task.stages:  # this version could write another model
@@ -93,7 +96,7 @@ class _FolderKeeper(Observer):
         if self._saved is not None and self._saved.is_finished:
             self._check_finished(job)
         settings = job.plan.given("json") | self._config.split("json")[1]
-        self._from_main(lambda: self._stack.enter_context(folder.claimed(settings, self._saved)))
+        self.from_main(lambda: self._stack.enter_context(folder.claimed(settings, self._saved)))
         self.checkpoints.open(job)
         for name, part in self.inputs.saved.items():
             self.checkpoints.on_state(name, part)
@@ -133,11 +136,15 @@ def named_as_typed(config: Config) -> AbstractContextManager[Any]:
     return settings_named(names)
 
 
-def _save(result: Result, keeper: _FolderKeeper, images: ImageWriter, wandb: WandbLogger) -> None:
-    path, summary = keeper.folder.path, result.summary
-    assert result.report is not None
-    result.save_files(path)
+def _save_files(result: Result, keeper: _FolderKeeper, images: ImageWriter) -> None:
+    result.save_files(keeper.folder.path)
     keeper.inputs.write_record(result.files, images.total_checksum())
+
+
+def _conclude(result: Result, path: Path, wandb: WandbLogger) -> None:
+    """The summary comes last, so a job that is killed during its upload is not yet finished."""
+    summary = result.summary
+    assert result.report is not None
     wandb.finish(result.report)
     result.save_summary(path)
     files = ", ".join(sorted(file.name for file in path.iterdir() if file.is_file()))
@@ -147,9 +154,17 @@ def _save(result: Result, keeper: _FolderKeeper, images: ImageWriter, wandb: Wan
     print(result.report.text(places), flush=True)
 
 
-def run_command(config: Config, world: World, typed: Collection[str], command: str) -> int:
-    """Run one job on the joined ranks, and return its exit status."""
-    with ExitStack() as stack, named_as_typed(config), keys_of("model"), collecting_warnings():
+def run_command(
+    config: Config, world: World, typed: Collection[str], command: str, upload: ExitStack
+) -> int:
+    """Run one job on the joined ranks, and return its exit status.
+
+    If wandb has a run open, rank 0 concludes the job only when ``upload`` is closed. That needs no
+    other rank, so they can leave first.
+    """
+    with ExitStack() as stack:
+        for context in (named_as_typed(config), keys_of("model"), collecting_warnings()):
+            stack.enter_context(context)
         keeper = _FolderKeeper(config, typed, command, stack.enter_context(ExitStack()))
         images = ImageWriter(keeper.folder.path, keeper.checkpoints)
         wandb = WandbLogger(config, keeper.folder)
@@ -160,12 +175,16 @@ def run_command(config: Config, world: World, typed: Collection[str], command: s
             result = pipeline.run(**job, observers=observers, progress=False, keep_images=False)
         except _AlreadyFinished:
             print(f"Already finished: {keeper.folder.path}")
-        else:
-            if config.dry_run:
-                return 0
-            with world.sync_errors():
-                if world.is_main:
-                    _save(result, keeper, images, wandb)
-    with world.sync_errors():
-        status = config.task.exit_status(keeper.folder.read_summary()) if world.is_main else 0
-    return broadcast_object(status, world.host_group)
+            return keeper.from_main(lambda: config.task.exit_status(keeper.folder.read_summary()))
+        if config.dry_run:
+            return 0
+        keeper.from_main(lambda: _save_files(result, keeper, images))
+        status = keeper.from_main(lambda: config.task.exit_status(result.summary))
+        conclude = partial(_conclude, result, keeper.folder.path, wandb)
+        if not keeper.from_main(lambda: wandb.is_open):
+            keeper.from_main(conclude)
+        elif world.is_main:
+            torch.cuda.empty_cache()
+            upload.enter_context(stack.pop_all())
+            upload.callback(conclude)
+        return status

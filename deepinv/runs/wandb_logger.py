@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shlex
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,9 @@ from deepinv.runs.signals import signals
 
 _REOPENINGS = 2
 _FINISH_PATIENCE = 300  # seconds, for a server that has stopped answering
+_PAUSE_AFTER_TIMEOUT = 600  # seconds without asking wandb, since each timeout holds the job for 30
+# The files are final, so wandb reads them in place. By default it would make two copies of each.
+_IN_PLACE: dict[str, Any] = {"policy": "immutable", "skip_cache": True}
 _SETTINGS: dict[str, Any] = {
     "silent": True,
     "console": "off",
@@ -68,10 +72,16 @@ class WandbLogger(Observer):
         self._run: Any = None
         self._next = 0  # the first step that wandb lacks
         self._segments: list[str] = []  # the folder of each offline start
-        self._mark = folder.path / "checkpoint" / "wandb.deepinv.json"  # both, for the next start
+        self._position_file = folder.path / "checkpoint" / "wandb.deepinv.json"  # holds both
         self._is_used = self._is_lost = self._has_warned = False
         self._reopenings = _REOPENINGS
+        self._confirms_from = time.monotonic()
         self.location: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether ``finish`` has a run to close, which can take as long as its upload."""
+        return self._run is not None or self._is_lost
 
     def on_start(self, job: JobRecord) -> None:
         mode: str = self._config.wandb.mode
@@ -108,10 +118,10 @@ class WandbLogger(Observer):
                 _warn(f"cannot go online, so the run is offline: {error}")
         if self._run is None:
             self._run, self._mode = wandb.init(mode="offline", **start), "offline"
-        # Offline segments that the mark does not list, as those of version 0.3, may hold secrets
+        # Offline segments that the file does not list, as those of version 0.3, may hold secrets
         # and real images. They stay out of the upload, and their rows are sent again.
         with suppress(OSError, ValueError):
-            self._next, self._segments = json.loads(self._mark.read_bytes())
+            self._next, self._segments = json.loads(self._position_file.read_bytes())
         if self._run.offline:
             self._segments.append(Path(self._run.dir).parent.name)
             paths = (self._folder.path / "wandb" / name for name in dict.fromkeys(self._segments))
@@ -153,8 +163,22 @@ class WandbLogger(Observer):
         values: dict[str, Any] = {name: value for name, value in row.items() if name != "step"}
         values |= {name: wandb.Image(image) for name, image in images.items()}
         self._run.log(values, step=step, commit=True)
-        self._next = self._run.step  # it answers once it has the row
-        self._mark.write_text(json.dumps([self._next, self._segments]), encoding="utf-8")
+        self._next = step + 1
+        if self._has_all_rows():
+            self._write_position()
+
+    def _has_all_rows(self) -> bool:
+        """Whether wandb confirms that. If it is too busy to answer, the rows wait in its queue."""
+        if time.monotonic() < self._confirms_from:
+            return False
+        try:
+            return self._run.step >= self._next
+        except TimeoutError:
+            self._confirms_from = time.monotonic() + _PAUSE_AFTER_TIMEOUT
+            return False
+
+    def _write_position(self) -> None:
+        self._position_file.write_text(json.dumps([self._next, self._segments]), encoding="utf-8")
 
     def _send_missing(self, end: float) -> None:
         """The rows before step ``end``. Of their pictures only the latest is still known."""
@@ -175,7 +199,7 @@ class WandbLogger(Observer):
 
     def finish(self, report: Report | None) -> None:
         """Close the run; without a report, as failed."""
-        while self._run is not None or self._is_lost:
+        while self.is_open:
             if self._is_lost:
                 self._reopen()
             else:
@@ -198,6 +222,7 @@ class WandbLogger(Observer):
                 _log_artifacts(self._run, self._folder.path)
         self._run.finish(exit_code=int(report is None))
         self._run = None
+        self._write_position()
 
     def _pictures(self, gallery: Gallery | None) -> dict[str, Image]:
         gallery = shared(gallery, self._config.share_real_images)
@@ -217,7 +242,8 @@ def _log_artifacts(run: Any, folder: Path) -> None:
         if paths := [folder / name for name in names if (folder / name).exists()]:
             artifact = wandb.Artifact(f"{kind}-{run.id}", kind)
             for path in paths:
-                (artifact.add_dir if path.is_dir() else artifact.add_file)(str(path), path.name)
+                add = artifact.add_dir if path.is_dir() else artifact.add_file
+                add(str(path), path.name, **_IN_PLACE)
             run.log_artifact(artifact)
 
 

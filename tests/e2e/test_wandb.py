@@ -6,11 +6,14 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
 import psutil
 import pytest
+import torch.distributed as dist
+import wandb
 
 from deepinv.jobs.result import Result
 from deepinv.runs.run_folder import RunFolder
@@ -68,6 +71,48 @@ def test_a_job_online(server, tmp_path, capsys):
         assert server.files[f"{name}/{path.relative_to(run)}"] == path.read_bytes()
     assert f"{server.url}/me/deepinv/runs/" in capsys.readouterr().out
     assert summary(run)["warnings"] == []
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_logging_goes_on_after_a_timeout_and_does_not_wait_again(mode, server, tmp_path, capsys):
+    timeouts = mock.PropertyMock(side_effect=TimeoutError("Timed out waiting for response"))
+    with mock.patch.object(wandb.Run, "step", timeouts):
+        train(run := tmp_path / "run", *JOB, f"wandb.mode={mode}")
+    sent = only_run(server, run)
+    assert losses(sent.rows, "_step") == losses(metrics(run), "step")
+    assert (sent.exit_codes, timeouts.call_count) == ([0], 1)
+    assert "warning" not in capsys.readouterr().err
+
+
+def train_and_leave(folder, environment):
+    with mock.patch.dict(os.environ, environment):
+        train(folder / "run", *JOB, "wandb.mode=online", "wandb.artifacts=true")
+        (folder / f"left-{dist.get_rank()}").touch()
+        if dist.get_rank() == 0:
+            wandb.teardown()
+
+
+def test_the_other_ranks_leave_before_an_upload_that_copies_nothing(ranks, server, tmp_path):
+    def stored_by_wandb():
+        paths = [*tmp_path.glob("data/**/*"), *tmp_path.glob("cache/**/*")]
+        return {path.read_bytes() for path in paths if path.is_file()}
+
+    def create_slowly(given, create=server._CreateArtifact):
+        deadline = time.monotonic() + 30
+        while len(list(tmp_path.glob("left-*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.02)
+        left.extend(sorted(path.name for path in tmp_path.glob("left-*")))
+        copies.update(stored_by_wandb())
+        return create(given)
+
+    left, copies = [], set()
+    server._CreateArtifact = create_slowly
+    ranks.run(train_and_leave, tmp_path, server.environment(tmp_path))
+    assert left == ["left-1", "left-2"]
+    images = {path.read_bytes() for path in tmp_path.glob("run/images/*/*.png")}
+    assert len(images) == summary(tmp_path / "run")["images"] == 7
+    assert images <= set(server.files.values()) and len(server.committed) == 1
+    assert not images & (copies | stored_by_wandb())
 
 
 @pytest.mark.parametrize("mode", ["online", "offline"])
