@@ -1,6 +1,9 @@
-FROM pytorch/pytorch:2.9.1-cuda12.8-cudnn9-runtime
+# 12.6 runs on older drivers. GPUs from Blackwell on need --build-arg CUDA=13.0.
+ARG CUDA=12.6
+FROM pytorch/pytorch:2.14.1-cuda${CUDA}-cudnn9-runtime
 
-ENV PYTHONUNBUFFERED=1
+# The image's PyTorch is installed in the system's Python, which pip otherwise refuses to change.
+ENV PYTHONUNBUFFERED=1 PIP_BREAK_SYSTEM_PACKAGES=1
 
 # torch.compile and Triton need a compiler.
 # hadolint ignore=DL3008

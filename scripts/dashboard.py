@@ -32,6 +32,10 @@ def workspace(entity: str, project: str) -> Workspace:
             LinePlot(title=f"{unit.title()} per second", y=[f"throughput/{unit}_per_second"])
             for unit in ("images", "steps")
         ],
+        "Ranks": [
+            _lines("Images per second", r"^throughput/rank_\d+/images_per_second$"),
+            _lines("Memory in GB", r"^throughput/rank_\d+/memory_gb$"),
+        ],
     }
     parts = [Section(name=name, panels=panels, is_open=True) for name, panels in sections.items()]
     return Workspace(entity=entity, project=project, name="deepinv", sections=parts)

@@ -82,7 +82,7 @@ def test_every_panel_of_the_dashboard_names_a_metric_that_a_run_logs(tmp_path, m
         if pattern := getattr(panel, "metric_regex", None):
             names += [name for name in logged if re.search(pattern, name)]
         assert names and logged >= set(names), panel
-    assert len(panels) == 10
+    assert len(panels) == 12
 
 
 SLURM = {
