@@ -21,12 +21,15 @@ from deepinv.distributed.launch import join
 from deepinv.execution.context import Context
 from deepinv.execution.precision import Precision
 from deepinv.execution.rng import RngKey
-from deepinv.jobs.networks import load_networks
-from deepinv.jobs.plan import outline, resolve
+from deepinv.jobs.networks import Networks
+from deepinv.jobs.plan import Planner, outline
+from deepinv.jobs.probes import Probes
+from deepinv.jobs.settings import Settings
 from deepinv.models.image_model import ImageModel
-from deepinv.options import Settings, conf_folder, merged, validated
+from deepinv.options import conf_folder, validated
 from deepinv.runs.config import Config
 from deepinv.synthesis.guidance import Guidance
+from deepinv.trees import merged
 
 _LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
@@ -56,7 +59,7 @@ def seconds_per_step(run: dict[str, Any]) -> float:
     """Without the first step, which also warms up, and the last, which also saves and scores."""
     rows = run["metrics"][:-1]
     spans = ((b["step"] - a["step"]) / b["throughput/steps_per_second"] for a, b in pairwise(rows))
-    return sum(spans) / (rows[-1]["step"] - 1)
+    return sum(spans) / (rows[-1]["step"] - rows[0]["step"])
 
 
 Opened = tuple[Settings, dict[str, ImageModel], Context]
@@ -81,7 +84,10 @@ def composed(*overrides: str, precision: str = "fp32") -> AbstractContextManager
 def _planned(config: Config, precision: str) -> Iterator[Opened]:
     with join() as world, ExitStack() as cleanup:
         context = Context(world, Precision(precision, world.device), RngKey(config.seed))
-        plan = outline(validated(Settings, config.split()[0]), (), world.device, is_double=False)
-        networks = load_networks(plan, {}, context, cleanup)
-        guidance = Guidance.of(networks.by_role, plan, None, None)
-        yield resolve(plan, networks, guidance, context, False)[0], networks.by_role, context
+        request = validated(Settings, config.split()[0])
+        outlined = outline(request.task.checked(request), (), world.device, is_double=False)
+        networks = Networks(outlined, {}, context, cleanup)
+        outlined.task.load_networks(outlined, networks)
+        guidance = Guidance(networks.model, prior=networks.by_role.get("prior"))
+        planner = Planner(Probes(networks, guidance, context), is_double=False)
+        yield planner.resolve(request).plan, networks.by_role, context

@@ -14,7 +14,7 @@ from benchmarking import job, opened
 from safetensors import safe_open
 
 import deepinv
-from deepinv.options import QuantizeOptions
+from deepinv.jobs.tasks.quantize import Quantize
 
 
 def main() -> None:
@@ -35,7 +35,7 @@ def main() -> None:
     )
     with opened(folder) as (config, networks, context):
         model = networks["model"]
-        assert isinstance(config.task, QuantizeOptions)
+        assert isinstance(config.task, Quantize)
         arguments = [options.name, config.task.images, file]
         script = Path(__file__).with_name("mct_images.py")
         subprocess.run([options.python, script, *map(str, arguments)], check=True)

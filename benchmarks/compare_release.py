@@ -32,8 +32,8 @@ class Run(NamedTuple):
 def phase_after(line: str) -> str | None:
     if found := re.match(r"step (\d+)/(\d+) ", line):
         return "after the last step" if found[1] == found[2] else "steps"
-    if re.match(r"synthesising \d+ held-back", line):
-        return "held-back images and saving"
+    if re.match(r"synthesising \d+ held-back|making \d+ images \(held", line):
+        return "held-out images and saving"
     if found := re.match(r"([a-z ]+): \d+/\d+$", line):
         return found[1]
     return None

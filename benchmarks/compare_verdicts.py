@@ -3,7 +3,7 @@
     python benchmarks/compare_verdicts.py DATA CACHE [--models resnet20 ...] [--seeds 5]
 
 DATA holds the images and models that docs/results.md lists. CACHE keeps the trained models, the
-jobs' results, the held-back images and every measurement, so a second run only decides again.
+jobs' results, the held-out images and every measurement, so a second run only decides again.
 Empty it after changing how images are drawn or compared.
 """
 
@@ -17,10 +17,9 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from spoiling import variant
+from spoiling import refined_drawings, variant
 from verdict_models import FIRST_HALF, SECOND_HALF, Places, Subject
 
-from deepinv.compression.holdout import drawn_set
 from deepinv.distributed.launch import World
 from deepinv.evaluation.fidelity import Agreement, Comparison, Interval
 from deepinv.evaluation.verdict import Evidence, decide
@@ -62,10 +61,10 @@ RESULTS = {
 
 
 def comparison(subject: Subject, at: Places, seed: int, is_pruned: bool) -> Comparison:
-    """On the held-back images of a job with that seed."""
-    context, path = replace(at.context, rng=RngKey(seed)), at.cache / f"held-back-{seed}"
+    """On the held-out images of a job with that seed."""
+    context, path = replace(at.context, rng=RngKey(seed)), at.cache / f"held-out-{seed}"
     if not path.exists():
-        save_file({"images": drawn_set(subject.model, 32, context, "held-back").images}, path)
+        save_file({"images": refined_drawings(subject.model, 32, "held-out", seed=seed)}, path)
     data = LabelledImages(load_file(path)["images"], torch.full([32], -1))
     return Comparison(subject.model, data, context, 32, held_back=True, retrained=is_pruned)
 

@@ -11,13 +11,18 @@ import torch
 from torch import Tensor, nn
 
 import deepinv
+from deepinv.distributed.launch import World
+from deepinv.execution.context import Context
+from deepinv.execution.precision import Precision
+from deepinv.execution.progress import Silent
 from deepinv.execution.rng import RngKey
 from deepinv.images.drawing import drawn_images
 from deepinv.models.image_model import ImageModel, ModelBase
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.runtime import OnnxModule
-from deepinv.synthesis.refinement import refined
+from deepinv.synthesis.guidance import Guidance
+from deepinv.synthesis.image_sets import drawn_settings, synthesise
 
 
 def rounded(bits: float, weight: Tensor) -> Tensor:
@@ -75,6 +80,14 @@ class Saved(ModelBase):
         return self.runtime(images)
 
 
+@torch.enable_grad()
+def refined_drawings(model: ImageModel, count: int, stream: str, *, seed: int) -> Tensor:
+    """As bytes. They are the images that a job with that ``seed`` makes in that ``stream``."""
+    cpu = torch.device("cpu")
+    context = Context(World.of(None, False, cpu), Precision("fp32", cpu), RngKey(seed))
+    return synthesise(stream, drawn_settings(count, 16), Guidance(model), context, Silent())
+
+
 def job_result(name: str, amount: float, model: ImageModel, folder: Path) -> ModelBase:
     """``amount`` is the bits, the percentage pruned, or a student's steps."""
     if not folder.exists():
@@ -88,11 +101,10 @@ def job_result(name: str, amount: float, model: ImageModel, folder: Path) -> Mod
             twin.requires_grad_()
             result = deepinv.distill(model, twin, steps=int(amount), jvp_kind="none", **settings)
         else:  # on drawn images, which take less time than a job's own
-            rng, spans = RngKey(101), (slice(k, k + 16) for k in range(0, 64, 16))
-            parts = [refined(model, drawn_images(model.input_size, rng, k), rng, k) for k in spans]
+            images = refined_drawings(model, 64, "own", seed=101) / 255
             own: dict[str, Any] = {"quantize": {"weight_bits": int(amount)}}
             own["prune"] = {"ratio": amount / 100, "steps": 30, "lr": 1e-4, "jvp_kind": "none"}
-            result = getattr(deepinv, name)(model, images=torch.cat(parts), **own[name], **settings)
+            result = getattr(deepinv, name)(model, images=images, **own[name], **settings)
         result.save(folder)
     file = next(folder.glob("*.onnx")).read_bytes()
     if isinstance(model.network, OnnxNetwork):

@@ -18,16 +18,19 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv import FeatureStatistics, convert_sync_batchnorm, jvp_penalty, record_statistics
+from deepinv.distributed.group import Group
 from deepinv.distributed.machine import claim_device
 from deepinv.execution.allocator import retain_freed_memory
 from deepinv.execution.context import Context
 from deepinv.execution.precision import fastest_format
+from deepinv.jobs.settings import Settings
+from deepinv.jobs.tasks.invert import Invert
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
-from deepinv.options import Settings
-from deepinv.synthesis.builder import build_optimizer
+from deepinv.synthesis.builder import build_synthesis
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.schedule import StepInfo
+from deepinv.synthesis.stack import Stack
 
 Step = Callable[[], object]
 MODELS = [
@@ -93,10 +96,12 @@ def bare(
 
 def synthesis(model: ImageModel, settings: Settings, context: Context, batch: int) -> Step:
     """A step of ``task=invert`` at full size: rendering, views, all terms and the update."""
-    loop = build_optimizer(model, settings, context, Guidance())
-    labels = torch.arange(batch) % len(model.classes)
-    loop.begin(0, batch)
-    return partial(loop.step, 0, labels, StepInfo(250, 500, range(500), model.input_size[1:]))
+    assert isinstance(settings.task, Invert)
+    loop = build_synthesis(settings.task.synthesis_settings(settings), Guidance(model), context)
+    stack, labels = Stack(range(1), loop.spans, Group()), loop.labels_of(range(batch))
+    loop.optimizer.source.start(context.rng, stack)
+    info = StepInfo(250, 500, range(500), model.input_size[1:])
+    return partial(loop.optimizer.step, stack, labels, info)
 
 
 # The label of each row, its step, and whether it has deepinv's setting of the C allocator.

@@ -99,12 +99,6 @@ def worker(maker: Maker) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare, (maker,))
 
 
-def call_together(workers: Collection[ProcessPoolExecutor], device: torch.device) -> None:
-    """Start every worker's function, and wait for the last."""
-    for call in [one.submit(_measure, _seconds, device) for one in workers]:
-        call.result()
-
-
 def interleaved_apart(
     makers: Mapping[Key, Maker], rounds: int, device: torch.device
 ) -> dict[Key, Cost]:

@@ -2,9 +2,9 @@
 
     scripts/gpu_check [--output gpu_check.md] [--only selfcheck distill ...]
 
-It runs the self-check, a short job of each task, the benchmark and the GPU tests, on all visible
-GPUs. Each is a process of its own, so a crash or a hang costs only that step. Even one GPU runs
-its collectives through NCCL. Exits with 1 if a package is missing, or any step fails.
+It runs the self-check, ResNet-50 on one GPU and on all, a short job of each task, the benchmark
+and the GPU tests. Each is a process of its own, so a crash or a hang costs only that step. Even one
+GPU runs its collectives through NCCL. Exits with 1 if a package is missing, or any step fails.
 """
 
 import argparse
@@ -23,7 +23,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-_SECONDS, _LEAST_SECONDS, _KEPT_LINES = 580, 15, 120
+_SECONDS = 580  # for all steps
+_LEAST_SECONDS = 15  # kept back for each later step, about what a job takes to start
+_KEPT_LINES = 120  # at each end of a step's output
 _OFFLINE = {"WANDB_MODE": "disabled", "HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 _MODULES = {"hydra-core": "hydra", "pillow": "PIL", "pyyaml": "yaml"}
 _TORCHRUN = "-m torch.distributed.run --nproc_per_node=gpu --rdzv-backend=c10d"
@@ -37,7 +39,12 @@ for index in range(torch.cuda.device_count()):
     print(torch.cuda.get_device_properties(index))"""
 
 _FEW = "task.images=128 task.batch_size=128 task.steps=20"
+_RESNET50 = (
+    "model=custom model.factory=benchmarks/resnet50.py:resnet50 model.input_size=[3,224,224] "
+    "model.mean=[0.5] model.std=[0.25]"
+)
 JOBS = {
+    "resnet50": f"task=invert task.steps=20 {_RESNET50}",
     "distill": "task.steps=60",
     "prune": "task=prune task.steps=20 task.images=128",
     "quantize": f"task=quantize {_FEW}",
@@ -47,8 +54,6 @@ JOBS = {
     "ntk": "task=ntk task.images=64",
     "pretrain": "task=pretrain task.steps=30 task.data={data}",
 }
-_UNTRAINED = "model.pretrained=false model.mean=[0.5] model.std=[0.25]"
-_RESNET18 = "model=custom model.factory=deepinv.models.cifar:resnet18 model.input_size=[3,32,32]"
 
 
 class Step(NamedTuple):
@@ -77,15 +82,14 @@ def all_steps(folder: Path) -> list[Step]:
         settings = [word.format(data=data) for word in JOBS[name].split()]
         return Step(name, [*torchrun, "train.py", *settings, f"output_dir={folder / name}"], 90)
 
-    has_timm = _is_installed("timm")
-    model = f"{'model=timm model.name=resnet50' if has_timm else _RESNET18} {_UNTRAINED}"
     tests = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("tests/test_gpu*.py"))
     pytest = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
     return [
         Step("machine", ["-c", _MACHINE], 60),
         Step("selfcheck", [*torchrun, "scripts/selfcheck.py"], 90),
+        Step("speed", [*torchrun, "benchmarks/gpu_speed.py"], 120),
         *map(job, JOBS),
-        Step("benchmark", ["scripts/benchmark.py", "--rounds=3", "--models", model], 90),
+        Step("benchmark", ["scripts/benchmark.py", "--rounds=3", "--models", _RESNET50], 90),
         Step("tests", [*pytest, *tests], _SECONDS),
     ]
 
@@ -95,7 +99,8 @@ def missing_packages(steps: Sequence[Step]) -> list[str]:
     project = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
     listed = project.partition("\ndependencies = [")[2].partition("\n]")[0]
     names = re.findall(r'^\s*"([\w-]+)', listed, re.MULTILINE)
-    names += ["pytest"] * any("pytest" in step.arguments for step in steps)
+    if any("pytest" in step.arguments for step in steps):
+        names.append("pytest")
     return [name for name in names if not _is_installed(name)]
 
 

@@ -22,7 +22,7 @@ from deepinv.runs.checkpoint_manager import CheckpointManager
 from deepinv.runs.migration import UNKNOWN_CHECKSUM
 from deepinv.synthesis.engine import Wave
 
-_THREADS = 4  # on each rank. Most of their time is spent compressing, or waiting for the disk
+THREADS = 4  # on each rank. Most of their time is spent compressing, or waiting for the disk
 
 
 class _File(NamedTuple):
@@ -57,7 +57,7 @@ class ImageWriter(Observer):
 
     def __init__(self, run_folder: Path, checkpoints: CheckpointManager) -> None:
         self._folder, self._checkpoints = run_folder / "images", checkpoints
-        self._threads = ThreadPoolExecutor(_THREADS)
+        self._threads = ThreadPoolExecutor(THREADS)
         self._pending: list[Future[_File]] | None = None  # of the latest wave, until it is flushed
         self._checksums = np.empty(0, np.int64)  # of the images so far
 

@@ -12,8 +12,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from benchmarks.resnet50 import resnet50
 from deepinv.distributed.group import ALWAYS_COMMUNICATE
+from deepinv.distributed.launch import join
+from deepinv.evaluation.cost import count_macs
 from deepinv.jobs.settings import task_names
+from deepinv.synthesis.image_optimizer import ImageOptimizer
 from scripts import gpu_check, selfcheck
 from scripts.gpu_check import Step
 from tests import faults, kinds, tiny
@@ -133,6 +137,41 @@ def benchmark_on_a_gpu(gpus):
 
 def test_the_benchmarks_contenders_share_the_gpus_memory(pretend):
     pretend.on_gpus(benchmark_on_a_gpu)
+
+
+def speeds_on_two_gpus(gpus):
+    """With a clock on which each step takes a second."""
+    sys.path.append(str(ROOT / "benchmarks"))
+    from benchmarks import gpu_speed
+
+    model = {"factory": "tests.tiny:teacher", "input_size": [1, 28, 28], "mean": [0], "std": [1]}
+    passes, step = [], ImageOptimizer.step
+
+    def counted_step(self, stack, *args):
+        passes.append(stack.total)
+        return step(self, stack, *args)
+
+    with (
+        mock.patch.object(ImageOptimizer, "step", counted_step),
+        mock.patch.object(gpu_speed, "time", mock.Mock(perf_counter=passes.__len__)),
+        mock.patch("deepinv.jobs.recipe_plan.images_per_pass", return_value=64),
+        join() as world,
+    ):
+        speeds = [speed[:3] for speed in gpu_speed.compare(world, model, steps=2)]
+    if world.is_main:
+        assert speeds == [(1, 64, 64), (1, 32, 32), (2, 64, 128)]
+        assert passes == [64] * 4 + [32] * 4 + [64] * 4
+
+
+def test_one_gpu_is_timed_at_several_sizes_of_pass_and_against_all(pretend):
+    pretend.on_gpus(speeds_on_two_gpus, ranks=2)
+
+
+def test_the_real_size_is_that_of_resnet50():
+    with mock.patch("torch.optim.swa_utils.update_bn"), torch.device("meta"):
+        model = resnet50()
+    assert sum(weight.numel() for weight in model.parameters()) == 25_557_032
+    assert count_macs(model, torch.empty(1, 3, 224, 224, device="meta")) == 4_089_184_256
 
 
 def test_the_image_has_a_compiler_and_what_the_experiments_and_the_check_need():

@@ -3,8 +3,8 @@
 import pytest
 import torch.distributed as dist
 
-from benchmarks.scaling import Traffic, per_step, projected_seconds
 from tests.commands import train
+from tests.traffic import Traffic, per_step
 
 QUIET = ["log_every=999", "eval.every=999", "checkpoint_every=999"]
 DISTILL = ["task.batch_size=6", "synthesis.batch_size=3", "synthesis.steps=1"]
@@ -77,8 +77,3 @@ def test_a_logit_of_ntk(ranks, tmp_path):
     lengths = {2: "task.classes=[0,1]", 4: "task.classes=[0,1,2,3]"}
     expected = [(2, 53), None, (2, 4 * 6 * 6 + STOP)]
     ranks.run(check, tmp_path, ["task=ntk", "task.images=6"], lengths, expected)
-
-
-def test_the_projection():
-    flows = {"gather": (2, 1e6), "sum": (1, 64e6)}
-    assert projected_seconds(flows, 64) == pytest.approx(3e-4 + (63e6 + 126e6) / 25e9)
