@@ -12,6 +12,7 @@ from deepinv.modules import channels
 from deepinv.torch_internals import in_func_transform
 
 _LARGE_SAMPLE = 2**15  # values in channels-last, which repay a call of the CPU's kernel each
+_LONGEST_SUM = 256  # values. Adding so many in float32 is off by about 1e-7, and 25,000 by 1e-5
 
 
 class Moments(NamedTuple):
@@ -54,6 +55,24 @@ def _one_pass(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.batch_norm_update_stats(x, scratch[0], scratch[1], 0.0)
 
 
+def _has_long_sums(x: Tensor) -> bool:
+    """Whether the CPU's kernel would add many values one by one in float32."""
+    if not x.is_cpu or x.dtype == torch.float64:
+        return False
+    return x.numel() > _LONGEST_SUM * x.shape[1] and x.movedim(1, -1).is_contiguous()
+
+
+def _in_short_sums(x: Tensor) -> tuple[Tensor, Tensor]:
+    """As ``_one_pass``, for channels-last. Parts of each channel count as channels, and merge."""
+    count = channels.values_per_channel(x)
+    length = next(n for n in range(_LONGEST_SUM, 0, -1) if count % n == 0)
+    parts = _one_pass(x.movedim(1, -1).reshape(length, -1))
+    means, variances = (part.view(-1, x.shape[1]).double() for part in parts)
+    mean = means.mean(0)
+    var = (variances + (means - mean).square()).mean(0)
+    return mean.to(parts[0].dtype), var.to(parts[0].dtype)
+
+
 def _is_offset(mean: Tensor, var: Tensor) -> Tensor:
     return mean.square() > 1e3 * var + 1e-8
 
@@ -84,11 +103,13 @@ def plain_moments(x: Tensor, per_sample: bool = False) -> tuple[Tensor, Tensor, 
     """Mean and variance with no graph, and the channels whose spread is far below their mean.
 
     The CPU kernels sum naively and do not centre, so they lose such a spread. Those channels are
-    measured again around one of their own values.
+    measured again around one of their own values. Long sums also lose digits, which matters to a
+    measurement, but not to a loss that is differentiated.
     """
     if per_sample:
         return _sample_moments(x)
-    mean, var = _one_pass(x)
+    is_summed_in_parts = not x.requires_grad and _has_long_sums(x)
+    mean, var = _in_short_sums(x) if is_summed_in_parts else _one_pass(x)
     if not x.is_cpu or not (is_offset := _is_offset(mean, var)).any():
         return mean, var, None
     offset = is_offset.nonzero()[:, 0]
