@@ -219,6 +219,8 @@ class TrainingOptions(ViewOptions):
     batch_size: Annotated[BatchSize, Field(ge=2)] = AUTO
     lr: Positive = AUTO  # the peak of the schedule
     weight_decay: Weight = AUTO
+    # Whether BatchNorm covers all ranks' images. If not, each rank normalises its own.
+    sync_batchnorm: StrictBool = AUTO
 
 
 class StudentTraining(TrainingOptions):
@@ -227,6 +229,7 @@ class StudentTraining(TrainingOptions):
     optimizer: Annotated[Literal["muon", "adamw"], AnyCase] = "muon"  # Muon takes only matrices
     temperature: Positive = 6.0
     feature_weight: Weight = 150.0  # of matching the teacher's feature maps beside its outputs
+    hint_every: Count = AUTO  # steps between fits of the adapters from a new student's feature maps
     colour: Share = 0.3  # contrast changes by up to this share, and the tint with it
     mix: Share = 0.5  # each image is blended with up to this much of another
     backdrop: Share = AUTO  # the share of images that are cut out and set on a plain background

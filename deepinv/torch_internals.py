@@ -190,6 +190,12 @@ def in_dual_level() -> bool:
 weight_norm_kernel = torch._weight_norm
 pack_sequence_kernel = torch._pack_padded_sequence
 
+# The in-place methods of these names, on lists of tensors and in one kernel.
+add_each_ = torch._foreach_add_
+copy_each_ = torch._foreach_copy_
+lerp_each_ = torch._foreach_lerp_
+mul_each_ = torch._foreach_mul_
+
 
 def divide_all(tensors: Iterable[Tensor], divisor: int) -> None:
     """In place, in one kernel."""

@@ -172,6 +172,15 @@ def test_the_kernels():
     assert isinstance(private.cpu_has_bf16(), bool)
 
 
+def test_arithmetic_on_lists():
+    x, y = torch.zeros(2), torch.full((2,), 4.0)
+    private.copy_each_([x], [y])
+    private.mul_each_([x], 3)
+    private.add_each_([x], [y], alpha=2)
+    private.lerp_each_([x], [y], 0.25)
+    assert x.tolist() == [16, 16]
+
+
 def check_ddp():
     layer, seen = nn.Linear(1, 1), []
     layer.register_forward_hook(lambda *_: seen.append(private.running_ddp()))

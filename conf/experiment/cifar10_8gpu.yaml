@@ -1,5 +1,6 @@
 # @package _global_
-# ResNet-34 to ResNet-18 on CIFAR-10. Its accuracy is unmeasured. Bring the teacher:
+# ResNet-34 to ResNet-18 on CIFAR-10. The plan sizes the batches, the rate and the synthesis for the
+# GPUs that it finds. Its accuracy is unmeasured. Bring the teacher:
 # torchrun --nproc_per_node=8 train.py experiment=cifar10_8gpu model.weights=resnet34.pth
 defaults:
   - override /task: distill
@@ -14,14 +15,6 @@ model:
   classes: [airplane, automobile, bird, cat, deer, dog, frog, horse, ship, truck]
 student:
   factory: deepinv.models.cifar:resnet18
-synthesis:
-  batch_size: 1024
-  steps: 64
-  every: 100
 task:
-  steps: 30000
-  batch_size: 1024
-  lr: 0.01
+  effort: 6 # 30,000 steps
   inherit: false
-  head_start: 0.05
-  pool_size: 300000

@@ -1,8 +1,8 @@
 """The function mode under which a jvp runs, which swaps stock functions for others.
 
-The primitive forms replace rules that cannot be trained through. The shortcuts here replace rules
-that are right, but compute on zeros wherever a tangent or gradient is missing. Each gives None for
-a call that it does not fit.
+The primitive forms replace rules that cannot be trained through. The shortcuts here take fewer
+operators than those forms, or than stock rules that compute on zeros wherever a tangent or gradient
+is missing. Each gives None for a call that it does not fit.
 """
 
 import re
@@ -18,8 +18,10 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from deepinv.derivatives.primitives import FORMS
+from deepinv.derivatives.stock_batchnorm import StockBatchNorm
 from deepinv.derivatives.sync_batchnorm import update_buffers
 from deepinv.execution.global_modes import is_transformed, outside_checkpoints
+from deepinv.modules.channels import accumulation_dtype
 from deepinv.modules.outputs import graph_of, tensors_of
 from deepinv.torch_internals import (
     forward_grad_mode,
@@ -100,10 +102,36 @@ def _relu(input: Tensor, inplace: bool = False) -> Tensor | None:
     return _Pair.apply(value, input, [slope])
 
 
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    if not training or weight is None or bias is None or len(input) < 2 or not input.numel():
+        return None
+    if has_saved_tensor_hooks() or is_transformed(weight, bias):
+        return None
+    tangent = forward_ad.unpack_dual(input).tangent
+    if tangent is None or tangent.dtype != input.dtype or is_zero_tensor(tangent):
+        return None
+    # The kernel checks neither shapes nor dtypes.
+    expected = input.shape[1:2], accumulation_dtype(input.dtype)
+    vectors = [x for x in (weight, bias, running_mean, running_var) if x is not None]
+    if any((x.shape, x.dtype) != expected for x in vectors):
+        return None
+    return StockBatchNorm.apply(input, weight, bias, (running_mean, running_var), momentum, eps)
+
+
 _SHORTCUTS: dict[Callable[..., Any], Callable[..., Tensor | None]] = {
     function: partial(_convolve, function) for function in (F.conv1d, F.conv2d, F.conv3d)
 }
 _SHORTCUTS[F.relu] = _relu
+_SHORTCUTS[F.batch_norm] = _batch_norm
 
 
 # These call softmax or a norm from Python. A mode sees only the outer call, unless it steps inside.

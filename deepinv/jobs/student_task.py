@@ -135,6 +135,8 @@ class StudentTask(StudentTraining, CompressionTask):
 
     def unused_keys(self, plan: Settings) -> dict[str, str]:
         unused = super().unused_keys(plan)
+        if self.ratio:  # a pruned model keeps its statistics, and has no adapters
+            unused |= dict.fromkeys(["task.sync_batchnorm", "task.hint_every"], "task=prune")
         online_keys = ["synthesis.every", "synthesis.groups", "task.head_start", "task.pool_size"]
         if plan.synthesis.source == "drawn":
             keys = [*online_keys, "task.micro_batch", "synthesis.terms.disagreement"]

@@ -6,16 +6,31 @@ from typing import TYPE_CHECKING, NamedTuple
 from deepinv.errors import setting
 from deepinv.jobs.recipe_plan import CIFAR_SIDE
 from deepinv.jobs.settings import Settings
+from deepinv.options import AUTO, StudentTraining, TrainingOptions
 from deepinv.trees import Tree
 
 if TYPE_CHECKING:
     from deepinv.jobs.probes import Probes
+    from deepinv.models.image_model import ImageModel
 
 # The rules were tuned on CIFAR-10, and are scaled from there.
 _CIFAR_VALUES = 3 * 32 * 32
 _CIFAR_CLASSES = 10
+_CIFAR_STEPS = 5000
+_STUDENT_BATCH = 64  # small images, on a CPU
 _FULL_BATCH_SIDE = 112.5  # larger images come in smaller batches
 _MOST_REPLICATED_IMAGES = 32_768  # that more GPUs buy for a recovery, since each holds them all
+
+# An H100 trains ResNet-50 on 128 images of 224 pixels in about twice the host's time for the step.
+_BUSY_BATCH = 256  # small images on each GPU
+_USEFUL_GROWTH = 16  # of a CPU's batch, which for CIFAR gives the 1,024 of large-batch training
+_GPU_MEMORY_SHARE = 2 / 3  # for a step's activations. The rest is for weights, the pool and kernels
+_MEMORY_PER_ACTIVATION = 3  # the value, its slope under the jvp, and room for their gradients
+_RATE_EXPONENT = 0.25  # the rate grows with this power of the batch
+_MAX_RATE_GROWTH = 8  # the growth of the batch up to which it does
+_MAX_SYNCED_LAYERS = 10  # half of ResNet-18's, and twice the bundled teacher's
+_MIN_LOCAL_BATCH = 16  # with fewer images, BatchNorm loses accuracy (Wu and He 2018)
+_HINT_EVERY_ON_GPUS = 4  # steps. Such a batch has the rows of at least four on a CPU
 
 
 def rounded(value: float, multiple: int) -> int:
@@ -34,26 +49,106 @@ def _variety(probes: "Probes") -> float:
     return (max(len(probes.model.classes), _CIFAR_CLASSES) / _CIFAR_CLASSES) ** 0.25
 
 
-def _batches_and_views(plan: Settings, probes: "Probes", batch_size: int, lr: float) -> Tree:
-    """``batch_size`` and ``lr`` are those for small images on one device."""
-    devices = max(1, plan.hardware.gpus)
-    # Models of CIFAR's size and up are trained on crops. Smaller images are centred glyphs.
-    is_photograph = probes.side >= CIFAR_SIDE
-    return {
-        "batch_size": devices * rounded(batch_size * min(1, _FULL_BATCH_SIDE / probes.side), 8),
-        "lr": float(f"{lr * min(devices, 8) ** 0.25:.2g}"),
-        "shift": 0.125 if is_photograph else 0.04,
-        "backdrop": 0.4 if is_photograph else 0.0,
-    }
+def _detail(probes: "Probes") -> float:
+    """How much more there is to learn of larger images."""
+    return math.sqrt(math.prod(probes.model.input_size) / _CIFAR_VALUES)
 
 
-def student_training(plan: Settings, probes: "Probes") -> Tree:
-    """The values for a new student. There is more to learn of larger images."""
-    detail = math.sqrt(math.prod(probes.model.input_size) / _CIFAR_VALUES)
-    steps = 5000 * min(detail, detail**2.7) * _variety(probes)
+def _fitting_batch(plan: Settings, network: "ImageModel") -> int:
+    """The most images that one GPU can train ``network`` on."""
+    from deepinv.evaluation.cost import activation_bytes  # it loads PyTorch
+
+    bytes_each = _MEMORY_PER_ACTIVATION * max(1, activation_bytes(network))
+    fitting = int(plan.hardware.gpu_memory * 2**30 * _GPU_MEMORY_SHARE / bytes_each)
+    return max(2, 2 ** int(math.log2(max(1, fitting))))
+
+
+def _batch_size(plan: Settings, probes: "Probes", network: "ImageModel", usual: int) -> int:
+    """For training ``network``. The ``usual`` one is that for small images on a CPU."""
+    by_size = min(1, _FULL_BATCH_SIDE / probes.side)
+    smallest, gpus = rounded(usual * by_size, 8), plan.hardware.gpus
+    if not gpus:
+        return smallest
+    busy = rounded(_BUSY_BATCH * by_size, 8)
+    useful = rounded(_USEFUL_GROWTH * usual * _detail(probes) * _variety(probes) / gpus, 8)
+    return gpus * min(max(smallest, min(busy, useful)), _fitting_batch(plan, network))
+
+
+def batches(
+    plan: Settings,
+    probes: "Probes",
+    network: "ImageModel",
+    given: TrainingOptions,
+    *,
+    batch_size: int,
+    lr: float,
+) -> Tree:
+    """The batch size for ``network`` on the plan's hardware, and the rate that goes with it.
+
+    ``batch_size`` and ``lr`` are those on a CPU. ``given`` has the user's values.
+    """
+    chosen = given.batch_size
+    if chosen == AUTO:
+        chosen = _batch_size(plan, probes, network, batch_size)
+    growth = min(max(1, chosen / batch_size), _MAX_RATE_GROWTH) if plan.hardware.gpus else 1
+    return {"batch_size": chosen, "lr": float(f"{lr * growth**_RATE_EXPONENT:.2g}")}
+
+
+def syncs_batchnorm(plan: Settings, network: "ImageModel", batch_size: int) -> bool:
+    """Each layer would cost two collectives, so many keep to their GPU if it has enough images."""
+    gpus = plan.hardware.gpus
+    layers = sum(hasattr(layer, "running_mean") for layer in network.modules())
+    return not gpus or layers <= _MAX_SYNCED_LAYERS or batch_size < _MIN_LOCAL_BATCH * gpus
+
+
+def _views(probes: "Probes") -> Tree:
+    """Models of CIFAR's size and up are trained on crops. Smaller images are centred glyphs."""
+    if probes.side >= CIFAR_SIDE:
+        return {"shift": 0.125, "backdrop": 0.4}
+    return {"shift": 0.04, "backdrop": 0.0}
+
+
+def _student_steps(probes: "Probes", *, is_on_gpus: bool) -> float:
+    """At an effort of 1. A CPU saves time on small images, at the price of some accuracy."""
+    detail = _detail(probes)
+    length = detail if is_on_gpus else min(detail, detail**2.7)
+    return _CIFAR_STEPS * length * _variety(probes)
+
+
+def _hints_on_gpus(probes: "Probes", usual_weight: float, views: int) -> Tree:
+    """Hints make up for few ``views``, and for synthetic images that are unlike photographs.
+
+    Synthetic glyphs are much like real ones, so with more of them the soft labels count for more.
+    """
+    if probes.side >= CIFAR_SIDE:
+        return {"hint_every": _HINT_EVERY_ON_GPUS}
+    views_on_a_cpu = _STUDENT_BATCH * _student_steps(probes, is_on_gpus=False)
+    weight = usual_weight * min(1.0, views_on_a_cpu / views) ** 0.5
+    return {"hint_every": _HINT_EVERY_ON_GPUS, "feature_weight": float(f"{weight:.2g}")}
+
+
+def student_training(plan: Settings, probes: "Probes", given: StudentTraining) -> Tree:
+    """The values for a new student. ``given`` has the user's, which the others follow."""
+    student, is_on_gpus = probes.networks.by_role["student"], plan.hardware.gpus > 0
+    steps = given.steps
+    if steps == AUTO:
+        steps = rounded(plan.task.effort * _student_steps(probes, is_on_gpus=is_on_gpus), 50)
     lr = 0.001 if probes.networks.has_student_learned else 0.02
-    values = {"steps": rounded(plan.task.effort * steps, 50), "weight_decay": 0.05}
-    return values | _batches_and_views(plan, probes, batch_size=64, lr=lr)
+    if is_on_gpus:  # the best rate falls with the root of a long training's length
+        lr *= min(1.0, _CIFAR_STEPS / steps) ** 0.5
+    values = batches(plan, probes, student, given, batch_size=_STUDENT_BATCH, lr=lr)
+    batch_size = values["batch_size"]
+    hints: Tree = {"hint_every": 1}
+    if is_on_gpus:
+        hints = _hints_on_gpus(probes, given.feature_weight, steps * batch_size)
+    return {
+        **values,
+        **hints,
+        **_views(probes),
+        "steps": steps,
+        "weight_decay": 0.05,
+        "sync_batchnorm": syncs_batchnorm(plan, student, batch_size),
+    }
 
 
 def recovery(plan: Settings, probes: "Probes", ratio: float | str | None) -> Recovery:
@@ -62,8 +157,14 @@ def recovery(plan: Settings, probes: "Probes", ratio: float | str | None) -> Rec
     steps = plan.task.effort * 500 * depth**2 * _variety(probes)
     images = rounded(512 / 500 * steps * min(1.0, CIFAR_SIDE / probes.side) ** 0.5, 64)
     images = max(images, min(images * plan.hardware.gpus, _MOST_REPLICATED_IMAGES))
-    values = {"steps": rounded(steps, 50), "weight_decay": 0.0}
-    return Recovery(values | _batches_and_views(plan, probes, batch_size=32, lr=0.001), images)
+    given = getattr(plan.task, "recovery", plan.task)
+    values = {
+        **batches(plan, probes, probes.model, given, batch_size=32, lr=0.001),
+        **_views(probes),
+        "steps": rounded(steps, 50),
+        "weight_decay": 0.0,
+    }
+    return Recovery(values, images)
 
 
 def with_jvp(plan: Settings, probes: "Probes", *, is_new_student: bool) -> Settings:

@@ -15,25 +15,41 @@ from tests.reference import close, randn, trained
 def test_singular_values_come_near_one_and_their_vectors_stay(shape):
     matrix = randn(*shape)
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    middle = left.T @ orthogonalized(1e-3 * matrix) @ right.T
+    middle = left.T @ orthogonalized(torch.stack((1e-3 * matrix, matrix.cos())))[0] @ right.T
     close(middle, middle.diagonal().diag(), 1e-10)
     assert 0.6 < middle.diagonal().min() <= middle.diagonal().max() < 1.25
 
 
-def test_hidden_matrices_get_muon_and_the_rest_adamw():
-    layers = nn.Conv2d(2, 4, 3), nn.Conv2d(4, 4, 1, groups=4), nn.Flatten(), nn.Linear(4, 3)
-    model = trained(nn.Sequential(*layers)).to(memory_format=torch.channels_last)
-    twin, momentum = copy.deepcopy(model), 0
-    optimizer = MuonAdamW(model, 0.1, 0.5, cpu_context("fp64").precision)
-    matrix, *rest = twin.parameters()
-    reference = torch.optim.AdamW(rest, 0.1, weight_decay=0.5)
-    size = torch.linalg.svdvals(matrix.detach().flatten(1)).square().mean().sqrt()
+def by_singular_values(matrix):
+    """The iteration, as a polynomial of each singular value."""
+    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for _ in range(4):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_hidden_matrices_get_muon_and_the_rest_adamw(layout):
+    """Three of the matrices have one shape, and one of those has no gradient in one step."""
+    convolutions = nn.Conv2d(2, 8, 2), nn.Conv2d(8, 8, 1), nn.Conv2d(8, 8, 1, groups=8)
+    head = nn.Flatten(), nn.Linear(8, 8), nn.Linear(8, 11), nn.Linear(11, 3)
+    model = trained(nn.Sequential(*convolutions, *head)).to(memory_format=layout)
+    twin = copy.deepcopy(model)
+    optimizer = MuonAdamW(model, 0.01, 0.5, cpu_context("fp64").precision)
+    momenta = {twin[index].weight: 0 for index in (0, 1, 4, 5)}
+    sizes = {w: torch.linalg.svdvals(w.data.flatten(1)).square().mean().sqrt() for w in momenta}
+    rest = [weight for weight in twin.parameters() if weight not in momenta]
+    reference = torch.optim.AdamW(rest, 0.01, weight_decay=0.5)
     for step in range(3):
-        for one in (model, twin):
-            one.zero_grad()
-            one(randn(5, 2, 3, 3, seed=step)).square().sum().backward()
+        for network in (model, twin):
+            network.zero_grad()
+            network(randn(20, 2, 2, 2, seed=step)).square().sum().backward()
+            if step == 1:
+                network[1].weight.grad = None
         optimizer.step(), reference.step()
-        momentum = 0.9 * momentum + matrix.grad
-        update = orthogonalized((matrix.grad + 0.9 * momentum).flatten(1)).view(matrix.shape)
-        matrix.data = 0.95 * matrix.data - 0.1 * 4 * size * update
+        for weight in momenta:
+            if weight.grad is not None:
+                momenta[weight] = 0.9 * momenta[weight] + weight.grad
+                update = by_singular_values((weight.grad + 0.9 * momenta[weight]).flatten(1))
+                weight.data = 0.995 * weight.data - 0.04 * sizes[weight] * update.view_as(weight)
     close(model.state_dict(), twin.state_dict(), 1e-8)

@@ -26,7 +26,7 @@ from deepinv.models.outputs.head import REGRESSION_WEIGHT
 from deepinv.models.weights.channel_plan import Plan, plans_of
 from deepinv.modules.batchnorm_folding import with_folded_batchnorm
 from deepinv.modules.outputs import Output
-from deepinv.options import JvpOptions, StudentTraining
+from deepinv.options import AUTO, JvpOptions, StudentTraining
 from deepinv.synthesis.teacher import fastest_copy
 from deepinv.training.trainer import Trainer
 from deepinv.training.training_mode import set_training_mode
@@ -98,7 +98,9 @@ class Distiller:
                     batch = self._batch(images, step)
                     tangent = self._tangent(student, step) if loss_fn.uses_jvp(step) else None
                     with context.precision.autocast():
-                        loss, terms, answers = loss_fn(trainer.parallel, batch, tangent, share)
+                        loss, terms, answers = loss_fn(
+                            trainer.parallel, batch, tangent, share, step
+                        )
                     trainer.update(loss)
                 state.terms |= terms
                 if is_last and has_adapters:
@@ -155,7 +157,8 @@ class Distiller:
         teacher = with_folded_batchnorm(teacher, example)
         hints = None
         if training.feature_weight:
-            hints = HintLoss(teacher, student, example, context.group, cut)
+            every = 1 if training.hint_every == AUTO else training.hint_every  # as in a recovery
+            hints = HintLoss(teacher, student, example, context.group, cut, every=every)
         return DistillationLoss(
             teacher=teacher,
             outputs=student.outputs,
@@ -180,7 +183,9 @@ class Distiller:
         batch = views("first")
         if training.mix:
             amounts = training.mix * context.precision.place(rng.at("mix").uniform(shard))
-            batch = batch.lerp(views("second"), amounts.view(-1, 1, 1, 1))
+            # Where a step depends on the ranks anyway, partners from the shard save an exchange.
+            partners = batch.roll(1, 0) if training.sync_batchnorm is False else views("second")
+            batch = batch.lerp(partners, amounts.view(-1, 1, 1, 1))
         return on_backdrops(batch, rng.at("backdrop"), shard, training.backdrop)
 
     def _tangent(self, student: ImageModel, step: int) -> Tensor:

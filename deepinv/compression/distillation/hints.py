@@ -24,7 +24,7 @@ from deepinv.models.weights.channel_plan import Plan
 from deepinv.modules.channels import upcast
 from deepinv.modules.copies import recording_outputs
 
-_DECAY = 0.9  # of an adapter's sums at each step, so that it follows the last ten batches
+_DECAY = 0.9  # of an adapter's sums for each step, so that it follows the last ten steps
 _DAMPING = 0.01  # of an adapter's weights, as a share of its inputs' mean energy
 _FINER_WEIGHT = 0.5  # the weight of a hint beside the next coarser one
 
@@ -73,9 +73,10 @@ class HintLoss:
     ``pairs`` names the layers that are compared, the teacher's and the student's, coarsest first.
 
     A new student's maps first pass adapters: 1x1 convolutions that are fitted by least squares on
-    the latest batches. So they are at their best from the first step, and are no part of the
-    student. One that was cut from the teacher by a ``plan`` is held to the ``channels`` that it
-    kept: through an adapter, its maps could drift from what the layers after them expect.
+    the latest batches, once in ``every`` steps. So they are at their best from the first step,
+    and are no part of the student. One that was cut from the teacher by a ``plan`` is held to the
+    ``channels`` that it kept: through an adapter, its maps could drift from what the layers after
+    them expect.
     """
 
     def __init__(
@@ -85,12 +86,16 @@ class HintLoss:
         example: Tensor,
         group: Group,
         plan: Plan | None = None,
+        *,
+        every: int = 1,
     ) -> None:
         self._teacher = teacher
         self._student = student
         self._group = group
         self._example = example
-        self._sums: list[Tensor] = []  # for each adapter
+        self._every = every
+        self._sums: list[Tensor] = []  # for each adapter, and the same on all ranks
+        self._adapters: list[Tensor] = []  # which follow from the sums alone
         self._teacher_outputs: dict[str, Any] = {}
         self._student_outputs: dict[str, Any] = {}
 
@@ -109,6 +114,7 @@ class HintLoss:
 
     def load_state_dict(self, state: State) -> None:
         self._sums = [sums.to(self._example) for sums in state["sums"]]
+        self._adapters = [_solve_adapter(sums) for sums in self._sums]
 
     @contextmanager
     def record(self) -> Iterator[None]:
@@ -124,13 +130,13 @@ class HintLoss:
     def student_maps(self) -> list[Tensor]:
         return [known_map(self._student_outputs[name], self._student) for _, name in self.pairs]
 
-    def errors(self, slopes: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
+    def errors(self, slopes: Sequence[Tensor] = (), step: int = 0) -> tuple[Tensor, Tensor]:
         """After ``record``: each image's error, and how much the maps' ``slopes`` would add."""
         hints = self._take_recorded(slopes)
         errors = []
         slope_errors = []
         with torch.autocast(self._example.device.type, enabled=False):
-            hints = self._with_kept_channels(hints) if self.channels else self._adapted(hints)
+            hints = self._with_kept_channels(hints) if self.channels else self._adapted(hints, step)
             for index, hint in enumerate(hints):
                 weight = _FINER_WEIGHT**index
                 energy = _squared_norms(hint.teacher) + 1e-12
@@ -163,14 +169,15 @@ class HintLoss:
             narrowed.append(_Hint(upcast(hint.student), upcast(target), slope))
         return narrowed
 
-    def _adapted(self, hints: list[_Hint]) -> list[_Hint]:
-        """Fit the adapters to this batch too, and pass the student's maps through them."""
+    def _adapted(self, hints: list[_Hint], step: int) -> list[_Hint]:
+        """Pass the student's maps through the adapters, which at some steps are fitted first."""
         hints = [_as_rows(hint) for hint in hints]
         inputs = [F.pad(hint.student, (0, 1), value=1.0) for hint in hints]  # 1 for the bias
-        self._add_to_sums(inputs, [hint.teacher for hint in hints])
+        if step % self._every == 0:
+            self._add_to_sums(inputs, [hint.teacher for hint in hints])
+            self._adapters = [_solve_adapter(sums) for sums in self._sums]
         adapted = []
-        for hint, x, sums in zip(hints, inputs, self._sums, strict=True):
-            adapter = _solve_adapter(sums)
+        for hint, x, adapter in zip(hints, inputs, self._adapters, strict=True):
             slope = None if hint.slope is None else hint.slope @ adapter[:-1]
             adapted.append(_Hint(x @ adapter, hint.teacher, slope))
         return adapted
@@ -189,6 +196,6 @@ class HintLoss:
         batch_sums = [part.view_as(sums) for part, sums in zip(parts, local_sums, strict=True)]
         if self._sums:
             pairs = zip(batch_sums, self._sums, strict=True)
-            self._sums = [new + _DECAY * old for new, old in pairs]
+            self._sums = [new + _DECAY**self._every * old for new, old in pairs]
         else:
             self._sums = batch_sums

@@ -55,7 +55,12 @@ class DistillationLoss:
         return self.jvp_kind != "none" and self.jvp_weight > 0 and step % self.jvp_every == 0
 
     def __call__(
-        self, student: nn.Module, images: Tensor, tangent: Tensor | None, share: float
+        self,
+        student: nn.Module,
+        images: Tensor,
+        tangent: Tensor | None,
+        share: float,
+        step: int = 0,
     ) -> tuple[Tensor, dict[str, Tensor], tuple[Output, Output]]:
         """This rank's loss, its weighted terms, and the student's and the teacher's main output.
 
@@ -76,7 +81,7 @@ class DistillationLoss:
             terms["jvp"] = self.jvp_weight * self.output_scale * student_pass.penalty
         if self.features:
             hint_weight = self.feature_weight * share
-            errors, slope_errors = self.features.errors(student_pass.map_slopes)
+            errors, slope_errors = self.features.errors(student_pass.map_slopes, step)
             terms["features"] = hint_weight * errors.sum()
             if student_pass.map_slopes:
                 map_weight = self.jvp_weight * _PENALTY_ON_MAPS / images.shape[1]

@@ -15,6 +15,7 @@ from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import is_cut
 from deepinv.modules.copies import faithful_copy
+from deepinv.training.local_batchnorm import check_local_batch
 
 
 class Distill(Stage):
@@ -35,6 +36,7 @@ class Distill(Stage):
         )
         self.steps = training.steps
         if self.task.starts_from == "student":
+            check_local_batch(training, self.context.group)
             self._prepare(state.models["module"])
 
     def _prepare(self, student: ImageModel) -> None:

@@ -55,7 +55,7 @@ class Distill(StudentTask):
         plan = outline
         if "student" not in networks.modules and plan.student.source == AUTO:
             plan = plan.with_defaults(student=_BUNDLED_STUDENT)
-        plan = plan.with_defaults(task=training_plan.student_training(plan, probes))
+        plan = plan.with_defaults(task=training_plan.student_training(plan, probes, self))
         plan = plan.with_defaults(task={"images": "online", "inherit": networks.is_student_fresh})
         plan = training_plan.with_jvp(plan, probes, is_new_student=True)
         # Images below CIFAR's size are centred glyphs and icons, which no colour field resembles.
@@ -66,7 +66,10 @@ class Distill(StudentTask):
         return ["images", "distill", "judge", "export"]
 
     def unused_keys(self, plan: Settings) -> dict[str, str]:
-        return super().unused_keys(plan) | {"task.exclude": "task=distill"}
+        unused = super().unused_keys(plan) | {"task.exclude": "task=distill"}
+        if not self.feature_weight:
+            unused["task.hint_every"] = f"{setting('feature_weight')}=0"
+        return unused
 
     def inherits_weights(self) -> bool:
         return self.inherit

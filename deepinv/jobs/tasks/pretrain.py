@@ -9,16 +9,16 @@ from deepinv.execution.progress import Metrics
 from deepinv.images.datasets import fingerprint
 from deepinv.images.gallery import Gallery
 from deepinv.images.loading import read_eval_images, read_images
-from deepinv.jobs import timing
+from deepinv.jobs import timing, training_plan
 from deepinv.jobs.job import Job
 from deepinv.jobs.networks import Networks
 from deepinv.jobs.probes import Probes
 from deepinv.jobs.settings import Settings, Task
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
-from deepinv.jobs.training_plan import rounded
 from deepinv.models.weights.loading import save_weights
 from deepinv.modules.copies import faithful_copy
 from deepinv.options import Location, TrainingOptions
+from deepinv.training.local_batchnorm import check_local_batch
 from deepinv.training.supervised import train_supervised
 
 _SHOWN = 128  # training images, as many as could fill a gallery
@@ -29,7 +29,7 @@ class Pretrain(TrainingOptions, Task):
 
     data: Location = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 
-    shared_keys = ("eval.data", "eval.every", "eval.batch_size")
+    shared_keys = ("eval.data", "eval.every", "eval.batch_size", "hardware")
     needs_pretrained_model = False
 
     def load_networks(self, outline: Settings, networks: Networks) -> None:
@@ -40,10 +40,15 @@ class Pretrain(TrainingOptions, Task):
         networks.load_model(will_train=True)
 
     def planned(self, outline: Settings, probes: Probes) -> Settings:
+        model = probes.model
+        if outline.hardware.gpus:
+            batches = training_plan.batches(outline, probes, model, self, batch_size=128, lr=0.006)
+        else:
+            batches = {"batch_size": 128, "lr": 0.006}
         usual = {
-            "steps": rounded(self.effort * 3750, 50),
-            "batch_size": 128,
-            "lr": 0.006,
+            **batches,
+            "steps": training_plan.rounded(self.effort * 3750, 50),
+            "sync_batchnorm": training_plan.syncs_batchnorm(outline, model, batches["batch_size"]),
             "weight_decay": 0.05,
             "shift": 0.04,
             "flip": True,  # an untrained model has no answers that could tell
@@ -69,6 +74,7 @@ class PretrainStage(Stage):
             raise UserError(
                 f"task=pretrain trains classifiers, and the model's output is {model.kind.name}"
             )
+        check_local_batch(self.task, context.group)
         with context.world.sync_errors():
             self._data = read_images("data", folder, "train", model, context)
             self._eval_images = read_eval_images(self.plan.eval.data, model, context)

@@ -76,6 +76,30 @@ def test_the_error_and_its_gradient_are_those_of_the_best_adapter():
     close(*(torch.autograd.grad(one.sum(), weight) for one in (errors[0], expected)), 1e-8)
 
 
+def test_adapters_are_fitted_on_every_third_batch_and_serve_the_others():
+    teacher, student = network(4, 5, 6), network(3, 2, seed=1)
+    hints = HintLoss(teacher, student, randn(2, 2, 16, 16), Group(), every=3)
+    del hints.pairs[1]
+    gram = cross = 0
+    for step in range(5):
+        images = randn(9, 2, 16, 16, seed=step)
+        with hints.record():
+            teacher(images), student(images)
+        errors, _ = hints.errors(step=step)
+        x, y = (
+            model.network[:2](images).movedim(1, 3).flatten(0, 2) for model in (student, teacher)
+        )
+        x = F.pad(x, (0, 1), value=1.0)
+        if step in (0, 3):
+            gram, cross = 0.9**3 * gram + x.T @ x, 0.9**3 * cross + x.T @ y
+        ridge = 0.01 * gram.diagonal()[:2].mean() * torch.tensor([1.0, 1, 0]).diag()
+        misses = x @ torch.linalg.solve(gram + ridge, cross).detach() - y
+        expected = misses.view(9, -1).square().sum(1) / y.reshape(9, -1).square().sum(1)
+        close(errors, expected, 1e-8)
+        weight = student.network[0][0].weight
+        close(*(torch.autograd.grad(loss.sum(), weight) for loss in (errors, expected)), 1e-8)
+
+
 @pytest.mark.parametrize("kind", ["norm", "match"])
 def test_a_step_with_the_jvp_penalty_has_the_hints_of_a_plain_one(kind):
     teacher, student = network(4, 5, 6), network(3, 2, seed=1).train()
