@@ -1,8 +1,10 @@
 """Least squares for one convolution or linear layer, which pruning and quantization share."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ _ROWS_PER_WEIGHT = 8  # a fit then follows about an eighth of the noise in its r
 _MIN_ROWS = 8192  # a narrow layer is cheap to fit, so it gets more than that rule gives
 _BLOCK = 512  # columns of a Gram matrix that are computed at once
 _JITTER = 1e-4  # the share by which a diagonal grows, so that Cholesky's method succeeds
+_TIMED_WIDTH = 512  # of the matrices whose product stands for all in an estimate
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,25 @@ class Views:
 def rows_needed(width: int) -> int:
     """The number of rows for a good fit, if a patch has ``width`` values."""
     return max(_ROWS_PER_WEIGHT * width, _MIN_ROWS)
+
+
+@cache
+def multiplication_seconds(device: torch.device) -> float:
+    """The time for each multiplication in a product of float64 matrices."""
+    matrix = torch.ones(_TIMED_WIDTH, _TIMED_WIDTH, dtype=torch.float64, device=device)
+    seconds = []
+    for _ in range(3):
+        began = time.perf_counter()
+        (matrix @ matrix).sum().item()  # which waits for a GPU
+        seconds.append(time.perf_counter() - began)
+    return min(seconds) / _TIMED_WIDTH**3
+
+
+def fit_seconds(width: int, outputs: int, rows: int, device: torch.device) -> float:
+    """About how long a ``Regression`` of one group takes to sum its ``rows``, and to solve."""
+    summing = rows * width * (width / 2 + outputs)
+    solving = width**2 * (width + 2 * outputs)
+    return (summing + solving) * multiplication_seconds(device)
 
 
 def sample_rows(
@@ -131,8 +153,11 @@ class Regression:
         energies += damping * energies.mean() + 1e-12
         self.gram.diagonal(dim1=1, dim2=2).mul_(1 + _JITTER)
 
-    def solution(self, damping: float = 0.0) -> Tensor:
-        """The fitted matrix, its weights held by a further ``damping`` times the mean energy."""
+    def solution(self, damping: float = 0.0, outputs: slice = slice(None)) -> Tensor:
+        """The fitted matrix, its weights held by a further ``damping`` times the mean energy.
+
+        It has the rows for those ``outputs`` of each group.
+        """
         gram = self.gram
         if damping:
             gram = gram.clone()
@@ -140,9 +165,9 @@ class Regression:
             energies += damping * energies.mean()
         factor = torch.linalg.cholesky(gram)
         # Two triangular solves, since cholesky_solve would copy the factor.
-        halfway = torch.linalg.solve_triangular(factor, self._cross, upper=False)
+        halfway = torch.linalg.solve_triangular(factor, self._cross[..., outputs], upper=False)
         change = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
-        return self.matrix + change.mT
+        return self.matrix[:, outputs] + change.mT
 
     def _energies(self, gram: Tensor) -> Tensor:
         """A view of the diagonal of ``gram``, without the entry of the bias."""

@@ -1,5 +1,6 @@
 """Fidelity: how closely a compressed model agrees with its original, from 0 to 100."""
 
+import copy
 import math
 from dataclasses import replace
 from operator import itemgetter
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import all_gather_objects
+from deepinv.distributed.group import Group
 from deepinv.errors import oom_hint, setting
 from deepinv.execution.context import Context
 from deepinv.execution.rng import RngKey
@@ -97,6 +99,12 @@ def _answer(model: ModelBase, images: Tensor) -> _Answer:
     return _Answer(model.outputs.read(output), model.outputs.compared(output))
 
 
+def _tensors_of_all_ranks(answers: list[_Answer], ranks: Group) -> list[dict[str, Tensor]]:
+    """Those of each batch, on the CPU."""
+    local = [{name: x.cpu() for name, x in answer.tensors.items()} for answer in answers]
+    return [tensors for batches in all_gather_objects(local, ranks) for tensors in batches]
+
+
 def _less_sure(logits: Channels) -> Channels:
     """With few classes, refined images drive the logits further apart than real ones do.
 
@@ -150,21 +158,27 @@ class Comparison:
         with context.world.sync_errors(), frozen(reference), oom_hint(setting("eval_batch_size")):
             self._known = {
                 span: _answer(reference, context.precision.from_uint8(data.read(span)))
-                for span in self._split(chosen)
+                for span in self._local_batches(chosen)
             }
-        answers = list(self._known.values())
+        batches = _tensors_of_all_ranks(list(self._known.values()), context.world.host_group)
         self._channels: dict[str, Channels] = {}
         self._varies = False
-        for name in answers[0].tensors:
-            y = torch.cat([answer.tensors[name] for answer in answers])
+        for name in batches[0]:
+            y = torch.cat([tensors[name] for tensors in batches])
             self._channels[name] = Channels.of(y)
             if held_back and reference.kind.is_classifier and name == reference.outputs.main:
                 self._channels[name] = _less_sure(self._channels[name])
             self._varies |= not torch.allclose(y, y[:1], rtol=1e-5, atol=0)
-        self.uncertainty = self._uncertainty(answers[0], retrained=retrained) if held_back else 1.0
+        self.uncertainty = self._uncertainty(batches[0], retrained=retrained) if held_back else 1.0
 
-    def _uncertainty(self, answer: _Answer, *, retrained: bool) -> float:
-        image_values = sum(x[0].numel() for x in answer.tensors.values())
+    def on(self, context: Context) -> "Comparison":
+        """The same comparison for the ranks of ``context``, such as this one alone."""
+        moved = copy.copy(self)
+        moved._context = context
+        return moved
+
+    def _uncertainty(self, tensors: dict[str, Tensor], *, retrained: bool) -> float:
+        image_values = sum(x[0].numel() for x in tensors.values())
         factor = max(_STAND_IN, 2 / math.sqrt(max(1, image_values - 1)))
         scores = [int(channels.is_score.sum()) for channels in self._channels.values()]
         may_forget = retrained and not self._reference.kind.is_classifier
@@ -172,9 +186,10 @@ class Comparison:
             return factor * _FORGOTTEN
         return factor
 
-    def _split(self, indices: range) -> list[range]:
-        size = self._batch_size
-        return [indices[start : start + size] for start in range(0, len(indices), size)]
+    def _local_batches(self, indices: range) -> list[range]:
+        """This rank's even share of ``indices``."""
+        local, size = indices[self._context.group.shard(len(indices))], self._batch_size
+        return [local[start : start + size] for start in range(0, len(local), size)]
 
     def _counts(self, found: _Answer, expected: _Answer, span: range) -> dict[Any, Tensor]:
         """A row for each image of a batch, under the keys of ``_Tally.sums``."""
@@ -209,9 +224,9 @@ class Comparison:
 
     def _tally(self, model: ModelBase) -> _Tally:
         """That of this rank's batches."""
-        kind, group = self._reference.kind, self._context.group
+        kind = self._reference.kind
         sums, worst = tally = _Tally({}, [])
-        for span in self._split(range(self._count))[group.rank :: group.size]:
+        for span in self._local_batches(range(self._count)):
             pixels = self._data.read(span)
             images = self._context.precision.from_uint8(pixels)
             found = _answer(model, images)

@@ -1,6 +1,7 @@
 """Measure how far quantizers move a graph's outputs."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from deepinv.compression.quantization.probe import Probe
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.models.outputs.channels import Channels
 
-_SCALE_VIEWS = 8  # from which the scale of each channel of the outputs is taken
+_SCALE_VIEWS = 8  # which give each channel of the outputs its scale. No trial has fewer
 
 
 class Measure(NamedTuple):
@@ -49,13 +50,14 @@ class DamageMeter:
 
     def __init__(self, reference: Graph, calibration: Calibration, measure: Measure) -> None:
         self._measure = measure
-        self._group = calibration.world.group
+        self._group = calibration.world.host_group
         self._batches = list(calibration.batches("sensitivity", calibration.trial_views))
         self._expected = _outputs(reference, self._batches)
-        # All ranks take the channels' scales from the same views.
-        starts = range(0, _SCALE_VIEWS, calibration.batch_size)
-        first_batches = [calibration.batch(start, "sensitivity") for start in starts]
-        by_batch = [measure.compared(outputs) for outputs in _outputs(reference, first_batches)]
+        # All ranks take the channels' scales from the same views, which are the first.
+        starts = calibration.starts(_SCALE_VIEWS)
+        local = list(zip(starts, self._expected, strict=False))
+        first_batches = dict(chain(*all_gather_objects(local, self._group)))
+        by_batch = [measure.compared(first_batches[start]) for start in sorted(first_batches)]
         self._channels = [Channels.of(torch.cat(parts)) for parts in zip(*by_batch, strict=True)]
 
     def _compare(self, outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> _BatchDamage:

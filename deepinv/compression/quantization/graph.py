@@ -238,12 +238,15 @@ class Graph:
 
     def model(self) -> onnx.ModelProto:
         """The whole model, without the nodes and constants that no output needs."""
-        return self.part(self.shell.graph.input, self.shell.graph.output)
+        model, constants = self.part(self.shell.graph.input, self.shell.graph.output)
+        for name, array in constants.items():
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+        return model
 
     def part(
         self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
-    ) -> onnx.ModelProto:
-        """The model that computes the tensors ``outputs`` from the tensors ``inputs``."""
+    ) -> tuple[onnx.ModelProto, Arrays]:
+        """The model that computes ``outputs`` from ``inputs``, and the constants that it lacks."""
         needed = self._needed(
             inputs=[tensor.name for tensor in inputs], outputs=[tensor.name for tensor in outputs]
         )
@@ -258,7 +261,5 @@ class Graph:
             ir.serde.serialize_node_into(written, node)
             if "verbatim" in node.meta:
                 written.MergeFrom(node.meta["verbatim"])
-        for name, array in self.constants.items():
-            if name in needed.initializers and is_needed(needed.initializers[name]):
-                graph.initializer.append(numpy_helper.from_array(array, name))
-        return model
+        names = {name for name, tensor in needed.initializers.items() if is_needed(tensor)}
+        return model, {name: array for name, array in self.constants.items() if name in names}

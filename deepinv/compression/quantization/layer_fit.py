@@ -1,8 +1,9 @@
 """Refit one layer by least squares, and round its weights."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +33,24 @@ _LINEAR_REFIT_DAMPING = 1000
 _MAX_BIAS_STEPS = 2**26  # so that the bias stays well within its 32 bits while it is fitted
 _ROWS_AT_ONCE = 2048  # for an efficient matrix product
 _GROWTH = 2**26  # bytes. glibc does not reuse the place of one Gram matrix for the next
+
+
+class Solution(NamedTuple):
+    """A layer's new ``matrix``, and the ``grid`` that it lies on if it is quantized."""
+
+    matrix: Tensor
+    grid: WeightGrid | None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Solution"]) -> "Solution":
+        """From those for consecutive outputs."""
+        matrix = torch.cat([part.matrix for part in parts], 1)
+        grids = [part.grid for part in parts if part.grid is not None]
+        if not grids:
+            return cls(matrix, None)
+        scale = torch.cat([grid.scale for grid in grids], 1)
+        zero = torch.cat([grid.zero for grid in grids], 1)
+        return cls(matrix, WeightGrid(scale, zero, grids[0].bits))
 
 
 def is_fitted(layer: Layer) -> bool:
@@ -128,19 +147,19 @@ def _min_step(layer: Layer, matrix: Tensor) -> Tensor:
 
 
 def solve(
-    layer: Layer, regression: Regression | None, *, blocks: Blocks, bits: int | None
-) -> tuple[Tensor, WeightGrid | None]:
-    """The layer's new matrix and its grid, on the CPU. With no ``bits`` it is only refitted."""
+    layer: Layer, regression: Regression | None, *, blocks: Blocks, bits: int | None, outputs: slice
+) -> Solution:
+    """For those ``outputs`` of each group, on the CPU. With no ``bits`` they are only refitted."""
     release_freed_memory(_GROWTH)
     width = layer.width
     if regression is None:
-        matrix = layer.matrix().double()
+        matrix = layer.matrix()[:, outputs].double()
         energy = torch.ones(())
     else:
-        matrix = blocks.join(regression.solution(_refit_damping(layer, bits)))
+        matrix = blocks.join(regression.solution(_refit_damping(layer, bits), outputs))
         energy = blocks.join(regression.gram.diagonal(dim1=1, dim2=2)[:, None])[..., :width]
     if bits is None:
-        return matrix.cpu(), None
+        return Solution(matrix.cpu(), None)
 
     grid = choose_grid(matrix[..., :width], energy, bits, _min_step(layer, matrix))
     if regression is None:
@@ -149,4 +168,4 @@ def solve(
         release_freed_memory(_GROWTH)
         rounded = round_weights(blocks.split(matrix), regression.gram, grid, blocks.block_width)
         matrix = blocks.join(rounded)
-    return matrix.cpu(), WeightGrid(grid.scale.cpu(), grid.zero.cpu(), bits)
+    return Solution(matrix.cpu(), WeightGrid(grid.scale.cpu(), grid.zero.cpu(), bits))

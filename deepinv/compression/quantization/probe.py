@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
-from deepinv.compression.quantization.graph import Array, Arrays, Graph
+from deepinv.compression.quantization.graph import Array, Arrays, Graph, is_float
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.models.onnx.runtime import open_session
 
 _GROWTH = 2**28  # bytes. The results that are kept leave holes that later ones do not fit into
+_MAX_INLINE_VALUES = 4096  # of a constant. Shape inference reads only those in the file itself
 
 
 def _declared_shape(value: Array | list[Array]) -> tuple[int | None, ...]:
@@ -32,6 +33,26 @@ def _declaration(name: str, value: Array | list[Array]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, dtype, _declared_shape(value))
 
 
+def _placeholder(name: str, weight: Array) -> onnx.TensorProto:
+    """An initializer whose values a session gets from memory."""
+    tensor = onnx.TensorProto(name=name, data_type=onnx.TensorProto.FLOAT, dims=weight.shape)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value="memory")
+    return tensor
+
+
+def _open(model: onnx.ModelProto, constants: Arrays) -> Any:
+    """A session of ``model``. To write its weights into a file would take most of the time."""
+    weights = {}
+    for name, array in constants.items():
+        if is_float(array) and array.size > _MAX_INLINE_VALUES:
+            weights[name] = array
+            model.graph.initializer.append(_placeholder(name, array))
+        else:
+            model.graph.initializer.append(numpy_helper.from_array(array, name))
+    return open_session(model.SerializeToString(), simulate=True, weights=weights)
+
+
 class Probe:
     """Computes the ``wanted`` tensors of a graph, with quantizers simulated in float."""
 
@@ -45,8 +66,7 @@ class Probe:
         if signature not in self._sessions:
             inputs = [_declaration(name, value) for name, value in given.items()]
             outputs = [helper.make_empty_tensor_value_info(name) for name in missing]
-            file = self._graph.part(inputs, outputs).SerializeToString()
-            self._sessions[signature] = open_session(file, simulate=True)
+            self._sessions[signature] = _open(*self._graph.part(inputs, outputs))
         return self._sessions[signature]
 
     def __call__(self, given: Arrays) -> Arrays:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 
 import torch
-from torch import Tensor
 
 from deepinv.compression.least_squares import gram_hint, rows_needed, sample_rows
 from deepinv.compression.quantization.calibration import ActivationCache, Calibration
@@ -12,12 +11,13 @@ from deepinv.compression.quantization.graph import Graph
 from deepinv.compression.quantization.layer_fit import (
     Blocks,
     Rows,
+    Solution,
     is_fitted,
     normal_equations,
     solve,
 )
 from deepinv.compression.quantization.layers import find_layers
-from deepinv.distributed.collectives import broadcast_object
+from deepinv.distributed.collectives import all_gather_objects
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.progress import Progress
 from deepinv.execution.state import Blob, State
@@ -75,18 +75,20 @@ class _Walk:
             for _ in self._samples(index):
                 pass
 
-    def fit(self, index: int, bits: int | None) -> tuple[Tensor, WeightGrid | None]:
-        """The layer's new matrix and its grid. All ranks sum, and the first solves."""
+    def fit(self, index: int, bits: int | None) -> Solution:
+        """The ranks share the views for the sums, and then the layer's outputs."""
         layer, blocks, world = self.layers[index], self._blocks(index), self._calibration.world
+        outputs = world.group.shard(layer.output_channels // layer.groups)
         regression = solution = None
         with gram_hint(layer.name, layer.width):
             if is_fitted(layer):
                 samples = self._samples(index)
                 regression = normal_equations(layer, samples, blocks=blocks, bits=bits, world=world)
             with world.sync_errors():
-                if world.is_main:
-                    solution = solve(layer, regression, blocks=blocks, bits=bits)
-        return broadcast_object(solution, world.group)
+                if outputs.start < outputs.stop:
+                    solution = solve(layer, regression, blocks=blocks, bits=bits, outputs=outputs)
+        parts = all_gather_objects(solution, world.host_group)
+        return Solution.joined([part for part in parts if part is not None])
 
 
 def fit_weights(

@@ -38,12 +38,13 @@ def open_session(
     save_as: Path | None = None,
     without: Sequence[str] = (),
     threads: int | None = None,
+    weights: Mapping[str, NDArray[Any]] | None = None,
 ) -> Any:
     """A session on the CPU, ``without`` the optimisers of those names.
 
     To ``simulate``, it fuses no quantizers, and hoards no memory. With ``exact``, weights that use
     all 8 bits get slower kernels where an x86 processor would overflow. By default it has as many
-    ``threads`` as PyTorch.
+    ``threads`` as PyTorch. ``weights`` has the values of initializers that are marked as external.
     """
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level, options.log_severity_level = level, 4
@@ -53,9 +54,16 @@ def open_session(
     options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
     options.enable_cpu_mem_arena = not simulate
     options.optimized_model_filepath = str(save_as or "")
-    return onnxruntime.InferenceSession(
+    values = {
+        name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
+        for name, array in (weights or {}).items()
+    }
+    options.add_external_initializers(list(values), list(values.values()))
+    session = onnxruntime.InferenceSession(
         file, options, ["CPUExecutionProvider"], disabled_optimizers=list(without)
     )
+    session.external_weights = values  # it may read their memory for as long as it lives
+    return session
 
 
 def true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
