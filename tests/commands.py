@@ -71,7 +71,7 @@ def no_exports():
     """Jobs write an empty ``student.pt2``, and no ``student.onnx``."""
     with (
         mock.patch("deepinv.models.program.export_program", return_value=b""),
-        mock.patch("deepinv.jobs.stages.export.in_onnx_runtime", return_value=({}, None)),
+        mock.patch("deepinv.jobs.stages.export.onnx_file", return_value=None),
     ):
         yield
 

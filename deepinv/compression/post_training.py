@@ -12,7 +12,7 @@ from deepinv.compression.quantization.planning import Measure
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.distributed.collectives import broadcast_object
-from deepinv.evaluation.cost import file_latencies
+from deepinv.evaluation.cost import FedFile, file_latencies
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.context import Context
 from deepinv.execution.progress import Progress
@@ -85,7 +85,32 @@ class PostTrainingQuantization:
             exclude=exclude,
             feed=self._source.inputs,
         )
+        self._by_pruned: dict[ImageModel, PostTrainingQuantization] = {}
         release_freed_memory()
+
+    def _of(self, pruned: ImageModel | None) -> "PostTrainingQuantization":
+        """This quantization, or that of a ``pruned`` copy, which is exported only once."""
+        if pruned is None:
+            return self
+        if pruned not in self._by_pruned:
+            with self._context.world.sync_errors():
+                self._by_pruned[pruned] = PostTrainingQuantization(
+                    pruned, self._options, self._context, opset=self._opset, exclude=self._exclude
+                )
+        return self._by_pruned[pruned]
+
+    def float_body(self, pruned: ImageModel | None = None) -> FedFile:
+        """The exported graph of the model or of its ``pruned`` copy, without any tail."""
+        source = self._of(pruned)._source
+        return FedFile.of(source.graph.SerializeToString(), source, self._example)
+
+    def seconds(self, attempt: str) -> float:
+        """About how long ``fit`` will take."""
+
+        def sample(_: str, indices: slice) -> Tensor:
+            return self._source.feed(self._example[[0] * (indices.stop - indices.start)])
+
+        return self._quantizer.seconds(sample, self._context.world, attempt)
 
     def _compared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return list(self._source.outputs.compared(self._source.assemble(tensors)).values())
@@ -107,12 +132,7 @@ class PostTrainingQuantization:
 
         A ``pruned`` copy of the model is quantized in its place, and compared with the model.
         """
-        quantizer, context = self._quantizer, self._context
-        if pruned is not None:
-            with context.world.sync_errors():
-                quantizer = PostTrainingQuantization(
-                    pruned, self._options, context, opset=self._opset, exclude=self._exclude
-                )._quantizer
+        quantizer, context = self._of(pruned)._quantizer, self._context
 
         def sample(name: str, indices: slice) -> Tensor:
             rng = context.rng.at("calibration", name)
@@ -154,8 +174,9 @@ class PostTrainingQuantization:
                 values, expected = (self._values(run(x)) for run in (quantized.runtime, in_float))
                 error = (values - expected).norm() / expected.norm().clamp(min=1e-30)
                 float_file = source.float_file()
-                files = [(quantized.file, source), (float_file, source)]
-                latency, float_latency = file_latencies(files, self._example[:1], exact=exact)
+                contents = quantized.file, float_file
+                files = [FedFile.of(content, source, self._example) for content in contents]
+                latency, float_latency = file_latencies(files, exact=exact)
                 figures = {
                     "logit_error": float(error),
                     "bytes": len(quantized.file),

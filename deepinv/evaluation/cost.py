@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -69,12 +69,28 @@ def module_latencies(models: Sequence[nn.Module], image: Tensor) -> list[float]:
         torch.set_num_threads(threads)
 
 
-def file_latencies(
-    files: Sequence[tuple[bytes, "ModelGraph"]], image: Tensor, *, exact: bool = False
-) -> list[float]:
-    """The ``latencies`` to report for ONNX files, each with the graph that says how it is fed."""
-    runs = [source.timed_run(file, image, _THREADS, exact=exact) for file, source in files]
-    return latencies(runs, image.cpu())
+class FedFile(NamedTuple):
+    """An ONNX file's ``content``, and the values of its ``inputs`` for one image."""
+
+    content: bytes
+    inputs: dict[str, Any]
+
+    @classmethod
+    def of(cls, content: bytes, source: "ModelGraph", images: Tensor) -> "FedFile":
+        """``source`` says how the file takes the first of the ``images``."""
+        batch = images[[0] * (source.inputs.batch or 1)]
+        return cls(content, source.inputs(source.feed(batch)))
+
+
+def file_latencies(files: Sequence[FedFile], *, exact: bool = False) -> list[float]:
+    """The ``latencies`` to report for ONNX files."""
+    from deepinv.models.onnx.runtime import open_session  # it loads ONNX Runtime
+
+    def run_of(file: FedFile) -> Callable[[Tensor], Any]:
+        session = open_session(file.content, exact=exact, threads=_THREADS)
+        return lambda _: session.run(None, file.inputs)
+
+    return latencies([run_of(file) for file in files], torch.empty(0))
 
 
 def activation_bytes(model: ImageModel) -> int:

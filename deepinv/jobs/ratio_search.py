@@ -1,37 +1,92 @@
 """``task.ratio=auto``: bisect for the largest cut that is good enough after a brief recovery.
 
 The job's own recovery is longer, which leaves a margin for the verdict.
+
+One rank does each try alone. While the first does the try that the bisection needs, the others do
+those that it will most likely need next. A wrong guess wastes their time and changes no result.
 """
 
-from collections.abc import Callable
-from typing import TypedDict
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from deepinv.compression.distillation.distiller import Distiller
 from deepinv.compression.least_squares import Views
+from deepinv.compression.pruning.pruner import Survey
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import warn
+from deepinv.evaluation.fidelity import Comparison
+from deepinv.execution.progress import StepProgress
 from deepinv.execution.state import DictState
-from deepinv.images.noise import example_images
+from deepinv.jobs import timing
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
+from deepinv.jobs.side_by_side import side_by_side
 from deepinv.jobs.stage import Setup, StageResult, State
-from deepinv.jobs.stages import export
+from deepinv.jobs.trial import Try
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, apply_plan
 from deepinv.modules.copies import faithful_copy
+from deepinv.options import StudentTraining
 
 RATIOS = (0.02, 0.035, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7)
 TRIES = 4  # the most that bisecting them takes
-BRIEF = 0.25  # a try's share of the recovery's steps
+_BRIEF = 0.25  # a try's share of the recovery's steps
 # A try must pass with this many times its error, and with more if quantization will add its own.
 _MARGIN = 1.1
 _MARGIN_TO_QUANTIZE = 1.35
+_ERROR_AFTER_RECOVERY = 0.85  # about this share of a refit's error is left in a try of a ResNet
+_CONFIDENCE = 4  # a ratio of half the expected limit is good at odds of 2 to this power
 
 
-class _Try(TypedDict):
-    plan: Plan
-    fidelity: float
-    is_enough: bool
+def brief_training(training: StudentTraining, gpus: int) -> StudentTraining:
+    """That of a try. In a plan for several ``gpus``, its batch is the share of one."""
+    steps = max(1, round(_BRIEF * training.steps))
+    batch_size = math.ceil(training.batch_size / max(1, gpus))
+    return training.model_copy(update={"steps": steps, "batch_size": batch_size})
+
+
+def cut_copy(original: ImageModel, plan: Plan) -> ImageModel:
+    model = faithful_copy(original).requires_grad_().eval()
+    apply_plan(model.network, plan)
+    return model
+
+
+def found_ratio(tries: Mapping[float, Try]) -> float:
+    """The largest good one among the ``tries`` of a bisection, or 0 if there is none."""
+    return max((ratio for ratio in tries if tries[ratio]["is_enough"]), default=0.0)
+
+
+def summary_rows(
+    tries: Mapping[float, Try], latencies: Mapping[float, float]
+) -> list[dict[str, Any]]:
+    """One for the original, whose ratio is 0, and one for each try."""
+    fidelities = {0.0: None} | {ratio: tries[ratio]["fidelity"] for ratio in sorted(tries)}
+    return [
+        {"ratio": ratio, "fidelity": fidelity, "onnx_latency_ms": latencies.get(ratio)}
+        for ratio, fidelity in fidelities.items()
+    ]
+
+
+def chances_of_visit(
+    ratios: Sequence[float], chance_of_good: Callable[[float], float]
+) -> dict[float, float]:
+    """The chance that a bisection tries each of the ``ratios``, for those that it may try.
+
+    A ratio comes after those that would be tried before it.
+    """
+    if not ratios:
+        return {}
+    middle = (len(ratios) - 1) // 2
+    good = chance_of_good(ratios[middle])
+    chances = {ratios[middle]: 1.0}
+    for half, chance_of_half in (ratios[:middle], 1 - good), (ratios[middle + 1 :], good):
+        if chance_of_half > 0:
+            for ratio, chance in chances_of_visit(half, chance_of_good).items():
+                chances[ratio] = chance_of_half * chance
+    return chances
 
 
 class RatioSearch:
@@ -42,74 +97,96 @@ class RatioSearch:
         assert training and state.pruner and state.trial and state.images
         self._setup, self._job = setup, job
         self._pruner, self._trial, self._images = state.pruner, state.trial, state.images
-        self._training = training.model_copy(
-            update={"steps": max(1, round(BRIEF * training.steps))}
+        self._alone = timing.alone(setup.context)
+        training = brief_training(training, setup.plan.hardware.gpus)
+        self._distiller = Distiller(
+            setup.original, training, setup.plan.jvp, self._alone, state.pruner
         )
         self._margin = _MARGIN_TO_QUANTIZE if "quantize" in task.stages else _MARGIN
-        self._tries = DictState[_Try]()  # by the ratio's text
+        self._ratios = [ratio for ratio in RATIOS if ratio <= state.pruner.most]
+        self._tries = DictState[Try]()  # by the ratio's text
         job.track("ratio search", self._tries)
 
-    def _cut(self, plan: Plan) -> ImageModel:
-        model = faithful_copy(self._setup.original).requires_grad_().eval()
-        apply_plan(model.network, plan)
-        return model
-
-    def _try(self, ratio: float, plan: Plan, views: Views) -> _Try:
-        setup, job, model = self._setup, self._job, self._cut(plan)
+    def _try(
+        self,
+        ratio: float,
+        progress: StepProgress,
+        *,
+        plans: Mapping[float, Plan],
+        views: Views,
+        compare: Comparison,
+    ) -> Try:
+        plan = plans[ratio]
+        model = cut_copy(self._setup.original, plan)
         refits = self._pruner.refits(model, plan, views)
-        for refit in job.iterate(f"trying a ratio of {ratio}", refits):
-            job.safe_point()
+        for refit in progress.iterate(f"trying a ratio of {ratio}", refits):
+            progress.safe_point()
             refit()
-        refitted = self._trial.compare(model, job)
-        distiller = Distiller(
-            setup.original, self._training, setup.plan.jvp, setup.context, self._pruner
-        )
-        distiller.fit(model, self._images, job.unsaved())
-        recovered = self._trial.compare(model, job)
+        refitted = compare(model)
+        self._distiller.fit(model, self._images, progress)
+        recovered = compare(model)
         best = min(refitted, recovered, key=lambda agreement: agreement.error.value)
-        job.say(f"a ratio of {ratio} keeps a fidelity of about {best.fidelity.value:.1f}")
         is_enough = self._trial.is_enough(best, self._margin)
         return {"plan": plan, "fidelity": best.fidelity.value, "is_enough": is_enough}
 
-    def best(self, choose: Callable[[float], Plan], views: Views) -> float:
-        """The largest good ratio, or 0 if there is none. ``choose`` gives a ratio's cut."""
-        ratios = [0.0, *(ratio for ratio in RATIOS if ratio <= self._pruner.most)]
-        good, bad = 0, len(ratios)
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            ratio = ratios[middle]
-            if str(ratio) not in self._tries:
-                with self._job.loop():
-                    self._tries[str(ratio)] = self._try(ratio, choose(ratio), views)
-                    self._job.safe_point(force=True)
-            if self._tries[str(ratio)]["is_enough"]:
-                good = middle
-            else:
-                bad = middle
-        return ratios[good]
+    def _expected_limit(self, survey: Survey) -> float:
+        """A guess at the largest good ratio. The error grows about as the ratio does."""
+        fidelities = {float(key): tried["fidelity"] for key, tried in self._tries.items()}
+        if not fidelities:
+            middle = self._ratios[(len(self._ratios) - 1) // 2]
+            error = _ERROR_AFTER_RECOVERY * survey.error(middle)
+            fidelities = {middle: self._setup.original.kind.expected_fidelity(error)}
+        limits = {
+            ratio: ratio * self._trial.headroom(fidelity, self._margin)
+            for ratio, fidelity in fidelities.items()
+        }
+        closest = min(limits, key=lambda ratio: abs(limits[ratio] - ratio))
+        return limits[closest]
+
+    def _chance_of_good(self, ratio: float, expected_limit: float = 0.0) -> float:
+        if str(ratio) in self._tries:
+            return float(self._tries[str(ratio)]["is_enough"])
+        odds = (expected_limit / ratio) ** _CONFIDENCE
+        return odds / (1 + odds)
+
+    def _next_ratios(self, survey: Survey) -> list[float]:
+        """At most one for each rank, the likeliest first. With none, the bisection is over."""
+        ranks = self._setup.context.world.host_group
+        chance_of_good = partial(self._chance_of_good, expected_limit=self._expected_limit(survey))
+        chances = chances_of_visit(self._ratios, chance_of_good)
+        untried = [ratio for ratio in chances if str(ratio) not in self._tries]
+        untried.sort(key=lambda ratio: -chances[ratio])
+        return broadcast_object(untried[: ranks.size], ranks)
+
+    def best(self, survey: Survey, views: Views) -> float:
+        """The largest good ratio, or 0 if there is none."""
+        job, ranks = self._job, self._setup.context.world.host_group
+        views = replace(views, group=self._alone.group)
+        compare = self._trial.comparison(job).on(self._alone)
+        while ratios := self._next_ratios(survey):
+            plans = {ratio: survey.plan(ratio) for ratio in ratios}
+            work = partial(self._try, plans=plans, views=views, compare=compare)
+            with job.loop():
+                tries = side_by_side(work, ratios, job, ranks)
+                for ratio, tried in zip(ratios, tries, strict=True):
+                    job.say(f"a ratio of {ratio} keeps a fidelity of about {tried['fidelity']:.1f}")
+                    self._tries[str(ratio)] = tried
+                job.safe_point(force=True)
+        return found_ratio(self.visited())
+
+    def visited(self) -> dict[float, Try]:
+        """The tries that the bisection has used, without those that were guessed wrongly."""
+        path = chances_of_visit(self._ratios, self._chance_of_good)
+        return {ratio: self._tries[str(ratio)] for ratio in path if str(ratio) in self._tries}
 
     def result(self) -> StageResult:
-        """Each try's fidelity and latency, and the ratio that was found."""
-        original, context = self._setup.original, self._setup.context
-        tried, latencies = sorted(self._tries, key=float), None
-        with context.world.sync_errors():
-            if context.world.is_main:
-                models = {"0": original} | {
-                    key: self._cut(self._tries[key]["plan"]) for key in tried
-                }
-                example = example_images(original, context)
-                latencies, _ = export.in_onnx_runtime(models, example, warns=False)
-        latencies = broadcast_object(latencies, context.world.host_group)
-        fidelities = {"0": None} | {key: self._tries[key]["fidelity"] for key in tried}
-        rows = [
-            {"ratio": float(key), "fidelity": fidelity, "onnx_latency_ms": latencies.get(key)}
-            for key, fidelity in fidelities.items()
-        ]
-        ratio = max((float(key) for key in tried if self._tries[key]["is_enough"]), default=0.0)
+        """The ratio that was found, and each try's fidelity. The export adds their latencies."""
+        tries = self.visited()
+        ratio = found_ratio(tries)
         if not ratio:
-            warn(f"even a ratio of {tried[0]} loses too much, so nothing is pruned")
+            warn(f"even a ratio of {min(tries)} loses too much, so nothing is pruned")
         return StageResult(
-            summary={"ratio": ratio, "ratio_search": rows},
-            lines={"ratio": f"{ratio:g}, after trying {', '.join(tried)}"},
+            summary={"ratio": ratio, "ratio_search": summary_rows(tries, latencies={})},
+            lines={"ratio": f"{ratio:g}, after trying {', '.join(map(str, sorted(tries)))}"},
             choices={"ratio": ratio},
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 from deepinv.compression.image_providers import TrainingImages
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.errors import UserError
+from deepinv.evaluation.cost import FedFile
 from deepinv.execution.context import Context
 from deepinv.files import Writer
 from deepinv.images.datasets import Images
@@ -19,7 +20,7 @@ from deepinv.jobs.job import Job
 from deepinv.jobs.probes import Probes
 from deepinv.jobs.record import ImageSet
 from deepinv.jobs.settings import Settings, Task
-from deepinv.jobs.trial import Trial
+from deepinv.jobs.trial import Trial, Try
 from deepinv.models.image_model import ImageModel
 from deepinv.reporting.report import Gaps, TableRow, VerdictSection
 from deepinv.synthesis.guidance import Guidance
@@ -71,6 +72,8 @@ class State:
         eval_images: Those that it is scored on.
         trial: Compares the candidates that a stage chooses between.
         pruner: That which cut the module, if it is pruned.
+        tries: By their ratio, the cuts that were compared to find the module's.
+        float_files: Those of "teacher" and "student" to time beside the tries, if they exist yet.
         layer_bits: The width of each layer's weights, if the result is quantized.
         summary: Figures that a stage of your own adds to the job's summary.
     """
@@ -80,6 +83,8 @@ class State:
     eval_images: Images | None = None
     trial: Trial | None = None
     pruner: Pruner | None = None
+    tries: Mapping[float, Try] = field(default_factory=dict)
+    float_files: Mapping[str, FedFile] = field(default_factory=dict)
     layer_bits: Mapping[str, int] | None = None
     summary: dict[str, Any] = field(default_factory=dict)
 

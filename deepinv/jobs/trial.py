@@ -2,16 +2,19 @@
 
 import math
 from functools import cached_property
+from typing import TypedDict
 
 from deepinv.compression.image_providers import unlabelled
 from deepinv.evaluation.fidelity import Agreement, Comparison
 from deepinv.evaluation.verdict import PASSING_ERROR
+from deepinv.jobs import timing
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
 from deepinv.jobs.probes import Probes
 from deepinv.jobs.recipe_plan import drawn_group_size
 from deepinv.jobs.settings import Settings
 from deepinv.models.image_model import ModelBase
+from deepinv.models.weights.channel_plan import Plan
 from deepinv.synthesis.image_sets import drawn_settings, synthesise
 from deepinv.synthesis.settings import SynthesisSettings
 
@@ -20,6 +23,15 @@ _PIXELS = 2**19
 _FEWEST = 12
 _MOST = 32
 _STEPS = 6
+_SMALLEST_LOSS = 0.01  # of fidelity, which serves as a divisor
+
+
+class Try(TypedDict):
+    """How one cut did in the search for a ratio."""
+
+    plan: Plan
+    fidelity: float
+    is_enough: bool
 
 
 def drawn_comparison(
@@ -61,6 +73,11 @@ class Trial:
         on_gpus = min(self._plan.eval.holdout, group_size * self._plan.hardware.gpus)
         return drawn_settings(max(min(count, _MOST), _FEWEST, on_gpus), group_size, _STEPS)
 
+    def seconds(self) -> float:
+        """About how long it takes to draw the images."""
+        guidance = self._probes.guidance.of_model_alone()
+        return timing.synthesis_seconds(self.settings, guidance, self._probes.context)
+
     def comparison(self, job: Job) -> Comparison:
         if self._comparison is None:
             self._comparison = drawn_comparison(
@@ -71,6 +88,13 @@ class Trial:
     def compare(self, model: ModelBase, job: Job) -> Agreement:
         return self.comparison(job)(model)
 
+    def is_clearly_worse(self, model: ModelBase, other: ModelBase, job: Job) -> bool:
+        """Beyond chance. How well drawn images stand for real ones is the same for both."""
+        compare = self.comparison(job)
+        lowest = compare(model).error.low * compare.uncertainty
+        highest_of_other = compare(other).error.high / compare.uncertainty
+        return lowest > highest_of_other
+
     def is_enough(self, agreement: Agreement, margin: float | None) -> bool:
         """Whether it would pass with ``margin`` times the error, or without one, not fail."""
         assert self._comparison is not None and self._threshold is not None
@@ -78,3 +102,9 @@ class Trial:
         fidelity = self._kind.scaled(agreement.fidelity.value, factor)
         has_fidelity = fidelity >= self._threshold or not agreement.responds
         return has_fidelity and factor * agreement.error.value <= PASSING_ERROR
+
+    def headroom(self, fidelity: float, margin: float) -> float:
+        """About how many times larger the error at that ``fidelity`` could be, and still pass."""
+        assert self._comparison is not None and self._threshold is not None
+        lost = margin * self._comparison.uncertainty * max(100 - fidelity, _SMALLEST_LOSS)
+        return (100 - self._threshold) / lost

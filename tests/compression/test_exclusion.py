@@ -132,7 +132,7 @@ def test_pruning_leaves_excluded_modules_as_they_are(exclude):
         faithful_copy(teacher),
         Pruner(teacher, 0.03, images[:2], cpu_context().world, exclude),
     )
-    plan = pruner.survey(views(images), views(images.flip(3)))(0.03)
+    plan = pruner.survey(views(images), views(images.flip(3)), Silent()).plan(0.03)
     apply_plan(student.network, plan)
     for refit in pruner.refits(student, plan, views(images)):
         refit()

@@ -122,11 +122,11 @@ def test_a_search_goes_on_from_its_last_try_and_is_the_same_on_three_ranks(ranks
     whole, again = tmp_path / "whole", tmp_path / "again"
     ranks.run(train, whole, *job)
 
-    def dying(self, ratio, *args):
+    def dying(self, ratio, *args, **options):
         tried.append(ratio)
         if len(tried) == 2:
             raise Killed
-        return attempt(self, ratio, *args)
+        return attempt(self, ratio, *args, **options)
 
     with mock.patch.object(RatioSearch, "_try", dying):
         assert not cut_off(again, job, 1000)

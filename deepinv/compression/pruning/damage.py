@@ -1,6 +1,6 @@
 """Measure, on images, the order in which each group's channels should go and what that costs."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,12 +15,13 @@ from deepinv.compression.pruning.refit import DAMPING, SCARCE_DAMPING
 from deepinv.compression.pruning.saliency import Ranking, Saliency, rank_channels
 from deepinv.compression.pruning.sensitivity import output_importance, output_shifts, pull_back
 from deepinv.compression.pruning.watching import watching_products
-from deepinv.distributed.collectives import all_reduce_sum
+from deepinv.distributed.collectives import all_gather_objects, all_reduce_sum
+from deepinv.distributed.group import Group
 from deepinv.execution.progress import Progress
 
 _MEASURED_SHARES = (0.125, 0.25, 0.5, 0.75)  # of a group's channels. Other cuts are interpolated
-_IMPORTANCE_VIEWS = 32  # few will do, as the importance only weighs a reader's outputs
-_DAMAGE_VIEWS = 128  # each view gives one random sample of a cut's damage
+IMPORTANCE_VIEWS = 32  # few will do, as the importance only weighs a reader's outputs
+DAMAGE_VIEWS = 128  # each view gives one random sample of a cut's damage
 
 
 def _measured_cuts(group: ChannelGroup) -> list[int]:
@@ -67,6 +68,37 @@ def _saliency(name: str, layer: TracedLayer, fit: LayerFit, importance: Tensor) 
     return Saliency(fit.matrix[0], inverse, importance, kernel=layer.module.weight[0, 0].numel())
 
 
+def _local_groups(
+    groups: Sequence[ChannelGroup], layers: Mapping[str, TracedLayer], ranks: Group
+) -> list[ChannelGroup]:
+    """Those that this rank orders. The costliest goes first, to the rank with the least work."""
+
+    def cost(group: ChannelGroup) -> int:
+        return sum(layers[name].width ** 3 for name in group.readers)
+
+    shares: list[list[ChannelGroup]] = [[] for _ in range(ranks.size)]
+    for group in sorted(groups, key=cost, reverse=True):
+        min(shares, key=lambda share: sum(map(cost, share))).append(group)
+    return shares[ranks.rank]
+
+
+def _moved(ranking: Ranking, device: torch.device) -> Ranking:
+    changes = {name: change.to(device) for name, change in ranking.changes.items()}
+    return ranking._replace(changes=changes)
+
+
+def _of_all_ranks(
+    local: Mapping[ChannelGroup, Ranking],
+    groups: Sequence[ChannelGroup],
+    ranks: Group,
+    device: torch.device,
+) -> dict[ChannelGroup, Ranking]:
+    """The rankings of all ``groups`` on the ``device``, from each rank's ``local`` ones."""
+    sent = {groups.index(group): _moved(local[group], torch.device("cpu")) for group in local}
+    by_index = ChainMap(*all_gather_objects(sent, ranks))
+    return {group: _moved(by_index[index], device) for index, group in enumerate(groups)}
+
+
 @torch.no_grad()
 def rank_groups(
     teacher: Any,
@@ -77,11 +109,13 @@ def rank_groups(
 ) -> dict[ChannelGroup, Ranking]:
     """The order in which each group's channels should go. Every rank must call this."""
     readers = _readers(groups, layers)
-    importance = output_importance(teacher, readers, views, _IMPORTANCE_VIEWS)
+    importance = output_importance(teacher, readers, views, IMPORTANCE_VIEWS)
     fits = _gram_matrices(teacher, readers, views, progress)
-    uses_left = Counter(name for group in groups for name in group.readers)
+    local_groups = _local_groups(groups, layers, views.group)
+    uses_left = Counter(name for group in local_groups for name in group.readers)
+    fits = {name: fits[name] for name in uses_left}
     rankings = {}
-    for group in progress.iterate("ranking channels", groups):
+    for group in progress.iterate("ranking channels", local_groups):
         saliencies = {}
         for name in group.readers:
             saliencies[name] = _saliency(name, readers[name], fits[name], importance[name])
@@ -90,7 +124,8 @@ def rank_groups(
                 del fits[name]  # a Gram matrix is large
         dtype = readers[group.readers[0]].module.weight.dtype
         rankings[group] = rank_channels(group, saliencies, _measured_cuts(group), dtype)
-    return rankings
+    device = next(iter(readers.values())).module.weight.device
+    return _of_all_ranks(rankings, groups, views.group, device)
 
 
 def _interpolated(group: ChannelGroup, costs: Tensor, measured_damage: Tensor) -> dict[int, float]:
@@ -110,7 +145,7 @@ def measure_damage(
     views: Views,
     progress: Progress,
 ) -> dict[ChannelGroup, dict[int, float]]:
-    """The squared error of the output after each group's cuts, with its readers refitted.
+    """The mean squared error of the output after each group's cuts, with its readers refitted.
 
     Every rank must call this.
     """
@@ -120,7 +155,7 @@ def measure_damage(
         group: torch.zeros(len(_measured_cuts(group)), dtype=torch.float64, device=device)
         for group in rankings
     }
-    for start in progress.iterate("measuring the damage of cuts", views.starts(_DAMAGE_VIEWS)):
+    for start in progress.iterate("measuring the damage of cuts", views.starts(DAMAGE_VIEWS)):
         pullbacks = pull_back(teacher, readers, views.at(start), seed=start)
         for group, ranking in rankings.items():
             shifts_by_reader = [
@@ -133,5 +168,6 @@ def measure_damage(
     damage = {}
     for group, ranking in rankings.items():
         all_reduce_sum(squared_errors[group], views.group)
-        damage[group] = _interpolated(group, ranking.costs, squared_errors[group].cpu())
+        means = squared_errors[group].cpu() / DAMAGE_VIEWS
+        damage[group] = _interpolated(group, ranking.costs, means)
     return damage

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.least_squares import Views
-from deepinv.compression.pruning.allocation import allocate, max_saving
+from deepinv.compression.pruning.allocation import Cuts, allocate, max_saving
 from deepinv.compression.pruning.channel_groups import ChannelGroup, plan_for
 from deepinv.compression.pruning.damage import measure_damage, rank_groups
+from deepinv.compression.pruning.duration import Pace
 from deepinv.compression.pruning.group_search import Obstacle, find_channel_groups
 from deepinv.compression.pruning.layers import TracedLayer, trace
 from deepinv.compression.pruning.rare_outputs import layers_of_rare_outputs
@@ -41,6 +42,16 @@ class _Findings(NamedTuple):
     rare_layers: list[str]
     plain_layers: list[str]
     norms: dict[str, str]
+
+
+class Survey(NamedTuple):
+    """For any ratio, the ``plan`` of its cut, and a guess at its channel ``error`` after a refit.
+
+    Every rank must make the same calls of ``plan``.
+    """
+
+    plan: Callable[[float], Plan]
+    error: Callable[[float], float]
 
 
 def _examine(
@@ -144,8 +155,17 @@ class Pruner:
         if ratio > self.most:
             raise _out_of_reach(ratio, self.most, findings.obstacles)
 
-    def survey(self, views: Views, held_out: Views, progress: Progress) -> Callable[[float], Plan]:
-        """A function that gives the channels to remove for any ratio.
+    def seconds(self, images: Tensor) -> tuple[float, float]:
+        """About how long the ``survey`` and the ``refits`` take one rank. ``images`` are timed."""
+        pace = Pace.of(self._teacher, images)
+        readers = {name: self._layers[name] for group in self._groups for name in group.readers}
+        every_cut = plan_for((group, [0]) for group in self._groups)
+        spared = self._layers_to_spare(every_cut)
+        layers = {name: layer for name, layer in self._layers.items() if name not in spared}
+        return pace.survey_seconds(readers), pace.refit_seconds(stretches(layers, every_cut))
+
+    def survey(self, views: Views, held_out: Views, progress: Progress) -> Survey:
+        """Find out which channels to remove for any ratio.
 
         Damage is measured on the ``held_out`` views, which no fit sees.
         """
@@ -157,13 +177,18 @@ class Pruner:
             factor = self._hidden_damage_factor(group.readers)
             damage[group] = {cut: value * factor for cut, value in damage_by_cut.items()}
 
-        def choose(ratio: float) -> Plan:
+        def cuts_for(ratio: float) -> Cuts:
             offered = {group: damage[group] for group in self._groups_to_cut(ratio)}
-            cuts = allocate(offered, self._layers, ratio * self._total_macs)
-            plan = plan_for((group, orders[group][:cut]) for group, cut in cuts.items())
-            return broadcast_object(self._base_plan | plan, views.group)
+            return allocate(offered, self._layers, ratio * self._total_macs)
 
-        return choose
+        def plan(ratio: float) -> Plan:
+            dropped = [(group, orders[group][:cut]) for group, cut in cuts_for(ratio).items()]
+            return broadcast_object(self._base_plan | plan_for(dropped), views.group)
+
+        def error(ratio: float) -> float:
+            return math.sqrt(sum(measured[group][cut] for group, cut in cuts_for(ratio).items()))
+
+        return Survey(plan, error)
 
     def refits(self, student: Any, plan: Plan, views: Views) -> list[Callable[[], None]]:
         """The passes that mend ``student``, a copy of the teacher cut by ``plan``, in order."""

@@ -11,6 +11,7 @@ from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.quantization import inspection
 from deepinv.compression.quantization.calibration import Calibration, Sample
 from deepinv.compression.quantization.damage import Measure
+from deepinv.compression.quantization.duration import quantization_seconds
 from deepinv.compression.quantization.effort import effort_of
 from deepinv.compression.quantization.graph import Graph, names_of, names_read_by
 from deepinv.compression.quantization.layers import CONVOLUTIONS, find_layers, normalize_layers
@@ -207,6 +208,11 @@ class Quantizer:
                 state.update(plan=planner.plan()._asdict(), search={})
                 progress.safe_point(force=True)
         return ActivationPlan.from_state(state["plan"])
+
+    def seconds(self, sample: Sample, world: World, attempt: str) -> float:
+        """About how long ``fit`` will take. It does not communicate."""
+        calibration = Calibration(self._graph, sample, world, effort_of(attempt, self._weight_bits))
+        return quantization_seconds(self._graph, calibration)
 
     def fit(
         self,

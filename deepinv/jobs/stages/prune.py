@@ -1,5 +1,6 @@
 """Remove channels from the model, and refit the layers that read them."""
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,19 +11,15 @@ from deepinv.compression.least_squares import Views
 from deepinv.compression.pruning.pruner import Pruner
 from deepinv.errors import UserError, error_context, setting
 from deepinv.execution import state as saved
-from deepinv.images.noise import example_images
+from deepinv.images.noise import example_images, noise_images
 from deepinv.images.views import random_crops
 from deepinv.jobs import timing
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
-from deepinv.jobs.ratio_search import BRIEF, RATIOS, TRIES, RatioSearch
+from deepinv.jobs.ratio_search import RATIOS, TRIES, RatioSearch, brief_training
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, apply_plan
-
-# The fits take as long as forward passes over this many pixels, or over this many large images.
-_FITTED_PIXELS = 15_000_000
-_FEWEST_FITTED = 600
 
 
 @dataclass
@@ -79,13 +76,19 @@ class Prune(Stage):
         state.pruner = self._pruner
 
     def seconds(self) -> float:
-        model, context = self.setup.original, self.context
-        passes = max(_FEWEST_FITTED, _FITTED_PIXELS // self.setup.probes.side**2)
-        fits = passes * timing.forward_seconds(model, context) / context.group.size
+        model, context, trial = self.setup.original, self.context, self.state.trial
+        assert trial is not None
+        ranks, shard = context.group.size, slice(0, timing.images_to_time(32, model, context))
+        images = noise_images(model, context.rng.at("example"), shard, context)
+        survey, refits = self._pruner.seconds(images)
+        seconds = (survey + refits) / ranks + trial.seconds()
         if self.task.ratio != "auto":
-            return fits
-        distiller = Distiller(model, self._training, self.plan.jvp, context)
-        return fits + TRIES * (fits / 2 + BRIEF * timing.training_seconds(distiller, model))
+            return seconds
+        brief = brief_training(self._training, self.plan.hardware.gpus)
+        distiller = Distiller(model, brief, self.plan.jvp, timing.alone(context))
+        # If the guesses hold, each round gains a try for every doubling of the ranks.
+        rounds = math.ceil(TRIES / (1 + math.log2(ranks)))
+        return seconds + rounds * (refits + timing.training_seconds(distiller, model))
 
     def before_work(self, job: Job) -> None:
         trial = self.state.trial
@@ -111,8 +114,8 @@ class Prune(Stage):
         cut = _Cut(self.state.models["module"].requires_grad_())
         job.track("cut", cut)
         if not cut.channels:
-            choose = self._pruner.survey(views, self._views("damage", cropped=True), job)
-            cut.apply(choose(search.best(choose, views) if search else float(ratio or 0)))
+            survey = self._pruner.survey(views, self._views("damage", cropped=True), job)
+            cut.apply(survey.plan(search.best(survey, views) if search else float(ratio or 0)))
         refits = self._pruner.refits(cut.model, cut.channels, views)[cut.refitted :]
         with job.loop():
             for refit in job.iterate("refitting layers", refits):
@@ -122,4 +125,7 @@ class Prune(Stage):
             cut.finish()
             if refits:
                 job.safe_point(force=True)
-        return search.result() if search else StageResult()
+        if search is None:
+            return StageResult()
+        self.state.tries = search.visited()
+        return search.result()

@@ -7,17 +7,14 @@ from dataclasses import replace
 from deepinv.compression.image_providers import FixedImages
 from deepinv.compression.post_training import PostTrainingQuantization, QuantizedModel
 from deepinv.errors import setting
-from deepinv.jobs import timing
 from deepinv.jobs.job import Job
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.jobs.tasks import quantize
+from deepinv.models.image_model import ImageModel
 from deepinv.options import recipes
 from deepinv.reporting.costs import latency_row, size_row, slowdown_warning
 from deepinv.synthesis.image_sets import synthesise, unrefined_drawings
 
-# The search and the fits of each attempt take as long as so many forward passes of one image.
-_PASSES = {"light": 1000, "full": 3000, "utmost": 5000}
-_EXPORT_SECONDS = 5
 _MARGIN = 1.35  # on the error. A result that only just reaches the threshold would end unverified
 # How many times float's latency a file may take in ONNX Runtime without a warning. One for another
 # runtime says little there, and one that computes in float is as fast.
@@ -46,9 +43,14 @@ class Quantize(Stage):
             )
 
     def seconds(self) -> float:
-        passes = _PASSES[self.task.attempts[0]] * (2 if self.task.weight_bits == 4 else 1)
-        forward = timing.forward_seconds(self.setup.original, self.context)
-        return _EXPORT_SECONDS + passes * forward / self.context.group.size
+        """Of the first attempt and its trial. Nothing tells yet whether more will follow."""
+        first, *later = self.task.attempts
+        with self.context.world.sync_errors():
+            seconds = self._method.seconds(first)
+        if later and not self.task.ratio:  # a pruning has counted the trial's images
+            assert self.state.trial is not None
+            seconds += self.state.trial.seconds()
+        return seconds
 
     def _drawn_images(self) -> FixedImages | None:
         """The job's images, if they are drawn, in which case more are quick to make."""
@@ -64,11 +66,14 @@ class Quantize(Stage):
             progress = job.aside("drawn", attempt)
             drawn.extend(synthesise(attempt, settings, self.setup.guidance, self.context, progress))
 
+    def _changed_module(self) -> ImageModel | None:
+        """What an earlier stage has made of the original, if anything."""
+        module = self.state.models["module"]
+        return None if module is self.setup.original else module
+
     def _fit(self, attempt: str, job: Job) -> QuantizedModel:
-        module, images = self.state.models["module"], self.state.images
-        assert images is not None
-        changed = None if module is self.setup.original else module
-        return self._method.fit(images.sample, job, changed, attempt)
+        assert self.state.images is not None
+        return self._method.fit(self.state.images.sample, job, self._changed_module(), attempt)
 
     def _best(self, job: Job) -> tuple[QuantizedModel, str]:
         """Make attempts until one is good enough, on images that the verdict never sees."""
@@ -112,6 +117,11 @@ class Quantize(Stage):
         job.say(f"fitting and rounding weights to {self.task.weight_bits} bits")
         (model, figures), attempt = self._best(job)
         self.state.models["onnx"], self.state.layer_bits = model, figures["layer_bits"]
+        if self.state.tries:
+            self.state.float_files = {
+                "student": self._method.float_body(self._changed_module()),
+                "teacher": self._method.float_body(),
+            }
 
         widths = Counter(figures["layer_bits"].values())
         kinds = Counter(figures["float_operators"].values())

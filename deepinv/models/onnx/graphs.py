@@ -1,6 +1,6 @@
 """The float ONNX graph of an ``ImageModel``, with how it is fed and read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from io import BytesIO
 from typing import Any
@@ -16,7 +16,7 @@ from deepinv.models.onnx.export import check_graph, export_graph, simplify
 from deepinv.models.onnx.fused import unfused
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.opsets import OLDEST
-from deepinv.models.onnx.runtime import BatchAxes, Feed, OnnxModule, batch_first, open_session
+from deepinv.models.onnx.runtime import BatchAxes, Feed, OnnxModule, batch_first
 from deepinv.models.outputs.reading import Outputs
 from deepinv.models.outputs.structure import with_tensors
 from deepinv.models.program import quiet_exporter
@@ -134,14 +134,6 @@ class ModelGraph:
         if isinstance(network, OnnxNetwork):
             return network.file
         return self.whole(self.graph.SerializeToString())
-
-    def timed_run(
-        self, file: bytes, image: Tensor, threads: int, *, exact: bool
-    ) -> Callable[[Tensor], Any]:
-        """A function that only runs ``file`` on ``image``, whose conversion is done here."""
-        session = open_session(file, exact=exact, threads=threads)
-        values = self.inputs(self.feed(image[[0] * (self.inputs.batch or 1)]))
-        return lambda _: session.run(None, values)
 
     def run_whole(self, runtime: OnnxModule, images: Tensor) -> Any:
         """What the user's model returns, from the ``runtime`` of a ``whole`` file."""

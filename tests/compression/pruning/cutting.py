@@ -16,7 +16,7 @@ def pruned(teacher, ratio, images):
     """The student and its plan."""
     student = faithful_copy(teacher)
     pruner = Pruner(teacher, ratio, images[:2], cpu_context().world)
-    plan = pruner.survey(views(images), views(images.flip(3)), Silent())(ratio)
+    plan = pruner.survey(views(images), views(images.flip(3)), Silent()).plan(ratio)
     apply_plan(student.eval().network, plan)
     for refit in pruner.refits(student, plan, views(images)):
         refit()

@@ -1,0 +1,48 @@
+"""How long a quantization will take, from a timed pass through its graph."""
+
+import time
+
+from deepinv.compression.least_squares import fit_seconds, rows_needed
+from deepinv.compression.quantization.calibration import Calibration
+from deepinv.compression.quantization.graph import Graph
+from deepinv.compression.quantization.layer_fit import Blocks, is_fitted
+from deepinv.compression.quantization.layers import find_layers
+from deepinv.compression.quantization.probe import Probe
+
+_TRIALS = 12  # of the search for sensitive activations, which makes between 1 and about 40
+_SIMULATION = 2  # a pass that simulates quantizers, or keeps its tensors, takes so many plain ones
+_CHECKED_VIEWS = 64  # in the checks of the file, and for its latency
+
+
+def _pass_seconds(graph: Graph, calibration: Calibration) -> tuple[float, float]:
+    """The time to open a session of ``graph``, and that to run one view through it."""
+    probe, batch = Probe(graph, graph.outputs), calibration.batch(0)
+    seconds = []
+    for _ in range(2):
+        began = time.perf_counter()
+        probe(batch)
+        seconds.append(time.perf_counter() - began)
+    first, second = seconds
+    return max(0.0, first - second), second / calibration.batch_size
+
+
+def quantization_seconds(graph: Graph, calibration: Calibration) -> float:
+    """Of one attempt, which the ranks of ``calibration`` share."""
+    effort, world = calibration.effort, calibration.world
+    opening, per_view = _pass_seconds(graph, calibration)
+    layers = [layer for layer in find_layers(graph) if is_fitted(layer)]
+
+    fits = 0.0
+    for layer in layers:
+        blocks = Blocks.of(layer, effort.widest)
+        positions = calibration.sizes[layer.output] / layer.weight.itemsize / layer.output_channels
+        rows = min(rows_needed(blocks.block_width), positions * calibration.views_for(layer.name))
+        outputs = layer.output_channels // layer.groups
+        each_block = fit_seconds(blocks.block_width, outputs, int(rows), world.device)
+        fits += layer.groups * blocks.count * each_block
+
+    # The ranges come from two kinds of views, and the fits walk through two graphs.
+    fitted_views = max((calibration.views_for(layer.name) for layer in layers), default=0)
+    views = 2 * effort.range_views + _TRIALS * calibration.trial_views + 2 * fitted_views
+    shared = _SIMULATION * views * per_view + fits
+    return shared / world.group.size + _TRIALS * opening + _CHECKED_VIEWS * per_view
