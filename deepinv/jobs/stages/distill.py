@@ -1,5 +1,6 @@
 """Train the student, or the pruned model, to answer as the original does."""
 
+from dataclasses import replace
 from functools import partial
 
 from deepinv.compression.distillation.distiller import Distiller
@@ -17,9 +18,14 @@ from deepinv.models.weights.channel_plan import is_cut
 from deepinv.modules.copies import faithful_copy
 from deepinv.training.local_batchnorm import check_local_batch
 
+_GENTLER = 10  # the learning rate of a recovery that does harm is divided by this
+
 
 class Distill(Stage):
-    """Trains the module in ``state.models``. A recovery that clearly does harm is undone."""
+    """Trains the module in ``state.models``.
+
+    A recovery that clearly does harm is repeated at a lower rate, and undone if that does harm too.
+    """
 
     task_type = CompressionTask
     task: CompressionTask
@@ -63,7 +69,17 @@ class Distill(Stage):
     def _is_clearly_worse(self, trained: ImageModel, untrained: ImageModel, job: Job) -> bool:
         trial = self.state.trial
         assert trial is not None
-        return trial.compare(trained, job).error.low > trial.compare(untrained, job).error.high
+        return trial.is_clearly_worse(trained, untrained, job)
+
+    def _recovered_gently(self, untrained: ImageModel, job: Job) -> ImageModel:
+        """Muon and AdamW take steps of a set length, which are too long for some models."""
+        lr = self._distiller.training.lr / _GENTLER
+        job.say(f"the recovery made the model worse, so it is repeated at a rate of {lr:.2g}")
+        training = self._distiller.training.model_copy(update={"lr": lr})
+        student, images = faithful_copy(untrained), self.state.images
+        assert images is not None
+        replace(self._distiller, training=training).fit(student, images, job.aside("gentle"))
+        return student
 
     def run(self, job: Job) -> StageResult:
         state, student = self.state, self.state.models["module"]
@@ -74,8 +90,12 @@ class Distill(Stage):
             return StageResult()
         assert state.images is not None
         self._distiller.fit(student, state.images, job, partial(self._evaluation, student, job))
+        lines = {}
         if is_recovery and not job.control and self._is_clearly_worse(student, result, job):
-            lines = {"recovery": "undone, since it made the model worse"}
-            return StageResult(summary={"recovered": False}, lines=lines)
+            student = self._recovered_gently(result, job)
+            if self._is_clearly_worse(student, result, job):
+                lines["recovery"] = "undone, since it made the model worse"
+                return StageResult(summary={"recovered": False}, lines=lines)
+            lines["recovery"] = "repeated at a tenth of the learning rate, which had done harm"
         result.load_state_dict(student.state_dict())
-        return StageResult(summary={"recovered": True} if is_recovery else {})
+        return StageResult(summary={"recovered": True} if is_recovery else {}, lines=lines)
