@@ -93,6 +93,11 @@ def _blaming_tmpdir() -> Iterator[None]:
         ) from error
 
 
+def checksum_of_bytes(content: bytes, label: str = "") -> int:
+    """What ``checksum`` gives for a file with this ``content``."""
+    return zlib.crc32(content, zlib.crc32(os.fsencode(label)))
+
+
 def checksum(path: Path, label: str = "") -> int:
     """The CRC-32 of ``label`` and the file's bytes."""
     value = zlib.crc32(os.fsencode(label))

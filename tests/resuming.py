@@ -31,7 +31,7 @@ def cut_off(path, overrides, saves):
         return save(self)
 
     with (
-        mock.patch.object(keeper, "_LONGEST_UNSAVED", -1),
+        mock.patch.multiple(keeper, _LONGEST_UNSAVED=-1, _WORK_PER_SAVE=0),
         mock.patch.object(keeper.CheckpointManager, "_save", dying),
     ):
         try:

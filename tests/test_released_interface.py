@@ -21,7 +21,7 @@ from tests.networks import any_size
 
 FILES = ROOT / "tests" / "files"
 RELEASES = {
-    one: json.loads((FILES / f"interface-{one}.json").read_text()) for one in ("0.2", "0.3")
+    one: json.loads((FILES / f"interface-{one}.json").read_text()) for one in ("0.2", "0.3", "0.4")
 }
 REMOVED = {"task.features", "synthesis.large"}
 

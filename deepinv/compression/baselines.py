@@ -28,9 +28,9 @@ def _digests(data: Images, context: Context) -> list[bytes]:
     return [digest for rank in all_gather_objects(digests, context.group) for digest in rank]
 
 
-def _without(data: Images, excluded: Images, context: Context) -> Images:
-    """``data`` without the images in ``excluded``, whatever their files are called."""
-    known = set(_digests(excluded, context))
+def _without(data: Images, excluded: list[bytes], context: Context) -> Images:
+    """``data`` without the images of the ``excluded`` digests, whatever their files are called."""
+    known = set(excluded)
     digests = _digests(data, context)
     return Subset(data, [index for index, digest in enumerate(digests) if digest not in known])
 
@@ -40,9 +40,9 @@ def without_own_images(
 ) -> Images:
     """``eval_images`` without any that the job learns from. Every rank must call this.
 
-    The user's own metric would read their whole folder, so with one there may be none.
+    A metric of the user's reads the whole folder, so with one any overlap is an error.
     """
-    rest = _without(eval_images, own_images, context)
+    rest = _without(eval_images, _digests(own_images, context), context)
     overlap = len(eval_images.labels) - len(rest.labels)
     if not overlap:
         return eval_images
@@ -84,18 +84,21 @@ def real_control(
     """
     with context.world.sync_errors():
         if folder is not None:
-            images = read_images("data", folder, "train", model, context, labelled=False)
+            images = read_images(
+                "data", folder, "train", model, context, labelled=False, streamed=True
+            )
         elif eval_folder is not None and has_idx_files(eval_folder, "train"):
             images = read_images("eval_data", eval_folder, "train", model, context)
         elif eval_images is not None and len(eval_images.labels) > 1:
-            half = len(eval_images.labels) // 2
+            half = len(eval_images.labels) // 2  # ``_at_most`` picks them, and the rest is unseen
             images, count = eval_images, min(half, count or half)
         else:
             return None
     images = _at_most(count, images, context)
+    digests = _digests(images, context)  # which also finds a damaged file before the work
     if eval_images is None:
         return RealControl(images, None)
-    unseen = _without(eval_images, images, context)
+    unseen = _without(eval_images, digests, context)
     if not len(unseen.labels):
         raise UserError(
             f"every image in {setting('eval_data')} is one that the real control would "

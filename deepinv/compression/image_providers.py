@@ -25,12 +25,12 @@ from deepinv.images.idx import LabelledImages
 from deepinv.images.noise import noise_images, pink_noise
 from deepinv.models.image_model import ImageModel
 
-_KEPT_IN_MEMORY = 2**31  # the bytes up to which image files are decoded only once
+_MAX_CACHED_BYTES = 2**31  # up to which image files are decoded only once
 _PIXELS_AT_ONCE = 2**19  # in a batch of views for a fit
 # The user's own images take the place of at most this share of the others. A very few would be
 # learnt by heart, so each counts for at most one in 32.
-_OWN_SHARE = 1 / 4
-_SHARE_OF_EACH = 1 / 32
+_MAX_OWN_SHARE = 1 / 4
+_MAX_SHARE_PER_OWN_IMAGE = 1 / 32
 
 
 def check_memory(key: str, images: int, bytes_each: float, share: float, remedy: str) -> None:
@@ -97,8 +97,8 @@ class NoiseImages(ImageProvider):
 class FixedImages(ImageProvider):
     """A set of images, whose labels are not used.
 
-    Samples are drawn from it at random. With ``in_turn`` the images take turns instead, so that a
-    few samples show as many of them as they can.
+    Samples are drawn from it at random. Drawn ``without_replacement``, a few samples show as many
+    of the images as they can.
     """
 
     def __init__(
@@ -108,20 +108,21 @@ class FixedImages(ImageProvider):
         context: Context,
         *,
         is_synthetic: bool,
-        in_turn: bool = False,
+        without_replacement: bool = False,
     ) -> None:
         count = len(data.labels)
-        if count * math.prod(model.input_size) <= _KEPT_IN_MEMORY:
+        is_in_memory = isinstance(data, LabelledImages)
+        if not is_in_memory and count * math.prod(model.input_size) <= _MAX_CACHED_BYTES:
             data = LabelledImages(data.read(range(count)), data.labels)
         self.data, self._model, self._precision = data, model, context.precision
-        self._is_synthetic, self._in_turn = is_synthetic, in_turn
+        self._is_synthetic, self._without_replacement = is_synthetic, without_replacement
 
     def extend(self, pixels: Tensor) -> None:
         self.data = unlabelled(torch.cat((self.data.read(range(len(self.data.labels))), pixels)))
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
         count = len(self.data.labels)
-        if self._in_turn:
+        if self._without_replacement:
             chosen = rng.permutation(count)[torch.arange(shard.start, shard.stop) % count]
         else:
             chosen = rng.integers(shard, count)
@@ -145,7 +146,7 @@ class TrainingImages:
         images = self.provider.sample(rng, shard)
         if self.own is None:
             return images
-        share = min(_OWN_SHARE, _SHARE_OF_EACH * len(self.own.data.labels))
+        share = min(_MAX_OWN_SHARE, _MAX_SHARE_PER_OWN_IMAGE * len(self.own.data.labels))
         is_own = to_device(rng.at("is own").uniform(shard) < share, images.device)
         return torch.where(is_own.view(-1, 1, 1, 1), self.own.sample(rng.at("own"), shard), images)
 

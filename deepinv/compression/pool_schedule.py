@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class PoolSchedule:
-    """A *round* of synthesis makes several groups of images, between two of a student's steps.
+    """When each group of a pool is due. A *round* makes several, between two student steps.
 
     Attributes:
         capacity: How many of the latest images are kept.

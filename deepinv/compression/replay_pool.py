@@ -1,5 +1,6 @@
 """A pool of the latest synthetic images, which grows while a student learns from it."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from deepinv.distributed.group import Group
 from deepinv.errors import oom_hint, setting
 from deepinv.execution.context import Context
 from deepinv.execution.precision import to_device
-from deepinv.execution.progress import Metrics, StepProgress
+from deepinv.execution.progress import Metrics, Silent, StepProgress
 from deepinv.execution.rng import RngKey
 from deepinv.execution.state import Blob, PerRank, State, rank_metrics
 from deepinv.images.folders import to_uint8
@@ -21,7 +22,7 @@ from deepinv.images.gallery import Gallery
 from deepinv.synthesis.engine import Synthesis, Wave
 
 _SHOWN = 128  # of the latest round's images, as many as could fill a gallery
-# The student's loss has terms of these names too.
+# The student's loss has terms of these names too, as may synthesis or a term of the user's.
 _STUDENT_TERMS = ("loss/jvp", "loss/distillation", "loss/features")
 
 
@@ -50,9 +51,10 @@ class ImageRing:
 
     def add(self, pixels: Tensor) -> Blob:
         """Every rank must add the same images. Returns their block of the state."""
+        self._added += max(0, len(pixels) - self._capacity)  # which the rest would overwrite
         pixels, ranks = pixels[-self._capacity :].to(self._device), self._ranks
         if not len(self._images):
-            local_capacity = -(-self._capacity // ranks.size)
+            local_capacity = math.ceil(self._capacity / ranks.size)
             with oom_hint(f"{setting('pool_size')}, or {setting('images')} if it is set"):
                 self._images = pixels.new_empty(local_capacity, *pixels.shape[1:])
         numbers = range(self._added, self._added + len(pixels))
@@ -83,14 +85,15 @@ class ImageRing:
             group=ranks,
         )
         order_of_arrival = holders[shard].argsort(kind="stable")
-        return arrived.index_select(0, self._index(order_of_arrival.argsort()))
+        place_in_arrivals = order_of_arrival.argsort()  # the inverse permutation
+        return arrived.index_select(0, self._index(place_in_arrivals))
 
     def _read(self, numbers: range) -> Tensor:
         assert self._ranks.size == 1, "the blocks of a sharded pool are written as they are added"
         return self._images[self._index(self._slots(numbers))]
 
     def state_dict(self) -> State:
-        """Newer images may have taken slots of the oldest block. Loading gives them those again."""
+        """Loading adds the blocks in order, so newer images overwrite the oldest block's again."""
         blocks = [Blob(f"pool-{block.start}", partial(self._read, block)) for block in self._blocks]
         return {"first": self._blocks[0].start if blocks else 0, "batches": blocks}
 
@@ -119,8 +122,9 @@ class ReplayPool(ImageProvider):
         self._context, self._classes = context, classes
         ranks = context.group if schedule.is_sharded else Group()
         self._ring = ImageRing(schedule.capacity, context.world.device, ranks, batch_size)
-        self._metrics: dict[str, float] = {}  # of the last step of synthesis
-        self._latest: list[Tensor] = []  # some bytes and labels of the last round
+        self._metrics: dict[str, float] = {}  # the last step's, averaged over the latest round
+        self._latest: list[Tensor] = []  # some bytes of the last wave, and their labels
+        self._progress: StepProgress = Silent()
 
     def state_dict(self) -> State:
         return {
@@ -136,14 +140,19 @@ class ReplayPool(ImageProvider):
         self._latest = state["latest"]
         self._metrics = rank_metrics(state["figures"], self._context.group)
 
-    def _keep(self, wave: Wave) -> Metrics:
-        self._metrics = {}
-        for name, value in wave.metrics.items():
+    def _average_metrics(self, first_group: int, wave: Wave) -> None:
+        """Over the round from ``first_group`` on, so that they are the same on any ranks."""
+        images_so_far = wave.span.stop - self._synthesis.spans[first_group].start
+        weight = len(wave.span) / images_so_far
+        for name, value in self._synthesis.mean_metrics(wave).items():
             if name in _STUDENT_TERMS:
                 name = name.replace("loss/", "loss/synthesis_")
             if name != "loss":
-                self._metrics[name] = float(value)
-        pixels = self._synthesis.all_images(wave, to_uint8(wave.images))
+                self._metrics[name] = weight * value + (1 - weight) * self._metrics.get(name, value)
+
+    def _keep(self, first_group: int, wave: Wave) -> Metrics:
+        self._average_metrics(first_group, wave)
+        pixels = self._synthesis.gather_wave(wave, to_uint8(wave.images))
         self._latest = [pixels[:_SHOWN].cpu(), self._synthesis.labels_of(wave.span[:_SHOWN])]
         first_kept = self._synthesis.spans[self._schedule.warmup_groups].start
         if wave.span.stop > first_kept:
@@ -157,14 +166,16 @@ class ReplayPool(ImageProvider):
         progress.track("supply", self)
         if self._synthesis.finished < due:
             with progress.loop():
-                self._synthesis.run_as_phase("synthesising images", due, progress, self._keep)
+                keep = partial(self._keep, 0)
+                self._synthesis.run_with_bar("synthesising images", due, progress, keep)
                 progress.safe_point(force=True)
 
     def refill(self, step: int) -> None:
         due = self._schedule.made_before(step)
         if self._synthesis.finished < due:
-            self._progress.safe_point()  # steps of another length begin
-            self._synthesis.run(due, self._progress, self._keep)
+            self._progress.safe_point()  # resets how often the ranks poll, for slower steps
+            keep = partial(self._keep, self._schedule.made_before(step - 1))
+            self._synthesis.run(due, self._progress, keep)
 
     def sample(self, rng: RngKey, shard: slice) -> Tensor:
         return self._context.precision.from_uint8(self._ring.sample(rng, shard))

@@ -12,6 +12,8 @@ from deepinv.execution.precision import Precision
 from deepinv.execution.state import State, fill
 from deepinv.torch_internals import divide_all
 
+WEIGHT_KEY = "value"  # under which a saved state holds a weight, beside its averages
+
 
 def adam(
     parameters: Sequence[Tensor], lr: float, betas: tuple[float, float] = (0.9, 0.999), **more: Any
@@ -71,7 +73,7 @@ class ScaledOptimizer:
 
     def state_dict(self) -> State:
         """The parameters, with what the optimiser and the loss scaling remember."""
-        weights = [{"value": one, **self._inner.state.get(one, {})} for one in self._weights]
+        weights = [{WEIGHT_KEY: one, **self._inner.state.get(one, {})} for one in self._weights]
         return {"weights": weights, "scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
@@ -79,9 +81,9 @@ class ScaledOptimizer:
         for weight, saved in zip(self._weights, state["weights"], strict=True):
             averages = {
                 key: torch.empty_like(weight) if saved[key].ndim else weight.new_empty(())
-                for key in saved.keys() - {"value", "step"}
+                for key in saved.keys() - {WEIGHT_KEY, "step"}
             }
-            fill([weight, *averages.values()], [saved[key] for key in ("value", *averages)])
+            fill([weight, *averages.values()], [saved[key] for key in (WEIGHT_KEY, *averages)])
             self.forget([weight])
             if averages:
                 step = saved["step"].to(weight.device if is_fused else "cpu", copy=True)

@@ -10,8 +10,6 @@ from deepinv.errors import error_context
 from deepinv.images.datasets import Images, Subset
 from deepinv.images.folders import ImageFolder
 
-MEASURED_FOLDER = "a folder made with moments measured on images"
-
 
 def is_run(folder: Path) -> bool:
     return all((folder / name).is_file() for name in ("config.yaml", "metrics.jsonl"))

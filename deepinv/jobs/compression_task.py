@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 USUAL_RATIO = 0.3
 _HELD_OUT_ON_EACH_GPU = 16  # one group of drawn images
 _MOST_HELD_OUT = 512
+_EXIT_NOT_PASSED = 3
 
 
 class CompressionTask(Task):
@@ -36,6 +37,7 @@ class CompressionTask(Task):
     opset: Annotated[int, Field(strict=True, ge=13, le=26)] | None = None
 
     shared_keys = (*SYNTHESIS_KEYS, "jvp", "eval", "controls")
+    python_inputs = ("images", "own_images", "terms")
     # The network that becomes the result: a copy of the "model", or a new "student".
     starts_from: ClassVar[str] = "model"
     # What the summary's keys call the original, as in teacher_accuracy.
@@ -107,7 +109,7 @@ class CompressionTask(Task):
         if probes.has_image_tensor and self.control != "none":
             raise UserError("images is a tensor, so neither a control nor a folder can replace it")
         on_gpus = min(_MOST_HELD_OUT, _HELD_OUT_ON_EACH_GPU * plan.hardware.gpus)
-        usual = 32 if self.effort > 0.25 else 16
+        usual = 16 if self.is_quick() else 32
         return plan.with_defaults(eval={"holdout": max(usual, on_gpus)})
 
     def unused_keys(self, plan: Settings) -> dict[str, str]:
@@ -138,4 +140,4 @@ class CompressionTask(Task):
         if fidelity is None:
             fidelity = summary.get("fidelity")
         is_met = fidelity is not None and fidelity >= self.min_fidelity
-        return 0 if is_met and summary.get("verdict") == "pass" else 3
+        return 0 if is_met and summary.get("verdict") == "pass" else _EXIT_NOT_PASSED

@@ -7,15 +7,17 @@ from typing import Any
 from deepinv.compression.baselines import real_control
 from deepinv.errors import setting, warn
 from deepinv.evaluation.fidelity import Comparison
+from deepinv.files import Writer
 from deepinv.images.datasets import fingerprint
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
-from deepinv.jobs.stage import Setup, Stage, StageResult, State, Writer, run_stages
+from deepinv.jobs.stage import Setup, Stage, StageResult, State, run_stages
 from deepinv.jobs.stage_list import build_stages
 from deepinv.jobs.stages.export import model_files
 from deepinv.options import EvalOptions, Recipe
 
 _FINAL_STAGES = ("judge", "export")  # which the controls leave out
+_PRUNING_STAGES = ("prune", "distill")  # which they leave out if the job found no cut
 
 
 class Controls(Stage):
@@ -55,7 +57,8 @@ class Controls(Stage):
         return len(self._names) * sum(seconds for name, seconds in by_stage if name not in skipped)
 
     def _run_control(self, name: str, choices: Mapping[str, Any], job: Job) -> State:
-        entries = [entry for entry in self.task.stages if entry not in _FINAL_STAGES]
+        skipped = _FINAL_STAGES + (_PRUNING_STAGES if choices.get("ratio") == 0 else ())
+        entries = [entry for entry in self.task.stages if entry not in skipped]
         changes = {**choices, "control": name, "own_images": None}
         plan = self.plan.model_copy(
             update={

@@ -13,7 +13,7 @@ _NUMBER = "[0-9]" * 7
 
 
 def _earlier_summary(folder: Path) -> dict[str, Any]:
-    """The one that deepinv wrote into ``folder``, if there is one."""
+    """The summary that deepinv wrote into ``folder``, if there is one."""
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
     except (FileNotFoundError, ValueError):
@@ -23,13 +23,13 @@ def _earlier_summary(folder: Path) -> dict[str, Any]:
 
 
 def _earlier_files(folder: Path) -> list[Path]:
-    """Those that are as the earlier result wrote them."""
+    """The files that are as the earlier result wrote them."""
     summary = _earlier_summary(folder)
     if "checksums" in summary:
         sums = {folder / name: value for name, value in summary["checksums"].items()}
         inside = [path for path in sums if path.resolve().is_relative_to(folder.resolve())]
         return [path for path in inside if path.is_file() and checksum(path) == sums[path]]
-    # A summary from the command line lists no files, but tells how many images were numbered.
+    # A summary of version 0.4 lists no files, but tells how many images were numbered.
     if "image_source" not in summary:
         return []
     numbered = [*folder.glob(f"images/{_NUMBER}.png"), *folder.glob(f"images/[0-9]*/{_NUMBER}.png")]
@@ -37,12 +37,12 @@ def _earlier_files(folder: Path) -> list[Path]:
 
 
 def remove_leftovers(folder: Path, keep: Iterable[Path]) -> None:
-    """Delete the earlier result's files that are not in ``keep``, and folders that become empty."""
+    """Delete the earlier result's files, and folders that become empty, but nothing in ``keep``."""
     kept = {path.resolve() for path in keep}
     # Another rank that saves the same result may delete a file first.
     with error_context(f"cannot clear {folder}"), suppress(FileNotFoundError):
         for path in _earlier_files(folder):
-            if path.resolve() in kept:
+            if kept & {path.resolve(), *path.resolve().parents}:
                 continue
             path.unlink(missing_ok=True)
             for parent in path.relative_to(folder).parents[:-1]:

@@ -28,9 +28,10 @@ _NAMES_IN_INVERT = {
 
 def _run(task: str, model: Source, settings: Mapping[str, Any]) -> Result:
     """``run`` would take the bundled networks in the place of ``None``."""
-    for role, network in {"model": model, **settings}.items():
-        if role in ("model", "student") and network is None:
-            raise UserError(f"{role} must be a torch.nn.Module, not None")
+    if model is None:
+        raise UserError("model must be a torch.nn.Module, not None")
+    if "student" in settings and settings["student"] is None:
+        raise UserError("student must be a torch.nn.Module, not None")
     return run(task, model, **settings)
 
 
@@ -61,7 +62,7 @@ def invert(
         input_size: Channels, height and width.
         mean, std: Its normalisation of images in [0, 1], for each channel or for all. A timm or
             Hugging Face model brings these three itself.
-        classes: Indices that take turns. By default all, in an order drawn from ``seed``.
+        classes: The target classes, which repeat. By default all, in an order drawn from ``seed``.
         steps: For each group. Here and below, ``None`` leaves the value to the plan.
         batch_size: The images in a group, which share one statistics loss.
         micro_batch: The most images that a rank passes through the model at once.

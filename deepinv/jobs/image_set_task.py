@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 from deepinv.errors import UserError, setting
 from deepinv.jobs import recipe_plan
 from deepinv.jobs.settings import Settings, Task
-from deepinv.options import AUTO, ImageSetOptions, RoundOptions, recipes
+from deepinv.options import AUTO, MAX_BATCH_SIZE, ImageSetOptions, RoundOptions, recipes
 from deepinv.synthesis.settings import DRAWN_SHIFT, SynthesisSettings, are_groups_independent
 from deepinv.trees import Tree
 
@@ -18,13 +18,15 @@ if TYPE_CHECKING:
 class ImageSetTask(ImageSetOptions, Task):
     """A task that makes ``images`` images in its first steps."""
 
+    python_inputs: ClassVar[tuple[str, ...]] = ("terms",)
     # The most bytes of activations for one pass on a CPU, without autocast.
     cpu_pass_bytes: ClassVar[int] = 6 * 10**9
     # Whether the job keeps its images in its checkpoint, rather than as files.
     keeps_images: ClassVar[bool] = False
 
     def checked(self, request: Settings) -> Settings:
-        for key in RoundOptions.model_fields.keys() & request.synthesis.model_fields_set:
+        if keys := RoundOptions.model_fields.keys() & request.synthesis.model_fields_set:
+            key = min(keys)
             raise UserError(
                 f"{setting(f'synthesis_{key}')}={getattr(request.synthesis, key)} is for the "
                 f"rounds of a distillation. This job has {setting('steps')} and "
@@ -51,7 +53,7 @@ class ImageSetTask(ImageSetOptions, Task):
             networks.load_student(student, will_train=False)
         networks.load_prior()
 
-    def budget(self, images: int, steps: int) -> Tree:
+    def budget(self, *, images: int, steps: int) -> Tree:
         """So many ``images`` of so many ``steps``, which share the effort."""
         factor = math.sqrt(self.effort)
         return {"images": max(1, round(images * factor)), "steps": max(1, round(steps * factor))}
@@ -81,7 +83,7 @@ class ImageSetTask(ImageSetOptions, Task):
         on_all_gpus = plan.hardware.gpus * min(full_pass, images_per_gpu or full_pass)
         usual = usual | {"images": max(usual["images"], on_all_gpus), "micro_batch": pass_size}
         if not are_groups_independent(plan.synthesis, plan.statistics):  # all ranks share each
-            usual["batch_size"] = max(usual["batch_size"], min(on_all_gpus, 65_536))
+            usual["batch_size"] = max(usual["batch_size"], min(on_all_gpus, MAX_BATCH_SIZE))
         plan = plan.with_defaults(task=usual)
 
         images, group_size = self.as_in(plan).images, self.as_in(plan).batch_size

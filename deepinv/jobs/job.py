@@ -104,11 +104,15 @@ class Job:
             observer.on_message(text)
 
     def iterate(self, label: str, items: Sequence[Item]) -> Iterator[Item]:
-        for done in range(len(items) + 1 if items else 0):
+        def report(done: int) -> None:
             for observer in self.observers:
                 observer.on_progress(label, done, len(items))
-            if done < len(items):
-                yield items[done]
+
+        for done, item in enumerate(items):
+            report(done)
+            yield item
+        if items:
+            report(len(items))
 
     def deliver(self, wave: Wave) -> None:
         """Hand over images that are part of the result. The job does not keep them."""
@@ -150,10 +154,10 @@ class Job:
     def announce(self, steps: Steps, metrics: Callable[[], Metrics], *, log: bool) -> None:
         """Tell the observers of the job's latest ``steps``, with a row if one is due."""
         record, plan = self.record, self.record.plan
-        is_first_or_last = steps.done in (steps.number, record.steps)
+        is_first, is_last = steps.done == steps.number, steps.done == record.steps
         is_due = steps.completes(plan.log_every) or steps.completes(plan.eval.every)
         row = gallery = None
-        if log or is_due or is_first_or_last:
+        if log or is_due or is_first or is_last:
             row = record.log(metrics())
             gallery = record.take_new_gallery()
         for observer in self.observers:

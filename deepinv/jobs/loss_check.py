@@ -45,14 +45,14 @@ class LossCheck:
         steps, self._unchecked = self._unchecked, []
         if not steps:
             return
-        places = [(index, name) for index, step in enumerate(steps) for name in step.losses]
-        values = [steps[index].losses[name] for index, name in places]
-        are_finite = torch.stack(values).isfinite().tolist() if values else []
-        local = [
-            place for place, is_finite in zip(places, are_finite, strict=True) if not is_finite
-        ]
-        broken = {place for rank in all_gather_objects(local, self._ranks) for place in rank}
-        if broken:
-            first, _ = min(broken)
-            names = sorted(f"loss/{name}" for index, name in broken if index == first)
-            raise not_finite(names, steps[first].number, steps[first].control)
+        values = [loss for step in steps for loss in step.losses.values()]
+        are_finite = iter(torch.stack(values).isfinite().tolist() if values else [])
+        local = []  # for each step, the names of its terms that are not finite
+        for step in steps:
+            local.append({name for name in step.losses if not next(are_finite)})
+        by_rank = all_gather_objects(local, self._ranks)
+        for step, *names_by_rank in zip(steps, *by_rank, strict=True):
+            if names := set[str]().union(*names_by_rank):
+                raise not_finite(
+                    [f"loss/{name}" for name in sorted(names)], step.number, step.control
+                )

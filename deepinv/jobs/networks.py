@@ -51,7 +51,9 @@ def _comes_with_names(options: NetworkOptions) -> bool:
     """Whether the source's class names are those of the weights that are used."""
     if options.weights is None or options.source == "fashion":
         return True
-    folder = Path(options.name or "/", str(options.options.get("subfolder") or "")).expanduser()
+    if options.name is None:
+        return False
+    folder = Path(options.name, str(options.options.get("subfolder") or "")).expanduser()
     return options.weights.absolute().parent.resolve() == folder.resolve()
 
 
@@ -74,8 +76,8 @@ def _built(
     if options.weights_key and not is_checkpoint:
         raise UserError(f"{role}.weights_key needs a checkpoint as {role}.weights")
     pretrained = options.pretrained and options.weights is None
-    is_sized = like is not None and like.kind.has_classes and role != "prior"
-    classes = options.classes or (like.classes if like and is_sized else ())
+    takes_classes = like is not None and like.kind.has_classes and role != "prior"
+    classes = options.classes or (like.classes if like and takes_classes else ())
     size = options.input_size or (like.input_size if like else None)
     request = Request(
         name=name,
@@ -215,8 +217,8 @@ class Networks:
             info = network_info(network)
         says_trained = options.pretrained is True or options.weights is not None
         # A module or a factory may hold trained weights without saying so.
-        is_silent = network is not None or options.source == "custom"
-        self.has_student_learned = says_trained or (is_silent and has_learned(info.network))
+        may_be_trained = network is not None or options.source == "custom"
+        self.has_student_learned = says_trained or (may_be_trained and has_learned(info.network))
         has_run = has_statistics(info.network) and not has_initial_statistics(info.network)
         self.is_student_fresh = not (self.has_student_learned or has_run)
         if isinstance(network, ImageModel):

@@ -42,7 +42,7 @@ class Observer:
         """The job's ``steps`` are done. If they are logged, ``row`` has the values of all ranks."""
 
     def on_safe_point(self, steps: Steps | None, *, force: bool) -> None:
-        """All parts agree, at the end of a step or elsewhere. With ``force``, much is at stake."""
+        """All parts agree, at the end of a step or elsewhere. With ``force``, a save is due."""
 
     def on_message(self, text: str) -> None:
         """Something that the user should know."""

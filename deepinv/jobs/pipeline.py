@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ from deepinv.jobs.probes import Probes
 from deepinv.jobs.progress_bar import ProgressBar
 from deepinv.jobs.record import JobRecord
 from deepinv.jobs.result import ImageKeeper, Result
-from deepinv.jobs.settings import Settings
+from deepinv.jobs.settings import Settings, Task
 from deepinv.jobs.stage import Setup, Stage, StageResult, State, run_stages
 from deepinv.jobs.stage_list import build_stages
 from deepinv.jobs.summary import report_of
@@ -38,7 +38,6 @@ from deepinv.statistics.layers import device_of
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.targets import Statistics, read_targets, target_tensors
 from deepinv.synthesis.guidance import Guidance, check_targets
-from deepinv.trees import section_of
 
 Network = nn.Module | str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -94,8 +93,7 @@ def run(
         else:
             settings[name] = value
     request = request_of(task, settings | sections)
-    if "own_images" in tensors and "own_images" not in type(request.task).model_fields:
-        raise UserError(f"own_images is for compressions, and not for task={request.task.name}")
+    _check_inputs(request.task, [*tensors, "terms"] if terms else tensors)
     request = request.task.checked(request)
 
     world = _world(model, process_group, sync)
@@ -126,6 +124,13 @@ def run(
         return _run_job(setup, state, stages, controls, watchers, warnings, keep_images)
 
 
+def _check_inputs(task: Task, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in task.python_inputs:
+            form = "functions" if name == "terms" else "a tensor"
+            raise UserError(f"task={task.name} cannot use {form} as {name}")
+
+
 def _split_networks(**networks: Network) -> tuple[dict[str, nn.Module], dict[str, Any]]:
     """By role, those that are modules, and the settings that the others stand for."""
     modules, sections = {}, dict[str, Any]()
@@ -148,7 +153,7 @@ def _guidance(
     terms: Mapping[str, tuple[float, Callable[[Any], Tensor]]] | None,
 ) -> Guidance:
     """``targets`` and ``terms`` are the caller's own."""
-    uses_targets = section_of(("statistics", "targets"), outlined.task.shared_keys) is not None
+    uses_targets = outlined.task.uses(("statistics", "targets"))
     targets = targets or read_targets(outlined.statistics.targets if uses_targets else None)
     if outlined.statistics.any_model:
         targets = Statistics.of(targets).for_any_model()
@@ -214,6 +219,17 @@ def _record_of(setup: Setup, stages: Sequence[Stage], controls: Controls | None)
     )
 
 
+def _log_last_row(job: Job, state: State, outcome: StageResult) -> None:
+    """Stages that have no steps to log get one row for all, which ends the job's count."""
+    record = job.record
+    if record.steps is None:  # its length was unknown until now
+        record.steps = record.done + 1
+    if record.done < record.steps:
+        job.show(state.images.provider.gallery() if state.images else None)
+        steps = record.advance(record.steps - record.done, 0)
+        job.announce(steps, lambda: outcome.metrics, log=True)
+
+
 def _run_job(
     setup: Setup,
     state: State,
@@ -234,13 +250,7 @@ def _run_job(
         outcome = run_stages(stages, job).followed_by(StageResult(summary=state.summary))
         if controls:
             outcome = outcome.followed_by(controls.run_with(job, outcome.choices))
-        if record.steps is None:
-            record.steps = record.done + 1
-        if record.done < record.steps:  # its last stages have no steps of their own to log
-            job.show(state.images.provider.gallery() if state.images else None)
-            job.announce(
-                record.advance(record.steps - record.done, 0), lambda: outcome.metrics, log=True
-            )
+        _log_last_row(job, state, outcome)
     weight_files = [getattr(setup.plan, role).weights for role in setup.networks]
     return Result(
         plan=setup.plan.given("json"),
@@ -251,5 +261,6 @@ def _run_job(
         files=outcome.files,
         classes=record.image_set.classes if record.image_set else None,
         rank=setup.context.group.rank,
-        sources=[path.absolute() for path in weight_files if path is not None],
+        sources=[path.absolute() for path in [*weight_files, *record.folders.values()] if path],
+        has_dropped_images=record.image_set is not None and not keep_images,
     )

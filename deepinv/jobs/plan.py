@@ -61,7 +61,7 @@ def outline(
     return outlined
 
 
-def _reading(model: ImageModel, scale: int) -> Tree:
+def _input_and_output_keys(model: ImageModel, scale: int) -> Tree:
     """How ``model`` is fed and read, in the terms of its settings."""
 
     def as_given(values: torch.Tensor) -> list[float]:
@@ -78,12 +78,12 @@ def _reading(model: ImageModel, scale: int) -> Tree:
     }
 
 
-def _standing_alone(plan: Settings, unused: Collection[str]) -> Settings:
+def _without_unused_keys(plan: Settings, unused: Collection[str]) -> Settings:
     """``plan`` without its ``unused`` keys. All others are set, in case a default changes."""
     given, values = dict(leaves(plan.given())), {}
     for key, value in leaves(plan.model_dump(by_alias=True, warnings=False)):
-        is_open = value in (AUTO, []) and key not in given
-        if not is_open and section_of(key, unused) is None:
+        is_unresolved = value in (AUTO, []) and key not in given
+        if not is_unresolved and section_of(key, unused) is None:
             values[key] = value
     tree = nested(values)
     # These are the user's own dicts, which may be empty and whose keys may be anything.
@@ -116,11 +116,11 @@ class Planner:
         request = request.task.checked(request)
         plan = outline(request, networks.modules, device, is_double=self.is_double)
         readings = {
-            role: _reading(network, getattr(plan, role).scale or 1)
+            role: _input_and_output_keys(network, getattr(plan, role).scale or 1)
             for role, network in networks.by_role.items()
         }
         plan = plan.with_defaults(hardware=probes.hardware(plan.hardware), **readings)
         plan = plan.task.planned(plan, probes)
         plan = plan.with_defaults(task={"stages": plan.task.stage_names()})
         unused = unused_keys(plan, networks.by_role, networks.modules)
-        return Planned(_standing_alone(plan, unused), unused)
+        return Planned(_without_unused_keys(plan, unused), unused)

@@ -18,6 +18,9 @@ SMALL_SIDE = 64  # up to which images need no distortions, and are quick to synt
 LARGE_SIDE = 160
 _IMAGENET_SIDE = 224  # for which the recipes are written
 _BORROWED_WEIGHT = 0.625  # of statistics that are not the model's own, and fit only roughly
+# The shares by which the class term shrinks at CIFAR's size, as tuned on CIFAR-10.
+_CLASS_WEIGHT_DROP = 0.45
+_CLASS_MARGIN_DROP = 0.63
 
 # What makes large images convince a second model. With statistics, a hard pull towards the class
 # adds patterns that only this model believes.
@@ -39,17 +42,21 @@ _LARGEST_PASS = 1024  # images. By then the host's time for a step is a small pa
 _MEASURED_FROM_SIDE = 200  # on a CPU, smaller images are taken to fit
 _DRAWN_GROUP_BYTES = 3 * 10**9  # of activations, which any GPU has room for
 _LARGEST_STATE = 250 * 10**9  # bytes
+# For each value of an image: a third more floats in its pyramid, and Adam's two averages of those.
+_BYTES_IN_MAKING = 16
 
 
 def chosen_recipe(plan: Settings, usual: str) -> str:
     """The recipe that the settings name or imply, or else the ``usual`` one."""
     given = plan.synthesis
-    if given.source in recipes() and recipes().get(given.recipe, {}).get("source") != given.source:
-        return given.source
+    source_of_recipe = recipes().get(given.recipe, {}).get("source")
+    if given.source in recipes() and given.source != source_of_recipe:
+        return given.source  # the recipe that is named after that source
     if given.recipe != AUTO:
         return given.recipe
     generator_keys = GeneratorOptions.model_fields.keys() - PyramidOptions.model_fields.keys()
-    return "generator" if given.model_fields_set & generator_keys else usual
+    has_generator_key = not generator_keys.isdisjoint(given.model_fields_set)
+    return "generator" if has_generator_key else usual
 
 
 def with_source(plan: Settings, probes: "Probes", usual_recipe: str) -> Settings:
@@ -99,7 +106,7 @@ def scaled(values: Tree, factors: dict[Key, float]) -> Tree:
     return merged(values, nested(products))
 
 
-def _for_inversion(recipe: Tree, probes: "Probes") -> Tree:
+def _adapted_pixels_recipe(recipe: Tree, probes: "Probes") -> Tree:
     """The recipe ``pixels``, by the model's size and by what shapes its images."""
     if probes.basis != "statistics":
         recipe = recipe | {"momentum": 0.8, "final_lr": 0.1}  # calmer steps
@@ -110,10 +117,11 @@ def _for_inversion(recipe: Tree, probes: "Probes") -> Tree:
     recipe = merged(recipe, _LARGE_WITHOUT_STATISTICS)
     if probes.basis == "prior":
         return recipe
-    return merged(recipe, {"terms": {"statistics": {"weight": 8.0}}})  # bare pixels' add clutter
+    # The statistics of mere pixels get less weight, or they would add clutter.
+    return merged(recipe, {"terms": {"statistics": {"weight": 8.0}}})
 
 
-def _distorted(recipe: Tree) -> Tree:
+def _with_calibration_values(recipe: Tree) -> Tree:
     """``recipe`` with the values of ``calibration``, apart from its rounds and its student.
 
     Large images that are not distorted end up black and white.
@@ -123,13 +131,16 @@ def _distorted(recipe: Tree) -> Tree:
     return merged(recipes()["calibration"], kept)
 
 
-def _varied(recipe: Tree, side: float) -> Tree:
-    """Small images that start alike and are pulled hard towards a class end as its prototype."""
+def _adapted_to_small_images(recipe: Tree, side: float) -> Tree:
+    """``recipe`` with more varied starts and a weaker class term, the smaller the images are.
+
+    Small images that start alike and are pulled hard towards a class end as its prototype.
+    """
     smallness = min(1.0, (1 - regularisation(side)) / (1 - regularisation(CIFAR_SIDE)))
     pull = recipe["terms"]["class"]
     weaker_pull = {
-        "weight": pull["weight"] * (1 - 0.45 * smallness),
-        "margin": pull["margin"] * (1 - 0.63 * smallness),
+        "weight": round(pull["weight"] * (1 - _CLASS_WEIGHT_DROP * smallness), 4),
+        "margin": round(pull["margin"] * (1 - _CLASS_MARGIN_DROP * smallness), 4),
     }
     changes = {
         "start": max(recipe["start"], smallness),
@@ -148,11 +159,11 @@ def with_recipe_values(plan: Settings, probes: "Probes") -> Settings:
     if not given.is_optimised:
         return plan.with_defaults(synthesis=recipe)
     if given.recipe == "pixels":
-        recipe = _for_inversion(recipe, probes)
+        recipe = _adapted_pixels_recipe(recipe, probes)
     if given.recipe in ("fields", "pruning") and probes.side > SMALL_SIDE:
-        recipe = _distorted(recipe)
+        recipe = _with_calibration_values(recipe)
     if given.source == "pixels" and (recipe | given.given())["vary_small"]:
-        recipe = _varied(recipe, probes.side)
+        recipe = _adapted_to_small_images(recipe, probes.side)
     factors = model_factors(plan.with_defaults(synthesis=recipe).synthesis, probes)
     plan = plan.with_defaults(synthesis=scaled(recipe, factors))
     for name, term in (plan.synthesis.terms.model_extra or {}).items():
@@ -194,8 +205,8 @@ def check_state_size(
 ) -> None:
     """Refuse an absurd checkpoint. Each pair is a setting, and the images that it stands for."""
     size = probes.model.input_size
-    # An image in the making has a third more floats than pixels, and Adam keeps two averages.
-    bytes_by_cause = {kept[0]: kept[1], in_making[0]: 16 * in_making[1]}
+    (kept_setting, kept_images), (making_setting, making_images) = kept, in_making
+    bytes_by_cause = {kept_setting: kept_images, making_setting: _BYTES_IN_MAKING * making_images}
     total = math.prod(size) * sum(bytes_by_cause.values())
     if total > _LARGEST_STATE:
         cause = max(bytes_by_cause, key=bytes_by_cause.__getitem__)

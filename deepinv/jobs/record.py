@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import all_gather_objects
-from deepinv.errors import setting, warn
+from deepinv.errors import UserError, setting, warn
 from deepinv.execution.context import Context
 from deepinv.execution.progress import Metrics
 from deepinv.execution.state import State
@@ -33,7 +33,7 @@ class Steps(NamedTuple):
     number: int  # how many of them have just ended, which is none for work beside the job's steps
 
     def completes(self, period: int) -> bool:
-        """Whether something is due that comes after every ``period`` such events."""
+        """Whether they end a period, which is ``period`` times as many steps as they are."""
         length = period * self.number
         return self.number > 0 and self.done // length > (self.done - self.number) // length
 
@@ -54,7 +54,9 @@ def _merged_row(by_rank: list[Row], step: int) -> Row:
     broken = [name for name, values in reports.items() if not all(map(math.isfinite, values))]
     if broken:
         terms = [name for name in broken if name.startswith("loss/")]
-        raise not_finite(terms or broken, step)
+        if terms:
+            raise not_finite(terms, step)
+        raise UserError(f"{', '.join(broken)} not finite at step {step}")
     # A value that all ranks share is not rounded by a mean.
     return {
         name: values[0] if len(set(values)) == 1 else fmean(values)
@@ -62,7 +64,8 @@ def _merged_row(by_rank: list[Row], step: int) -> Row:
     }
 
 
-def _peak_gigabytes(device: torch.device) -> float:
+def _memory_gigabytes(device: torch.device) -> float:
+    """The peak on a GPU, and the present resident size on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
     return psutil.Process().memory_info().rss / 1e9
@@ -135,7 +138,7 @@ class JobRecord:
         self.losses.check()
         first_step, start = self._measured_from
         seconds = time.perf_counter() - start
-        throughput = self._images / seconds, _peak_gigabytes(world.device)
+        throughput = self._images / seconds, _memory_gigabytes(world.device)
         rows, throughputs = zip(
             *all_gather_objects((local, throughput), world.host_group), strict=True
         )
@@ -152,7 +155,7 @@ class JobRecord:
             name.removeprefix("gap/"): row[name] for name in row if name.startswith("gap/")
         }
         if len(self.rows) >= _MOST_ROWS:
-            del self.rows[1::2]
+            del self.rows[1::2]  # halves the resolution of the curves
         self.rows.append(row)
         return row
 

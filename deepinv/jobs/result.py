@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,12 @@ from torch import Tensor
 
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, error_context
-from deepinv.files import checksum, replacing
-from deepinv.images.folders import image_path, png_bytes, to_uint8, write_durably
+from deepinv.files import Writer, checksum, replacing
+from deepinv.images.folders import image_path, png_bytes, to_uint8
+from deepinv.images.provenance import is_run
 from deepinv.jobs.earlier_results import remove_leftovers
 from deepinv.jobs.observer import Observer
 from deepinv.jobs.record import JobRecord
-from deepinv.jobs.stage import Writer
 from deepinv.reporting.report import Report
 from deepinv.synthesis.engine import Wave
 
@@ -62,7 +63,8 @@ class Result:
     files: Mapping[str, Writer] = field(default_factory=dict)
     classes: tuple[str, ...] | None = None  # the folders that the images are saved in, if any
     rank: int = 0
-    sources: list[Path] = field(default_factory=list)  # the files that the networks came from
+    sources: list[Path] = field(default_factory=list)  # the job's weight files and image folders
+    has_dropped_images: bool = False  # whether only the job's observers got them
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -72,10 +74,14 @@ class Result:
         """Write the result's files, ``summary.json`` and ``report.html``, over any of those names.
 
         Other files of an earlier result in the folder are removed, unless you have changed them.
-        It refuses to replace a file that a network came from. It does not communicate, so one rank
-        may call it, or all.
+        It refuses a run folder, and to replace a file that the job read. It does not communicate,
+        so one rank may call it, or all.
         """
         folder = Path(folder).expanduser()
+        if self.has_dropped_images:
+            raise UserError("with keep_images=False, the result has no images to save")
+        if is_run(folder):
+            raise UserError(f"{folder} is the run folder of another job. Choose another folder")
         names = self.save_files(folder)
         remove_leftovers(folder, keep=[*(folder / name for name in names), *self.sources])
         self.summary["checksums"] = {name: checksum(folder / name) for name in names}
@@ -104,7 +110,8 @@ class Result:
             zip(self.images, self.labels.tolist(), strict=True)
         ):
             names.append(f"images/{image_path(number, label, self.classes)}")
-            write_durably(folder / names[-1], png_bytes(to_uint8(image)))
+            content = png_bytes(to_uint8(image))
+            self._write(folder / names[-1], partial(Path.write_bytes, data=content))
         for name, writer in self.files.items():
             self._write(folder / name, writer)
         html = report.html()

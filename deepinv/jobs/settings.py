@@ -26,12 +26,14 @@ from deepinv.options import (
     StudentOptions,
     validated,
 )
-from deepinv.trees import Tree, merged
+from deepinv.trees import Key, Tree, merged, section_of
 
 if TYPE_CHECKING:
     from deepinv.jobs.networks import Networks
     from deepinv.jobs.probes import Probes
     from deepinv.jobs.stage import Stage
+
+_QUICK_EFFORT = 0.25
 
 
 class Task(Options):
@@ -49,6 +51,8 @@ class Task(Options):
     shared_keys: ClassVar[tuple[str, ...]] = ()
     # Its keys that only run or watch a job in another way, and may change when that resumes.
     free_keys: ClassVar[tuple[str, ...]] = ()
+    # Those of run's images, own_images and terms that it takes as tensors or functions.
+    python_inputs: ClassVar[tuple[str, ...]] = ()
     # Whether the model's weights are loaded, unless the user says otherwise.
     needs_pretrained_model: ClassVar[bool] = True
 
@@ -56,6 +60,10 @@ class Task(Options):
         """This task's keys as ``settings`` have them, which may have filled in more."""
         assert isinstance(settings.task, type(self))
         return settings.task
+
+    def uses(self, key: Key) -> bool:
+        """Whether that is one of its ``shared_keys``, or lies in one."""
+        return section_of(key, self.shared_keys) is not None
 
     def checked(self, request: "Settings") -> "Settings":
         """``request`` in its standard spelling. Keys that contradict each other are refused."""
@@ -87,6 +95,10 @@ class Task(Options):
     def effort_keys(self) -> set[str]:
         """The task's keys whose automatic values ``effort`` scales."""
         return set()
+
+    def is_quick(self) -> bool:
+        """Whether ``effort`` is so low that a result is judged on fewer images too."""
+        return self.effort <= _QUICK_EFFORT
 
     def exit_status(self, summary: Mapping[str, Any]) -> int:
         """That of the command line, once the job has finished with this ``summary``."""

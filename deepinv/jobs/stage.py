@@ -28,7 +28,7 @@ from deepinv.synthesis.guidance import Guidance
 
 @dataclass(frozen=True)
 class Setup:
-    """What a job was given. No stage changes it.
+    """What a job was given.
 
     Attributes:
         cleanup: Is closed when the job ends.
@@ -107,6 +107,7 @@ class StageResult:
         table: Rows of the before-and-after table.
         slowdown: A warning that the result is slower than the original.
         choices: The values that it settled for keys of the task. The controls take them over.
+        had_measured_targets: Whether its images were made with statistics of real ones.
     """
 
     summary: Mapping[str, Any] = field(default_factory=dict)
@@ -119,6 +120,7 @@ class StageResult:
     table: Sequence[TableRow] = ()
     slowdown: str | None = None
     choices: Mapping[str, Any] = field(default_factory=dict)
+    had_measured_targets: bool = False
 
     def followed_by(self, later: "StageResult") -> "StageResult":
         """Both together. Where they have the same entry, the ``later`` one counts."""
@@ -133,6 +135,7 @@ class StageResult:
             table=[*self.table, *later.table],
             slowdown=later.slowdown or self.slowdown,
             choices={**self.choices, **later.choices},
+            had_measured_targets=self.had_measured_targets or later.had_measured_targets,
         )
 
 
@@ -153,7 +156,7 @@ class Stage:
 
     task_type: ClassVar[type[Task]] = Task  # the tasks that it can serve
     after: ClassVar[tuple[str, ...]] = ()  # the stages that must come before it
-    before: ClassVar[tuple[str, ...]] = ()  # those that must not
+    before: ClassVar[tuple[str, ...]] = ()  # the stages that must not come before it
 
     steps = 0
     is_open_ended = False

@@ -10,7 +10,6 @@ from deepinv.distributed.collectives import broadcast_object
 from deepinv.distributed.machine import processor_name
 from deepinv.errors import collected_warnings
 from deepinv.images.gallery import shared
-from deepinv.images.provenance import MEASURED_FOLDER
 from deepinv.jobs.record import JobRecord
 from deepinv.jobs.stage import StageResult
 from deepinv.privacy import shareable_settings, shareable_text
@@ -53,10 +52,7 @@ def _summary(record: JobRecord, outcome: StageResult, is_measured: bool) -> dict
 def report_of(record: JobRecord, outcome: StageResult) -> Report:
     """Rank 0's figures, on every rank, without secrets, absolute paths or real images."""
     plan = record.plan
-    is_measured = (
-        "statistics_targets" in record.inputs
-        or outcome.summary.get("image_source") == MEASURED_FOLDER
-    )
+    is_measured = "statistics_targets" in record.inputs or outcome.had_measured_targets
     lines = {"output": record.networks["model"].kind.name}
     lines |= {heading: shareable_text(text) for heading, text in outcome.lines.items()}
     if is_measured:

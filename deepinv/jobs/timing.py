@@ -102,13 +102,13 @@ def synthesis_seconds(
         groups = len(synthesis.spans)
         seconds = step_seconds(lambda timer: synthesis.run(groups, timer, lambda _: {}), context)
         infos = list(synthesis.optimizer.schedule.step_infos(steps))
-        timed_images = count * min(1, synthesis.groups_per_pass / groups)
+        images_in_first_pass = synthesis.spans[min(groups, synthesis.groups_per_pass) - 1].stop
     fastest: dict[Size, float] = {}
     for info, duration in zip(infos, seconds, strict=False):
         fastest[info.size] = min(duration, fastest.get(info.size, math.inf))
     steps_by_size = Counter(info.size for info in schedule.step_infos(settings.steps))
     each_pass = sum(steps * fastest[size] for size, steps in steps_by_size.items())
-    return each_pass / timed_images * settings.images / ranks
+    return each_pass / images_in_first_pass * settings.images / ranks
 
 
 def training_seconds(distiller: Distiller, student: ImageModel) -> float:
@@ -126,6 +126,7 @@ def training_seconds(distiller: Distiller, student: ImageModel) -> float:
     images = TrainingImages(NoiseImages(student, context))
     trainee = faithful_copy(student).requires_grad_()
     seconds = step_seconds(lambda timer: miniature.fit(trainee, images, timer), context)
+    # The even steps have the jvp, and the first also prepares kernels.
     with_jvp, without = min(seconds[2::2]), min(seconds[1::2])
     mean_step = (with_jvp + (jvp.every - 1) * without) / jvp.every
     return training.steps * mean_step * on_each_rank / count

@@ -1,4 +1,4 @@
-"""The keys that a job's schemas lack, which its plan leaves out and a warning names."""
+"""The settings that have no effect on a job: its plan leaves them out, and a warning names them."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -30,9 +30,9 @@ _KEYS_OF_EVERY_JOB = (
 _SWITCHED_OFF: tuple[Any, ...] = (False, "none", [])  # a job that lacks a feature honours these
 
 
-def _foreign_keys(section: str, every: type[Options], own: type[Options]) -> list[str]:
-    """The keys of the schema ``every`` that the schema ``own`` lacks."""
-    names = every.model_fields.keys() - own.model_fields.keys() - {"source", "recipe"}
+def _foreign_keys(section: str, full: type[Options], chosen: type[Options]) -> list[str]:
+    """The keys of the ``full`` schema that the ``chosen`` one lacks."""
+    names = full.model_fields.keys() - chosen.model_fields.keys() - {"source", "recipe"}
     return [f"{section}.{name}" for name in sorted(names)]
 
 
@@ -98,8 +98,8 @@ def _overruled_keys(request: Settings, plan: Settings) -> dict[str, str]:
     scaled = task.effort_keys()
     if not scaled:
         overruled["task.effort"] = f"task={task.name}"
-    elif scaled <= request.task.model_fields_set and task.effort > 0.25:  # less holds fewer out
-        overruled["task.effort"] = f"{setting('steps')}={task.given()['steps']}"
+    elif scaled <= request.task.model_fields_set and not task.is_quick():
+        overruled["task.effort"] = f"{setting('steps')}={request.task.given()['steps']}"
     asked, chosen = request.synthesis, plan.synthesis
     if chosen.source == "drawn" and not {asked.source, asked.recipe} <= {AUTO, "drawn"}:
         overruled["synthesis"] = "this model, whose images are drawn"

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import all_reduce_max, broadcast_object, gather_objects
+from deepinv.distributed.group import Group
 from deepinv.errors import error_context
+from deepinv.execution.optimizer import WEIGHT_KEY
 from deepinv.execution.state import Blob, PerRank, State, Stateful
 from deepinv.files import Writer, replacing
 from deepinv.jobs.loss_check import not_finite
@@ -22,9 +24,8 @@ from deepinv.runs.run_folder import flush_metrics
 from deepinv.runs.signals import Stopped, signals
 from deepinv.torch_internals import pytree
 
-_LONGEST_UNSAVED = 300  # seconds, unless a save takes longer than _BRIEF_SAVE
-_WORK_PER_SAVE = 100  # the least time between two saves, in units of the time of the first
-_BRIEF_SAVE = _LONGEST_UNSAVED / _WORK_PER_SAVE
+_LONGEST_UNSAVED = 300  # seconds
+_WORK_PER_SAVE = 100  # automatic saves are at least so many times their own duration apart
 _USUAL_STEPS = 100
 # During short steps, the ranks ask each other whether to stop about this often.
 _SECONDS_BETWEEN_POLLS = 0.5
@@ -59,8 +60,8 @@ class CheckpointManager(Observer):
             self._files.check_blocks()
         text, tensors = broadcast_object(found, world.host_group) or ("{}", {})
         with error_context(f"cannot resume from {self._folder}"):
-            # What no part has claimed yet. It goes into new checkpoints as it is.
-            self._waiting = migrated_state(decode(text, tensors, self._read_block), record.plan)
+            # What no part has claimed yet goes into new checkpoints as it is.
+            self._unclaimed = migrated_state(decode(text, tensors, self._read_block), record.plan)
 
     def around_loop(self) -> AbstractContextManager[Any]:
         self._poll_every = 1
@@ -77,9 +78,9 @@ class CheckpointManager(Observer):
     def on_state(self, name: str, part: Stateful) -> None:
         """Give ``part`` what was saved under ``name``, if anything, and save it from now on."""
         self._parts[name] = part
-        if name in self._waiting:
+        if name in self._unclaimed:
             with error_context(f"the checkpoint in {self._folder} does not fit the job's {name}"):
-                part.load_state_dict(self._waiting.pop(name))
+                part.load_state_dict(self._unclaimed.pop(name))
 
     def on_files(self, changed: Callable[[], Mapping[str, Writer]]) -> None:
         self._published.append(changed)
@@ -98,9 +99,10 @@ class CheckpointManager(Observer):
     def _is_due(self, ends_period: bool) -> bool:
         """By this rank's clock, and by whether the usual number of steps is complete."""
         unsaved = time.monotonic() - self._saved_at
-        if unsaved > _LONGEST_UNSAVED * max(1, self._cost / _BRIEF_SAVE):
+        is_affordable = unsaved >= _WORK_PER_SAVE * self._cost
+        if is_affordable and unsaved > _LONGEST_UNSAVED:
             return True
-        return ends_period and (self._every != "auto" or unsaved >= _WORK_PER_SAVE * self._cost)
+        return ends_period and (is_affordable or self._every != "auto")
 
     def _steps_until_next_poll(self) -> int:
         """By how long the steps since the last one took."""
@@ -119,30 +121,26 @@ class CheckpointManager(Observer):
             return
         is_due = world.is_main and self._is_due(ends_period)
         interval = self._steps_until_next_poll() if world.is_main and steps else 1
-        opinions = [signals.received, int(is_due), interval]
-        stop, must_save, self._poll_every = all_reduce_max(opinions, world.host_group)
+        local_votes = [signals.received, int(is_due), interval]
+        stop_signal, must_save, self._poll_every = all_reduce_max(local_votes, world.host_group)
         self._unpolled, self._polled_at = 0, time.monotonic()
-        if force or stop or must_save:
+        if force or stop_signal or must_save:
             is_saved = self._save()
             if force and not is_saved:
                 raise not_finite(["weights"], self._record.done)
-            if stop:
-                raise Stopped(stop, self._record.done if is_saved else None)
+            if stop_signal:
+                raise Stopped(stop_signal, self._record.done if is_saved else None)
 
     def _save(self) -> bool:
         """Write a checkpoint, unless a weight is NaN: the next loss will then name the term."""
         self._record.losses.check()
         began = time.monotonic()
         world, is_sound = self._world, True
-        state = self._waiting | {name: part.state_dict() for name, part in self._parts.items()}
-        local = [leaf.value for leaf in pytree.tree_leaves(state) if isinstance(leaf, PerRank)]
-        local = pytree.tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), local)
-        # For each such value in turn, that of every rank.
-        gathered: Any = zip(*gather_objects(local, world.host_group), strict=True)
+        state = self._unclaimed | {name: part.state_dict() for name, part in self._parts.items()}
+        state = _with_values_of_all_ranks(state, world.host_group)
         with world.sync_errors():
             if world.is_main:
                 flush_metrics(self._folder.parent)
-                state = pytree.tree_map_only(PerRank, lambda _: list(next(gathered)), state)
                 is_sound = not _has_nan(state)
                 if is_sound:
                     self._files.write(*encode(state))
@@ -152,10 +150,22 @@ class CheckpointManager(Observer):
         return broadcast_object(is_sound, world.host_group)
 
 
+def _with_values_of_all_ranks(state: State, ranks: Group) -> State:
+    """On rank 0, ``state`` with a list in the place of each ``PerRank``. All ranks call this."""
+    leaves, structure = pytree.tree_flatten(state)
+    places = [index for index, leaf in enumerate(leaves) if isinstance(leaf, PerRank)]
+    local = [leaves[index].value for index in places]
+    local = pytree.tree_map_only(Tensor, lambda x: x.detach().cpu().clone(), local)
+    by_rank = gather_objects(local, ranks)
+    for position, index in enumerate(places):
+        leaves[index] = [values[position] for values in by_rank]
+    return pytree.tree_unflatten(leaves, structure)
+
+
 def _has_nan(state: State) -> bool:
     """Whether an optimiser's weights hold NaN. A model's buffers may do so on purpose."""
     for path, leaf in pytree.tree_flatten_with_path(state)[0]:
-        is_weight = torch.is_tensor(leaf) and getattr(path[-1], "key", None) == "value"
+        is_weight = torch.is_tensor(leaf) and getattr(path[-1], "key", None) == WEIGHT_KEY
         if is_weight and leaf.isnan().any():
             return True
     return False

@@ -1,8 +1,9 @@
 """The run folder's ``images/``, which the ranks write in the background."""
 
 import secrets
-import zlib
+from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 from deepinv.distributed.collectives import all_gather_objects, broadcast_object, gather_objects
+from deepinv.distributed.group import even_batches
 from deepinv.distributed.launch import World
 from deepinv.errors import UserError, error_context
 from deepinv.execution.state import State
-from deepinv.files import checksum
+from deepinv.files import checksum, checksum_of_bytes
 from deepinv.images.folders import image_name, image_path, png_bytes, to_uint8, write_durably
 from deepinv.jobs.observer import Observer
 from deepinv.jobs.record import JobRecord
@@ -23,6 +25,7 @@ from deepinv.runs.migration import UNKNOWN_CHECKSUM
 from deepinv.synthesis.engine import Wave
 
 THREADS = 4  # on each rank. Most of their time is spent compressing, or waiting for the disk
+_CHECKED_AT_ONCE = 4096  # files
 
 
 class _File(NamedTuple):
@@ -59,7 +62,7 @@ class ImageWriter(Observer):
         self._folder, self._checkpoints = run_folder / "images", checkpoints
         self._threads = ThreadPoolExecutor(THREADS)
         self._pending: list[Future[_File]] | None = None  # of the latest wave, until it is flushed
-        self._checksums = np.empty(0, np.int64)  # of the images so far
+        self._checksums = array("q")  # of the images so far
 
     def on_start(self, record: JobRecord) -> None:
         self._world, self._image_set = record.context.world, record.image_set
@@ -82,7 +85,7 @@ class ImageWriter(Observer):
     def _write(self, number: int, pixels: Tensor, label: int) -> _File:
         assert self._image_set is not None
         path, content = image_path(number, label, self._image_set.classes), png_bytes(pixels)
-        file = _File(number, path, zlib.crc32(content, zlib.crc32(path.encode())), content)
+        file = _File(number, path, checksum_of_bytes(content, path), content)
         if not self._is_shared:
             return file
         write_durably(self._folder / path, content)
@@ -98,23 +101,21 @@ class ImageWriter(Observer):
         unwritten = [file for file in files if file.content is not None]
         received = gather_objects(unwritten, world.host_group)
         with world.sync_errors():
-            for file in (file for rank in received for file in rank):
+            for file in chain.from_iterable(received):
                 write_durably(self._folder / file.path, file.content)
         by_rank = all_gather_objects([file.checksum for file in files], world.host_group)
-        self._checksums = np.concatenate(
-            [self._checksums, *(np.array(x, np.int64) for x in by_rank)]
-        )
+        self._checksums.extend(chain.from_iterable(by_rank))
 
     def total_checksum(self) -> int | None:
-        """That of all the files together, if the job has any. The last checkpoint has them all."""
-        return int(self._checksums.sum()) if len(self._checksums) else None
+        """The sum over all files, if the job has any. The last checkpoint has them all."""
+        return sum(self._checksums) if self._checksums else None
 
     def state_dict(self) -> State:
         self._flush()
-        return {"file_checksums": torch.from_numpy(self._checksums)}
+        return {"file_checksums": torch.from_numpy(np.array(self._checksums))}
 
     def load_state_dict(self, state: State) -> None:
-        self._checksums = state["file_checksums"].numpy()
+        self._checksums = array("q", state["file_checksums"].tolist())
 
     def _check_earlier_images(self) -> None:
         """Refuse to go on unless those that the checkpoint counts on are as they were."""
@@ -122,7 +123,7 @@ class ImageWriter(Observer):
             found = self._checksums_on_disk() if self._world.is_main else None
         self._checksums = broadcast_object(found, self._world.host_group)
 
-    def _checksums_on_disk(self) -> np.ndarray:
+    def _checksums_on_disk(self) -> "array[int]":
         paths = {path.name: path for path in self._folder.rglob("*.png")}
 
         def checked(number: int) -> int:
@@ -136,7 +137,10 @@ class ImageWriter(Observer):
                 raise self._refusal(f"{name} has changed")
             return found
 
-        return np.array(list(self._threads.map(checked, range(len(self._checksums)))), np.int64)
+        found = array("q")
+        for numbers in even_batches(len(self._checksums), _CHECKED_AT_ONCE):
+            found.extend(self._threads.map(checked, numbers))
+        return found
 
     def _refusal(self, fault: str) -> UserError:
         return UserError(

@@ -17,11 +17,12 @@ from deepinv.images.folders import to_uint8
 from deepinv.jobs.probes import Probes
 from deepinv.jobs.recipe_plan import model_factors, scaled
 from deepinv.jobs.settings import Settings
-from deepinv.options import Recipe, recipes, validated
+from deepinv.options import Recipe, RoundOptions, recipes, validated
 from deepinv.synthesis.pixels import colour_fields
 from deepinv.trees import Key, Tree, leaves, merged, nested
 
 UNKNOWN_CHECKSUM = -1  # of an image that an earlier release wrote
+_ALL_REFITS = 10**6  # more than any pruning has
 
 # Version 0.2 had no keys for these, and its saved state makes sense only with these values.
 _TRAINING_OF_0_2 = {
@@ -43,6 +44,8 @@ def _as_request(saved: Tree, plan: Settings, given: set[Key]) -> Tree:
     synthesis.pop("large", None)
     if task["name"] == "distill":
         task = _TRAINING_OF_0_2 | task
+    else:  # only a student has rounds
+        synthesis = {k: v for k, v in synthesis.items() if k not in RoundOptions.model_fields}
     if task["name"] == "pretrain":
         saved = merged(saved, {"model": {"pretrained": False}})
     if task["name"] == "quantize" and task.get("recovery") is None:  # which did not prune
@@ -61,7 +64,7 @@ def _as_request(saved: Tree, plan: Settings, given: set[Key]) -> Tree:
     return saved | {"task": task, "synthesis": synthesis}
 
 
-def _factors(synthesis: Tree, probes: Probes) -> dict[Key, float]:
+def _factors_of_0_4(synthesis: Tree, probes: Probes) -> dict[Key, float]:
     """Up to version 0.4, the optimiser multiplied some of the plan's values by these."""
     name = synthesis.get("recipe", synthesis.get("source"))
     if name not in recipes() or name == "drawn":
@@ -71,45 +74,55 @@ def _factors(synthesis: Tree, probes: Probes) -> dict[Key, float]:
 
 
 def _with_effective_values(saved: Tree, probes: Probes) -> Tree:
+    """Settings of up to version 0.4, with the values that its optimiser really used."""
     task, synthesis = saved["task"], saved["synthesis"]
-    is_brief = task["name"] == "quantize" and task["weight_bits"] == 8 and not task.get("ratio")
-    if (
-        synthesis.get("source") == "drawn"
-        and task["name"] in ("quantize", "calibrate")
-        and not is_brief
-    ):
+    is_plain_8_bit = (
+        task["name"] == "quantize" and task["weight_bits"] == 8 and not task.get("ratio")
+    )
+    is_drawn = synthesis.get("source") == "drawn" and task["name"] in ("quantize", "calibrate")
+    if is_drawn and not is_plain_8_bit:  # those jobs ignored task.steps
         task = task | {"steps": recipes()["drawn"]["steps"]}
-    return saved | {"task": task, "synthesis": scaled(synthesis, _factors(synthesis, probes))}
+    return saved | {
+        "task": task,
+        "synthesis": scaled(synthesis, _factors_of_0_4(synthesis, probes)),
+    }
 
 
 def migrated_settings(saved: Tree, plan: Settings, given: set[Key], probes: Probes) -> Tree:
     """``saved`` as a request. ``plan`` and its ``given`` keys are those of the resuming command."""
-    if "stages" not in saved["task"]:
+    is_up_to_0_3, is_up_to_0_4 = "stages" not in saved["task"], "hardware" not in saved
+    if is_up_to_0_3:
         saved = _as_request(saved, plan, given)
-    if "hardware" not in saved and "synthesis" in saved and "synthesis" in plan.model_fields_set:
+    if is_up_to_0_4 and "synthesis" in saved and "synthesis" in plan.model_fields_set:
         saved = _with_effective_values(saved, probes)
     return saved
 
 
-def as_it_was_meant(plan: Settings, saved: Settings, probes: Probes) -> Settings:
+def with_released_scaling(plan: Settings, saved: Settings, probes: Probes) -> Settings:
     """The ``plan`` of a command that an earlier release began, with the values it then meant."""
     if "synthesis" not in plan.model_fields_set:
         return plan
     typed, stored = plan.synthesis.given(), dict(leaves(saved.synthesis.given()))
-    meant = leaves(scaled(typed, _factors(typed, probes)))
-    return plan.with_values(synthesis=nested({k: v for k, v in meant if v == stored.get(k)}))
+    meant = leaves(scaled(typed, _factors_of_0_4(typed, probes)))
+    # A scaled value counts only where it gives the saved one. Any other is a change.
+    agreeing = {key: value for key, value in meant if value == stored.get(key)}
+    return plan.with_values(synthesis=nested(agreeing))
 
 
 def _separate_cuts(state: State) -> None:
     """Up to 0.3 a pruned student's state held its cut, and in 0.4 its first weights lay apart."""
     for name in [name for name in state if name.endswith("student") and "plan" in state[name]]:
-        student, cut = state[name], name.removesuffix("student") + "cut"
+        student, cut_name = state[name], name.removesuffix("student") + "cut"
         if "trainer" not in student:
-            state[cut] = state.pop(name)
+            state[cut_name] = state.pop(name)
         elif plan := student.pop("plan"):
             trainer = student["trainer"]
             tensors = [weight["value"] for weight in trainer["descent"]["weights"]]
-            state[cut] = {"plan": plan, "refitted": 10**6, "tensors": tensors + trainer["buffers"]}
+            state[cut_name] = {
+                "plan": plan,
+                "refitted": _ALL_REFITS,
+                "tensors": tensors + trainer["buffers"],
+            }
     first_weights = state.pop("refitted", {}).get("tensors")
     if first_weights is not None:
         state["cut"]["tensors"] = first_weights
@@ -180,8 +193,10 @@ def migrated_state(state: State, plan: Settings) -> State:
     gallery = state.get("reporter", {}).get("gallery")
     if gallery:  # up to version 0.3, only the task tells whether its images can have been real
         gallery.setdefault("is_synthetic", plan.task.name in ("invert", "calibrate"))
-    if "checksums" in state.get("images", ()):
+    if "checksums" in state.get("images", ()):  # up to version 0.4, they were of whole batches
         del state["images"]
+    if "kernels" in state:  # up to version 0.4, those steps were the job's
+        state.setdefault("kernel steps", {"steps": state["reporter"]["done"]})
     if "batches" in state.get("inversion", ()):
         _migrate_inversion(state, plan)
     if "supply" in state:
@@ -192,7 +207,7 @@ def migrated_state(state: State, plan: Settings) -> State:
         supply["pool"]["batches"] = [
             Blob(block.name, partial(_as_bytes, block)) for block in blocks
         ]
-    # Up to version 0.4, a control's quantizer had that name in the middle of its own.
+    # Up to version 0.4, today's "noise quantizer-own-full" was "quantizer-noise-full".
     return {
         re.sub(r"^quantizer-(noise|pink|real)-", r"\1 quantizer-own-", name): part
         for name, part in state.items()

@@ -10,13 +10,17 @@ from deepinv.jobs.settings import Settings
 from deepinv.options import ROLES, validated
 from deepinv.privacy import is_hidden, without_secrets
 from deepinv.runs.config import Config
-from deepinv.runs.migration import as_it_was_meant, migrated_settings
+from deepinv.runs.migration import migrated_settings, with_released_scaling
 from deepinv.runs.run_folder import SavedJob
 from deepinv.trees import Key, leaves, nested, section_of
 
 # These only run or watch a job in another way.
-_FREE = (
-    *("log_every", "eval", "task.micro_batch", "share_real_images", "dry_run"),
+_MAY_CHANGE = (
+    "log_every",
+    "eval",
+    "task.micro_batch",
+    "share_real_images",
+    "dry_run",
     "statistics.any_model",
 )
 # The plan measures these. A job keeps its own, since another machine may find other values.
@@ -24,11 +28,22 @@ _MEASURED = ("hardware", "task.flip", "jvp.output_scale")
 # These say which job it is, or name code to run. A saved value never replaces the command's.
 _IDENTITY = (
     *ROLES,
-    *("task.name", "task.stages", "task.ratio", "task.control", "task.classes"),
-    *("task.data", "task.own_images", "task.reference", "synthesis.data", "statistics.targets"),
-    *("seed", "controls", "precision"),
+    "task.name",
+    "task.stages",
+    "task.ratio",
+    "task.control",
+    "task.classes",
+    "task.data",
+    "task.own_images",
+    "task.reference",
+    "synthesis.data",
+    "statistics.targets",
+    "seed",
+    "controls",
+    "precision",
 )
-_DECISIVE = (("task", "name"), ("synthesis", "recipe"))  # many other keys follow these
+# Many other keys follow these, so a refusal names them alone.
+_REPORTED_FIRST = (("task", "name"), ("synthesis", "recipe"))
 
 
 def _comparable(plan: Settings) -> dict[Key, Any]:
@@ -41,13 +56,11 @@ def _comparable(plan: Settings) -> dict[Key, Any]:
 
 def differences(saved: Settings, plan: Settings, given: Collection[Key]) -> dict[Key, str]:
     """The keys that make ``plan`` another job, each with the text ``key=value (was saved)``."""
-    old, new, free = _comparable(saved), _comparable(plan), [*_FREE, *plan.task.free_keys]
+    old, new, free = _comparable(saved), _comparable(plan), [*_MAY_CHANGE, *plan.task.free_keys]
     if ("compile",) not in given:
         free.append("compile")
-    if ("precision",) not in given and saved.precision in (
-        "fp32",
-        "bf16",
-    ):  # as the hardware has it
+    may_be_automatic = saved.precision in ("fp32", "bf16")
+    if may_be_automatic and ("precision",) not in given:
         free.append("precision")
     keys = [key for key in old | new if not section_of(key, free)]
     if plan.controls and ("task", "data") not in new:
@@ -60,7 +73,7 @@ def differences(saved: Settings, plan: Settings, given: Collection[Key]) -> dict
     return changes
 
 
-def _asked_for(typed: Collection[str], saved: Settings, plan: Settings) -> list[str]:
+def _keys_that_must_match(typed: Collection[str], saved: Settings, plan: Settings) -> list[str]:
     """The keys and sections in which a command must agree with the job of another version."""
     added_terms = {
         *(saved.synthesis.terms.model_extra or ()),
@@ -76,12 +89,18 @@ def _asked_for(typed: Collection[str], saved: Settings, plan: Settings) -> list[
 def _with_measurements_of(
     saved: Settings, config: Config, plan: Settings, planner: Planner
 ) -> Settings:
-    """The ``plan`` of ``config``, as it would be on the machine that began the ``saved`` job."""
+    """The ``plan`` of ``config``, as it would be on the machine that began the ``saved`` job.
+
+    Only the size of a pass stays that for this machine's memory.
+    """
     measured = {key: value for key, value in leaves(saved.given()) if section_of(key, _MEASURED)}
     if measured.items() <= dict(leaves(plan.given())).items():
         return plan
     request = validated(Settings, config.split()[0])
-    return planner.resolve(request.with_defaults(**nested(measured))).plan
+    as_begun = planner.resolve(request.with_defaults(**nested(measured))).plan
+    if "micro_batch" not in plan.task.model_fields_set:
+        return as_begun
+    return as_begun.with_values(task={"micro_batch": plan.task.given()["micro_batch"]})
 
 
 def resumed_plan(
@@ -90,7 +109,7 @@ def resumed_plan(
     """The plan of the ``job`` that is in ``output_dir``. A command for any other job is refused.
 
     Another version may have other defaults. Its job keeps the values that it began with, and only
-    the keys that are ``typed`` in the command must agree.
+    the keys that are ``typed`` in the command must agree, and not those that a file gives.
     """
     folder, given = config.output_dir or Path(), set(dict(leaves(config.given())))
     with error_context(f"cannot read {folder / 'config.yaml'}"):
@@ -103,14 +122,16 @@ def resumed_plan(
         saved = planner.resolve(saved).plan
         plan = _with_measurements_of(saved, config, plan, planner)
     if not job.is_same_version:
-        plan = as_it_was_meant(plan, saved, planner.probes)
+        plan = with_released_scaling(plan, saved, planner.probes)
 
-    refused = changes = differences(saved, plan, given)
-    if not job.is_same_version:
-        asked_for = _asked_for(typed, saved, plan)
-        refused = {key: text for key, text in changes.items() if section_of(key, asked_for)}
+    changes = differences(saved, plan, given)
+    if job.is_same_version:
+        refused = changes
+    else:
+        must_match = _keys_that_must_match(typed, saved, plan)
+        refused = {key: text for key, text in changes.items() if section_of(key, must_match)}
     if refused:
-        decisive = [refused[key] for key in _DECISIVE if key in refused and key in given]
+        decisive = [refused[key] for key in _REPORTED_FIRST if key in refused and key in given]
         shown = ", ".join(decisive[:1] or refused.values())
         raise UserError(
             f"output_dir={folder} holds a job with other settings: {shown}. Set them back, or "

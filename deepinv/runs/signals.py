@@ -61,12 +61,12 @@ class _Signals:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """In this block a signal is only noted in ``received``."""
-        self._deferring = True
+        was_deferring, self._deferring = self._deferring, True
         try:
             yield
         finally:
-            self._deferring = False
-        if self.received:
+            self._deferring = was_deferring
+        if self.received and not was_deferring:
             raise Stopped(self.received)
 
 

@@ -242,7 +242,8 @@ class Layer:
         shape = [3 if self.channels == 2 else 2] * x.ndim
         shape[axis] = self.channels
         probe = torch.zeros(shape, dtype=x.dtype, device=device_of(self.module))
-        twin = shadow(self.module, {}).eval()
+        twin = shadow(self.module, {})
+        twin.eval()  # a user's eval() may return nothing
         replace_tables(twin, forward_pre_hooks={}, forward_hooks={})
         try:
             with torch.no_grad():

@@ -12,11 +12,11 @@ from deepinv.torch_internals import child_table, replace_tables
 
 # The variances of photographs, as multiples of those of 1/f noise.
 _COLOUR_VARIANCE = 2.0
-_STEP_VARIANCE = 0.4
+_DIFFERENCE_VARIANCE = 0.4
 
 
 def _pixel_features(images: Tensor) -> list[Tensor]:
-    """Brightness and colour, and then their steps at two coarser scales."""
+    """Brightness and colour, and then the differences of neighbours at two coarser scales."""
     x = images
     if images.shape[1] > 1:
         brightness = images.mean(1, keepdim=True)
@@ -43,7 +43,7 @@ class PixelStatistics(nn.Module):
             if level == 0:
                 variance[1:] *= _COLOUR_VARIANCE
             else:
-                variance *= _STEP_VARIANCE
+                variance *= _DIFFERENCE_VARIANCE
             layer = nn.BatchNorm2d(len(mean), affine=False)
             layer.running_mean, layer.running_var = mean, variance
             self.levels.append(layer)
@@ -57,7 +57,7 @@ class GuidedModel(ImageModel):
     """A model that shows its images to a ``prior`` too, whose statistics count with its own."""
 
     def __init__(self, model: ImageModel, prior: nn.Module, *, measures_network: bool) -> None:
-        vars(self).update(vars(model))
+        vars(self).update(vars(model))  # a shallow copy, in place of the constructor
         self._measures_network = measures_network
         replace_tables(self, modules={**child_table(model), "prior": prior})
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from torch import nn
 
@@ -12,11 +13,13 @@ from deepinv.execution.context import Context
 from deepinv.images.noise import GREY
 from deepinv.models.class_names import class_index
 from deepinv.models.image_model import ImageModel
+from deepinv.modules.copies import frozen
 from deepinv.options import Recipe
 from deepinv.statistics.layers import find_layers
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.statistics.targets import Statistics
 from deepinv.synthesis import loss_builder
+from deepinv.synthesis.borrowed_statistics import GuidedModel
 from deepinv.synthesis.compiled import CompiledTeacher
 from deepinv.synthesis.convolutions import prepare_convolutions
 from deepinv.synthesis.engine import Synthesis
@@ -28,7 +31,13 @@ from deepinv.synthesis.loss import StatisticsTerm, SynthesisLoss
 from deepinv.synthesis.pixels import DrawnSource, PixelSource, PyramidSource
 from deepinv.synthesis.schedule import Schedule, Size
 from deepinv.synthesis.settings import SynthesisSettings, are_groups_independent
-from deepinv.synthesis.teacher import AnySize, accept_sizes, fastest_copy, free_position_embeddings
+from deepinv.synthesis.teacher import (
+    AnySize,
+    accept_sizes,
+    fastest_copy,
+    free_position_embeddings,
+    output_shapes,
+)
 from deepinv.synthesis.views import Jitter, PooledJitter, RandomDistortion, Roll, View
 from deepinv.torch_internals import BatchNormBase
 
@@ -52,10 +61,14 @@ def _class_order(settings: SynthesisSettings, model: ImageModel, context: Contex
     return [class_index(choice, model.classes) for choice in settings.classes]
 
 
-def _frozen_model(settings: SynthesisSettings, guidance: Guidance, context: Context) -> ImageModel:
-    """A fast copy. Drawn images need no prior, since they begin with the contrast of real ones."""
-    needs_prior = settings.recipe.source != "drawn" or guidance.prior is not None
-    model = guidance.guided_model() if needs_prior else guidance.model
+def _matches_statistics(recipe: Recipe, guidance: Guidance) -> bool:
+    """Drawn images borrow no pixel statistics, since they begin with the contrast of real ones."""
+    return recipe.source != "drawn" or guidance.has_statistics or guidance.prior is not None
+
+
+def _frozen_model(recipe: Recipe, guidance: Guidance, context: Context) -> ImageModel:
+    """A fast copy of the model, with the prior that it needs."""
+    model = guidance.guided_model() if _matches_statistics(recipe, guidance) else guidance.model
     model = fastest_copy(model, model.input_size, context.precision)
     free_position_embeddings(model)
     prepare_convolutions(model, context.precision)
@@ -67,12 +80,30 @@ def _at_any_size(model: ImageModel, schedule: Schedule, context: Context) -> Any
     channels = model.input_size[0]
     teacher = AnySize(model, schedule.size)
     accept_sizes(teacher, channels, schedule.sizes(), context.precision)
-    prior = getattr(model, "prior", None)
+    prior = model.prior if isinstance(model, GuidedModel) else None
     if isinstance(prior, AnySize):
         sizes = [schedule.size, *teacher.accepted.values()]
         accept_sizes(prior, channels, sizes, context.precision)
+    # A view may come in an accepted size already.
     teacher.accepted |= {size: size for size in teacher.accepted.values()}
     return teacher
+
+
+def _student_beside(teacher: AnySize, student: ImageModel, context: Context) -> AnySize:
+    """``student`` for every stage. For maps, both are kept to the sizes at which theirs match."""
+    resized = AnySize(student, teacher.size)
+    if not student.kind.is_spatial:
+        return resized
+
+    def shapes(model: nn.Module, size: Size) -> object:
+        return output_shapes(model, (student.input_size[0], *size), context.precision)
+
+    with frozen(student):
+        for stage, size in list(teacher.accepted.items()):
+            if shapes(student, size) != shapes(teacher.model, size):
+                del teacher.accepted[stage]
+    resized.accepted = teacher.accepted
+    return resized
 
 
 def _source_and_view(
@@ -101,9 +132,13 @@ def _source_and_view(
 
 
 def _statistics_term(
-    settings: SynthesisSettings, guidance: Guidance, model: ImageModel, ranks: Group, stacks: bool
+    settings: SynthesisSettings,
+    guidance: Guidance,
+    model: ImageModel,
+    ranks: Group,
+    groups_per_pass: int,
 ) -> StatisticsTerm:
-    """``ranks`` share each group, and with ``stacks`` a pass may hold several."""
+    """``ranks`` are those that share each group."""
     options, term, targets = settings.statistics, settings.recipe.terms.statistics, guidance.targets
     if options.carry and options.scope != "global":
         raise UserError(
@@ -112,7 +147,7 @@ def _statistics_term(
         )
     layers = list(find_layers(model.measured(), targets, measured_layers(model, targets)))
     goes_by_class = options.scope == "global" and model.kind.has_classes
-    aimed_classes = set(Statistics.of(targets).classes) if goes_by_class else set()
+    classes_with_targets = set(Statistics.of(targets).classes) if goes_by_class else set()
     recorder = FeatureStatistics(
         model.measured(),
         layers=layers,
@@ -120,13 +155,13 @@ def _statistics_term(
         scope=options.scope,
         layer_weights={layers[0]: options.first_layer_weight},
         targets=targets,
-        per_sample=stacks or bool(aimed_classes),
+        per_sample=groups_per_pass > 1 or bool(classes_with_targets),
         carry=options.carry,
         remember=False,
         **ranks.options,
     )
     weight = term.weight / len(layers) if term.layers == "mean" else term.weight
-    return StatisticsTerm(recorder, weight, aimed_classes)
+    return StatisticsTerm(recorder, weight, classes_with_targets)
 
 
 def _couples_images(model: nn.Module) -> bool:
@@ -136,10 +171,14 @@ def _couples_images(model: nn.Module) -> bool:
     )
 
 
-def _sharing(
-    settings: SynthesisSettings, groups: int, model: ImageModel, ranks: int
-) -> tuple[bool, int]:
-    """Whether the ``ranks`` split each of the ``groups``, and otherwise how many go in a pass."""
+class _Sharing(NamedTuple):
+    """Whether the ranks split each group among them, and otherwise how many go in a pass."""
+
+    splits_groups: bool
+    groups_per_pass: int = 1
+
+
+def _sharing(settings: SynthesisSettings, groups: int, model: ImageModel, ranks: int) -> _Sharing:
     at_once = min(groups, settings.groups_at_once or groups)
     is_independent = are_groups_independent(settings.recipe, settings.statistics)
     splits_groups = at_once < ranks or not is_independent
@@ -150,10 +189,11 @@ def _sharing(
                 "the model has BatchNorm without running statistics, which normalises each rank's "
                 "images and each micro-batch by itself, so the result depends on the split"
             )
-        return splits_groups, 1
+        return _Sharing(splits_groups)
     if splits_groups:
-        return True, 1
-    return False, max(1, min(pass_size // settings.group_size, math.ceil(at_once / ranks)))
+        return _Sharing(splits_groups=True)
+    groups_per_pass = min(pass_size // settings.group_size, math.ceil(at_once / ranks))
+    return _Sharing(splits_groups=False, groups_per_pass=max(1, groups_per_pass))
 
 
 def _loss(
@@ -173,10 +213,15 @@ def _loss(
         loss_builder.try_out(added, model, teacher, stage_sizes, context)
     built_in = {}
     if guidance.no_output_gradient is None:
-        rival = None if student is None else AnySize(student, size)
-        built_in = loss_builder.built_in_terms(recipe, model, teacher, rival, context.precision)
+        resized = None
+        if student is not None and recipe.terms.disagreement.weight:
+            resized = _student_beside(teacher, student, context)
+        built_in = loss_builder.built_in_terms(recipe, model, teacher, resized, context.precision)
     network: nn.Module = teacher
-    if settings.compile and statistics:
+    feature_layers = loss_builder.feature_layers(added, model)
+    if settings.compile and feature_layers:
+        warn("a term reads the model's layers through hooks, so the model is not compiled")
+    elif settings.compile and statistics:
         cuda_graphs = settings.compile == "cuda_graphs"
         network = CompiledTeacher(teacher, statistics.recorder, cuda_graphs=cuda_graphs)
     return SynthesisLoss(
@@ -186,9 +231,9 @@ def _loss(
         terms=built_in | added,
         priors=loss_builder.built_in_priors(recipe.terms, model),
         kind=model.kind,
-        feature_layers=loss_builder.feature_layers(added, model),
+        feature_layers=feature_layers,
         micro_batch=settings.micro_batch,
-        areas={
+        memory_shares={
             stage: math.prod(accepted) / math.prod(size)
             for stage, accepted in teacher.accepted.items()
         },
@@ -206,20 +251,19 @@ def build_synthesis(
     The disagreement term watches the ``student``.
     """
     recipe, world = settings.recipe, context.world
-    is_drawn = recipe.source == "drawn"
-    if is_drawn:  # these few steps set ranges and verdicts, so they get the full precision
+    if recipe.source == "drawn":  # its few steps set ranges and verdicts, so they get no autocast
         context = replace(context, precision=context.precision.without_autocast())
     classes = _class_order(settings, guidance.model, context)
     spans = even_batches(settings.images, settings.group_size)
-    model = _frozen_model(settings, guidance, context)
+    model = _frozen_model(recipe, guidance, context)
     splits_groups, groups_per_pass = _sharing(settings, len(spans), model, world.group.size)
 
     schedule = schedule_of(recipe, model.input_size[1:])
     teacher = _at_any_size(model, schedule, context)
     statistics = None
-    if guidance.has_statistics or guidance.prior is not None or not is_drawn:
+    if _matches_statistics(recipe, guidance):
         ranks = world.group if splits_groups else Group()
-        statistics = _statistics_term(settings, guidance, model, ranks, groups_per_pass > 1)
+        statistics = _statistics_term(settings, guidance, model, ranks, groups_per_pass)
     source, view = _source_and_view(settings, model, teacher, context)
     optimizer = ImageOptimizer(
         source=source,
@@ -227,7 +271,7 @@ def build_synthesis(
         schedule=schedule,
         loss=_loss(settings, guidance, model, teacher, statistics, student, context),
         rng=context.rng,
-        group_size=settings.images / len(spans),
+        mean_group_size=settings.images / len(spans),
         carries=bool(settings.statistics.carry),
     )
     return Synthesis(

@@ -19,6 +19,8 @@ from deepinv.torch_internals import post_hook_table, pre_hook_table, recompile_l
 
 Calls = list[tuple[int, Moments]]
 
+_MAX_GRAPHS = 64  # one for each size of image and of batch
+
 
 def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tuple[Tensor, Calls]]:
     """Maps images to logits, and to the index and moments of each layer that ran."""
@@ -27,18 +29,19 @@ def _measuring(teacher: nn.Module, layers: list[Layer]) -> Callable[[Tensor], tu
     twin, calls = shadow(teacher, {}), Calls()
     twins = dict(zip(teacher.modules(), twin.modules(), strict=True))
 
-    def measured(index: int, forward: Any, x: Tensor, *more: Any, **keys: Any) -> Any:
+    def measured(index: int, forward: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         layer = layers[index]
-        value = forward(x, *more, **keys) if layer.at == "output" else x
+        value = forward(x, *args, **kwargs) if layer.at == "output" else x
         calls.append((index, primitive_moments(layer.channels_first(value), layer.per_sample)))
-        return value if layer.at == "output" else forward(x, *more, **keys)
+        return value if layer.at == "output" else forward(x, *args, **kwargs)
 
-    def others(hooks: dict[int, Any]) -> dict[int, Any]:
-        return OrderedDict(one for one in hooks.items() if type(one[1]) is not Hook)
+    def without_recorders(hooks: dict[int, Any]) -> dict[int, Any]:
+        return OrderedDict((key, hook) for key, hook in hooks.items() if type(hook) is not Hook)
 
     for index, layer in enumerate(layers):
         module = twins[layer.module]
-        before, after = others(pre_hook_table(module)), others(post_hook_table(module))
+        before = without_recorders(pre_hook_table(module))
+        after = without_recorders(post_hook_table(module))
         replace_tables(module, forward_pre_hooks=before, forward_hooks=after)
         # A hook would miss a call of layer.forward(x).
         module.forward = partial(measured, index, partial(as_written(type(module).forward), module))
@@ -74,7 +77,7 @@ class CompiledTeacher(nn.Module):
             self._graph = torch.compile(run, fullgraph=True, dynamic=False, options=options)
         if self._cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
-        with torch.compiler.set_stance("default"), recompile_limit(64):
+        with torch.compiler.set_stance("default"), recompile_limit(_MAX_GRAPHS):
             return self._graph(images)
 
     def _try(self, images: Tensor) -> None:
@@ -84,9 +87,9 @@ class CompiledTeacher(nn.Module):
             with torch.random.fork_rng([images.device] if images.is_cuda else []):
                 leaf = images.detach().requires_grad_()
                 logits, calls = self._run(leaf)
-                total = sum(
-                    ((one.mean + one.var).sum() for _, one in calls), all_values(logits).sum()
-                )
+                total = all_values(logits).sum()
+                for _, moments in calls:
+                    total = total + (moments.mean + moments.var).sum()
                 torch.autograd.grad(total, leaf)
         except Exception as error:  # a user's model, or the machine's compiler, may fail anyhow
             self.failed = True

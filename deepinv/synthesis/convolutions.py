@@ -13,7 +13,10 @@ from deepinv.torch_internals import conv_forward, has_hooks
 
 
 def _phases(weight: Tensor, stride: int) -> Tensor:
-    """The kernels that give the input gradient, one for each position within a stride."""
+    """The kernels that give the input gradient, one for each position within a stride.
+
+    ``weight`` is ``(out, in, height, width)``, and they are ``(in * stride², out, *taps)``.
+    """
     taps = [math.ceil(side / stride) for side in weight.shape[2:]]
     rows, columns = (t * stride - side for t, side in zip(taps, weight.shape[2:], strict=True))
     padded = F.pad(weight, (0, columns, 0, rows))
@@ -23,9 +26,10 @@ def _phases(weight: Tensor, stride: int) -> Tensor:
 
 
 class _Stem(torch.autograd.Function):
-    """The CPU's backward kernel fills its vectors with input channels, and an image has three.
+    """A network's first convolution, with a faster input gradient on the CPU.
 
-    A forward convolution and a pixel shuffle give the same gradient with stride² times as many.
+    The stock backward kernel fills its vectors with input channels, and an image has three. A
+    forward convolution and a pixel shuffle give the same gradient with stride² times as many.
     """
 
     @staticmethod
@@ -46,16 +50,16 @@ class _Stem(torch.autograd.Function):
 class PreparedConv2d(nn.Conv2d):
     """A frozen convolution with a cached half-precision weight and a faster stem gradient."""
 
-    narrow_weight: Tensor | None
+    half_weight: Tensor | None
     is_stem: bool
 
     def forward(self, input: Tensor) -> Tensor:
         weight: Tensor = self.weight
         if not torch.compiler.is_compiling() and is_transformed(input, weight):
             return super().forward(input)
-        narrow, kind = self.narrow_weight, input.device.type
-        if narrow is not None and torch.is_autocast_enabled(kind):
-            weight = narrow if narrow.dtype == torch.get_autocast_dtype(kind) else weight
+        half, kind = self.half_weight, input.device.type
+        if half is not None and torch.is_autocast_enabled(kind):
+            weight = half if half.dtype == torch.get_autocast_dtype(kind) else weight
         if self.is_stem and input.ndim == 4:
             return _Stem.apply(input, weight, self)
         return conv_forward(self, input, weight)
@@ -72,6 +76,6 @@ def prepare_convolutions(copy: nn.Module, precision: Precision) -> None:
                 and layer.stride[0] == layer.stride[1] > 1
                 and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
             )
-            narrow = None if precision.half is None else layer.weight.to(precision.half)
+            half = None if precision.half is None else layer.weight.to(precision.half)
             layer.__class__ = PreparedConv2d
-            vars(layer).update(narrow_weight=narrow, is_stem=is_stem)
+            vars(layer).update(half_weight=half, is_stem=is_stem)

@@ -1,5 +1,11 @@
-"""The synthesis loop, which shares groups of images among the ranks. Every job uses it."""
+"""The synthesis loop, which shares groups of images among the ranks. Every job uses it.
 
+A *group* is the images that share one statistics loss, and its *span* is their numbers in the job.
+A *stack* is the groups that one rank passes through the model together, and a *wave* is the stacks
+of all ranks. The class ``Group`` is something else, a process group: here it is always ``ranks``.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +24,10 @@ from deepinv.execution.state import PerRank, State
 from deepinv.synthesis.image_optimizer import ImageOptimizer
 from deepinv.synthesis.loss import Losses
 from deepinv.synthesis.stack import Stack
-from deepinv.synthesis.unfinished import UnfinishedGroup, join_groups
+from deepinv.synthesis.unfinished import UnfinishedGroup, join_groups, split_stack, stacked_state
+
+# A GPU's stack of many groups takes gigabytes to save. With fewer steps, repeating it is cheaper.
+_MIN_STEPS_TO_SAVE_STACKS = 500
 
 
 class Wave(NamedTuple):
@@ -47,8 +56,8 @@ class Synthesis:
 
     Attributes:
         spans: For each group, the numbers of its images.
-        classes: The target classes, which take turns.
-        steps: For each group.
+        classes: The target classes. Image ``i`` gets ``classes[i % len(classes)]``.
+        steps: The optimisation steps of each group.
         finished: How many groups are done.
     """
 
@@ -63,10 +72,11 @@ class Synthesis:
     finished: int = 0
 
     def __post_init__(self) -> None:
-        self._stack: Stack | None = None  # this rank's part of the wave that is being made
+        self._groups = range(0)  # those of the wave that is being made
+        self._stack: Stack | None = None  # this rank's part of that wave
         self._local_count = 0  # the images in that part
         self._steps_done = 0  # of that wave
-        self._waiting: dict[int, UnfinishedGroup] = {}  # from a checkpoint, and not yet resumed
+        self._restored: dict[int, UnfinishedGroup] = {}  # by number, until they are resumed
         self._steps_reported = 0  # of all groups together
 
     @property
@@ -78,10 +88,20 @@ class Synthesis:
         turns = torch.arange(numbers.start, numbers.stop) % len(self.classes)
         return torch.tensor(self.classes)[turns]
 
-    def all_images(self, wave: Wave, local: Tensor) -> Tensor:
+    def gather_wave(self, wave: Wave, local: Tensor) -> Tensor:
         """A tensor with a row for each image of ``wave``, from each rank's ``local`` rows."""
         counts = all_gather_objects(len(wave.numbers), self.world.host_group)
         return gather_rows(local, counts, self.world.group)
+
+    def mean_metrics(self, wave: Wave) -> dict[str, float]:
+        """The metrics of ``wave``, averaged over the images of all ranks."""
+        weight = 1 if self.splits_groups else len(wave.numbers)  # a shard's are weighted already
+        local = {name: float(value) for name, value in wave.metrics.items()}
+        sums, weights = Counter[str](), Counter[str]()
+        for rank_weight, metrics in all_gather_objects((weight, local), self.world.host_group):
+            sums.update({name: rank_weight * value for name, value in metrics.items()})
+            weights.update(dict.fromkeys(metrics, rank_weight))
+        return {name: total / weights[name] for name, total in sums.items()}
 
     def run(self, until: int, progress: StepProgress, keep: Callable[[Wave], Metrics]) -> None:
         """Make the groups below number ``until``. ``keep`` gets each wave, and adds to its log.
@@ -95,40 +115,45 @@ class Synthesis:
             progress.check_losses(losses)
             wave = self._finish(groups, losses)
             metrics = {**wave.metrics, **keep(wave)}
-            self._report({}, metrics.copy, groups, progress, ends_wave=True)
+            self._report({}, partial(dict, metrics), groups, progress, ends_wave=True)
 
-    def run_as_phase(
+    def run_with_bar(
         self, label: str, until: int, progress: StepProgress, keep: Callable[[Wave], Metrics]
     ) -> None:
-        """``run``, with the waves counted off under ``label``."""
+        """``run``, with a progress bar of its own, which has ``label`` and counts the waves."""
         for first in progress.iterate(label, range(self.finished, until, self.wave_size)):
             self.run(min(until, first + self.wave_size), progress, keep)
 
+    def _steps_of(self, group: int) -> int:
+        """How many an earlier start has taken on it."""
+        return self._restored[group].steps if group in self._restored else 0
+
     def _next_wave(self, until: int) -> range:
-        """The groups to make next, which have all had the same number of steps."""
+        """The consecutive groups to make next, which have all had the same number of steps."""
         first = self.finished
-        if self.splits_groups or first not in self._waiting:
-            return range(first, min(until, first + self.wave_size))
-        steps = self._waiting[first].steps
-        alike = [group for group in self._waiting.values() if group.steps == steps]
-        return range(first, min(until, first + len(alike), first + self.world.group.size))
+        end = min(until, first + self.wave_size)
+        for group in range(first + 1, end):
+            if self._steps_of(group) != self._steps_of(first):
+                return range(first, group)
+        return range(first, end)
 
-    def _local_stack(self, wave: range) -> Stack | None:
-        """This rank's part of ``wave``, if there are enough groups for it to have one."""
+    def _local_stack(self, groups: range) -> Stack | None:
+        """This rank's part of a wave, if that has enough ``groups`` for it to have one."""
         if self.splits_groups:
-            return Stack(wave, self.spans[wave.start : wave.stop], self.world.group)
-        groups = wave[self.world.group.shard(len(wave))]
-        return Stack(groups, self.spans[groups.start : groups.stop], Group()) if groups else None
+            return Stack(groups, self.spans[groups.start : groups.stop], self.world.group)
+        local = groups[self.world.group.shard(len(groups))]
+        return Stack(local, self.spans[local.start : local.stop], Group()) if local else None
 
-    def _begin(self, wave: range) -> None:
+    def _begin(self, groups: range) -> None:
         source, rng = self.optimizer.source, self.optimizer.rng
-        resumed = {number: self._waiting.pop(number) for number in wave if number in self._waiting}
-        self._steps_done = resumed[wave.start].steps if resumed else 0
-        self._stack = stack = self._local_stack(wave)
-        if stack is not None and resumed:
-            source.resume(rng, stack, resumed[stack.groups.start].rows(stack.shard))
+        self._groups, self._steps_done = groups, self._steps_of(groups.start)
+        self._stack = stack = self._local_stack(groups)
+        if stack is not None and self._steps_done:
+            source.resume(rng, stack, stacked_state(self._restored, stack))
         elif stack is not None:
             source.start(rng, stack)
+        for group in groups:
+            self._restored.pop(group, None)
         self._local_count = len(self._local_numbers())
 
     def _optimise(self, groups: range, progress: StepProgress) -> Losses:
@@ -184,19 +209,20 @@ class Synthesis:
     ) -> None:
         """Tell of one step of ``groups``. Steps that a resumed job repeats count only once."""
         steps = self.finished * self.steps + len(groups) * self._steps_done
-        steps += sum(group.steps for group in self._waiting.values())
+        steps += sum(group.steps for group in self._restored.values())
         new_steps = max(0, steps - self._steps_reported)
         self._steps_reported += new_steps
         progress.step(losses, metrics, count=new_steps, images=self._local_count, log=ends_wave)
 
     def state_dict(self) -> State:
-        """A pass of several groups is too large to save, and takes a GPU only seconds to repeat."""
+        has_stacks = len(self._groups) > self.world.group.size
+        is_worth_saving = not has_stacks or self._steps_done >= _MIN_STEPS_TO_SAVE_STACKS
         unfinished = []
-        if self._stack is not None and self.groups_per_pass == 1:
-            number, image_state = self._stack.groups.start, self.optimizer.source.image_state()
-            unfinished.append(UnfinishedGroup(number, self._steps_done, image_state))
+        if self._stack is not None and is_worth_saving:
+            image_state = self.optimizer.source.image_state()
+            unfinished += split_stack(self._stack, self._steps_done, image_state)
         if self.world.is_main:
-            unfinished += self._waiting.values()
+            unfinished += self._restored.values()
         return {
             "finished": self.finished,
             "steps_reported": self._steps_reported,
@@ -206,7 +232,7 @@ class Synthesis:
 
     def load_state_dict(self, state: State) -> None:
         self.finished, self._steps_reported = state["finished"], state["steps_reported"]
-        self._waiting = join_groups(state["unfinished"])
+        self._restored = join_groups(state["unfinished"])
         self.optimizer.load_state_dict(state["optimizer"])
 
     def close(self) -> None:

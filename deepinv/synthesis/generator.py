@@ -21,28 +21,28 @@ LATENT_SIZE = 64
 
 
 class Generator(nn.Module):
-    """Maps a shard of the batch to images in [0, 1].
+    """Maps a shard of the batch to images in [0, 1], through layers of ``hidden`` channels.
 
     It is not told the labels: a conditional generator collapses to one image per class, whereas
     latents that are steered towards a class keep their variety. Every rank holds all latents, so
     that DDP's average gives each the gradient it has in one process.
     """
 
-    def __init__(self, size: tuple[int, int, int], batch_size: int, width: int) -> None:
+    def __init__(self, size: tuple[int, int, int], batch_size: int, hidden: int) -> None:
         super().__init__()
         channels, self.height, self.width = size
         doublings = max(2, math.ceil(math.log2(max(size[1:]) / 8)))
-        self.seed_shape = (*(math.ceil(side / 2**doublings) for side in size[1:]), width)
+        self.seed_shape = (*(math.ceil(side / 2**doublings) for side in size[1:]), hidden)
         self.latents = nn.Parameter(torch.zeros(batch_size, LATENT_SIZE))
         self.project = nn.Linear(LATENT_SIZE, math.prod(self.seed_shape))
-        layers: list[nn.Module] = [SyncBatchNorm(width, track_running_stats=False)]
+        layers: list[nn.Module] = [SyncBatchNorm(hidden, track_running_stats=False)]
         for _ in range(doublings - 1):
             layers += [
-                nn.ConvTranspose2d(width, width, 4, 2, 1, bias=False),
-                SyncBatchNorm(width, track_running_stats=False),
+                nn.ConvTranspose2d(hidden, hidden, 4, 2, 1, bias=False),
+                SyncBatchNorm(hidden, track_running_stats=False),
                 nn.LeakyReLU(0.2, inplace=True),
             ]
-        self.body = nn.Sequential(*layers, nn.ConvTranspose2d(width, channels, 4, 2, 1))
+        self.body = nn.Sequential(*layers, nn.ConvTranspose2d(hidden, channels, 4, 2, 1))
         self.body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, shard: slice) -> Tensor:
@@ -54,14 +54,15 @@ class Generator(nn.Module):
 class MetaWeights:
     """Starting weights from which a few steps fit a batch (Fang et al. 2022).
 
-    Their first-order gradient is the way back from the adapted weights, plus the last gradient.
+    Their first-order gradient is ``start - adapted + the last gradient of the adapted weights``.
     """
 
     def __init__(self, weights: list[nn.Parameter], lr: float, precision: Precision) -> None:
         self._weights, self._last = weights, [torch.zeros_like(weight) for weight in weights]
         self._starts = [weight.detach().clone() for weight in weights]
+        without_loss_scaling = replace(precision, name="fp32")
         self._optimizer = ScaledOptimizer(
-            adam(self._starts, lr, (0.5, 0.999)), replace(precision, name="fp32")
+            adam(self._starts, lr, (0.5, 0.999)), without_loss_scaling
         )
 
     def state_dict(self) -> State:
@@ -71,7 +72,7 @@ class MetaWeights:
         self._optimizer.load_state_dict(state["starts"])
         fill(self._last, state["last"])
 
-    def see_gradients(self) -> None:
+    def store_gradients(self) -> None:
         for weight, last in zip(self._weights, self._last, strict=True):
             if weight.grad is not None:
                 last.copy_(weight.grad.nan_to_num(0, 0, 0))  # fp16 skips such a step
@@ -104,7 +105,7 @@ class GeneratorSource(ImageSource):
         self._latents, self._precision = network.latents, context.precision
         self._parallel = context.world.data_parallel(network)
         self._weights = [weight for weight in network.parameters() if weight is not self._latents]
-        # With less momentum, rounding errors grow some hundredfold per round instead of tenfold.
+        # Less momentum would amplify the rounding errors by which world sizes differ.
         inner = adam(self._weights, options.lr, (0.8, 0.99))
         inner.add_param_group({"params": [self._latents], "lr": options.latent_lr})
         self.optimizer = ScaledOptimizer(inner, context.precision)
@@ -130,7 +131,7 @@ class GeneratorSource(ImageSource):
         pass
 
     def update(self, info: StepInfo) -> None:
-        self.optimizer.update(None if self._meta is None else self._meta.see_gradients)
+        self.optimizer.update(None if self._meta is None else self._meta.store_gradients)
 
     def render(self, stack: Stack, info: StepInfo) -> Tensor:
         with self._precision.autocast():
@@ -139,6 +140,7 @@ class GeneratorSource(ImageSource):
         return images
 
     def result(self) -> Tensor:
+        """The images of the last step. Its update goes to the next group, which saves a pass."""
         return self._latest
 
     def state_dict(self) -> State:

@@ -22,6 +22,7 @@ from deepinv.synthesis.borrowed_statistics import GuidedModel, PixelStatistics
 from deepinv.synthesis.loss_terms import Term
 from deepinv.synthesis.teacher import AnySize
 
+# What chiefly shapes the images.
 Basis = Literal["statistics", "prior", "classes"]
 
 # How PyTorch says that an operator has no derivative.
@@ -40,7 +41,7 @@ def check_targets(model: ImageModel, targets: Targets) -> None:
     try:
         check_origin(recorded.origin, model)
         if targets or has_usable_statistics(model.network):
-            FeatureStatistics(model.network, targets=targets)
+            FeatureStatistics(model.network, targets=targets)  # its constructor checks them
         if recorded.at:
             try_layers(model, bool(recorded.classes), layers=list(targets), targets=targets)
     except ValueError as error:
@@ -61,7 +62,8 @@ def _missing_derivative(model: ImageModel, loss_of: Callable[[Tensor], Tensor]) 
         except RuntimeError as error:
             if not _NO_DERIVATIVE.search(str(error)):
                 raise
-            return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
+            first_line = str(error).partition("\n")[0]
+            return first_line.partition(". ")[0].rstrip(".")
     return None
 
 
@@ -116,8 +118,8 @@ class Guidance:
         """Without the prior and the user's terms."""
         return Guidance(self.model, self.targets) if self.prior or self.terms else self
 
-    def described(self) -> str:
-        """The basis in words, for the summary."""
+    def described(self, is_drawn: bool = False) -> str:
+        """What shapes the images, in words for the summary."""
         parts = []
         if self.has_statistics:
             parts.append("the model's statistics")
@@ -125,12 +127,10 @@ class Guidance:
             parts.append("the model's classes")
         if self.prior is not None:
             parts.append(f"the statistics of the prior {self.prior.name}")
-        return " and ".join(parts)
-
-    def described_drawings(self) -> str:
-        """The same for images that start as drawings."""
-        drawings = "drawn shapes and strokes"
-        return f"{drawings}, refined on {self.described()}" if self.described() else drawings
+        basis, drawings = " and ".join(parts), "drawn shapes and strokes"
+        if not is_drawn:
+            return basis
+        return f"{drawings}, refined on {basis}" if basis else drawings
 
     def guided_model(self) -> ImageModel:
         """The model, with the prior that it needs in order to have statistics to match."""

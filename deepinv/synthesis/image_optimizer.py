@@ -21,7 +21,7 @@ class ImageOptimizer:
 
     Attributes:
         rng: The root of all draws. They depend on an image's number and its step, not on its rank.
-        group_size: The mean size of the job's groups.
+            Only a model that draws by itself is seeded for a whole shard.
         carries: Whether each group is matched together with those before it.
     """
 
@@ -30,7 +30,7 @@ class ImageOptimizer:
     schedule: Schedule
     loss: SynthesisLoss
     rng: RngKey
-    group_size: float
+    mean_group_size: float
     carries: bool = False
 
     def step(self, stack: Stack, labels: Tensor, info: StepInfo) -> Losses:
@@ -44,7 +44,7 @@ class ImageOptimizer:
 
         def scale(mean_loss: Tensor) -> Tensor:
             """An image gets the same gradient, however many groups are stacked with its own."""
-            return self.source.optimizer.scaled(mean_loss * (stack.total / self.group_size))
+            return self.source.optimizer.scaled(mean_loss * (stack.total / self.mean_group_size))
 
         losses = self.loss.backward(Rendered(images, views, stack), labels, rng, scale)
         self.source.update(info)
@@ -70,7 +70,7 @@ class ImageOptimizer:
         if stack.ranks.size == 1:
             metrics[f"replica/{rank}/statistics"] = torch.stack(list(gaps.values())).sum()
         else:
-            for loss in recorder.replica_losses().values():
+            for loss in recorder.replica_losses().values():  # none on a rank without images
                 metrics[f"replica/{rank}/statistics"] = loss.detach()
         return metrics
 

@@ -25,7 +25,7 @@ class Rendered(NamedTuple):
         return self.stack.ranks.share(self.stack.total)
 
 
-Prior = Callable[[Rendered], Tensor]
+ImagePrior = Callable[[Rendered], Tensor]
 
 
 def _sum_of_means(x: Tensor) -> Tensor:
@@ -39,7 +39,8 @@ def total_variation(rendered: Rendered) -> Tensor:
     """
     images = rendered.images
     steps = _sum_of_means(images.diff(dim=2).abs()) + _sum_of_means(images.diff(dim=3).abs())
-    return steps * math.prod(images.shape[2:]) ** 0.25 * rendered.share
+    root_of_side = (images.shape[2] * images.shape[3]) ** (1 / 4)
+    return steps * root_of_side * rendered.share
 
 
 def image_norm(rendered: Rendered) -> Tensor:
@@ -47,7 +48,7 @@ def image_norm(rendered: Rendered) -> Tensor:
     return _sum_of_means((rendered.images - GREY).square()) * rendered.share
 
 
-def published_total_variation(std: Tensor) -> Prior:
+def published_total_variation(std: Tensor) -> ImagePrior:
     """The Euclidean norm of a whole normalised group's steps, summed over four directions."""
 
     def prior(rendered: Rendered) -> Tensor:
@@ -63,7 +64,7 @@ def published_total_variation(std: Tensor) -> Prior:
     return prior
 
 
-def published_image_norm(mean: Tensor, std: Tensor) -> Prior:
+def published_image_norm(mean: Tensor, std: Tensor) -> ImagePrior:
     """The mean Euclidean norm of the normalised images."""
 
     def prior(rendered: Rendered) -> Tensor:

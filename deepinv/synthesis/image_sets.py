@@ -32,7 +32,7 @@ class KeptImages:
         self._waves: list[Tensor] = []
 
     def add(self, wave: Wave) -> Metrics:
-        self._waves.append(self._synthesis.all_images(wave, to_uint8(wave.images)).cpu())
+        self._waves.append(self._synthesis.gather_wave(wave, to_uint8(wave.images)).cpu())
         return {}
 
     def pixels(self) -> Tensor:
@@ -47,7 +47,7 @@ class KeptImages:
 
 
 class Inversion:
-    """A synthesis whose images are measured as the bytes that they are saved as.
+    """A synthesis with metrics, which are those of its images once they are rounded to bytes.
 
     ``synthetic`` measures all of them, and ``noise`` one group of noise in their place. The models
     get up to ``eval_batch_size`` images at a time. Every rank must make the same calls.
@@ -130,7 +130,7 @@ class Inversion:
 
 
 def drawn_settings(images: int, group_size: int, steps: int | None = None) -> SynthesisSettings:
-    """Those of the recipe ``drawn`` as it is written, whatever recipe the job itself has."""
+    """The settings of the recipe ``drawn`` as it is written, whatever the job's own recipe."""
     recipe = validated(Recipe, recipes()["drawn"])
     return SynthesisSettings(
         recipe=recipe,
@@ -156,7 +156,7 @@ def synthesise(
     progress.track("images", kept)
     label = f"making {settings.images} images ({name})"
     with closing(synthesis), progress.loop():
-        synthesis.run_as_phase(label, len(synthesis.spans), progress, kept.add)
+        synthesis.run_with_bar(label, len(synthesis.spans), progress, kept.add)
     return kept.pixels()
 
 

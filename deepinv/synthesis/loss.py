@@ -17,7 +17,7 @@ from deepinv.modules.copies import recording_outputs
 from deepinv.modules.outputs import Output
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.statistics.reduction import NO_CLASS
-from deepinv.synthesis.image_priors import Prior, Rendered
+from deepinv.synthesis.image_priors import ImagePrior, Rendered
 from deepinv.synthesis.loss_terms import Batch, Term, summed
 from deepinv.synthesis.stack import Stack
 from deepinv.torch_internals import pytree
@@ -27,8 +27,9 @@ Scale = Callable[[Tensor], Tensor]  # from a loss to the value on which to call 
 
 
 class _Answer(NamedTuple):
-    """The teacher's output, and those of the layers that the terms ask for."""
+    """The teacher's input and output, and the outputs of the layers that the terms ask for."""
 
+    views: Tensor
     output: Output
     features: dict[str, Output]
 
@@ -37,19 +38,19 @@ class _Answer(NamedTuple):
 class StatisticsTerm:
     """The divergence that ``recorder`` measures in the teacher, times ``weight``.
 
-    An image of one of the ``aimed_classes`` is matched with the statistics of its own class.
+    An image of one of the ``classes_with_targets`` is matched with its own class's statistics.
     """
 
     recorder: FeatureStatistics
     weight: float
-    aimed_classes: Collection[int] = ()
+    classes_with_targets: Collection[int] = ()
 
     def classes_of(self, labels: Tensor) -> Tensor | None:
         """The labels to give the recorder, which needs none unless it goes by class."""
-        if not self.aimed_classes:
+        if not self.classes_with_targets:
             return None
-        is_aimed = torch.isin(labels, torch.tensor(list(self.aimed_classes)))
-        return labels.where(is_aimed, NO_CLASS)
+        has_targets = torch.isin(labels, torch.tensor(list(self.classes_with_targets)))
+        return labels.where(has_targets, NO_CLASS)
 
     def value(self, labels: Tensor, stack: Stack) -> Tensor:
         """Of the latest recording: the mean over the stack's images of their group's loss."""
@@ -67,18 +68,18 @@ class SynthesisLoss:
         teacher: A frozen network, from images in [0, 1] to outputs of one ``kind``.
         feature_layers: The layers whose outputs the terms get too.
         micro_batch: The most images of full size to pass through the teacher at once.
-        areas: For a smaller size, the share of a full image's memory that a view takes.
+        memory_shares: For a smaller size, the share of a full image's memory that a view takes.
     """
 
     teacher: nn.Module
     precision: Precision
     statistics: StatisticsTerm | None = None
     terms: Mapping[str, tuple[float, Term]] = field(default_factory=dict)
-    priors: Mapping[str, tuple[float, Prior]] = field(default_factory=dict)
+    priors: Mapping[str, tuple[float, ImagePrior]] = field(default_factory=dict)
     kind: OutputKind = field(default_factory=Classification)
     feature_layers: Mapping[str, nn.Module] = field(default_factory=dict)
     micro_batch: int | None = None
-    areas: Mapping[tuple[int, ...], float] = field(default_factory=dict)
+    memory_shares: Mapping[tuple[int, ...], float] = field(default_factory=dict)
 
     @property
     def is_empty(self) -> bool:
@@ -101,6 +102,7 @@ class SynthesisLoss:
             leaves = views.detach().requires_grad_()
             losses = self._in_parts(Rendered(images, leaves, stack), labels, rng, scale, part_size)
             gradient = torch.zeros_like(views) if leaves.grad is None else leaves.grad
+            # One backward pass through the source, for the priors and for the views' gradient.
             torch.autograd.backward([scale(prior_loss), views], [None, gradient])  # type: ignore[list-item]
         return {name: value.detach() for name, value in (losses | priors).items()}
 
@@ -111,23 +113,23 @@ class SynthesisLoss:
         """
         if self.micro_batch is None:
             return None
-        area = min(1, self.areas.get(tuple(rendered.views.shape[2:]), 1))
-        part_size = int(self.micro_batch / area)
+        memory_share = self.memory_shares.get(tuple(rendered.views.shape[2:]), 1)
+        part_size = max(self.micro_batch, int(self.micro_batch / memory_share))
         largest_shard = max(rendered.stack.ranks.shard_sizes(rendered.stack.total))
         return part_size if largest_shard > part_size else None
 
     def _forward(self, views: Tensor) -> _Answer:
         if not len(views):  # many models cannot take an empty batch
-            return _Answer(None, {})
+            return _Answer(views, None, {})
         with self.precision.autocast(), recording_outputs(self.feature_layers) as features:
             output = self.teacher(views)
-        return _Answer(pytree.tree_map_only(Tensor, upcast, output), features)
+        return _Answer(views, pytree.tree_map_only(Tensor, upcast, output), features)
 
     def _terms(
         self, rendered: Rendered, part: slice, answer: _Answer, labels: Tensor, rng: RngKey
     ) -> Losses:
         """What a ``part`` of this rank's views adds to each term."""
-        views = rendered.views[part]
+        views = answer.views
         if not len(views):
             return dict.fromkeys(self.terms, views.new_zeros(()))
         first = rendered.stack.images.start + part.start

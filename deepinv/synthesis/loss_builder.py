@@ -22,7 +22,7 @@ from deepinv.modules.copies import recording_outputs
 from deepinv.modules.outputs import tensors_of
 from deepinv.options import DisagreementTermOptions, LossOptions, Recipe
 from deepinv.synthesis import image_priors, loss_terms
-from deepinv.synthesis.image_priors import Prior
+from deepinv.synthesis.image_priors import ImagePrior
 from deepinv.synthesis.loss_terms import Batch, Term
 from deepinv.synthesis.schedule import Size
 
@@ -43,10 +43,10 @@ def _scored_outputs(model: ImageModel, precision: Precision) -> dict[int, Channe
 
 def _disagreement(options: DisagreementTermOptions, student: nn.Module, kind: OutputKind) -> Term:
     if not kind.is_classifier:
-        return loss_terms.mismatch(student, kind)
+        return loss_terms.output_disagreement(student, kind)
     if options.form == "js":
-        return loss_terms.competition(student, options.temperature)
-    return loss_terms.disagreement(student, options.temperature)
+        return loss_terms.js_disagreement(student, options.temperature)
+    return loss_terms.kl_disagreement(student, options.temperature)
 
 
 def built_in_terms(
@@ -56,14 +56,14 @@ def built_in_terms(
     student: nn.Module | None,
     precision: Precision,
 ) -> Terms:
-    """Those that suit the kind of ``model``, which ``teacher`` runs at any size."""
+    """The built-in terms for the kind of ``model``, which ``teacher`` runs at any size."""
     options, kind, terms = recipe.terms, model.kind, Terms()
     if kind.has_classes:
         term = loss_terms.class_targets(options.class_.margin, kind)
         terms["class"] = options.class_.weight, term
     elif recipe.source == "drawn" and (scored := _scored_outputs(model, precision)):
         terms["class"] = options.class_.weight, loss_terms.high_scores(scored)
-    if student is not None and options.disagreement.weight:
+    if student is not None:
         term = _disagreement(options.disagreement, student, kind)
         terms["disagreement"] = options.disagreement.weight, term
     if options.jvp.weight:
@@ -71,7 +71,7 @@ def built_in_terms(
             raise UserError(
                 f"the jvp term needs a classifier, and the model's output is {kind.name}"
             )
-        terms["jvp"] = options.jvp.weight, loss_terms.sensitivity(teacher)
+        terms["jvp"] = options.jvp.weight, loss_terms.jvp_norm(teacher)
     return terms
 
 
@@ -81,7 +81,7 @@ def feature_layers(terms: Terms, model: ImageModel) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for name, (_, term) in terms.items():
         patterns = getattr(term, "layers", ())
-        if not isinstance(patterns, list | tuple):  # a module's own layers, and no patterns
+        if not isinstance(patterns, list | tuple):  # an nn.Module may have other ``layers``
             continue
         for pattern in patterns:
             if not (matches := fnmatch.filter(modules, pattern)):
@@ -90,8 +90,8 @@ def feature_layers(terms: Terms, model: ImageModel) -> dict[str, nn.Module]:
     return found
 
 
-def built_in_priors(options: LossOptions, model: ImageModel) -> dict[str, tuple[float, Prior]]:
-    forms: dict[str, dict[str, Prior]] = {
+def built_in_priors(options: LossOptions, model: ImageModel) -> dict[str, tuple[float, ImagePrior]]:
+    forms: dict[str, dict[str, ImagePrior]] = {
         "total_variation": {
             "scale_free": image_priors.total_variation,
             "published": image_priors.published_total_variation(model.std),
@@ -107,21 +107,25 @@ def built_in_priors(options: LossOptions, model: ImageModel) -> dict[str, tuple[
     }
 
 
+def _is_factory(target: Any, keywords: dict[str, Any]) -> bool:
+    """Whether calling it with ``keywords`` makes a term. A term itself would need a batch too."""
+    if inspect.isclass(target):
+        return True
+    try:
+        inspect.signature(target).bind(**keywords)
+    except TypeError:
+        return False
+    return True
+
+
 def _instantiate(target: Any, keywords: dict[str, Any]) -> Term:
-    """A class or factory is called with ``keywords``. A function that needs more takes a batch."""
-    if not keywords.pop("_partial_", False):
-        try:
-            inspect.signature(target).bind(**keywords)
-        except TypeError:
-            if inspect.isclass(target):
-                raise
-        else:
-            return target(**keywords)
+    if not keywords.pop("_partial_", False) and _is_factory(target, keywords):
+        return target(**keywords)
     return partial(target, **keywords)
 
 
 def added_terms(options: LossOptions) -> Terms:
-    """Those that the settings name by ``_target_``."""
+    """The user's terms, which the settings name by ``_target_``."""
     terms = {}
     for name, term in (options.model_extra or {}).items():
         with error_context(f"{setting('synthesis_terms')}.{name}._target_={term.target}"):

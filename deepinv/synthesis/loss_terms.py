@@ -60,9 +60,10 @@ def class_targets(margin: float, kind: OutputKind) -> Term:
 def high_scores(scored: Mapping[int, Channels]) -> Term:
     """The class term of a model without classes: how far each image is from a high score.
 
-    ``scored`` describes the output tensors that hold scores, by their position. Each image aims at
-    one score that its number picks, at its highest, and at the first, which in detectors often
-    says whether there is any object.
+    ``scored`` describes the output tensors that hold scores, by their position. With ``s[c]`` the
+    highest score of channel ``c`` anywhere in the image, the loss is
+    ``-log s[picked] - log s[0] / 2 - log max(s) / 2``. The image's number picks a channel, the
+    same one at every step, and in detectors channel 0 often says whether there is any object.
     """
     score_channels = {
         index: channels.is_score.nonzero()[:, 0] for index, channels in scored.items()
@@ -82,7 +83,7 @@ def high_scores(scored: Mapping[int, Channels]) -> Term:
     return term
 
 
-def mismatch(student: nn.Module, kind: OutputKind) -> Term:
+def output_disagreement(student: nn.Module, kind: OutputKind) -> Term:
     """The disagreement term of a model that is no classifier. It levels off at -1."""
 
     def term(batch: Batch) -> Tensor:
@@ -104,7 +105,7 @@ def _divergence(logs: Tensor, target_logs: Tensor) -> Tensor:
     return F.kl_div(logs, target_logs, log_target=True, reduction="none").sum(1)
 
 
-def disagreement(student: nn.Module, temperature: float = 1.0) -> Term:
+def kl_disagreement(student: nn.Module, temperature: float = 1.0) -> Term:
     """Minus the teacher-student KL divergence, on images whose class the two still agree on.
 
     The mask (Fang et al. 2022) stops the push at the student's decision boundary. The divergence
@@ -121,7 +122,7 @@ def disagreement(student: nn.Module, temperature: float = 1.0) -> Term:
     return term
 
 
-def competition(student: nn.Module, temperature: float) -> Term:
+def js_disagreement(student: nn.Module, temperature: float) -> Term:
     """One minus the Jensen-Shannon divergence of teacher and student (Yin et al. 2020)."""
 
     def term(batch: Batch) -> Tensor:
@@ -136,7 +137,7 @@ def _log_probabilities(f: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
     return upcast(f(images)).log_softmax(1)
 
 
-def sensitivity(teacher: nn.Module) -> Term:
+def jvp_norm(teacher: nn.Module) -> Term:
     """The squared jvp of the log-probabilities along a random unit direction.
 
     That of a ReLU network's logits is piecewise constant, and would give the images no gradient.

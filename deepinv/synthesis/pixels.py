@@ -21,8 +21,12 @@ from deepinv.synthesis.stack import Stack
 ImageSize = tuple[int, int, int]
 
 _GREY_LOGIT = math.log(GREY / (1 - GREY))
-_WINDOW_OPEN_AT = 0.8  # as a share of the steps
-_WARMUP_FROM_GREY = 5  # steps
+_BORDER_VISIBLE_FROM = 0.8  # as a share of the steps
+_WARMUP_STEPS = 5  # of the learning rate, for images that start grey
+_MIN_LEVELS = 4  # of a pyramid
+_COARSEST_SIDE = 16  # at most, of a pyramid's first grid
+_GRID_NOISE = 0.02  # the standard deviation with which a grid starts
+_FINAL_SHIFT = 0.1  # of a drawn image, as a share of its side
 
 
 def _cosine(progress: float) -> float:
@@ -32,7 +36,7 @@ def _cosine(progress: float) -> float:
 def colour_fields(white: Tensor, rng: RngKey, shard: slice) -> Tensor:
     """Smooth fields of random colour from ``white`` noise, as logits that are 0 for grey."""
     # More variety would leave many images black or white.
-    return shaped_noise(white, rng, shard, variety=1.3, slope=1.5).logit(0.03) - _GREY_LOGIT
+    return shaped_noise(white, rng, shard, variety=1.3, slope=1.5).logit(eps=0.03) - _GREY_LOGIT
 
 
 class PyramidSource(ImageSource):
@@ -49,7 +53,7 @@ class PyramidSource(ImageSource):
     def __init__(self, size: ImageSize, precision: Precision, options: PyramidOptions) -> None:
         self._size, self._precision, self._options = size, precision, options
         channels, height, width = size
-        levels = max(4, math.ceil(math.log2(max(height, width) / 16)) + 1)
+        levels = max(_MIN_LEVELS, math.ceil(math.log2(max(height, width) / _COARSEST_SIDE)) + 1)
         self._shapes = [
             (channels, math.ceil(height / 2**level), math.ceil(width / 2**level))
             for level in reversed(range(levels))
@@ -60,18 +64,20 @@ class PyramidSource(ImageSource):
         self._grids = []
         for level, shape in enumerate(self._shapes):
             noise = rng.at("grid", level).normal_on(precision.device, stack.images, shape)
-            self._grids.append((0.02 * precision.place(noise)).requires_grad_())
+            self._grids.append((_GRID_NOISE * precision.place(noise)).requires_grad_())
         self._fields: dict[tuple[int, ...], Tensor] = {}  # by size
         if options.start:
             channels, height, width = self._size
             shape = channels + 1, height, width
             white = rng.at("field").normal_on(precision.device, stack.images, shape)
-            self._lay(options.start * colour_fields(white, rng.at("field"), stack.images))
+            self._set_colour_fields(
+                options.start * colour_fields(white, rng.at("field"), stack.images)
+            )
         betas = options.momentum, 0.99
         inner = adam(self._grids, options.lr, betas, eps=1e-12, weight_decay=options.weight_decay)
         self.optimizer = ScaledOptimizer(inner, precision, stack.ranks)
 
-    def _lay(self, field: Tensor) -> None:
+    def _set_colour_fields(self, field: Tensor) -> None:
         field = self._precision.place(field)
         self._fields = {
             shape[1:]: F.adaptive_avg_pool2d(field, shape[1:]) for shape in self._shapes
@@ -84,7 +90,7 @@ class PyramidSource(ImageSource):
     def resume(self, rng: RngKey, stack: Stack, image_state: State) -> None:
         super().resume(rng, stack, image_state)
         if image_state["field"] is not None:
-            self._lay(image_state["field"])
+            self._set_colour_fields(image_state["field"])
 
     def _images(self, size: Size, progress: float) -> Tensor:
         x = self._grids[0]
@@ -92,19 +98,20 @@ class PyramidSource(ImageSource):
             if x.shape[2] >= size[0] and x.shape[3] >= size[1]:
                 break
             x = F.interpolate(x, grid.shape[2:], mode="bilinear") + grid
-        x = 0.85 * (x + x.mean(1, keepdim=True))
-        window = self._options.window * (1 - progress / _WINDOW_OPEN_AT)
+        x = 0.85 * (x + x.mean(1, keepdim=True))  # brightness moves twice as fast as colour
+        window = self._options.window * (1 - progress / _BORDER_VISIBLE_FROM)
         if window > 0:
             rows = torch.linspace(-1, 1, x.shape[2], dtype=x.dtype, device=x.device)
             columns = torch.linspace(-1, 1, x.shape[3], dtype=x.dtype, device=x.device)
             squared_radius = rows.square()[:, None] + columns.square()
-            x = x * (-(window * squared_radius).square()).exp()
+            vignette = torch.exp(-(window * squared_radius).square())
+            x = x * vignette
         return (x + (self._fields.get(x.shape[2:], 0) + _GREY_LOGIT)).sigmoid()
 
     def render(self, stack: Stack, info: StepInfo) -> Tensor:
         return self._images(info.size, info.progress)
 
-    def _equalise(self) -> None:
+    def _normalise_gradients(self) -> None:
         """Give each image's gradient unit length, or one spike would stall Adam for many steps."""
         gradients = [grid.grad for grid in self._grids if grid.grad is not None]
         lengths = gradients[-1].flatten(1).norm(dim=1)
@@ -113,10 +120,10 @@ class PyramidSource(ImageSource):
 
     def update(self, info: StepInfo) -> None:
         options = self._options
-        warmup = 1 if options.start else min(1, (info.step + 1) / _WARMUP_FROM_GREY)
+        warmup = 1 if options.start else min(1, (info.step + 1) / _WARMUP_STEPS)
         decay = options.final_lr + (1 - options.final_lr) * _cosine(info.step / info.steps)
         self.optimizer.set_lr(options.lr * warmup * decay)
-        self.optimizer.update(self._equalise)
+        self.optimizer.update(self._normalise_gradients)
 
     @torch.no_grad()
     def result(self) -> Tensor:
@@ -159,8 +166,9 @@ class DrawnSource(ImageSource):
 
     @torch.no_grad()
     def result(self) -> Tensor:
-        # In the very place where it was refined, an image would favour the original.
-        return jitter(self._images(), self._rng.at("moved"), self._numbers, shift=0.1, flip=False)
+        """Shifted once more, since an image overfits the model at the position that it had."""
+        rng = self._rng.at("moved")
+        return jitter(self._images(), rng, self._numbers, shift=_FINAL_SHIFT, flip=False)
 
 
 class PixelSource(ImageSource):

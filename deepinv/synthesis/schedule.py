@@ -36,14 +36,14 @@ class Schedule:
     min_size: int = 1
 
     def sizes(self) -> list[Size]:
-        least = min(1.0, self.min_size / min(self.size))
-        scales = (max(scale, least) for scale, _ in self.stages)
+        min_scale = min(1.0, self.min_size / min(self.size))
+        scales = (max(scale, min_scale) for scale, _ in self.stages)
         return [(round(self.size[0] * scale), round(self.size[1] * scale)) for scale in scales]
 
     def step_infos(self, steps: int) -> Iterator[StepInfo]:
         """However few the steps, the last belongs to the last stage."""
-        *earlier_shares, total = accumulate(share for _, share in self.stages)
-        ends = [min(round(steps * share / total), steps - 1) for share in earlier_shares]
+        *boundaries, total = accumulate(share for _, share in self.stages)
+        ends = [min(round(steps * boundary / total), steps - 1) for boundary in boundaries]
         for start, end, size in zip([0, *ends], [*ends, steps], self.sizes(), strict=True):
             for step in range(start, end):
                 yield StepInfo(step, steps, range(start, end), size)

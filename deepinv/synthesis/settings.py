@@ -14,11 +14,11 @@ class SynthesisSettings:
 
     Attributes:
         group_size: The most images that share one statistics loss.
-        steps: For each group.
+        steps: The optimisation steps of each group.
         shift, flip: Of the views.
-        classes: Indices or names, which take turns. By default all.
+        classes: The target classes, as indices or names, which repeat. By default all.
         micro_batch: The most images in one pass through the model: part of a group, or several.
-        groups_at_once: How many groups are asked for together, unless all are.
+        groups_at_once: How many groups make a round. ``None`` means all of them.
     """
 
     recipe: Recipe

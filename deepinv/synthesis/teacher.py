@@ -17,6 +17,8 @@ from deepinv.modules.copy_checks import check_copy
 from deepinv.modules.outputs import Output, tensors_of
 from deepinv.synthesis.schedule import Size
 
+_PATCH_SIDES = (1, 16, 32, 14)  # any size, and then the patches of vision transformers
+
 
 def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = False) -> nn.Module:
     """``model`` in evaluation mode, with placed tensors that need no gradient."""
@@ -82,7 +84,7 @@ def accept_sizes(
     # An output that is no map must keep its shape.
     needed = output_shapes(model, (channels, *resizer.size), precision) if is_vector else None
     for height, width in other_sizes:
-        for patch in (1, 16, 32, 14):
+        for patch in _PATCH_SIDES:
             near = max(1, round(height / patch)) * patch, max(1, round(width / patch)) * patch
             shapes = output_shapes(model, (channels, *near), precision)
             if shapes is not None and (needed is None or shapes == needed):

@@ -17,6 +17,7 @@ from deepinv.synthesis.stack import Stack
 View = Callable[[Tensor, RngKey, Stack, StepInfo], Tensor]
 
 _EXACT_FROM = 0.96  # the share of the steps after which views are no longer interpolated
+_TINT = 0.3  # the standard deviation of a channel's offset, as a share of ``colour``
 _FADING = 0.15  # the last share of the steps, over which tint and noise fade out
 
 
@@ -56,13 +57,13 @@ class Roll:
     flip: bool
 
     def _rolled(self, images: Tensor, draws: list[float]) -> Tensor:
-        down, across, coin = draws
+        down, across, flipping = draws
         moves = []
         for draw, side in zip((down, across), images.shape[2:], strict=True):
-            reach = round(self.shift * side)
-            moves.append(int(draw * (2 * reach + 1)) - reach)
+            max_shift = round(self.shift * side)
+            moves.append(int(draw * (2 * max_shift + 1)) - max_shift)
         images = images.roll(moves, (2, 3))
-        return images.flip(3) if self.flip and coin < 0.5 else images
+        return images.flip(3) if self.flip and flipping < 0.5 else images
 
     def __call__(self, images: Tensor, rng: RngKey, stack: Stack, info: StepInfo) -> Tensor:
         draws = rng.uniform(slice(stack.groups.start, stack.groups.stop), [3]).tolist()
@@ -101,14 +102,14 @@ class RandomDistortion:
         zoom, rotation = (0.0, 0.0) if is_exact else (self.zoom, self.rotation)
 
         draws = 2 * rng.at("moves").uniform(stack.images, [5]) - 1
-        zooming, turning, coin, left, top = draws.unbind(1)
+        zooming, turning, flipping, left, top = draws.unbind(1)
         scale = 1 - zoom * (zooming + 1) / 2
         cos, sin = scale * (rotation * turning).cos(), scale * (rotation * turning).sin()
-        mirror = coin.sign() if self.flip else 1
-        reach = 1 - scale + 2 * self.shift
-        across = [mirror * cos, -sin * height / width, reach * left]
-        down = [mirror * sin * width / height, cos, reach * top]
-        matrices = torch.stack(across + down, dim=1).view(-1, 2, 3)
+        mirror = flipping.sign() if self.flip else 1
+        max_shift = 1 - scale + 2 * self.shift
+        first_row = [mirror * cos, -sin * height / width, max_shift * left]
+        second_row = [mirror * sin * width / height, cos, max_shift * top]
+        matrices = torch.stack(first_row + second_row, dim=1).view(-1, 2, 3)
 
         matrices = to_device(matrices, images.device, images.dtype)
         grid = F.affine_grid(matrices, [count, channels, *info.size], align_corners=False)
@@ -119,7 +120,8 @@ class RandomDistortion:
         strength = min(1.0, (1 - info.progress) / _FADING)
         draws = rng.at("colours").uniform(stack.images, [1 + views.shape[1], 1, 1])
         contrast = 1 + strength * self.colour * (2 * draws[:, :1] - 1)
-        tint = 0.3 * strength * self.colour * torch.special.ndtri(draws[:, 1:].clamp(min=1e-9))
+        normal_draws = torch.special.ndtri(draws[:, 1:].clamp(min=1e-9))
+        tint = _TINT * strength * self.colour * normal_draws
         offset = GREY * (1 - contrast) + tint
         contrast, offset = (to_device(x, views.device, views.dtype) for x in (contrast, offset))
 

@@ -53,3 +53,14 @@ def check_sharded_pool(capacity, batch_size):
 @pytest.mark.parametrize(("capacity", "batch_size"), [(1, 5), (7, 2), (20, 16)])
 def test_a_sharded_pool_gives_the_samples_of_a_whole_one(ranks, capacity, batch_size):
     ranks.run(check_sharded_pool, capacity, batch_size)
+
+
+def test_the_pool_is_the_same_however_many_images_come_at_once():
+    pixels = torch.arange(13, dtype=torch.uint8).view(-1, 1, 1, 1)
+    samples = []
+    for at_once in (1, 4, 13):
+        ring = ImageRing(5, torch.device("cpu"), Group(), 8)
+        for block in pixels.split(at_once):
+            ring.add(block)
+        samples.append(ring.sample(RngKey(0), slice(0, 8)).flatten().tolist())
+    assert samples[0] == samples[1] == samples[2]

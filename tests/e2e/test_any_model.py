@@ -60,7 +60,8 @@ def check_kind(kind, scenes):
             result = job()
             assert result.summary["output"] == kind
             assert result.summary["macs"] < 0.71 * result.summary["teacher_macs"]
-            assert 0 <= result.summary["real_fidelity"] <= 100
+            low, high = result.summary["real_fidelity_interval"]
+            assert low <= result.summary["real_fidelity"] <= high
             if dist.is_initialized():
                 alone = job(sync=False)
                 close(result.model(x.double()), alone.model(x.double()), 1e-5)

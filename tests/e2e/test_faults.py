@@ -19,6 +19,7 @@ from tests.commands import (
     finish,
     launch,
     metrics,
+    saved_images,
     start,
     summary,
     train,
@@ -81,12 +82,12 @@ def test_running_out_of_memory_names_the_setting(tmp_path, capsys):
 def test_sigterm_to_one_rank_stops_all_and_the_printed_command_goes_on(tmp_path):
     overrides = [*QUICK, "checkpoint_every=99", fault("SIGTERM", rank=1, at=3), "output_dir='a b'"]
     first = launch("train.py", *overrides, cwd=tmp_path, ranks=2)
-    assert first.stderr.count("stopped by SIGTERM, and saved at step 2") == 1
+    assert first.stderr.count("stopped by SIGTERM, and saved at step 4") == 1  # two of each group
     words = shlex.split(re.findall("To resume: (.*)", first.stdout)[0])
     assert words[:2] == ["torchrun", "--nproc_per_node=2"]
     second = launch(*words[2:], cwd=tmp_path)
-    assert "Resuming after step 2" in second.stdout, second.stderr
-    assert [row["step"] for row in metrics(tmp_path / "a b")] == [1, 2, 3, 4, 5, 6]
+    assert "Resuming after step 4" in second.stdout, second.stderr
+    assert [row["step"] for row in metrics(tmp_path / "a b")] == [2, 4, 6]
     ids = [run.run_id for run in runs_of(tmp_path / "a b")]
     assert len(ids) == 2
     assert ids[0] == ids[1]
@@ -97,10 +98,10 @@ def test_torchrun_carries_on_after_a_lost_rank(tmp_path):
     launcher = [*LOOPBACK, "--max-restarts=1"]
     result = launch("train.py", *overrides, cwd=tmp_path, ranks=2, launcher=launcher)
     assert result.returncode == 0, result.stderr
-    assert "Resuming after step 2" in result.stdout
+    assert "Resuming after step 4" in result.stdout  # two of each group
     (folder,) = (tmp_path / "outputs").iterdir()
     train(tmp_path / "whole", *overrides)
-    close(*([row["loss"] for row in metrics(one)] for one in (folder, tmp_path / "whole")))
+    close(saved_images(folder), saved_images(tmp_path / "whole"), 0)
 
 
 def two_launchers(tmp_path, *overrides):
@@ -125,7 +126,7 @@ def test_an_error_on_one_machine_ends_both_and_both_resume(tmp_path):
     (folder,) = tmp_path.glob("*/run")
     (tmp_path / "fault").touch()
     train(tmp_path / "whole", *overrides[:-1])
-    close(*([row["loss"] for row in metrics(one)] for one in (folder, tmp_path / "whole")))
+    close(saved_images(folder), saved_images(tmp_path / "whole"), 0)
 
 
 def test_a_sweep_under_torchrun(tmp_path):
@@ -205,7 +206,7 @@ def test_wandb_failing_in_mid_run(tmp_path, capsys, monkeypatch):
         ("model.input_size=[3,9000,32]", "model.input_size.1=9000: .* 8192"),
         ("task=invert task.images=10000001", "task.images=10000001: .* 10000000"),
         ("task.batch_size=70000", "task.batch_size=70000: .* 65536"),
-        ("task.steps=99999999 task.pool_size=99999999", "task.pool_size=99999999 .* limit is 250"),
+        ("task.steps=999999999 task.pool_size=999999999", "task.pool_size=999999999 .* is 250"),
         ("checkpoint_every=0", "checkpoint_every=0"),
     ],
 )

@@ -8,10 +8,11 @@ import torch.distributed as dist
 
 from deepinv.distributed.group import Group
 from deepinv.runs import image_writer
+from deepinv.synthesis import engine
 from tests import ranks as test_ranks
 from tests import tiny
 from tests.commands import metrics, train
-from tests.resuming import cut_off, files
+from tests.resuming import cut_off, files, results
 
 # Seven groups, of which some have three images and some four.
 JOB = ["task=invert", *tiny.TEACHER, "task.images=26", "task.batch_size=4", "task.steps=4"]
@@ -59,6 +60,24 @@ def test_a_pass_of_several_groups_is_made_again_after_a_kill(tmp_path):
     train(tmp_path / "cut", *job)
     assert files(tmp_path / "cut/images") == files(tmp_path / "whole/images")
     assert metrics(tmp_path / "cut")[-1]["step"] == 7 * 4
+
+
+def test_a_long_pass_of_several_groups_is_saved(tmp_path, monkeypatch):
+    job = [*JOB, "task.micro_batch=12", "log_every=1"]
+    train(tmp_path / "whole", *job)
+    monkeypatch.setattr(engine, "_MIN_STEPS_TO_SAVE_STACKS", 1)
+    starts = next(count for count in range(1, 20) if cut_off(tmp_path / "cut", job, 1))
+    assert starts > 12  # one for each step, so none was repeated
+    assert results(tmp_path / "cut") == results(tmp_path / "whole")
+
+
+def test_groups_from_several_ranks_wait_through_more_kills_on_one(ranks, tmp_path):
+    job = [*JOB, "precision=fp64"]
+    train(tmp_path / "whole", *job)
+    ranks.run(on_ranks, 3, tmp_path / "cut", job, 2, size=3)
+    assert not cut_off(tmp_path / "cut", [*job, "task.micro_batch=8"], 1)  # the third group waits
+    train(tmp_path / "cut", *job, "task.micro_batch=16")
+    assert files(tmp_path / "cut/images") == files(tmp_path / "whole/images")
 
 
 def written_by(folder, is_shared):

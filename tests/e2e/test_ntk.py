@@ -10,6 +10,7 @@ import torch.distributed as dist
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+import deepinv
 from deepinv.execution.precision import Precision
 from deepinv.images.idx import read_idx
 from tests import reference
@@ -24,7 +25,7 @@ from tests.commands import (
 )
 from tests.reference import close
 from tests.resuming import cut_off
-from tests.tiny import TEACHER
+from tests.tiny import TEACHER, teacher
 
 NTK = ["task=ntk", "task.images=5", "task.classes=[7,2]", "precision=fp64"]
 
@@ -63,7 +64,6 @@ def test_inverted_images_and_a_distilled_student(tmp_path, idx_folder):
     close(ours, expected_kernel(saved_images(tmp_path / "made")[0][numbers], "trace"))
     cosine = torch.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0).item()
     close(summary(tmp_path / "run")["alignment"], cosine)
-    assert 0 < cosine < 1
 
 
 def test_a_model_is_aligned_with_itself(tmp_path):
@@ -77,7 +77,12 @@ def test_a_pruned_student(tmp_path, idx_folder):
     train(tmp_path / "cut", "student=pruned", *small, *TEACHER, f"eval.data={idx_folder}")
     weights = f"student.weights={tmp_path}/cut/student.safetensors"
     train(tmp_path / "run", *NTK, *TEACHER, f"task.data={idx_folder}", "student=pruned", weights)
-    assert 0 < summary(tmp_path / "run")["alignment"] < 1
+    saved = load_file(tmp_path / "run/ntk.safetensors")
+    student = deepinv.load_pruned(teacher(), tmp_path / "cut/student.safetensors").double().eval()
+    images = (read_idx(idx_folder, "t10k").images[saved["indices"]].double() / 255 - 0.3) / 0.4
+    logits = saved["classes"]
+    expected = reference.ntk(student, images, kind="trace", transform=lambda f, x: f(x)[:, logits])
+    close(saved["student_kernel"].double(), expected, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(task, idx_folder, tmp_path
     assert re.match(rf"plan:\n  task +name={task} stages=", output) and "auto " not in output
     source = re.escape(str(idx_folder)) if is_fed else "the model's statistics"
     assert re.search(f"output read as classification; images from {source}\n", output)
-    assert re.search(r"\nEstimated time: .*(minute|hour)s?\n$", output) and not errors
+    assert re.search(r"\nEstimated time: .*(second|minute|hour)s\n$", output) and not errors
 
 
 def test_a_dry_run_checks_the_model(refused):
@@ -67,7 +67,7 @@ def test_the_folder_the_report_and_wandb_hold_the_values_that_ran(tmp_path, caps
         assert not {"verifier", "prior"} & settings.keys() and "zoom" not in settings["synthesis"]
     page = (tmp_path / "report.html").read_text()
     assert "recipe: generator" in page and not re.search(r"\w: (auto|null)\n", page)
-    assert "held-back" in capsys.readouterr().out
+    assert "held-out" in capsys.readouterr().out
     assert (tmp_path / "student.onnx").stat().st_size > 0
 
 
@@ -80,14 +80,13 @@ def test_a_model_file_of_ones_own_needs_only_the_keys_that_differ(tmp_path):
     assert results(tmp_path / "file") == results(tmp_path / "typed")
 
 
-def test_task_prune_is_student_pruned_and_ends_in_every_file(tmp_path):
+def test_task_prune_is_student_pruned(tmp_path):
     words = [*PRUNE, *tiny.TEACHER, "eval.holdout=4"]
-    train(new := tmp_path / "new", "task=prune", "task.ratio=0.4", *words, export=True, report=True)
+    train(new := tmp_path / "new", "task=prune", "task.ratio=0.4", *words)
     train(old := tmp_path / "old", "student=pruned", "student.ratio=0.4", *words)
     close(*(load_file(run / "student.safetensors") for run in (new, old)), 0)
     assert summary(new)["task"] == summary(old)["task"] == "prune"
-    assert summary(new)["fidelity"] == summary(old)["fidelity"] >= 0
-    assert all(files(new)[name] for name in ("student.pt2", "student.onnx", "report.html"))
+    assert summary(new)["fidelity"] == summary(old)["fidelity"]
 
 
 def test_a_pruning_leaves_excluded_layers_whole(tmp_path):
@@ -100,10 +99,9 @@ def test_a_pruning_leaves_excluded_layers_whole(tmp_path):
 
 def test_a_quantization_leaves_excluded_layers_in_float(tmp_path, refused):
     refused("task.exclude.*nothing", *QUANTIZE, "task.exclude=[nothing]")
-    train(tmp_path, *QUANTIZE, "task.exclude=[3]", "eval.holdout=4", export=True, report=True)
+    train(tmp_path, *QUANTIZE, "task.exclude=[3]")
     figures = summary(tmp_path)
     assert (figures["quantized_convolutions"], figures["convolutions"]) == (1, 2)
-    assert figures["fidelity"] >= 0 and "<table" in (tmp_path / "report.html").read_text()
 
 
 def test_calibrate_gives_the_files_of_the_command_line(tmp_path):

@@ -39,7 +39,7 @@ def test_a_task_on_one_gpu_and_on_two(task, pretend, class_folders, tmp_path):
     overrides = [*MODEL, *(one.format(images=class_folders) for one in TASKS[task])]
     pretend.on_gpus(job, tmp_path / "one", overrides)
     pretend.on_gpus(job, tmp_path / "two", [*overrides, "precision=fp64"], ranks=2)
-    train(tmp_path / "cpu", *overrides, "precision=fp64")
+    train(tmp_path / "cpu", *overrides, "precision=fp64", "hardware.gpus=2")
     assert summary(tmp_path / "one")["device"] == summary(tmp_path / "two")["device"] == "cuda"
     assert summary(tmp_path / "two")["world_size"] == 2
     close(shared_figures(tmp_path / "two"), shared_figures(tmp_path / "cpu"), 1e-6)

@@ -41,12 +41,11 @@ def test_three_ranks_prune_like_one(ranks, tmp_path):
 
 
 def test_each_phase_shows_progress_and_a_term_of_no_weight_never_runs_the_student(tmp_path, capsys):
-    with mock.patch.object(loss_terms, "disagreement") as term:
+    with mock.patch.object(loss_terms, "kl_disagreement") as term:
         train(tmp_path, *PRUNED, *tiny.TEACHER)
-    assert not term.return_value.called
-    assert metrics(tmp_path)[0]["loss/disagreement"] == 0
+    assert not term.called and "loss/disagreement" not in metrics(tmp_path)[0]
     phases = set(re.findall(r"^(.*): 0/\d+$", capsys.readouterr().out, re.MULTILINE))
-    assert phases >= {"synthesising batches", "measuring channels", "refitting layers"}
+    assert phases >= {"synthesising images", "measuring channels", "refitting layers"}
 
 
 def test_the_pruned_student_is_smaller_and_loads(pruned):

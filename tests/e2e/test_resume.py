@@ -50,6 +50,7 @@ JOBS = {
         "task.batch_size=2",
         "task.images=3",
     ],
+    "stacked groups": [*INVERT, *TEACHER, "task.batch_size=2", "task.micro_batch=6"],
     "quantize": ["task=quantize", *INVERT[1:], *TEACHER],
     "pruned and quantized": [
         *INVERT,
@@ -71,7 +72,8 @@ def settings_of(name, idx_folder):
 
 
 def in_pieces(path, overrides, saves):
-    starts = next(count for count in range(1, 50) if cut_off(path, overrides, saves))
+    """Later starts get further, since a start repeats the work that no checkpoint holds."""
+    starts = next(count for count in range(1, 50) if cut_off(path, overrides, saves + count // 3))
     assert starts > 1
 
 
@@ -79,7 +81,7 @@ def in_pieces(path, overrides, saves):
 def test_a_job_in_pieces_is_the_unbroken_one_bit_for_bit(name, tmp_path, idx_folder):
     overrides = settings_of(name, idx_folder)
     train(tmp_path / "whole", *overrides)
-    saves = {"quantize": 6, "pruned": 2, "pruned and quantized": 6}.get(name, 1)
+    saves = {"quantize": 6, "pruned": 2, "pruned and quantized": 12}.get(name, 1)
     in_pieces(tmp_path / "pieces", overrides, saves)
     assert results(tmp_path / "pieces") == results(tmp_path / "whole")
 

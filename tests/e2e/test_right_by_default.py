@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import deepinv
+from deepinv.errors import UserError
 from deepinv.evaluation.fidelity import Interval
 from deepinv.images.idx import read_idx
 from deepinv.jobs.trial import Trial
@@ -200,3 +201,65 @@ def test_with_no_student_the_users_model_is_pruned_and_the_plan_says_so(tmp_path
     assert "No student is named, so it is cut from the model" in capsys.readouterr().out
     figures = summary(tmp_path)
     assert figures["task"] == "prune" and figures["macs"] <= 0.7 * figures["teacher_macs"]
+
+
+def test_saving_spares_a_run_folder_and_the_images_that_the_job_read(tmp_path):
+    train(tmp_path / "run", "task=invert", *tiny.TEACHER, "task.images=2", "task.steps=1")
+    before = files(tmp_path / "run")
+    with pytest.raises(UserError, match="run folder of another job"):
+        inversion(1).save(tmp_path / "run")
+    assert files(tmp_path / "run") == before
+
+    inversion(4).save(folder := tmp_path / "saved")
+    with no_exports(), pytest.warns(match="not a run folder"):
+        settings = {"synthesis": "folder", "synthesis_data": folder / "images", "eval_holdout": 0}
+        deepinv.distill(
+            kinds.build(), kinds.build(width=4), **kinds.FED, steps=1, progress=False, **settings
+        ).save(folder)
+    assert len(list(folder.glob("images/*/*.png"))) == 4
+
+
+def test_a_result_without_its_images_is_not_saved(tmp_path):
+    result = deepinv.calibrate(kinds.build(), 2, **kinds.FED, steps=1, keep_images=False)
+    with pytest.raises(UserError, match="keep_images=False"):
+        result.save(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("task", "given"),
+    [
+        ("pretrain", {"images": torch.rand(2, 3, 8, 12)}),
+        ("invert", {"own_images": torch.rand(2, 3, 8, 12)}),
+        ("ntk", {"terms": {"mine": (1.0, lambda batch: batch.logits.sum(1))}}),
+    ],
+)
+def test_an_input_that_the_task_would_ignore_is_refused(task, given):
+    with pytest.raises(UserError, match=f"task={task} cannot use .* as {next(iter(given))}"):
+        deepinv.run(task, kinds.build(), **kinds.FED, **given)
+
+
+@no_exports()
+@pytest.mark.parametrize("form", ["pixels", "boxes"])
+def test_a_student_of_maps_disagrees_at_the_coarse_size_too(form):
+    fed = kinds.FED | {"input_size": (3, 32, 32), "progress": False, "eval_holdout": 0}
+    stages = {"synthesis_stages": [[0.5, 0.5], [1.0, 0.5]], "synthesis_min_size": 8}
+    small = {"synthesis_steps": 2, "synthesis_batch_size": 2, "synthesis_warmup_rounds": 0}
+    result = deepinv.distill(
+        kinds.build(form), kinds.build(form, width=4), steps=1, **fed, **stages, **small
+    )
+    assert result.report.rows[-1]["loss/disagreement"] < 0
+
+
+def test_controls_follow_a_search_that_found_no_cut(class_folders, tmp_path):
+    job = ["task=quantize", "task.ratio=auto", "controls=true", f"eval.data={class_folders}"]
+    job += ["model=custom", "model.factory=tests.kinds:build", *kinds.OVERRIDES]
+    with mock.patch.object(Trial, "is_enough", return_value=False):
+        train(tmp_path, *job, "task.images=4", "task.steps=1", "task.recovery.steps=1")
+    assert summary(tmp_path)["ratio"] == 0
+    assert summary(tmp_path)["controls"].keys() == {"synthetic", "noise", "pink", "real"}
+
+
+def test_a_control_with_steps_and_images_that_it_does_not_need(tmp_path, capsys):
+    words = ["task.control=noise", "task.steps=10", "task.images=32", "dry_run=true"]
+    train(tmp_path, "task=quantize", *tiny.TEACHER, *words)
+    assert "not used with task.control=noise" in capsys.readouterr().err

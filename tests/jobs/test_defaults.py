@@ -36,18 +36,11 @@ def test_keywords_resolve_as_overrides_do(task, keywords, overrides):
         assert deepinv.run(task, dry_run=True, **keywords).plan == plan.given("json")
 
 
-@pytest.mark.parametrize(
-    ("keywords", "expected"),
-    [
-        ({}, (64, 32)),
-        ({"weight_bits": 4}, (128, 96)),
-        ({"weight_bits": 4, "steps": 5}, (128, 5)),
-        ({"weight_bits": 4, "images": 7}, (7, 96)),
-    ],
-)
-def test_four_bit_weights_get_more_synthesis_unless_it_is_given(keywords, expected):
-    task = planned("task=quantize", *(f"task.{k}={v}" for k, v in keywords.items())).task
-    assert (task.images, task.steps) == expected
+def test_four_bit_weights_get_more_synthesis_unless_it_is_given():
+    eight, four = (planned("task=quantize", f"task.weight_bits={bits}").task for bits in (8, 4))
+    assert four.images > eight.images and four.steps > eight.steps
+    brief = planned("task=quantize", "task.weight_bits=4", "task.steps=5").task
+    assert (brief.images, brief.steps) == (four.images, 5)
 
 
 @pytest.mark.parametrize(

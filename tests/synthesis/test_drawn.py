@@ -35,8 +35,9 @@ def test_refined_images_are_nearer_the_statistics():
 def test_without_statistics_they_are_steered_to_each_class():
     model, images = refined(kinds.transformer())
     labels = RngKey(0).at("own", "classes").permutation(4).repeat(2)
-    chances = (model(x).softmax(1)[range(8), labels].mean() for x in (images, UNREFINED))
-    assert next(chances) > next(chances) + 0.2
+    gains = model(images).softmax(1) - model(UNREFINED).softmax(1)
+    by_offset = [gains[range(8), (labels + offset) % 4].mean() for offset in range(4)]
+    assert by_offset[0] > 0.05 > max(by_offset[1:])
 
 
 def failing(error):

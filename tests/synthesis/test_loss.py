@@ -90,8 +90,8 @@ def check_objective(count, micro_batch, kind="kl", carried=0, area=1):
             model(history[group.shard(carried)])
     own = {
         "class": (2, loss_terms.class_targets(3, Classification())),
-        "disagreement": (3, loss_terms.disagreement(student)),
-        "jvp": (4, loss_terms.sensitivity(model)),
+        "disagreement": (3, loss_terms.kl_disagreement(student)),
+        "jvp": (4, loss_terms.jvp_norm(model)),
         "mean": (5, lambda batch: batch.images.mean()),
     }
     free = {
@@ -111,7 +111,7 @@ def check_objective(count, micro_batch, kind="kl", carried=0, area=1):
         terms=own,
         priors=free,
         micro_batch=micro_batch,
-        areas={(5, 6): area},
+        memory_shares={(5, 6): area},
     )
     rendered = image_priors.Rendered(images, images.flip(3), Stack(range(1), [range(count)], group))
     losses = objective.backward(rendered, labels[group.shard(count)], RngKey(0), optimizer.scaled)

@@ -24,7 +24,7 @@ def test_meta_weights_move_towards_the_adapted_ones():
 def test_competition_is_one_minus_jensen_shannon():
     student, x = reference.network().eval(), reference.randn(5, 2, 4, 4).requires_grad_()
     logits = reference.network(1).eval()(x)
-    values = loss_terms.competition(student, 3)(loss_terms.Batch(x, None, logits, None, None))
+    values = loss_terms.js_disagreement(student, 3)(loss_terms.Batch(x, None, logits, None, None))
     p, q = (logits / 3).softmax(1), (student(x) / 3).softmax(1)
     expected = 1 - (p * (2 * p / (p + q)).log() + q * (2 * q / (p + q)).log()).sum(1) / 2
     close(values, expected)

@@ -23,12 +23,7 @@ from deepinv.images import datasets
 from deepinv.images.folders import ImageFolder
 from deepinv.images.gallery import Gallery
 from deepinv.images.loading import read_eval_images, read_images
-from deepinv.images.provenance import (
-    MEASURED_FOLDER,
-    are_synthetic,
-    had_measured_targets,
-    runs_behind,
-)
+from deepinv.images.provenance import are_synthetic, had_measured_targets, runs_behind
 from deepinv.jobs import timing
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
@@ -38,6 +33,8 @@ from deepinv.modules.copies import faithful_copy
 from deepinv.reporting.report import Gaps
 from deepinv.synthesis.builder import build_synthesis
 from deepinv.synthesis.image_sets import Inversion, KeptImages, synthesise
+
+_MEASURED_FOLDER = "a folder made with moments measured on images"
 
 
 class Images(Stage):
@@ -51,14 +48,14 @@ class Images(Stage):
         self.inputs: dict[str, list[Tensor]] = {}
         self.folders: dict[str, Path] = {}
         self._gaps: Gaps = {}
+        self._had_measured_targets = False
         start = setup.networks[self.task.starts_from]
         state.models["module"] = faithful_copy(start) if self.task.training() else start
         state.trial = state.trial or Trial(self.task, self.plan, setup.probes)
         with self.context.world.sync_errors():
             state.eval_images = read_eval_images(self.plan.eval.data, setup.original, self.context)
         self._own = self._own_images()
-        self._source, self._provide = self._choose()
-        self.image_source = self._source
+        self.image_source, self._provide = self._choose()
         if self._own is not None:
             self.image_source += f", and {len(self._own.data.labels):,} of your own"
 
@@ -114,9 +111,10 @@ class Images(Stage):
             return guidance.described(), self._pool(schedule)
         count = self.task.synthesis_settings(self.plan).images
         bytes_each = 2 * math.prod(model.input_size)  # in its group, and with all groups joined
-        check_memory("images", count, bytes_each, 0.5, "A few hundred are enough to calibrate on")
+        remedy = "A few hundred are enough to calibrate on"
+        check_memory("images", count, bytes_each, share=0.5, remedy=remedy)
         if source == "drawn":
-            return guidance.described_drawings(), self._drawn
+            return guidance.described(is_drawn=True), self._drawn
         return guidance.described(), self._inverted()
 
     def _existing_images(self) -> tuple[str, ImageProvider]:
@@ -156,13 +154,14 @@ class Images(Stage):
         data, self.folders["synthesis.data"] = self._read("synthesis_data", folder), folder
         with self.context.world.sync_errors():
             runs = runs_behind(data.paths) if isinstance(data, ImageFolder) else {None}
-            is_measured = any(had_measured_targets(run) for run in runs if run)
+            self._had_measured_targets = any(had_measured_targets(run) for run in runs if run)
         if None in runs:
             warn(
                 f"{key}={folder} is not a run folder. The result is data-free only if its "
                 "images are synthetic"
             )
-        return MEASURED_FOLDER if is_measured else "folder", self._fixed(data, "synthesis_data")
+        description = _MEASURED_FOLDER if self._had_measured_targets else "folder"
+        return description, self._fixed(data, "synthesis_data")
 
     def _pool(self, schedule: PoolSchedule) -> Callable[[Job], ImageProvider]:
         model, context, training = self.setup.original, self.context, self.task.training()
@@ -171,9 +170,8 @@ class Images(Stage):
         if context.world.device.type == "cpu":
             holders = context.group.size if schedule.is_sharded else 1
             key = "pool_size" if self.task.image_count() is None else "images"
-            check_memory(
-                key, schedule.capacity, math.prod(model.input_size) / holders, 1.0, "Lower it"
-            )
+            bytes_each = math.prod(model.input_size) / holders
+            check_memory(key, schedule.capacity, bytes_each, share=1.0, remedy="Lower it")
         settings, student = self.task.synthesis_settings(self.plan), self.state.models["module"]
         synthesis = build_synthesis(settings, self.setup.guidance, context, student)
         self.setup.cleanup.callback(synthesis.close)
@@ -191,7 +189,11 @@ class Images(Stage):
         settings, guidance = self.task.synthesis_settings(self.plan), self.setup.guidance
         pixels = synthesise("own", settings, guidance, self.context, job.aside("drawn"))
         return FixedImages(
-            unlabelled(pixels), guidance.model, self.context, is_synthetic=True, in_turn=True
+            unlabelled(pixels),
+            guidance.model,
+            self.context,
+            is_synthetic=True,
+            without_replacement=True,
         )
 
     def _inverted(self) -> Callable[[Job], ImageProvider]:
@@ -230,9 +232,10 @@ class Images(Stage):
         summary: dict[str, object] = {"image_source": self.image_source, "control": control}
         if self._own is not None:
             summary["own_images"] = len(self._own.data.labels)
-        line = (
-            f"from {self.image_source}"
-            if control == "none"
-            else f"from {self.image_source} (a control)"
+        line = f"from {self.image_source}" + ("" if control == "none" else " (a control)")
+        return StageResult(
+            summary=summary,
+            lines={"images": line},
+            gaps=self._gaps,
+            had_measured_targets=self._had_measured_targets,
         )
-        return StageResult(summary=summary, lines={"images": line}, gaps=self._gaps)

@@ -39,7 +39,11 @@ class Calibrate(ImageSetTask):
     def planned(self, outline: Settings, probes: Probes) -> Settings:
         plan = recipe_plan.with_source(outline, probes, "calibration")
         layout = "nhwc" if getattr(probes.model.network, "is_nhwc", False) else "nchw"
-        usual = self.budget(128, 32) | {"batch_size": 16, "shift": 0.1, "layout": layout}
+        usual = self.budget(images=128, steps=32) | {
+            "batch_size": 16,
+            "shift": 0.1,
+            "layout": layout,
+        }
         if plan.synthesis.source == "drawn":
             usual["steps"] = recipes()["drawn"]["steps"]
         return self.with_images(plan, probes, usual, images_per_gpu=_IMAGES_PER_GPU)
@@ -66,14 +70,13 @@ class CalibrateStage(Stage):
         )
         self.steps, self.image_set = self._inversion.steps, ImageSet(self.task.images)
         self._is_drawn = self.plan.synthesis.source == "drawn"
-        self.image_source = (
-            guidance.described_drawings() if self._is_drawn else guidance.described()
-        )
+        self.image_source = guidance.described(self._is_drawn)
 
     def seconds(self) -> float:
-        return timing.synthesis_seconds(self._settings, self.setup.guidance, self.context)
+        student = self.setup.networks.get("student")
+        return timing.synthesis_seconds(self._settings, self.setup.guidance, self.context, student)
 
-    def _doubt(self) -> str | None:
+    def _quality_warning(self) -> str | None:
         """Why the finished images cannot stand in for real ones, if so."""
         made, noise = self._inversion.synthetic.compute(), self._inversion.noise.compute()
         if self.setup.probes.basis == "classes":
@@ -88,8 +91,8 @@ class CalibrateStage(Stage):
     def _gaps(self) -> StageResult:
         if self.setup.probes.basis is None:  # the model has nothing to measure them by
             return StageResult(summary={"gap": None})
-        if not self._is_drawn and (doubt := self._doubt()):
-            warn(f"{doubt}. Raise {setting('steps')}")
+        if not self._is_drawn and (finding := self._quality_warning()):
+            warn(f"{finding}. Raise {setting('steps')}")
         made, noise = self._inversion.synthetic.moments, self._inversion.noise.moments
         controls = {"noise": {"gap": noise.gap, "gaps": noise.gaps}}
         return StageResult(

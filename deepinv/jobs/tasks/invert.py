@@ -77,7 +77,8 @@ class InvertStage(Stage):
             verifier=setup.networks.get("verifier"),
             student=setup.networks.get("student"),
         )
-        self.steps, self.image_source = self._inversion.steps, setup.guidance.described()
+        self.steps = self._inversion.steps
+        self.image_source = setup.guidance.described(self.plan.synthesis.source == "drawn")
         self.image_set = ImageSet(
             self.task.images, model.classes if model.kind.has_classes else None
         )

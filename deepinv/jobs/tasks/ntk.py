@@ -69,7 +69,8 @@ def _chosen_logits(task: Ntk, model: ImageModel, images: int) -> list[int]:
         raise UserError(f"task=ntk needs logits, and the model's output is {model.kind.name}")
     choices = task.classes or range(len(model.classes))
     logits = list(dict.fromkeys(class_index(choice, model.classes) for choice in choices))
-    values = images**2 * len(logits) ** {"trace": 0, "diagonal": 1, "full": 2}[task.kind]
+    logit_axes = {"trace": 0, "diagonal": 1, "full": 2}[task.kind]
+    values = images**2 * len(logits) ** logit_axes
     if values > _MOST_VALUES:
         raise UserError(
             f"{setting('kind')}={task.kind} on {images:,} images and {len(logits):,} logits has "
@@ -89,7 +90,7 @@ def _evenly_spaced(data: Images, count: int) -> list[int]:
 
 
 class NtkStage(Stage):
-    """Its steps are groups of logits, by which the trace and the diagonal fall apart."""
+    """Each step takes some of the logits, since the trace and the diagonal split by logit."""
 
     task: Ntk
 
@@ -124,18 +125,20 @@ class NtkStage(Stage):
         return (time.perf_counter() - start) * passes / count
 
     def _kernel(self, model: ImageModel, images: Tensor, span: range, group: Group) -> Tensor:
-        """That of the logits in ``span``."""
+        """The kernel of the logits in ``span``."""
         logits, task = _Logits(model, self._logits[span.start : span.stop]), self.task
         with self.context.precision.autocast(), oom_hint(setting("micro_batch")):
             return ntk(logits, images, kind=task.kind, chunk_size=task.micro_batch, **group.options)
 
     def _kernels(self, job: Job) -> dict[str, Tensor]:
-        """Those of the networks, by role."""
+        """The kernel of each network, by role."""
         kernels, group = DictState[Tensor](), self.context.group  # over the logits done so far
         job.track("kernels", kernels)
+        done = DictState[int](steps=0)
+        job.track("kernel steps", done)
         local_images = group.shard_sizes(len(self._images))[group.rank]
         with job.loop():
-            for role, span in self._work[job.record.done :]:
+            for role, span in self._work[done["steps"] :]:
                 part = self._kernel(self.setup.networks[role], self._images, span, group).cpu()
                 if role not in kernels:
                     kernels[role] = part
@@ -143,7 +146,8 @@ class NtkStage(Stage):
                     kernels[role] = kernels[role] + part
                 else:
                     kernels[role] = torch.cat((kernels[role], part), 2)
-                if job.record.done + 1 == self.steps:
+                done["steps"] += 1
+                if done["steps"] == self.steps:
                     job.show(self._gallery)
                 metrics = {f"ntk/{role}_diagonal": trace_of(kernels[role]).diagonal().mean()}
                 job.step({}, metrics.copy, images=local_images, log=True)

@@ -30,6 +30,7 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
 
     original_name = "float"
     synthesis_keys = ("classes", "steps", "batch_size", "micro_batch")
+    python_inputs = CompressionTask.python_inputs
     keeps_images = True
     cpu_pass_bytes = 16 * 10**8  # so that synthesis needs no more than the quantizer's fits
 
@@ -76,15 +77,20 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
         attempts = ["full"] if self.min_fidelity is None else ["full", "utmost"]
         values = {"batch_size": 16, "shift": 0.1, "attempts": attempts}
         if self.ratio:  # pruning needs more images than calibration does, and cheaper ones
-            values |= self.budget(512, 24) | {"batch_size": 64, "shift": _SHIFT_FOR_PRUNING}
+            values |= self.budget(images=512, steps=24) | {
+                "batch_size": 64,
+                "shift": _SHIFT_FOR_PRUNING,
+            }
         elif self.weight_bits == 4:  # such weights are fitted to the images
-            values |= self.budget(128, 96)
+            values |= self.budget(images=128, steps=96)
         elif is_drawn:
-            values |= self.budget(32, 9 if probes.basis else 1)
+            values |= self.budget(images=32, steps=9 if probes.basis else 1)
             return values | {"attempts": ["light", "full", "utmost"]}
         else:  # 8-bit weights need little more than ranges
-            values |= self.budget(64, 32)
-        return values | {"steps": recipes()["drawn"]["steps"]} if is_drawn else values
+            values |= self.budget(images=64, steps=32)
+        if is_drawn:
+            values["steps"] = recipes()["drawn"]["steps"]
+        return values
 
     def _with_recovery(self, plan: Settings, probes: "Probes") -> Settings:
         training, _ = training_plan.recovery(plan, probes, self.ratio)

@@ -15,6 +15,7 @@ from deepinv.models.onnx import tail
 from deepinv.models.onnx.export import check_graph, export_graph, simplify
 from deepinv.models.onnx.fused import unfused
 from deepinv.models.onnx.network import OnnxNetwork
+from deepinv.models.onnx.notes import copy_user_notes
 from deepinv.models.onnx.opsets import OLDEST
 from deepinv.models.onnx.runtime import BatchAxes, Feed, OnnxModule, batch_first
 from deepinv.models.outputs.reading import Outputs
@@ -126,6 +127,8 @@ class ModelGraph:
         model = tail.join(onnx.load_from_string(body), self._tail)
         if isinstance(self._model.network, DetectorHeads):  # its tail is for one image
             model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 1
+        if isinstance(self._model.network, OnnxNetwork):  # joining has sorted its metadata
+            copy_user_notes(source=onnx.load_from_string(self._model.network.file), target=model)
         return model.SerializeToString()
 
     def float_file(self) -> bytes:
