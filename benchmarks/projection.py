@@ -173,9 +173,7 @@ def timed(settings: Tree) -> Laps:
 
 
 def counted(settings: Tree) -> Laps:
-    """On one rank that runs its collectives. Without the export, which makes no use of the GPU."""
-    stages = [stage for stage in settings["task"]["stages"] if stage != "export"]
-    settings = merged(settings, {"precision": "bf16", "task": {"stages": stages}})
+    """On one rank that runs its collectives, and so asks at every step whether to stop."""
     sys.path.append(str(Path(__file__).resolve().parents[1]))
     resolve("torch._dynamo:config")  # it must load before PyTorch's functions are replaced
     with (
@@ -187,7 +185,7 @@ def counted(settings: Tree) -> Laps:
         counting.Operators() as operators,
     ):
         return counting.metered_job(
-            settings,
+            settings | {"precision": "bf16"},
             world,
             lambda: np.array([operators.calls, operators.collectives, len(gpus.waits)]),
         )
