@@ -68,7 +68,8 @@ cores for PNG files, which take {1000 * FILE_SECONDS:.0f} ms each.
 - A step takes the longer of the host's and the GPU's time, or their sum if it waits for the GPU.
 - A collective takes {1e6 * LINKS[8][0]:.0f} µs on 8 GPUs and {1e6 * LINKS[64][0]:.0f} on 64. \
 Gradients go round a ring at {LINKS[8][1] / 1e9:.0f} and {LINKS[64][1] / 1e9:.0f} GB/s. \
-Neither overlaps with other work.
+Neither overlaps with other work. Each step counts one more \
+than it has, for the question whether to stop, which real ranks ask twice a second.
 - CUDA, NCCL and wandb take {START_SECONDS:.0f} s to start and end. Checkpoints take 1% of the \
 time, beside the first and the last.
 - Outside their steps, distill, prune and quantize are timed only on the narrow network. The real \
@@ -151,7 +152,7 @@ def miniature(plan: Settings, steps: int, side: int = _TINY_SIDE) -> Tree:
     if task["name"] == "quantize":
         task["images"] //= gpus
         return tree
-    task |= {"steps": _WARM_UP + 4 * math.ceil(steps / 8), "batch_size": task["batch_size"] // gpus}
+    task |= {"steps": _WARM_UP + steps + 1, "batch_size": task["batch_size"] // gpus}
     tree["synthesis"] |= {"steps": min(steps, 8), "warmup_rounds": 0}
     if task["name"] == "prune":
         task["images"] = pass_size(plan)
@@ -193,11 +194,11 @@ def counted(settings: Tree) -> Laps:
 
 def _per_turn(laps: Laps) -> dict[str, np.ndarray]:
     """The mean of each part, and the sum of all that happens once."""
-    warm_up = laps.get(STUDENT_STEP, [])[:_WARM_UP]
+    steps = laps.get(STUDENT_STEP, [])
     costs = {name: np.mean(turns, axis=0) for name, turns in laps.items()}
-    costs[REST] = np.sum([*laps[REST], *warm_up], axis=0)
-    if warm_up:
-        costs[STUDENT_STEP] = np.mean(laps[STUDENT_STEP][_WARM_UP:], axis=0)
+    costs[REST] = np.sum([*laps[REST], *steps[:_WARM_UP], *steps[-1:]], axis=0)  # the last logs
+    if steps:
+        costs[STUDENT_STEP] = np.mean(steps[_WARM_UP:-1], axis=0)
     return costs
 
 
@@ -304,7 +305,7 @@ def print_job(plans: dict[int, Settings], costs: dict[str, Cost], full_size: Ful
         print(f"\nThe host spends {each:.3f} ms on each image in a step of synthesis.")
     sizes = ", ".join(f"{name} {value:.3f}" for name, value in vars(full_size).items() if value)
     print(f"\nCPU seconds at full size: {sizes}.\n")
-    print("| GPUs | images | student's steps x batch | projected minutes | serial s | scales |")
+    print("| GPUs | images | steps x batch | projected minutes | serial s | share that scales |")
     print("| --- " * 6 + "|")
     for gpus, plan in plans.items():
         shared, serial = projected(plan, costs, full_size)
