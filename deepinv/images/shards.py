@@ -32,7 +32,8 @@ def is_shard(path: PurePath) -> bool:
 
 def _in_folder(folder: Path) -> list[Path]:
     """None if it has images of another kind, since an archive often lies beside its contents."""
-    shards, image = [], None
+    shards: list[Path] = []
+    image = None
     for place, names in visible_files(folder):
         shards += [place / name for name in names if name.lower().endswith(_SUFFIXES)]
         image = image or next(filter(is_image, (place / name for name in names)), None)

@@ -48,7 +48,8 @@ class Follower:
         return is_new
 
     def _changed_files(self) -> dict[str, Writer]:
-        inspection, stream, files = self._inspection, self._stream, {}
+        inspection, stream = self._inspection, self._stream
+        files: dict[str, Writer] = {}
         if self._is_new("monitor", 1):
             files |= inspection.monitor_file()
         if self._is_new("moments", stream.images):
