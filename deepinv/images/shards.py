@@ -49,7 +49,7 @@ def _in_folder(folder: Path) -> list[Path]:
 def _matching(pattern: str) -> list[Path]:
     from webdataset.shardlists import expand_urls  # only a job on shards should pay for the import
 
-    shards = []
+    shards: list[Path] = []
     for name in expand_urls(pattern):
         matches = [name] if Path(name).exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207
         matches = [match for match in matches if is_shard(Path(match))]
