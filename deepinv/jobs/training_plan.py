@@ -111,20 +111,21 @@ def _views(probes: "Probes") -> Tree:
 def _student_steps(probes: "Probes", *, is_on_gpus: bool) -> float:
     """At an effort of 1. A CPU saves time on small images, at the price of some accuracy."""
     detail = _detail(probes)
-    length = detail if is_on_gpus else min(detail, detail**2.7)
+    length = max(1.0, detail) if is_on_gpus else min(detail, detail**2.7)
     return _CIFAR_STEPS * length * _variety(probes)
 
 
-def _hints_on_gpus(probes: "Probes", usual_weight: float, views: int) -> Tree:
-    """Hints make up for few ``views``, and for synthetic images that are unlike photographs.
+def _aids_for_glyphs(probes: "Probes", usual: StudentTraining, views: int) -> Tree:
+    """Hints and tints make up for few ``views``, and for images that are unlike the real ones.
 
-    Synthetic glyphs are much like real ones, so with more of them the soft labels count for more.
+    Synthetic glyphs are much like real ones, so a student that sees more needs less of both.
     """
-    if probes.side >= CIFAR_SIDE:
-        return {"hint_every": _HINT_EVERY_ON_GPUS}
     views_on_a_cpu = _STUDENT_BATCH * _student_steps(probes, is_on_gpus=False)
-    weight = usual_weight * min(1.0, views_on_a_cpu / views) ** 0.5
-    return {"hint_every": _HINT_EVERY_ON_GPUS, "feature_weight": float(f"{weight:.2g}")}
+    need = min(1.0, views_on_a_cpu / views) ** 0.5
+    return {
+        "feature_weight": float(f"{usual.feature_weight * need:.2g}"),
+        "colour": float(f"{usual.colour * need:.2g}"),
+    }
 
 
 def student_training(plan: Settings, probes: "Probes", given: StudentTraining) -> Tree:
@@ -134,20 +135,20 @@ def student_training(plan: Settings, probes: "Probes", given: StudentTraining) -
     if steps == AUTO:
         steps = rounded(plan.task.effort * _student_steps(probes, is_on_gpus=is_on_gpus), 50)
     lr = 0.001 if probes.networks.has_student_learned else 0.02
-    if is_on_gpus:  # the best rate falls with the root of a long training's length
-        lr *= min(1.0, _CIFAR_STEPS / steps) ** 0.5
+    if is_on_gpus:  # the rate falls with the root of a length beyond that for which it was tuned
+        tuned_steps = min(_CIFAR_STEPS, _student_steps(probes, is_on_gpus=False))
+        lr *= min(1.0, tuned_steps / steps) ** 0.5
     values = batches(plan, probes, student, given, batch_size=_STUDENT_BATCH, lr=lr)
     batch_size = values["batch_size"]
-    hints: Tree = {"hint_every": 1}
-    if is_on_gpus:
-        hints = _hints_on_gpus(probes, given.feature_weight, steps * batch_size)
+    if is_on_gpus and probes.side < CIFAR_SIDE:
+        values |= _aids_for_glyphs(probes, given, steps * batch_size)
     return {
         **values,
-        **hints,
         **_views(probes),
         "steps": steps,
         "weight_decay": 0.05,
         "sync_batchnorm": syncs_batchnorm(plan, student, batch_size),
+        "hint_every": _HINT_EVERY_ON_GPUS if is_on_gpus else 1,
     }
 
 
