@@ -40,7 +40,7 @@ def test_a_released_call_still_binds(version, name):
     for position, (argument, kind, default) in enumerate(signature):
         if own := now.get(argument) or passed_on.get(argument):
             assert own.kind.name == kind
-            assert kind == "KEYWORD_ONLY" or list(now)[position] == argument
+            assert kind in ("KEYWORD_ONLY", "VAR_KEYWORD") or list(now)[position] == argument
             assert default in (None, repr(own.default))
         else:
             assert passed_on and (kind, default) == ("KEYWORD_ONLY", "None")

@@ -103,12 +103,13 @@ def plain_moments(x: Tensor, per_sample: bool = False) -> tuple[Tensor, Tensor, 
     """Mean and variance with no graph, and the channels whose spread is far below their mean.
 
     The CPU kernels sum naively and do not centre, so they lose such a spread. Those channels are
-    measured again around one of their own values. Long sums also lose digits, which matters to a
-    measurement, but not to a loss that is differentiated.
+    measured again around one of their own values. Long sums also lose digits, so they are made in
+    parts. Only a loss in half precision, whose own rounding is larger, keeps the faster way.
     """
     if per_sample:
         return _sample_moments(x)
-    is_summed_in_parts = not x.requires_grad and _has_long_sums(x)
+    is_half_loss = x.requires_grad and x.itemsize < 4
+    is_summed_in_parts = _has_long_sums(x) and not is_half_loss
     mean, var = _in_short_sums(x) if is_summed_in_parts else _one_pass(x)
     if not x.is_cpu or not (is_offset := _is_offset(mean, var)).any():
         return mean, var, None

@@ -82,7 +82,7 @@ def percent(are_equal):
 def expected_gaps(pixels):
     teacher = tiny.teacher().double().eval()
     _, gaps = reference.statistics(teacher, lambda model: model(normalised(pixels.double())))
-    return {name: float(gap) for name, gap in gaps.items()}
+    return {name: gap.item() for name, gap in gaps.items()}
 
 
 def test_every_task_has_a_job():

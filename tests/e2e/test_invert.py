@@ -59,7 +59,7 @@ def same_images(folder, other):
         "task.classes=[3,5]",
         "statistics.carry=1 synthesis.terms.jvp.weight=1",
         "experiment=deepinversion task.batch_size=2",
-        "synthesis=generator task.batch_size=2 task.images=4",
+        "synthesis=generator task.batch_size=2 task.images=4 task.steps=2",
     ],
 )
 def test_ranks_and_micro_batches_make_the_images_of_one_process(ranks, tmp_path, changes):

@@ -1,6 +1,7 @@
 """Run folders that released versions began."""
 
 import json
+import math
 import shutil
 from unittest import mock
 
@@ -83,7 +84,9 @@ def test_a_run_goes_on_with_the_defaults_that_it_began_with(new_defaults, tmp_pa
             train(copy, *expected["overrides"], typed)
         assert "holds a job with other settings" in capsys.readouterr().err
     train(copy, *expected["overrides"])
-    assert "synthesis.lr=0.25 (was 0.15)" in capsys.readouterr().out
-    assert yaml.safe_load((copy / "config.yaml").read_text())["synthesis"]["lr"] == 0.15
+    assert "Keeping the settings that the job began with" in capsys.readouterr().out
+    used_then = 0.15 * math.sqrt(28 / 224)  # version 0.2 scaled its rate by the image's side
+    saved = yaml.safe_load((copy / "config.yaml").read_text())
+    assert saved["synthesis"]["lr"] == pytest.approx(used_then, rel=1e-3)
     train(copy, *expected["overrides"])
     assert "Already finished" in capsys.readouterr().out

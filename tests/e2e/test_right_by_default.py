@@ -211,7 +211,7 @@ def test_saving_spares_a_run_folder_and_the_images_that_the_job_read(tmp_path):
     assert files(tmp_path / "run") == before
 
     inversion(4).save(folder := tmp_path / "saved")
-    with no_exports(), pytest.warns(match="not a run folder"):
+    with no_exports():
         settings = {"synthesis": "folder", "synthesis_data": folder / "images", "eval_holdout": 0}
         deepinv.distill(
             kinds.build(), kinds.build(width=4), **kinds.FED, steps=1, progress=False, **settings

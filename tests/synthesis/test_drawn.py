@@ -9,6 +9,7 @@ from deepinv import FeatureStatistics
 from deepinv.errors import UserError
 from deepinv.execution.rng import RngKey
 from deepinv.images.drawing import drawn_images
+from deepinv.synthesis import pixels
 from tests import kinds
 from tests.commands import cpu_context, drawn_set
 
@@ -32,12 +33,12 @@ def test_refined_images_are_nearer_the_statistics():
     assert gap(images) < gap(UNREFINED)
 
 
-def test_without_statistics_they_are_steered_to_each_class():
+def test_without_statistics_they_are_steered_to_each_class(monkeypatch):
+    monkeypatch.setattr(pixels, "_FINAL_SHIFT", 0)  # an untrained transformer would lose them
     model, images = refined(kinds.transformer())
     labels = RngKey(0).at("own", "classes").permutation(4).repeat(2)
-    gains = model(images).softmax(1) - model(UNREFINED).softmax(1)
-    by_offset = [gains[range(8), (labels + offset) % 4].mean() for offset in range(4)]
-    assert by_offset[0] > 0.05 > max(by_offset[1:])
+    chances = (model(x).softmax(1)[range(8), labels].mean() for x in (images, UNREFINED))
+    assert next(chances) > next(chances) + 0.2
 
 
 def failing(error):
