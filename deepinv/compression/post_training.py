@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import onnx
@@ -28,6 +29,8 @@ from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.models.outputs.reading import AllOutputs
 from deepinv.modules.outputs import all_values, tensors_of
 from deepinv.options import QuantizationOptions
+
+SampleImages = Callable[[RngKey, slice], Tensor]
 
 _TINT = 0.3  # how far the colours of a calibration view may shift
 _ERROR_VIEWS = 8  # on which the summary's logit_error is measured
@@ -106,11 +109,20 @@ class PostTrainingQuantization:
 
     def seconds(self, attempt: str) -> float:
         """About how long ``fit`` will take."""
-
-        def sample(_: str, indices: slice) -> Tensor:
-            return self._source.feed(self._example[[0] * (indices.stop - indices.start)])
-
+        sample = partial(self._views, lambda _, part: self._example[[0] * (part.stop - part.start)])
         return self._quantizer.seconds(sample, self._context.world, attempt)
+
+    def _views(self, sample_images: SampleImages, stream: str, indices: slice) -> Tensor:
+        """As the graph takes them. Those of the stream "plain" are not augmented."""
+        rng = self._context.rng.at("calibration", stream)
+        images = sample_images(rng, indices)
+        if stream != "plain":
+            images = random_crops(images, rng, indices, flip=self._flip, tint=_TINT)
+        return self._source.feed(images)
+
+    @property
+    def has_depthwise_layers(self) -> bool:
+        return self._quantizer.has_depthwise_layers
 
     def _compared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return list(self._source.outputs.compared(self._source.assemble(tensors)).values())
@@ -123,7 +135,7 @@ class PostTrainingQuantization:
 
     def fit(
         self,
-        sample_images: Callable[[RngKey, slice], Tensor],
+        sample_images: SampleImages,
         progress: Progress,
         pruned: ImageModel | None = None,
         attempt: str = "full",
@@ -133,14 +145,7 @@ class PostTrainingQuantization:
         A ``pruned`` copy of the model is quantized in its place, and compared with the model.
         """
         quantizer, context = self._of(pruned)._quantizer, self._context
-
-        def sample(name: str, indices: slice) -> Tensor:
-            rng = context.rng.at("calibration", name)
-            images = sample_images(rng, indices)
-            if name != "plain":
-                images = random_crops(images, rng, indices, flip=self._flip, tint=_TINT)
-            return self._source.feed(images)
-
+        sample = partial(self._views, sample_images)
         measure = Measure(self._loss, self._compared)
         result = quantizer.fit(sample, measure, context.world, progress, attempt)
         release_freed_memory()

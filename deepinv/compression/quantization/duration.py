@@ -10,17 +10,21 @@ from deepinv.compression.quantization.layers import find_layers
 from deepinv.compression.quantization.probe import Probe
 
 _TRIALS = 12  # of the search for sensitive activations, which makes between 1 and about 40
-_SIMULATION = 2  # a pass that simulates quantizers, or keeps its tensors, takes so many plain ones
+_SIMULATION = 1.5  # a pass that simulates quantizers takes as long as so many in float
 _CHECKED_VIEWS = 64  # in the checks of the file, and for its latency
+_LAYER_SECONDS = 0.04  # for a layer's two sessions, and for rounding it column by column
 
 
 def _pass_seconds(graph: Graph, calibration: Calibration) -> tuple[float, float]:
-    """The time to open a session of ``graph``, and that to run one view through it."""
-    probe, batch = Probe(graph, graph.outputs), calibration.batch(0)
+    """The time to open a session of ``graph``, and that to make one view and run it.
+
+    The pass gives each layer's output, so that ONNX Runtime fuses as little as in the real ones.
+    """
+    probe = Probe(graph, [layer.output for layer in find_layers(graph)])
     seconds = []
     for _ in range(2):
         began = time.perf_counter()
-        probe(batch)
+        probe(calibration.batch(0))
         seconds.append(time.perf_counter() - began)
     first, second = seconds
     return max(0.0, first - second), second / calibration.batch_size
@@ -45,4 +49,5 @@ def quantization_seconds(graph: Graph, calibration: Calibration) -> float:
     fitted_views = max((calibration.views_for(layer.name) for layer in layers), default=0)
     views = 2 * effort.range_views + _TRIALS * calibration.trial_views + 2 * fitted_views
     shared = _SIMULATION * views * per_view + fits
-    return shared / world.group.size + _TRIALS * opening + _CHECKED_VIEWS * per_view
+    serial = _TRIALS * opening + _LAYER_SECONDS * len(layers) + _CHECKED_VIEWS * per_view
+    return shared / world.group.size + serial

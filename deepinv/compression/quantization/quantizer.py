@@ -209,6 +209,10 @@ class Quantizer:
                 progress.safe_point(force=True)
         return ActivationPlan.from_state(state["plan"])
 
+    @property
+    def has_depthwise_layers(self) -> bool:
+        return any(layer.is_depthwise for layer in find_layers(self._graph))
+
     def seconds(self, sample: Sample, world: World, attempt: str) -> float:
         """About how long ``fit`` will take. It does not communicate."""
         calibration = Calibration(self._graph, sample, world, effort_of(attempt, self._weight_bits))

@@ -34,6 +34,7 @@ Name = str | float
 Outcome = FedFile | bytes | UserError  # of an export: an ONNX file, the program, or why it failed
 Exporter = Callable[[], FedFile | bytes]
 
+_ONNX_EXPORT = 2.5  # takes as long as so many exports of a program
 _TIMED_PASSES = 130  # of one image, for all latencies together
 
 
@@ -101,10 +102,10 @@ class Export(Stage):
     def seconds(self) -> float:
         if self._is_quantized:
             return 0.0
-        exports = 3 + (ratio_search.TRIES - 1 if self.task.ratio == "auto" else 0)
-        rounds = math.ceil(exports / self.context.group.size)
+        files = 2 + (ratio_search.TRIES - 1 if self.task.ratio == "auto" else 0)
+        programs = 1 + _ONNX_EXPORT * math.ceil(files / self.context.group.size)
         forward = timing.forward_seconds(self.setup.original, self.context)
-        return rounds * self._export_seconds + _TIMED_PASSES * forward
+        return programs * self._export_seconds + _TIMED_PASSES * forward
 
     def _sizes(self, student: ImageModel) -> StageResult:
         original, before = self.setup.original, self.task.original_name

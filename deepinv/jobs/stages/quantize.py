@@ -7,6 +7,7 @@ from dataclasses import replace
 from deepinv.compression.image_providers import FixedImages
 from deepinv.compression.post_training import PostTrainingQuantization, QuantizedModel
 from deepinv.errors import setting
+from deepinv.jobs import timing
 from deepinv.jobs.job import Job
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.jobs.tasks import quantize
@@ -14,6 +15,7 @@ from deepinv.models.image_model import ImageModel
 from deepinv.options import recipes
 from deepinv.reporting.costs import latency_row, size_row, slowdown_warning
 from deepinv.synthesis.image_sets import synthesise, unrefined_drawings
+from deepinv.synthesis.settings import SynthesisSettings
 
 _MARGIN = 1.35  # on the error. A result that only just reaches the threshold would end unverified
 # How many times float's latency a file may take in ONNX Runtime without a warning. One for another
@@ -43,10 +45,15 @@ class Quantize(Stage):
             )
 
     def seconds(self) -> float:
-        """Of the first attempt and its trial. Nothing tells yet whether more will follow."""
+        """The light attempt is expected to be enough, unless the model has depthwise layers."""
         first, *later = self.task.attempts
+        expects_second = first == "light" and later and self._method.has_depthwise_layers
+        attempts = [first, later[0]] if expects_second else [first]
         with self.context.world.sync_errors():
-            seconds = self._method.seconds(first)
+            seconds = sum(self._method.seconds(attempt) for attempt in attempts)
+        if expects_second and self.plan.synthesis.source == "drawn":
+            settings = self._better_settings()
+            seconds += timing.synthesis_seconds(settings, self.setup.guidance, self.context)
         if later and not self.task.ratio:  # a pruning has counted the trial's images
             assert self.state.trial is not None
             seconds += self.state.trial.seconds()
@@ -59,11 +66,14 @@ class Quantize(Stage):
         is_drawn = self.plan.synthesis.source == "drawn"
         return provider if is_drawn and isinstance(provider, FixedImages) else None
 
+    def _better_settings(self) -> SynthesisSettings:
+        """Those of the drawn images that each later attempt adds."""
+        settings = self.task.synthesis_settings(self.plan)
+        return replace(settings, steps=max(recipes()["drawn"]["steps"], 2 * settings.steps))
+
     def _add_better_images(self, attempt: str, job: Job) -> None:
         if drawn := self._drawn_images():
-            settings = self.task.synthesis_settings(self.plan)
-            settings = replace(settings, steps=max(recipes()["drawn"]["steps"], 2 * settings.steps))
-            progress = job.aside("drawn", attempt)
+            settings, progress = self._better_settings(), job.aside("drawn", attempt)
             drawn.extend(synthesise(attempt, settings, self.setup.guidance, self.context, progress))
 
     def _changed_module(self) -> ImageModel | None:
