@@ -60,7 +60,7 @@ def found_ratio(tries: Mapping[float, Try]) -> float:
 
 
 def summary_rows(
-    tries: Mapping[float, Try], latencies: Mapping[float, float]
+    tries: Mapping[float, Try], latencies: Mapping[float, float | None]
 ) -> list[dict[str, Any]]:
     """One for the original, whose ratio is 0, and one for each try."""
     fidelities = {0.0: None} | {ratio: tries[ratio]["fidelity"] for ratio in sorted(tries)}

@@ -214,7 +214,8 @@ class Export(Stage):
         if not self.state.tries:
             return StageResult()
         outcomes = self._outcomes(self._exports_of_tries())
-        return self._search_rows(self._in_onnx_runtime({**self.state.float_files, **outcomes}))
+        outcomes.update(self.state.float_files.items())
+        return self._search_rows(self._in_onnx_runtime(outcomes))
 
     def run(self, job: Job) -> StageResult:
         module = self.state.models["module"]
