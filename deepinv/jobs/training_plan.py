@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from deepinv.errors import setting
+from deepinv.errors import setting, warn
 from deepinv.jobs.recipe_plan import CIFAR_SIDE
 from deepinv.jobs.settings import Settings
 from deepinv.options import AUTO, StudentTraining, TrainingOptions
@@ -176,8 +176,8 @@ def with_jvp(plan: Settings, probes: "Probes", *, is_new_student: bool) -> Setti
     obstacle = probes.jvp_obstacle(is_new_student, matches_teacher=plan.jvp.kind == "match")
     if obstacle is None:
         return plan.with_defaults(jvp={"output_scale": probes.jvp_output_scale})
-    probes.note(
-        f"The student trains with {setting('jvp_kind')}=none, because PyTorch cannot "
-        f"differentiate its jvp penalty ({obstacle})"
+    warn(
+        f"the student trains without the jvp penalty, as with {setting('jvp_kind')}=none, because "
+        f"PyTorch cannot differentiate it ({obstacle})"
     )
     return plan.with_values(jvp={"kind": "none"})
