@@ -181,6 +181,8 @@ def counted(settings: Tree) -> Laps:
         mock.patch.dict(os.environ, {"RANK": "0", "WORLD_SIZE": "1", ALWAYS_COMMUNICATE: "1"}),
         mock.patch.object(dist, "rendezvous", return_value=iter([(dist.HashStore(), 0, 1)])),
         drawing_as_at_full_size(),
+        # In bf16, oneDNN can give NaN as the gradient of a strided kernel on a map of one pixel.
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
         resolve("tests.pretend_gpu.runtime:pretend_gpus")() as gpus,
         join() as world,
         counting.Operators() as operators,
