@@ -4,7 +4,7 @@
 
 DATA holds cifar_resnet.py and resnet32-d509ac18.th, which docs/results.md lists. The limit is what
 the machine allows: the speed-up of two separate processes that each invert half of the images.
-Overrides after the options go to every job.
+Overrides after DATA go to every job.
 """
 
 import argparse

@@ -111,7 +111,7 @@ def test_one_gpu_runs_its_collectives_through_nccl(pretend, tmp_path):
     pretend.on_gpus(on_one_rank, selfcheck_without_data_parallel)
     job = [*SMALL, *tiny.TEACHER, *faults.STUDENT, "precision=fp64"]
     pretend.on_gpus(on_one_rank, train, tmp_path / "gpu", *job)
-    train(tmp_path / "cpu", *job)
+    train(tmp_path / "cpu", *job, "hardware.gpus=1")
     close(shared_figures(tmp_path / "gpu"), shared_figures(tmp_path / "cpu"), 1e-6)
 
 
