@@ -119,7 +119,7 @@ def test_the_world_size_may_change_at_any_start(name, ranks, tmp_path, idx_folde
 def runs(tmp_path_factory):
     home = tmp_path_factory.mktemp("runs")
     train(home / "finished", *DISTILL)
-    assert not cut_off(home / "unfinished", DISTILL, 6)
+    assert not cut_off(home / "unfinished", DISTILL, 7)
     return home
 
 

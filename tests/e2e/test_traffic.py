@@ -1,8 +1,11 @@
 """The collectives of one step of each task, and the bytes of one rank's part in them."""
 
+from unittest import mock
+
 import pytest
 import torch.distributed as dist
 
+from deepinv.runs import checkpoint_manager
 from tests.commands import train
 from tests.traffic import Traffic, per_step
 
@@ -11,7 +14,7 @@ DISTILL = ["task.batch_size=6", "synthesis.batch_size=3", "synthesis.steps=1"]
 DISTILL += ["synthesis.warmup_rounds=0"]
 INVERT = ["task.images=3", "task.batch_size=3"]
 
-STOP = 16  # whether a rank has had a signal, and whether a checkpoint is overdue
+STOP = 24  # a rank's signal, whether a checkpoint is due, and when to ask again
 STATISTICS = 8 * (5 + 2 * (16 + 32 + 48 + 1176 + 128))  # the teacher's counts, means and variances
 STUDENT_NORMS = 4 * (4 + 2 * (16 + 32 + 48 + 64))
 HINTS = 4 * (49 * (49 + 24) + 33 * (33 + 32))  # the normal equations of two adapters
@@ -22,6 +25,10 @@ JOBS = {
     "invert in micro-batches": (
         ["task=invert", "task.images=6", "task.batch_size=6", "task.micro_batch=1"],
         [(1, STATISTICS), (1, STATISTICS), (1, STOP)],
+    ),
+    "invert with a group for each rank": (
+        ["task=invert", "task.images=6", "task.batch_size=2"],
+        [None, None, (1, STOP)],
     ),
     "calibrate": (["task=calibrate", *INVERT], [(1, STATISTICS), (1, STATISTICS), (1, STOP)]),
     "distill": (
@@ -42,7 +49,8 @@ JOBS = {
 def flows(folder, overrides, lengths):
     runs = []
     for steps, length in lengths.items():
-        with Traffic(dist.get_world_size()) as traffic:
+        asks_at_every_step = mock.patch.object(checkpoint_manager, "_SECONDS_BETWEEN_POLLS", 0)
+        with asks_at_every_step, Traffic(dist.get_world_size()) as traffic:
             train(folder / str(steps), *QUIET, *overrides, length)
         runs.append((traffic, steps))
     return per_step(runs)
@@ -68,7 +76,7 @@ def test_a_step(name, ranks, tmp_path, idx_folder):
 def test_a_batch_of_inspect(ranks, tmp_path, idx_folder):
     """The ranks also tell each other that their files opened, which takes two small gathers."""
     lengths = {2: "task.batch_size=20", 4: "task.batch_size=10"}
-    expected = [(3, STATISTICS + 12), None, (1, STOP)]
+    expected = [(3, STATISTICS + 28), None, (1, STOP)]
     ranks.run(check, tmp_path, ["task=inspect", f"task.data={idx_folder}"], lengths, expected)
 
 
