@@ -32,7 +32,7 @@ class Run(NamedTuple):
 def phase_after(line: str) -> str | None:
     if found := re.match(r"step (\d+)/(\d+) ", line):
         return "after the last step" if found[1] == found[2] else "steps"
-    if re.match(r"synthesising \d+ held-back|making \d+ images \(held", line):
+    if re.match(r"synthesising \d+ held-out|making \d+ images \(held", line):
         return "held-out images and saving"
     if found := re.match(r"([a-z ]+): \d+/\d+$", line):
         return found[1]

@@ -66,7 +66,7 @@ def comparison(subject: Subject, at: Places, seed: int, is_pruned: bool) -> Comp
     if not path.exists():
         save_file({"images": refined_drawings(subject.model, 32, "held-out", seed=seed)}, path)
     data = LabelledImages(load_file(path)["images"], torch.full([32], -1))
-    return Comparison(subject.model, data, context, 32, held_back=True, retrained=is_pruned)
+    return Comparison(subject.model, data, context, 32, held_out=True, retrained=is_pruned)
 
 
 def remembered(path: Path, measure: Any) -> Any:

@@ -126,7 +126,7 @@ def _bootstrap_means(sums: dict[Any, Tensor]) -> dict[Any, Tensor]:
 class Comparison:
     """Compares models with ``reference`` on ``data``. Every rank must make the same calls.
 
-    On images that are ``held_back`` synthetic ones, the fidelity is an estimate of the real one.
+    On images that are ``held_out`` synthetic ones, the fidelity is an estimate of the real one.
     Beyond chance, the real error may be a factor of ``uncertainty`` away. That is more where an
     image gives very few values, as for two classes, since there is then little to average over.
     It is also more for a ``retrained`` detector, which may have lost classes that no image shows.
@@ -140,13 +140,13 @@ class Comparison:
         context: Context,
         batch_size: int,
         *,
-        held_back: bool = False,
+        held_out: bool = False,
         retrained: bool = False,
     ) -> None:
         self._reference = reference
         self._data = data
         self._context = context
-        self._is_held_out = held_back
+        self._is_held_out = held_out
         self._count = len(data.labels)
         if context.world.device.type == "cpu":
             batch_size = min(batch_size, _CPU_PIXELS // math.prod(reference.input_size[1:]))
@@ -166,10 +166,10 @@ class Comparison:
         for name in batches[0]:
             y = torch.cat([tensors[name] for tensors in batches])
             self._channels[name] = Channels.of(y)
-            if held_back and reference.kind.is_classifier and name == reference.outputs.main:
+            if held_out and reference.kind.is_classifier and name == reference.outputs.main:
                 self._channels[name] = _less_sure(self._channels[name])
             self._varies |= not torch.allclose(y, y[:1], rtol=1e-5, atol=0)
-        self.uncertainty = self._uncertainty(batches[0], retrained=retrained) if held_back else 1.0
+        self.uncertainty = self._uncertainty(batches[0], retrained=retrained) if held_out else 1.0
 
     def on(self, context: Context) -> "Comparison":
         """The same comparison for the ranks of ``context``, such as this one alone."""

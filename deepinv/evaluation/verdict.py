@@ -10,7 +10,7 @@ from deepinv.models.outputs.kind import OutputKind
 
 PASSING_ERROR = 0.5  # the largest channel error that passes, whatever an output is taken to mean
 RUINOUS_ERROR = 0.85  # the channel error at which a new student fails on synthetic images
-FEWEST_HELD_BACK = 8  # with fewer, a bootstrap gives no interval to trust
+FEWEST_HELD_OUT = 8  # with fewer, a bootstrap gives no interval to trust
 _FLOAT_BITS = 32
 _WORST_FIRST = ("fail", "unverified", "pass")
 NEW_STUDENT = (
@@ -34,7 +34,7 @@ class Evidence:
     ``layer_bits``, the width of each layer's weights.
     """
 
-    held_back: Agreement | None = None
+    held_out: Agreement | None = None
     real: Agreement | None = None
     metric: tuple[float, float] | None = None
     trusts_labels: bool = False
@@ -72,12 +72,12 @@ def _by_fidelity(agreement: Agreement, threshold: float, fewest: int, source: st
 
 
 def _without_data(evidence: Evidence, threshold: float) -> Verdict:
-    agreement = evidence.held_back
+    agreement = evidence.held_out
     if agreement is None:
         return Verdict("unverified", f"{setting('eval_holdout')}=0 leaves no images to check on")
     if not evidence.is_new_student:
-        return _by_fidelity(agreement, threshold, FEWEST_HELD_BACK, "held-out synthetic")
-    if agreement.images >= FEWEST_HELD_BACK and agreement.error.low > RUINOUS_ERROR:
+        return _by_fidelity(agreement, threshold, FEWEST_HELD_OUT, "held-out synthetic")
+    if agreement.images >= FEWEST_HELD_OUT and agreement.error.low > RUINOUS_ERROR:
         return _by_error(agreement.error, "held-out synthetic images")
     return Verdict("unverified", NEW_STUDENT)
 

@@ -10,6 +10,8 @@ from torch import nn
 
 from deepinv.errors import UserError, error_context, settings_named
 from deepinv.execution.context import Context
+from deepinv.execution.hardware_errors import is_hardware_error
+from deepinv.images.noise import example_images
 from deepinv.jobs.settings import Settings
 from deepinv.models.checks import check_repeatable, has_blank_statistics, has_learned
 from deepinv.models.image_model import ImageModel
@@ -191,6 +193,23 @@ class Networks:
                 f"task={self._outline.task.name} needs {self.model.name} in PyTorch, but "
                 f"{self.model.no_gradient}. The file can still be quantized"
             )
+
+    @torch.no_grad()
+    def autocast_obstacle(self) -> str | None:
+        """Why one of the networks cannot run under the job's autocast, if so."""
+        if self._context.precision.half is None:
+            return None
+        for role, network in self.by_role.items():
+            images = example_images(network, self._context)[:2]
+            try:
+                with frozen(network), self._context.precision.autocast():
+                    network(images)
+            except (RuntimeError, TypeError) as error:  # it has run without autocast
+                if is_hardware_error(error):
+                    raise
+                cause = str(error).strip().partition("\n")[0]
+                return f"the {role} fails under autocast ({cause})"
+        return None
 
     def check_repeatable(self, role: str) -> None:
         check_repeatable(role, self.by_role[role])

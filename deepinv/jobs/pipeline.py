@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ from deepinv.jobs.stage import Setup, Stage, StageResult, State, run_stages
 from deepinv.jobs.stage_list import build_stages
 from deepinv.jobs.summary import report_of
 from deepinv.jobs.unused import unused_warnings
+from deepinv.options import AUTO
 from deepinv.statistics.layers import device_of
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.targets import Statistics, read_targets, target_tensors
@@ -106,15 +108,17 @@ def run(
             networks = Networks(outlined, modules, context, cleanup)
             outlined.task.load_networks(outlined, networks)
             guidance = _guidance(outlined, networks, targets, terms)
-        planner = Planner(Probes(networks, guidance, context, "images" in tensors), is_double)
+            obstacle = networks.autocast_obstacle() if request.precision == AUTO else None
+        if obstacle is not None:
+            context = replace(context, precision=context.precision.without_autocast())
+        probes = Probes(networks, guidance, context, "images" in tensors)
+        planner = Planner(probes, is_double, obstacle)
         plan, unused = planner.resolve(request)
         warnings = unused_warnings(request, plan, unused)
         for observer in observers:
             plan = observer.on_plan(plan, planner)
 
-        setup = Setup(
-            plan, planner.probes, cleanup, tensors.get("images"), tensors.get("own_images")
-        )
+        setup = Setup(plan, probes, cleanup, tensors.get("images"), tensors.get("own_images"))
         state = State()
         stages = build_stages(plan.task.stages, setup, state)
         controls = Controls(setup, state) if plan.controls else None

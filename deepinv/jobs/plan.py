@@ -109,11 +109,15 @@ class Planner:
 
     probes: Probes
     is_double: bool  # whether the caller's model is float64
+    autocast_obstacle: str | None = None  # why precision=auto must not choose autocast
 
     def resolve(self, request: Settings) -> Planned:
         probes, networks = self.probes, self.probes.networks
         device = probes.context.world.device
         request = request.task.checked(request)
+        if self.autocast_obstacle is not None:
+            probes.note(f"The job runs in fp32, because {self.autocast_obstacle}")
+            request = request.with_defaults(precision="fp32")
         plan = outline(request, networks.modules, device, is_double=self.is_double)
         readings = {
             role: _input_and_output_keys(network, getattr(plan, role).scale or 1)

@@ -19,10 +19,10 @@ from deepinv.synthesis.image_sets import drawn_settings, synthesise
 from deepinv.synthesis.settings import SynthesisSettings
 
 # A trial has as many images as have so many pixels, within these limits.
-_PIXELS = 2**19
-_FEWEST = 12
-_MOST = 32
-_STEPS = 6
+_TOTAL_PIXELS = 2**19
+_MIN_IMAGES = 12
+_MAX_IMAGES = 32
+_REFINING_STEPS = 6
 _SMALLEST_LOSS = 0.01  # of fidelity, which serves as a divisor
 
 
@@ -48,30 +48,30 @@ def drawn_comparison(
         unlabelled(pixels),
         probes.context,
         plan.eval.batch_size,
-        held_back=True,
+        held_out=True,
         retrained="prune" in plan.task.stages,
     )
 
 
 class Trial:
-    """The images on which a stage chooses between results, so that the verdict's stay unseen.
+    """Validation images, on which a stage chooses between results. The verdict's stay unseen.
 
     They are drawn when they are first needed. Every rank must make the same calls.
     """
 
     def __init__(self, task: CompressionTask, plan: Settings, probes: Probes) -> None:
         self._plan, self._probes, self._kind = plan, probes, probes.model.kind
-        self._threshold = task.min_fidelity
-        if self._threshold is None:
-            self._threshold = self._kind.passing_fidelity
+        given = task.min_fidelity
+        self._threshold = self._kind.passing_fidelity if given is None else given
         self._comparison: Comparison | None = None
 
     @cached_property
     def settings(self) -> SynthesisSettings:
-        count = _PIXELS // math.prod(self._probes.model.input_size[1:])
+        count = _TOTAL_PIXELS // math.prod(self._probes.model.input_size[1:])
         group_size = drawn_group_size(self._probes)
         on_gpus = min(self._plan.eval.holdout, group_size * self._plan.hardware.gpus)
-        return drawn_settings(max(min(count, _MOST), _FEWEST, on_gpus), group_size, _STEPS)
+        count = max(min(count, _MAX_IMAGES), _MIN_IMAGES, on_gpus)
+        return drawn_settings(count, group_size, _REFINING_STEPS)
 
     def seconds(self) -> float:
         """About how long it takes to draw the images."""
@@ -89,15 +89,22 @@ class Trial:
         return self.comparison(job)(model)
 
     def is_clearly_worse(self, model: ModelBase, other: ModelBase, job: Job) -> bool:
-        """Beyond chance. How well drawn images stand for real ones is the same for both."""
+        """Whether the intervals of their errors lie apart.
+
+        An interval is widened by the doubt that drawn images stand for real ones. That doubt is
+        the same for both models, so it is taken out again.
+        """
         compare = self.comparison(job)
         lowest = compare(model).error.low * compare.uncertainty
         highest_of_other = compare(other).error.high / compare.uncertainty
         return lowest > highest_of_other
 
     def is_enough(self, agreement: Agreement, margin: float | None) -> bool:
-        """Whether it would pass with ``margin`` times the error, or without one, not fail."""
-        assert self._comparison is not None and self._threshold is not None
+        """Whether it would surely pass, even with ``margin`` times the error.
+
+        With no margin, it is enough that the estimate itself meets the threshold.
+        """
+        assert self._comparison is not None
         factor = 1.0 if margin is None else margin * self._comparison.uncertainty
         fidelity = self._kind.scaled(agreement.fidelity.value, factor)
         has_fidelity = fidelity >= self._threshold or not agreement.responds
@@ -105,6 +112,6 @@ class Trial:
 
     def headroom(self, fidelity: float, margin: float) -> float:
         """About how many times larger the error at that ``fidelity`` could be, and still pass."""
-        assert self._comparison is not None and self._threshold is not None
+        assert self._comparison is not None
         lost = margin * self._comparison.uncertainty * max(100 - fidelity, _SMALLEST_LOSS)
         return (100 - self._threshold) / lost

@@ -22,6 +22,7 @@ from deepinv.synthesis import pixels, views
 from tests import kinds, tiny
 from tests.commands import ROOT, no_exports, planned, save, summary, train
 from tests.networks import any_size
+from tests.reference import trained
 from tests.resuming import cut_off, files
 
 FASHION = {"input_size": (1, 28, 28), "mean": 0.286, "std": 0.353, "progress": False}
@@ -263,3 +264,20 @@ def test_a_control_with_steps_and_images_that_it_does_not_need(tmp_path, capsys)
     words = ["task.control=noise", "task.steps=10", "task.images=32", "dry_run=true"]
     train(tmp_path, "task=quantize", *tiny.TEACHER, *words)
     assert "not used with task.control=noise" in capsys.readouterr().err
+
+
+class HeadInFloat(nn.Sequential):
+    """It leaves autocast, and forgets to convert what comes in."""
+
+    def forward(self, x):
+        x = self[1](self[0](x))
+        with torch.autocast(x.device.type, enabled=False):
+            return self[2](x).mean((2, 3))
+
+
+def test_a_model_that_fails_under_autocast_runs_in_fp32(capsys):
+    model = trained(HeadInFloat(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1))).float()
+    with mock.patch("deepinv.jobs.plan.fastest_format", return_value="bf16"):
+        result = deepinv.run("invert", model, **kinds.FED, images=2, steps=2)
+    assert result.plan["precision"] == result.summary["precision"] == "fp32"
+    assert "because the model fails under autocast" in capsys.readouterr().err

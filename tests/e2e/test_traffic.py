@@ -83,5 +83,5 @@ def test_a_batch_of_inspect(ranks, tmp_path, idx_folder):
 def test_a_logit_of_ntk(ranks, tmp_path):
     """The kernel is summed, and each step is logged."""
     lengths = {2: "task.classes=[0,1]", 4: "task.classes=[0,1,2,3]"}
-    expected = [(2, 53), None, (2, 4 * 6 * 6 + STOP)]
+    expected = [(4, 100), None, (2, 4 * 6 * 6 + STOP)]
     ranks.run(check, tmp_path, ["task=ntk", "task.images=6"], lengths, expected)

@@ -79,7 +79,7 @@ def test_synthetic_images_are_not_called_real_and_do_not_decide(tmp_path, capsys
     assert "fidelity on 40 synthetic images" in capsys.readouterr().out
 
 
-def test_the_held_back_images_are_new_and_change_nothing(monkeypatch):
+def test_the_held_out_images_are_new_and_change_nothing(monkeypatch):
     made, drawn_set, fed = [], trial.synthesise, FED | {"steps": 3}
     monkeypatch.setattr(
         trial, "synthesise", lambda *args, **more: made.append(drawn_set(*args, **more)) or made[0]

@@ -64,8 +64,8 @@ def test_the_best_evidence_that_can_tell_decides(evidence, least, answer, reason
 def check_comparison(count, batch_size):
     context = cpu_context("fp64", Group.of())
     original, other = (kinds.wrapped(kinds.build()).double() for _ in range(2))
-    held = drawn_set(original, count, context, "held-back").images
-    assert torch.equal(held, drawn_set(original, count, cpu_context("fp64"), "held-back").images)
+    held = drawn_set(original, count, context, "held-out").images
+    assert torch.equal(held, drawn_set(original, count, cpu_context("fp64"), "held-out").images)
     y = original(held.double() / 255).detach()
     for model, shift in ((original, 0), (other, y.std(0) * torch.tensor([1, 0, -0.5, 0]))):
         model.network.body[-1].bias.data += shift - y.mean(0)
@@ -132,8 +132,8 @@ def judged(function, result, **settings):
         for one in (function, function)
     )
     other.network.function = result
-    data = drawn_set(original, 32, cpu_context(), "held-back")
-    found = Comparison(original, data, cpu_context(), 16, held_back=True)(other)
+    data = drawn_set(original, 32, cpu_context(), "held-out")
+    found = Comparison(original, data, cpu_context(), 16, held_out=True)(other)
     return original.kind.name, found, decide(Evidence(found), original.kind, tolerance=3).answer
 
 
@@ -206,9 +206,9 @@ def test_a_pruned_detector_of_many_classes_gets_less_benefit_of_the_doubt(
         kinds.wrapped(Function(scores), input_size=(3, 32, 32), output="raw") for _ in range(2)
     )
     result.network.function = lambda x: scores(x, kept)
-    data = drawn_set(original, 16, cpu_context(), "held-back")
+    data = drawn_set(original, 16, cpu_context(), "held-out")
     for retrained, expected in (False, "pass"), (True, answer):
-        compare = Comparison(original, data, cpu_context(), 16, held_back=True, retrained=retrained)
+        compare = Comparison(original, data, cpu_context(), 16, held_out=True, retrained=retrained)
         assert decide(Evidence(compare(result)), original.kind, tolerance=5).answer == expected
 
 

@@ -9,7 +9,7 @@ from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting, warn
 from deepinv.evaluation.accuracy import beats_chance
 from deepinv.evaluation.fidelity import Agreement, Comparison, Interval
-from deepinv.evaluation.verdict import FEWEST_HELD_BACK, NEW_STUDENT, Evidence, Verdict, decide
+from deepinv.evaluation.verdict import FEWEST_HELD_OUT, NEW_STUDENT, Evidence, Verdict, decide
 from deepinv.images.datasets import has_labels
 from deepinv.images.loading import are_labels_guessed
 from deepinv.images.provenance import has_synthetic
@@ -87,8 +87,8 @@ class Judge(Stage):
             )
         if self._is_new_student:
             cause = NEW_STUDENT
-        elif self.plan.eval.holdout < FEWEST_HELD_BACK:
-            cause = f"{setting('eval_holdout')} is below {FEWEST_HELD_BACK}"
+        elif self.plan.eval.holdout < FEWEST_HELD_OUT:
+            cause = f"{setting('eval_holdout')} is below {FEWEST_HELD_OUT}"
         else:
             return
         job.say(
@@ -137,7 +137,7 @@ class Judge(Stage):
         before = self._original_metric
         metrics = None if after is None or before is None else (after, before)
         evidence = Evidence(
-            held_back=held_out,
+            held_out=held_out,
             real=real,
             metric=metrics if real else None,
             trusts_labels=self._trusts_labels,
