@@ -50,6 +50,10 @@ class RngKey:
             self.at(index).generator().standard_normal(out=row, dtype=np.float32)
         return torch.from_numpy(values)
 
+    def few_normals(self, shard: slice, shape: Sequence[int]) -> Tensor:
+        """As ``normal``, in float64. It is far quicker where each sample needs only a few."""
+        return torch.special.ndtri(self.uniform(shard, shape).clamp(min=1e-16))
+
     def normal_on(self, device: torch.device, shard: slice, shape: Sequence[int]) -> Tensor:
         """The same kind of values as ``normal``, drawn on ``device`` so that it need not wait.
 

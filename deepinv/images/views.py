@@ -78,7 +78,7 @@ def tinted(images: Tensor, rng: RngKey, shard: slice, amount: float) -> Tensor:
     if not amount:
         return images
     contrast = _like(images, 1 + amount * _signed(rng, shard, "contrast"))
-    colour = _like(images, rng.at("tint").normal(shard, (images.shape[1] + 1, 1, 1)))
+    colour = _like(images, rng.at("tint").few_normals(shard, (images.shape[1] + 1, 1, 1)))
     centre = images.mean((1, 2, 3), keepdim=True)
     shift = 0.3 * amount * (colour[:, :1] + colour[:, 1:] / 2)
     return ((images - centre) * contrast.view(-1, 1, 1, 1) + centre + shift).clamp(0, 1)
@@ -94,7 +94,7 @@ def on_backdrops(images: Tensor, rng: RngKey, shard: slice, share: float) -> Ten
     _, channels, height, width = images.shape
 
     def normal(name: str, *shape: int) -> Tensor:
-        return _like(images, rng.at(name).normal(shard, shape))
+        return _like(images, rng.at(name).few_normals(shard, shape))
 
     def uniform(name: str) -> Tensor:
         return _like(images, rng.at(name).uniform(shard)).view(-1, 1, 1, 1)

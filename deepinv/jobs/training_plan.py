@@ -152,13 +152,14 @@ def student_training(plan: Settings, probes: "Probes", given: StudentTraining) -
     }
 
 
-def recovery(plan: Settings, probes: "Probes", ratio: float | str | None) -> Recovery:
+def recovery(
+    plan: Settings, probes: "Probes", given: TrainingOptions, ratio: float | str | None
+) -> Recovery:
     """After a cut by ``ratio``. A large image gives each layer many rows, so fewer are needed."""
     depth = max(1.0, ratio / 0.3) if isinstance(ratio, float) else 1.0
     steps = plan.task.effort * 500 * depth**2 * _variety(probes)
     images = rounded(512 / 500 * steps * min(1.0, CIFAR_SIDE / probes.side) ** 0.5, 64)
     images = max(images, min(images * plan.hardware.gpus, _MOST_REPLICATED_IMAGES))
-    given = getattr(plan.task, "recovery", plan.task)
     values = {
         **batches(plan, probes, probes.model, given, batch_size=32, lr=0.001),
         **_views(probes),

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.resources import files
@@ -38,6 +38,14 @@ class VerdictSection(NamedTuple):
     changes: list[tuple[Panel, ...]]
     source: str
     slowdown: str | None = None
+
+
+def _table_lines(table: Sequence[TableRow]) -> list[str]:
+    if not table:
+        return []
+    first, _, last = (max(map(len, column)) for column in zip(*table, strict=True))
+    rows = [("", "before", "after"), *table]
+    return [f"  {name:<{first}}  {before:>12}  {after:>{last}}" for name, before, after in rows]
 
 
 @dataclass
@@ -94,11 +102,7 @@ class Report:
             lines += [] if passed else [verdict.advice]
             if verdict.slowdown:
                 lines.insert(0 if passed else len(lines), f"Warning: {verdict.slowdown}.")
-            width, _, last = (max(map(len, one)) for one in zip(*verdict.table, strict=True))
-            lines += [
-                f"  {a:<{width}}  {b:>12}  {c:>{last}}"
-                for a, b, c in [("", "before", "after"), *verdict.table]
-            ]
+            lines += _table_lines(verdict.table)
         lines += [f"  {name:<11}{text}" for name, text in {**self.lines, **(more or {})}.items()]
         return "\n".join(lines)
 

@@ -204,3 +204,8 @@ def test_an_edited_folder_runs_no_code(edit, version, stopped, tmp_path):
     else:
         assert "code.p" not in (run / "config.yaml").read_text()
     assert not mark.exists()
+
+
+def test_a_verdict_is_printed_without_the_export_stage(tmp_path, capsys):
+    train(tmp_path, *SMALL, *tiny.TEACHER, "task.stages=[images,distill,judge]", "eval.holdout=4")
+    assert f"{summary(tmp_path)['verdict_reason']}." in capsys.readouterr().out

@@ -11,7 +11,7 @@ from tests.traffic import Traffic, per_step
 
 QUIET = ["log_every=999", "eval.every=999", "checkpoint_every=999"]
 DISTILL = ["task.batch_size=6", "synthesis.batch_size=3", "synthesis.steps=1"]
-DISTILL += ["synthesis.warmup_rounds=0"]
+DISTILL += ["synthesis.warmup_rounds=0", "task.images=6"]  # test_student_step has a sharded pool
 INVERT = ["task.images=3", "task.batch_size=3"]
 
 STOP = 24  # a rank's signal, whether a checkpoint is due, and when to ask again

@@ -24,7 +24,7 @@ class Prune(StudentTask):
         networks.load_prior()
 
     def planned(self, outline: Settings, probes: "Probes") -> Settings:
-        training, images = training_plan.recovery(outline, probes, self.ratio)
+        training, images = training_plan.recovery(outline, probes, self, self.ratio)
         plan = outline.with_defaults(task=training | {"images": images})
         plan = training_plan.with_jvp(plan, probes, is_new_student=False)
         return self.with_verdict(self.with_images(plan, probes, "pruning"), probes)

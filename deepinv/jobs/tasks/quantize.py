@@ -93,7 +93,7 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
         return values
 
     def _with_recovery(self, plan: Settings, probes: "Probes") -> Settings:
-        training, _ = training_plan.recovery(plan, probes, self.ratio)
+        training, _ = training_plan.recovery(plan, probes, self.recovery, self.ratio)
         largest_shift = _SHIFT_FOR_PRUNING if self.shift == AUTO else self.shift
         training["shift"] = min(training["shift"], largest_shift)
         training["flip"] = self.as_in(plan).flip
