@@ -1,4 +1,9 @@
-"""Least squares for one convolution or linear layer, which pruning and quantization share."""
+"""Least squares for one convolution or linear layer, which pruning and quantization share.
+
+A *patch* is the part of the input that gives the output at one position, and its *width* is the
+number of its values. A *row* of the problem is a patch with that output. A *view* is an augmented
+image.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -28,7 +33,7 @@ _TIMED_WIDTH = 512  # of the matrices whose product stands for all in an estimat
 class Views:
     """Batches of augmented images, shared among the ranks.
 
-    ``make`` gives the images for a slice of an endless series. The ranks take turns at it.
+    ``make`` gives the images for a slice of an endless series. The ranks take its batches in turn.
     """
 
     make: Callable[[slice], Tensor]
@@ -36,7 +41,10 @@ class Views:
     group: Group
 
     def starts(self, count: int) -> range:
-        """Where this rank's batches begin, of the whole ones that cover ``count`` images."""
+        """The first index of each of this rank's batches, when the ranks share ``count`` images.
+
+        The last batch is a whole one too, so it may reach beyond ``count``.
+        """
         return range(self.group.rank * self.batch_size, count, self.group.size * self.batch_size)
 
     def at(self, start: int) -> Tensor:
@@ -44,7 +52,7 @@ class Views:
         return self.make(slice(start, start + self.batch_size))
 
     def __call__(self, count: int) -> Iterator[Tensor]:
-        """This rank's batches, of those that cover ``count`` images."""
+        """This rank's batches, when the ranks share ``count`` images."""
         return map(self.at, self.starts(count))
 
 
@@ -121,10 +129,13 @@ class Regression:
         self.rows = self.matrix.new_zeros(())
         with gram_hint("a layer", width):
             self.gram = self.matrix.new_zeros(groups, width, width)
-        self._cross = self.matrix.new_zeros(groups, width, outputs)
+        self._cross = self.matrix.new_zeros(groups, width, outputs)  # patches.T @ errors
 
     def add(self, patches: Tensor, errors: Tensor | None = None) -> None:
-        """Add rows. ``errors`` is what the layer should give for them, less what it gives."""
+        """Add rows. ``errors`` is what the layer should give for them, less what it gives.
+
+        ``patches`` is (groups, rows, width), and ``errors`` is (groups, rows, outputs).
+        """
         self.rows += patches.shape[1]
         # The Gram matrix is symmetric, so only its upper blocks are summed.
         for start in range(0, patches.shape[-1], _BLOCK):
@@ -134,10 +145,11 @@ class Regression:
             self._cross += patches.mT @ errors
 
     def finish(self, group: Group, damping: float, scarce_damping: float = 0.0) -> None:
-        """Merge the ranks, and hold each weight to its value by ``damping`` times the mean energy.
+        """Sum the equations of all ranks, and add the ridge penalty. Every rank must call this.
 
-        The images may leave a channel quiet that real ones do not. So the mean is over all groups,
-        where a depthwise channel would be alone. A bias is hardly held.
+        The penalty on the change of each weight is ``damping`` times the mean energy. The images
+        may leave a channel quiet that real ones do not. So that mean is over all groups: within its
+        own, a depthwise channel would be alone. A bias has next to no penalty.
 
         A fit on few rows follows their noise. So the damping grows by ``scarce_damping`` times the
         number of weights for each row.
@@ -154,9 +166,9 @@ class Regression:
         self.gram.diagonal(dim1=1, dim2=2).mul_(1 + _JITTER)
 
     def solution(self, damping: float = 0.0, outputs: slice = slice(None)) -> Tensor:
-        """The fitted matrix, its weights held by a further ``damping`` times the mean energy.
+        """The fitted matrix for these ``outputs`` of each group, as (groups, outputs, width).
 
-        It has the rows for those ``outputs`` of each group.
+        ``damping`` times the mean energy is added to the penalty that ``finish`` gave.
         """
         gram = self.gram
         if damping:

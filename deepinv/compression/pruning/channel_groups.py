@@ -9,7 +9,10 @@ from deepinv.models.weights.channel_plan import Plan
 
 
 def _block_size(width: int) -> int:
-    """Processors' kernels take channels in blocks. A narrow group cannot afford a large one."""
+    """The number of which a cut group's width must be a multiple.
+
+    Processors' kernels take channels in blocks. A narrow group cannot afford a large one.
+    """
     if width >= 128:
         return 16
     if width >= 32:
@@ -23,8 +26,9 @@ def _block_size(width: int) -> int:
 class ChannelGroup:
     """``width`` channels, each of which can only be removed from several layers at once.
 
-    ``indices`` has an entry for each layer's name and side, which is "in" or "out". Its row ``c``
-    holds the indices that channel ``c`` has there: one, or several as after a flattening.
+    ``indices`` maps a layer's name and side, which is "in" or "out", to a tensor shaped (width,
+    indices of a channel). Row ``c`` holds the indices that channel ``c`` has on that side: one, or
+    several as after a flattening.
     """
 
     width: int
@@ -42,7 +46,10 @@ class ChannelGroup:
 
     @property
     def cuts(self) -> list[int]:
-        """How many channels may go, from none upwards. Whole blocks stay, and at least 1/16."""
+        """The numbers of channels that may be removed, from 0 upwards.
+
+        Each cut leaves whole blocks, and at least a sixteenth of the channels.
+        """
         block = _block_size(self.width)
         min_width = max(2, self.width // 16)
         widths = [width for width in range(min_width, self.width) if width % block == 0]

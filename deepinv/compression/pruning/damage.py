@@ -1,4 +1,8 @@
-"""Measure, on images, the order in which each group's channels should go and what that costs."""
+"""Measure, on images, the order in which each group's channels should go and what that costs.
+
+A cut's *cost* is the error in the layers that read the group. Its *damage* is the mean squared
+error in the model's output, which is measured for only a few cuts.
+"""
 
 from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
@@ -27,8 +31,11 @@ DAMAGE_VIEWS = 128  # each view gives one random sample of a cut's damage
 def _measured_cuts(group: ChannelGroup) -> list[int]:
     """The group's cuts that lie nearest to the measured shares."""
     cuts = np.array(group.cuts[1:])
-    nearest = {cuts[abs(cuts - share * group.width).argmin()] for share in _MEASURED_SHARES}
-    return sorted(map(int, nearest))
+    nearest = set()
+    for share in _MEASURED_SHARES:
+        distances = abs(cuts - share * group.width)
+        nearest.add(int(cuts[distances.argmin()]))
+    return sorted(nearest)
 
 
 def _readers(
@@ -63,6 +70,7 @@ def _gram_matrices(
 
 
 def _saliency(name: str, layer: TracedLayer, fit: LayerFit, importance: Tensor) -> Saliency:
+    # A reader is never a grouped convolution, so its fit has one Gram matrix.
     with gram_hint(name, layer.width):
         inverse = torch.cholesky_inverse(torch.linalg.cholesky(fit.gram[0] / fit.rows))
     return Saliency(fit.matrix[0], inverse, importance, kernel=layer.module.weight[0, 0].numel())
@@ -71,32 +79,39 @@ def _saliency(name: str, layer: TracedLayer, fit: LayerFit, importance: Tensor) 
 def _local_groups(
     groups: Sequence[ChannelGroup], layers: Mapping[str, TracedLayer], ranks: Group
 ) -> list[ChannelGroup]:
-    """Those that this rank orders. The costliest goes first, to the rank with the least work."""
+    """The groups whose channels this process ranks.
 
-    def cost(group: ChannelGroup) -> int:
+    The groups are dealt out from the slowest on, each to the process with the least work so far.
+    """
+
+    def work(group: ChannelGroup) -> int:
         return sum(layers[name].width ** 3 for name in group.readers)
 
-    shares: list[list[ChannelGroup]] = [[] for _ in range(ranks.size)]
-    for group in sorted(groups, key=cost, reverse=True):
-        min(shares, key=lambda share: sum(map(cost, share))).append(group)
-    return shares[ranks.rank]
+    groups_by_rank: list[list[ChannelGroup]] = [[] for _ in range(ranks.size)]
+    work_by_rank = [0] * ranks.size
+    for group in sorted(groups, key=work, reverse=True):
+        least_busy = work_by_rank.index(min(work_by_rank))
+        groups_by_rank[least_busy].append(group)
+        work_by_rank[least_busy] += work(group)
+    return groups_by_rank[ranks.rank]
 
 
-def _moved(ranking: Ranking, device: torch.device) -> Ranking:
+def _on_device(ranking: Ranking, device: torch.device) -> Ranking:
     changes = {name: change.to(device) for name, change in ranking.changes.items()}
     return ranking._replace(changes=changes)
 
 
-def _of_all_ranks(
+def _gather_rankings(
     local: Mapping[ChannelGroup, Ranking],
     groups: Sequence[ChannelGroup],
     ranks: Group,
     device: torch.device,
 ) -> dict[ChannelGroup, Ranking]:
     """The rankings of all ``groups`` on the ``device``, from each rank's ``local`` ones."""
-    sent = {groups.index(group): _moved(local[group], torch.device("cpu")) for group in local}
+    # Groups are compared by identity, which pickling loses, so their indices are sent.
+    sent = {groups.index(group): _on_device(local[group], torch.device("cpu")) for group in local}
     by_index = ChainMap(*all_gather_objects(sent, ranks))
-    return {group: _moved(by_index[index], device) for index, group in enumerate(groups)}
+    return {group: _on_device(by_index[index], device) for index, group in enumerate(groups)}
 
 
 @torch.no_grad()
@@ -113,7 +128,7 @@ def rank_groups(
     fits = _gram_matrices(teacher, readers, views, progress)
     local_groups = _local_groups(groups, layers, views.group)
     uses_left = Counter(name for group in local_groups for name in group.readers)
-    fits = {name: fits[name] for name in uses_left}
+    fits = {name: fits[name] for name in uses_left}  # frees those that only other ranks need
     rankings = {}
     for group in progress.iterate("ranking channels", local_groups):
         saliencies = {}
@@ -125,10 +140,12 @@ def rank_groups(
         dtype = readers[group.readers[0]].module.weight.dtype
         rankings[group] = rank_channels(group, saliencies, _measured_cuts(group), dtype)
     device = next(iter(readers.values())).module.weight.device
-    return _of_all_ranks(rankings, groups, views.group, device)
+    return _gather_rankings(rankings, groups, views.group, device)
 
 
-def _interpolated(group: ChannelGroup, costs: Tensor, measured_damage: Tensor) -> dict[int, float]:
+def _interpolate_damage(
+    group: ChannelGroup, costs: Tensor, measured_damage: Tensor
+) -> dict[int, float]:
     """The damage of every cut. Between the measured ones, it follows the readers' ``costs``."""
     measured_cuts = _measured_cuts(group)
     damage_per_cost = (measured_damage / costs[measured_cuts]).numpy()
@@ -169,5 +186,5 @@ def measure_damage(
     for group, ranking in rankings.items():
         all_reduce_sum(squared_errors[group], views.group)
         means = squared_errors[group].cpu() / DAMAGE_VIEWS
-        damage[group] = _interpolated(group, ranking.costs, means)
+        damage[group] = _interpolate_damage(group, ranking.costs, means)
     return damage

@@ -31,7 +31,10 @@ def _stand_in(layer: nn.Module) -> nn.Module:
 
 
 def _channelwise_rules(network: nn.Module) -> dict[type, Any]:
-    """Rules that let the trace pass layers which the library lacks. ``apply_plan`` cuts those."""
+    """Rules for the channelwise layers that the library does not know, such as a frozen BatchNorm.
+
+    They only let the trace pass through such a layer. ``apply_plan`` cuts it.
+    """
     import torch_pruning
 
     class Channelwise(torch_pruning.BasePruningFunc):  # type: ignore[misc]
@@ -50,9 +53,9 @@ def _channelwise_rules(network: nn.Module) -> dict[type, Any]:
 class DependencyGraph:
     """Which channels of ``model.network`` are tied to which, as one forward pass shows it.
 
-    The library takes whatever a convolution or linear layer returns for its product. That is wrong
-    for a subclass that goes on to normalise. So the library ignores such a layer, and sees a
-    stand-in that is called on the product instead.
+    The library assumes that a convolution or linear layer returns the product of its input and its
+    weight. That is wrong for a subclass that goes on to normalise. So the library is told to ignore
+    such a layer, and sees a stand-in that is called on the product instead.
     """
 
     def __init__(self, model: Any, layers: Mapping[str, TracedLayer], images: Tensor) -> None:
@@ -85,8 +88,8 @@ class DependencyGraph:
                     verbose=False,
                 )
             except ZeroDivisionError:
-                # It cannot count the channels of a shuffle's reshapes. Let them pass through: a
-                # group that this gets wrong fails its trial.
+                # The library cannot count the channels of a shuffle's reshapes. Treat reshapes as
+                # elementwise: a group that this gets wrong fails its trial cut.
                 node_types = torch_pruning.ops.OPTYPE
                 for node in self._graph.module2node.values():
                     if node.type == node_types.RESHAPE:
@@ -114,7 +117,10 @@ class DependencyGraph:
 
     @contextmanager
     def _stopping_loops(self) -> Iterator[None]:
-        """End a trace that goes round for ever, as where it takes Swin's rows for channels."""
+        """Raise ``RecursionError`` if a trace in this block goes round for ever.
+
+        That happens where the library mistakes another axis for the channels, as in Swin.
+        """
         edges = [edge for node in self._graph.module2node.values() for edge in node.dependencies]
         visits: Counter[int] = Counter()
 

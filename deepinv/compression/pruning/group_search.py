@@ -97,7 +97,9 @@ def _trial_failures(
     model: Any, groups: Sequence[ChannelGroup], images: Tensor
 ) -> dict[ChannelGroup, str]:
     """The groups that fail, and how. All are tried at once, and a set that fails is halved."""
-    failure = trial_failure(model, groups, images) if groups else None
+    if not groups:
+        return {}
+    failure = trial_failure(model, groups, images)
     if failure is None:
         return {}
     if len(groups) == 1:
@@ -114,22 +116,23 @@ def _shuffled_forms(group: ChannelGroup, layers: Collection[str]) -> Iterator[Ch
     A shuffle interleaves equal parts, so it still works once each part has lost the same channel.
     """
     keys = list(group.indices)
-    shuffle_places = [place for place, (name, _) in enumerate(keys) if place > 0 and name in layers]
+    # The shuffle may come before any convolution or linear layer but the first, which writes them.
+    shuffle_steps = [step for step, (name, _) in enumerate(keys) if step > 0 and name in layers]
     channels = torch.arange(group.width)
-    for part_count, shuffle_place in product(_SHUFFLED_PARTS, shuffle_places):
+    for part_count, shuffle_step in product(_SHUFFLED_PARTS, shuffle_steps):
         if group.width % part_count != 0 or group.width <= 2 * part_count:
             continue
-        # Row c lists channel c of every part.
+        # Both are (channels of a part, parts): row c says where channel c of every part is.
         before_shuffle = channels.view(part_count, -1).T
         after_shuffle = channels.view(-1, part_count)
         indices = {}
-        for place, key in enumerate(keys):
-            tied_channels = before_shuffle if place < shuffle_place else after_shuffle
+        for step, key in enumerate(keys):
+            tied_channels = before_shuffle if step < shuffle_step else after_shuffle
             indices[key] = group.indices[key][tied_channels].flatten(1)
         yield ChannelGroup(group.width // part_count, indices)
 
 
-def _through_a_shuffle(
+def _working_shuffled_form(
     model: Any, group: ChannelGroup, layers: Collection[str], images: Tensor
 ) -> ChannelGroup | None:
     """A form of the failed ``group`` that passes its trial, if a shuffle was what it failed on."""
@@ -140,10 +143,10 @@ def _through_a_shuffle(
     return None
 
 
-def _with_suspect(
+def _with_likely_cause(
     failure: str, group: ChannelGroup, layers: Collection[str], network: nn.Module
 ) -> str:
-    """Add a module to the ``failure`` that may mix the group's channels, as a GroupNorm does."""
+    """The text of ``failure``, with a member that may mix the channels, as a GroupNorm does."""
     suspects = [
         described(network, name)
         for name in group.members
@@ -165,10 +168,10 @@ def find_channel_groups(
     failures = _trial_failures(model, candidates, images)
     groups = [group for group in candidates if group not in failures]
     for group, failure in failures.items():
-        shuffled = _through_a_shuffle(model, group, layers, images)
+        shuffled = _working_shuffled_form(model, group, layers, images)
         if shuffled is not None:
             groups.append(shuffled)
         else:
-            reason = _with_suspect(failure, group, layers, model.network)
+            reason = _with_likely_cause(failure, group, layers, model.network)
             obstacles.append(Obstacle.of(group, reason, layers))
     return groups, obstacles

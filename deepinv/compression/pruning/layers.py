@@ -26,7 +26,13 @@ _MIN_PIXELS = 2**19  # in all the views of a fit: small images are cheap, so the
 _TOLERANCE = 1e-2  # the relative difference up to which two ways of computing a layer agree
 
 
+def rows_to_sample(width: int) -> int:
+    """The most rows that a fit samples from all its views, if a patch has ``width`` values."""
+    return 2 * rows_needed(width)
+
+
 def geometry(layer: Weighted) -> ConvGeometry:
+    """The settings with which ``layer`` can be written as a matrix product."""
     if isinstance(layer, nn.Linear):
         return ConvGeometry()
     return ConvGeometry(
@@ -88,7 +94,8 @@ def modules_of(layers: Mapping[str, TracedLayer]) -> dict[str, Weighted]:
 class LayerFit(Regression):
     """The normal equations of ``module``, which is the traced ``layer`` or a cut copy of it.
 
-    The rows are sampled evenly from ``view_count`` images.
+    A row is one patch of the input, with the output there. The rows are sampled evenly from
+    ``view_count`` images.
     """
 
     def __init__(self, layer: TracedLayer, module: Weighted, view_count: int) -> None:
@@ -109,7 +116,8 @@ class LayerFit(Regression):
         self.add(*self._sample(x, errors, image_count, seed))
 
     def _sample(self, x: Tensor, y: Tensor, image_count: int, seed: int) -> tuple[Tensor, Tensor]:
-        rows_in_all = 2 * rows_needed(self.gram.shape[-1])
+        """Patches of ``x`` and the same rows of ``y``, both shaped (groups, rows, values)."""
+        rows_in_all = rows_to_sample(self.gram.shape[-1])
         rows_in_batch = max(1, rows_in_all * image_count // self._view_count)
         patches, rows = sample_rows(self._geometry, x, y, rows_in_batch, seed)
         if self.with_bias:
@@ -119,7 +127,10 @@ class LayerFit(Regression):
 
 @torch.no_grad()
 def _is_matrix_product(layer: Weighted, x: Tensor, output: Tensor) -> bool:
-    """Whether ``output`` is what the layer's weights and settings give, in a size that fits."""
+    """Whether ``output`` is what the layer's weights and settings give for the input ``x``.
+
+    It is false, without a check, for a layer that computes its weight or is too wide to refit.
+    """
     if "weight" not in parameter_table(layer) or layer.weight[0].numel() > WIDEST:
         return False
     layout = geometry(layer)
@@ -138,7 +149,8 @@ def _is_matrix_product(layer: Weighted, x: Tensor, output: Tensor) -> bool:
 def _can_take_offsets(norm: Any, layer: Weighted, x: Tensor) -> bool:
     """Whether an offset in each channel of ``layer`` can go into the running mean of ``norm``.
 
-    That is tried, since a frozen BatchNorm can be of any class. ``x`` is the layer's output.
+    This is found by experiment, since a frozen BatchNorm can be of any class. ``x`` is the layer's
+    output.
     """
     channel_count = len(layer.weight)
     has_channels_first = x.ndim == 2 or not isinstance(layer, nn.Linear)
@@ -161,11 +173,13 @@ def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, Tra
     layers = {name: module for name, module in modules.items() if isinstance(module, Weighted)}
     norms = {name: module for name, module in modules.items() if has_running_statistics(module)}
     traced: dict[str, TracedLayer] = {}
-    layer_by_node: dict[Any, str] = {}  # an in-place operator gives a tensor a new autograd node
+    # Outputs are known by their autograd nodes, since an in-place operator makes a new node.
+    layer_by_node: dict[Any, str] = {}
     norm_inputs: dict[str, list[Tensor]] = defaultdict(list)
 
     def record_layer(name: str, x: Tensor, output: Tensor) -> None:
         layer = layers[name]
+        # A row of the weight is used once for each output value, or input value if transposed.
         values = x if getattr(layer, "transposed", False) else output
         macs = values.numel() * layer.weight[0].numel() // len(images)
         if name in traced:

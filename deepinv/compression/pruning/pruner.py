@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -31,11 +30,14 @@ _CLASSES_SHOWN_PER_POSITION = 3
 _MIN_POSITIONS = 16
 _MAX_FACTOR_TO_TRAIN = 10  # a layer with a larger factor would forget classes in a recovery
 
-_OBSTACLES_NAMED = 3  # in a refusal, which should stay a few lines long
+_MAX_OBSTACLES_NAMED = 3  # in a refusal, which should stay a few lines long
 
 
 class _Findings(NamedTuple):
-    """What one rank finds out about the model for all, lest rounding makes the ranks disagree."""
+    """What rank 0 finds out about the model and broadcasts, since rounding may differ by rank.
+
+    ``norms`` maps a layer's name to that of the BatchNorm which can take its offsets.
+    """
 
     groups: list[ChannelGroup]
     obstacles: list[Obstacle]
@@ -45,9 +47,10 @@ class _Findings(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """For any ratio, the ``plan`` of its cut, and a guess at its channel ``error`` after a refit.
+    """Two functions of the ratio, which is the share of multiply-accumulates to remove.
 
-    Every rank must make the same calls of ``plan``.
+    ``plan`` gives the channels to remove. Every rank must make the same calls of it. ``error``
+    guesses the channel error of the model's output after that cut and a refit.
     """
 
     plan: Callable[[float], Plan]
@@ -91,7 +94,7 @@ def _excluded_modules(network: nn.Module, exclude: Sequence[str]) -> set[str]:
     return {name for name, module in modules.items() if module in excluded}
 
 
-def _stage_positions(layers: Mapping[str, TracedLayer]) -> dict[str, float]:
+def _max_positions_onwards(layers: Mapping[str, TracedLayer]) -> dict[str, float]:
     """For each layer, the largest number of positions that it or a later layer has.
 
     A squeeze-and-excitation gate has one position, but is no later than the map that it scales.
@@ -104,14 +107,14 @@ def _stage_positions(layers: Mapping[str, TracedLayer]) -> dict[str, float]:
     return positions
 
 
-def _out_of_reach(ratio: float, max_ratio: float, obstacles: Sequence[Obstacle]) -> UserError:
+def _ratio_too_large(ratio: float, max_ratio: float, obstacles: Sequence[Obstacle]) -> UserError:
     """The refusal of ``ratio``. It names the obstacles that hold back the most work."""
     message = (
         f"{setting('ratio')}={ratio}: at most {math.floor(1000 * max_ratio) / 1000} of this "
         "model's multiply-accumulates can be removed by whole channels"
     )
     largest_first = sorted(obstacles, key=lambda obstacle: -obstacle.macs)
-    for obstacle in largest_first[:_OBSTACLES_NAMED]:
+    for obstacle in largest_first[:_MAX_OBSTACLES_NAMED]:
         message += f". The channels of {obstacle.layer} stay because {obstacle.reason}"
     return UserError(message)
 
@@ -150,19 +153,20 @@ class Pruner:
             )
             for name, layer in layers.items()
         }
-        self._positions = _stage_positions(layers)
+        self._positions = _max_positions_onwards(layers)
         self.most = self._max_ratio(self._groups)
         if ratio > self.most:
-            raise _out_of_reach(ratio, self.most, findings.obstacles)
+            raise _ratio_too_large(ratio, self.most, findings.obstacles)
 
     def seconds(self, images: Tensor) -> tuple[float, float]:
         """About how long the ``survey`` and the ``refits`` take one rank. ``images`` are timed."""
         pace = Pace.of(self._teacher, images)
         readers = {name: self._layers[name] for group in self._groups for name in group.readers}
-        every_cut = plan_for((group, [0]) for group in self._groups)
-        spared = self._layers_to_spare(every_cut)
+        # The refits take longest if every group is cut, by however few channels.
+        plan = plan_for((group, [0]) for group in self._groups)
+        spared = self._layers_to_spare(plan)
         layers = {name: layer for name, layer in self._layers.items() if name not in spared}
-        return pace.survey_seconds(readers), pace.refit_seconds(stretches(layers, every_cut))
+        return pace.survey_seconds(readers), pace.refit_seconds(stretches(layers, plan))
 
     def survey(self, views: Views, held_out: Views, progress: Progress) -> Survey:
         """Find out which channels to remove for any ratio.
@@ -178,8 +182,8 @@ class Pruner:
             damage[group] = {cut: value * factor for cut, value in damage_by_cut.items()}
 
         def cuts_for(ratio: float) -> Cuts:
-            offered = {group: damage[group] for group in self._groups_to_cut(ratio)}
-            return allocate(offered, self._layers, ratio * self._total_macs)
+            candidates = {group: damage[group] for group in self._groups_to_cut(ratio)}
+            return allocate(candidates, self._layers, ratio * self._total_macs)
 
         def plan(ratio: float) -> Plan:
             dropped = [(group, orders[group][:cut]) for group, cut in cuts_for(ratio).items()]
@@ -191,7 +195,10 @@ class Pruner:
         return Survey(plan, error)
 
     def refits(self, student: Any, plan: Plan, views: Views) -> list[Callable[[], None]]:
-        """The passes that mend ``student``, a copy of the teacher cut by ``plan``, in order."""
+        """Functions to call in order, each of which refits some layers of ``student``.
+
+        ``student`` is a copy of the teacher that ``plan`` has cut.
+        """
         spared = self._excluded.union(self._layers_to_spare(plan))
         layers = {name: layer for name, layer in self._layers.items() if name not in spared}
         return [
@@ -200,13 +207,17 @@ class Pruner:
         ]
 
     def fixed_layers(self, plan: Plan) -> list[str]:
-        """Those that a recovery must not train: they are excluded, or would forget some classes."""
-        coarse = [
+        """The modules that the training after the cut must not change.
+
+        They are the excluded ones, and layers that would forget the classes which no image shows.
+        The latter do train if no other layer is left to.
+        """
+        with_few_positions = [
             name
             for name in self._layers
             if self._hidden_damage_factor([name]) > _MAX_FACTOR_TO_TRAIN
         ]
-        forgetful = list(dict.fromkeys(coarse + self._layers_to_spare(plan)))
+        forgetful = list(dict.fromkeys(with_few_positions + self._layers_to_spare(plan)))
         left_to_train = self._layers.keys() - self._excluded - set(forgetful)
         if not left_to_train:
             return sorted(self._excluded)
@@ -216,16 +227,23 @@ class Pruner:
         return max_saving(self._layers, groups) / max(self._total_macs, 1)
 
     def _groups_to_cut(self, ratio: float) -> list[ChannelGroup]:
-        """Those that leave the layers of rare outputs whole, or all if ``ratio`` needs them."""
+        """The groups outside the layers of rare outputs, or all groups if ``ratio`` needs them."""
         rare_layers = set(self._rare_layers)
         ordinary = [group for group in self._groups if rare_layers.isdisjoint(group.members)]
         return ordinary if ratio <= self._max_ratio(ordinary) else self._groups
 
     def _layers_to_spare(self, plan: Plan) -> list[str]:
-        """Layers that are best left as they are: they know of classes that no image here shows."""
-        last_first = reversed(self._layers)
-        after_last_cut = list(takewhile(lambda name: not loses_inputs(plan, name), last_first))
-        return after_last_cut + [name for name in self._rare_layers if not plan.get(name)]
+        """The layers after the last cut, and the uncut layers of rare outputs.
+
+        They are best left as they are, since they know of classes that no image here shows.
+        """
+        after_last_cut = []
+        for name in reversed(self._layers):
+            if loses_inputs(plan, name):
+                break
+            after_last_cut.append(name)
+        uncut_rare_layers = [name for name in self._rare_layers if not plan.get(name)]
+        return after_last_cut + uncut_rare_layers
 
     def _hidden_damage_factor(self, names: Iterable[str]) -> float:
         """How many times worse an error in these layers is than it looks on synthetic images.

@@ -15,9 +15,9 @@ from deepinv.compression.pruning.watching import watching_products
 from deepinv.execution.precision import exact_fp32
 from deepinv.modules.outputs import tensors_of
 
-_LOW = 0.1  # a probability under this is low, as in the channel error's test for scores
+_LOW_SCORE = 0.1  # a probability under this is low, as in the channel error's test for scores
 _ROUNDING = 1e-6  # the relative change of a float32 value that may be mere rounding
-_BY_CHANCE = 0.002  # up to this share of an output may stay as it was, though a layer feeds it
+_MAX_UNMOVED_SHARE = 0.002  # of an output's values, which may stay though a layer feeds them
 
 
 def _float_outputs(model: nn.Module, image: Tensor) -> list[Tensor]:
@@ -26,7 +26,7 @@ def _float_outputs(model: nn.Module, image: Tensor) -> list[Tensor]:
 
 
 def _differs(output: Tensor, reference: Tensor) -> Tensor:
-    """For each value of ``reference``, whether ``output`` has another."""
+    """A mask of the values of ``reference`` that are different in ``output``."""
     if output.shape != reference.shape:
         return torch.ones_like(reference, dtype=torch.bool)
     return ~torch.isclose(output, reference, rtol=_ROUNDING, atol=0)
@@ -34,7 +34,7 @@ def _differs(output: Tensor, reference: Tensor) -> Tensor:
 
 def _is_low_score(output: Tensor) -> Tensor:
     """For each value, whether it is low as a probability, or as a logit."""
-    is_low = ((output > 0) & (output < _LOW)) | (output.sigmoid() < _LOW)
+    is_low = ((output > 0) & (output < _LOW_SCORE)) | (output.sigmoid() < _LOW_SCORE)
     if output.ndim < 3:
         return is_low
     # The logits of a softmax have no level of their own. They are low beside a background class
@@ -42,8 +42,8 @@ def _is_low_score(output: Tensor) -> Tensor:
     for axis in (1, -1):
         probabilities = output.softmax(axis)
         mean_by_class = probabilities.movedim(axis, 0).flatten(1).mean(1)
-        if mean_by_class.max() > 1 - _LOW:
-            is_low |= probabilities < _LOW
+        if mean_by_class.max() > 1 - _LOW_SCORE:
+            is_low |= probabilities < _LOW_SCORE
     return is_low
 
 
@@ -57,12 +57,18 @@ class _Output:
         self._can_move = _differs(other, values) & ~is_clamped
 
     def moves_wholly(self, disturbed: Tensor) -> bool:
+        """Whether nearly every value that depends on the image is different in ``disturbed``."""
         stays = self._can_move & ~_differs(disturbed, self._values)
-        return bool(stays.sum() <= _BY_CHANCE * self._can_move.sum())
+        return bool(stays.sum() <= _MAX_UNMOVED_SHARE * self._can_move.sum())
 
     def moves_mostly_low_scores(self, disturbed: Tensor) -> bool:
+        """Whether most of the values that are different in ``disturbed`` were low scores."""
         moves = _differs(disturbed, self._values)
         return bool((moves & self._is_low).sum() > moves.sum() / 2)
+
+
+def _negate(_name: str, _x: Tensor, output: Tensor) -> Tensor:
+    return -output
 
 
 @torch.no_grad()
@@ -80,7 +86,7 @@ def layers_of_rare_outputs(
     outputs = [_Output(values, other) for values, other in pairs]
     found = []
     for name in reversed(list(layers)):
-        with watching_products({name: layers[name].module}, lambda _, __, result: -result):
+        with watching_products({name: layers[name].module}, _negate):
             disturbed = list(zip(outputs, _float_outputs(model, image), strict=True))
         if all(output.moves_wholly(values) for output, values in disturbed):
             break

@@ -14,16 +14,16 @@ from deepinv.compression.pruning.layers import LayerFit, TracedLayer, kept_outpu
 from deepinv.compression.pruning.watching import Watcher, watching_products
 from deepinv.models.weights.channel_plan import Plan, kept
 
-DAMPING = 0.01  # holds a weight to its value, as a share of the inputs' mean energy, as in GPTQ
+DAMPING = 0.01  # the ridge penalty, as a share of the inputs' mean energy, as in GPTQ
 SCARCE_DAMPING = 0.1  # is added when a fit has as many weights as rows. See Regression.finish
-_MAX_PASSES = 10  # keeps the time linear in the network's depth
+_MAX_STRETCHES = 10  # each takes a pass over the images, so this keeps the time linear in depth
 
 
 class _LastLayerReached(Exception):
     """Ends a forward pass at the last layer of interest."""
 
 
-def _run_through(model: Any, names: Sequence[str], images: Tensor, watcher: Watcher) -> None:
+def _run_up_to_last(model: Any, names: Sequence[str], images: Tensor, watcher: Watcher) -> None:
     """Run ``model`` as far as the last of the named layers, and let ``watcher`` see each."""
 
     def watch_until_last(name: str, x: Tensor, output: Tensor) -> Tensor | None:
@@ -37,8 +37,12 @@ def _run_through(model: Any, names: Sequence[str], images: Tensor, watcher: Watc
         model(images)
 
 
-def _store(network: Any, name: str, layer: TracedLayer, matrix: Tensor) -> None:
-    """Write a fitted ``matrix`` into the layer. Its last column holds the offsets, if any."""
+def _store_fit(network: Any, name: str, layer: TracedLayer, matrix: Tensor) -> None:
+    """Write a fitted ``matrix``, with a row for each output channel, into the layer.
+
+    If the layer has offsets, they are the last column. They go into its bias, or else into the
+    running mean of its BatchNorm.
+    """
     module = network.get_submodule(name)
     weights = matrix[:, : module.weight[0].numel()]
     module.weight.copy_(weights.reshape(module.weight.shape))
@@ -76,15 +80,15 @@ def refit(
             fits[name].add_errors(x, target - output, len(images), seed)
             return output.copy_(target)
 
-        _run_through(teacher, list(layers), images.clone(), record_target)
-        _run_through(student, list(layers), images, add_errors)
+        _run_up_to_last(teacher, list(layers), images.clone(), record_target)
+        _run_up_to_last(student, list(layers), images, add_errors)
 
     for start in views.starts(view_count):
         add_batch(views.at(start), seed=start)
     for name, fit in fits.items():
         with gram_hint(name, layers[name].width):
             fit.finish(views.group, DAMPING, SCARCE_DAMPING)
-            _store(student.network, name, layers[name], fit.solution().flatten(0, 1))
+            _store_fit(student.network, name, layers[name], fit.solution().flatten(0, 1))
 
 
 def loses_inputs(plan: Plan, name: str) -> bool:
@@ -92,9 +96,14 @@ def loses_inputs(plan: Plan, name: str) -> bool:
 
 
 def stretches(layers: Mapping[str, TracedLayer], plan: Plan) -> list[dict[str, TracedLayer]]:
-    """The plain ``layers`` from the first cut on, in the runs that are refitted together."""
+    """Split the plain ``layers``, from the first cut on, into stretches of consecutive ones.
+
+    The layers of a stretch are refitted together, in one call of ``refit``.
+    """
     from_first_cut = dropwhile(lambda name: not loses_inputs(plan, name), layers)
     names = [name for name in from_first_cut if layers[name].is_plain]
-    length = max(1, math.ceil(len(names) / _MAX_PASSES))
-    runs = [names[start : start + length] for start in range(0, len(names), length)]
-    return [{name: layers[name] for name in run} for run in runs]
+    length = max(1, math.ceil(len(names) / _MAX_STRETCHES))
+    return [
+        {name: layers[name] for name in names[start : start + length]}
+        for start in range(0, len(names), length)
+    ]

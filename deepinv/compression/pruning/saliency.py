@@ -10,6 +10,7 @@ from deepinv.compression.pruning.channel_groups import ChannelGroup
 from deepinv.execution.precision import to_device
 
 _ROUNDS = 32  # a group's channels go in about so many rounds, with the costs updated between them
+_MIN_COST = 1e-30  # costs serve as divisors
 
 
 class Saliency:
@@ -18,6 +19,9 @@ class Saliency:
     With inverse Gram matrix P, and weights A whose rows are scaled by the root of their
     ``importance``, losing the columns S costs trace(A_S P_SS^-1 A_S^T). Each input channel has
     ``kernel`` columns.
+
+    ``weights`` is (outputs, columns), ``inverse`` is (columns, columns), and ``importance`` has a
+    value for each output.
     """
 
     def __init__(self, weights: Tensor, inverse: Tensor, importance: Tensor, kernel: int) -> None:
@@ -26,7 +30,7 @@ class Saliency:
         self._inverse = inverse
         self._row_scales = importance.sqrt()[:, None]
         self._kernel = kernel
-        self._original_columns = torch.arange(len(inverse))  # of those that are left
+        self._original_columns = torch.arange(len(inverse))  # of the columns that are left
 
     def _columns(self, inputs: Tensor) -> Tensor:
         """Where the columns of these original input channels are now."""
@@ -36,8 +40,8 @@ class Saliency:
     def costs(self, inputs: Tensor) -> Tensor:
         """For each row of ``inputs``, the cost of losing the input channels in it."""
         columns = to_device(self._columns(inputs), self._weights.device)
-        weights = (self._weights * self._row_scales).T[columns]
-        blocks = self._inverse[columns[:, :, None], columns[:, None, :]]
+        weights = (self._weights * self._row_scales).T[columns]  # A_S^T: (rows, |S|, outputs)
+        blocks = self._inverse[columns[:, :, None], columns[:, None, :]]  # P_SS: (rows, |S|, |S|)
         products = torch.linalg.solve(blocks, weights @ weights.mT)
         return products.diagonal(dim1=1, dim2=2).sum(1).cpu()
 
@@ -48,6 +52,7 @@ class Saliency:
         lost = to_device((~is_kept).nonzero()[:, 0], self._weights.device)
         kept = to_device(is_kept.nonzero()[:, 0], self._weights.device)
 
+        # The inverse for the kept columns K is the Schur complement P_KK - P_KS P_SS^-1 P_SK.
         lost_rows = self._inverse[lost]
         update = torch.linalg.solve(lost_rows[:, lost], lost_rows[:, kept])
         self._weights = self._weights[:, kept] - self._weights[:, lost] @ update
@@ -65,7 +70,7 @@ class Ranking(NamedTuple):
     """A group's channels in the ``order`` in which they go.
 
     ``costs[k]`` is the cost of losing the first ``k``. ``changes`` has, for each reader, the
-    change of its matrix at each of some cuts, stacked.
+    change of its weight matrix at each recorded cut, shaped (cuts, outputs, columns).
     """
 
     order: list[int]
@@ -97,7 +102,7 @@ def rank_channels(
             for name, reader in readers.items():
                 reader.drop(inputs[name][dropped])
             order += dropped.tolist()
-            costs += sorted_costs[:count].clamp(min=1e-30).tolist()  # they serve as divisors
+            costs += sorted_costs[:count].clamp(min=_MIN_COST).tolist()
         if cut in cuts:
             for name, reader in readers.items():
                 changes[name].append(reader.change().to(dtype))

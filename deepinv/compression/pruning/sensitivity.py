@@ -84,7 +84,10 @@ def output_importance(
 
 
 def output_shifts(layer: TracedLayer, pullback: Pullback, changes: Tensor) -> Tensor:
-    """``<g, e>`` for each image and each of the ``changes`` to the layer's matrix."""
+    """How far each of the ``changes`` to the layer's matrix moves each image's output: ``<g, e>``.
+
+    ``changes`` is (changes, outputs, columns), and the result is (images, changes).
+    """
     layout = geometry(layer.module)
     # Rows that belong to no single image are all counted for the first.
     is_per_image = pullback.x.ndim > 1 and len(pullback.x) % pullback.image_count == 0
@@ -94,4 +97,5 @@ def output_shifts(layer: TracedLayer, pullback: Pullback, changes: Tensor) -> Te
     for x, gradient in parts:
         matrix_gradient = layout.rows(gradient)[0].T @ layout.patches(x, layer.has_offset)[0]
         shifts.append(changes.flatten(1) @ matrix_gradient.flatten())
-    return F.pad(torch.stack(shifts), (0, 0, 0, pullback.image_count - part_count))
+    missing_rows = pullback.image_count - part_count
+    return F.pad(torch.stack(shifts), (0, 0, 0, missing_rows))

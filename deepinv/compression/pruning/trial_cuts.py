@@ -1,6 +1,7 @@
 """Check traced groups: cutting some of their channels must give what zeroing them gives.
 
-The trace knows nothing of padded shortcuts, shuffles, heads or statistics across channels.
+The trace knows nothing of padded shortcuts, shuffles, attention heads or statistics across
+channels.
 """
 
 import traceback
@@ -29,7 +30,10 @@ def described(network: nn.Module, name: str) -> str:
 
 
 def _trial_plan(groups: Sequence[ChannelGroup]) -> Plan:
-    """About a quarter of each group goes. An odd number upsets whatever works on equal parts."""
+    """A plan that removes about a quarter of each group's channels, at random.
+
+    Their number is odd, so that an operator which splits the channels into equal parts fails.
+    """
     generator = torch.Generator().manual_seed(0)
     dropped = []
     for group in groups:
@@ -41,6 +45,7 @@ def _trial_plan(groups: Sequence[ChannelGroup]) -> Plan:
 
 
 def _zero_channels(channels: list[int], norm: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """A forward pre-hook that sets these ``channels`` of the input to zero."""
     (x,) = inputs
     channel_axis = getattr(norm, "channel_dim", -1)
     return x.index_fill(channel_axis, torch.tensor(channels, device=x.device), 0)
@@ -53,7 +58,7 @@ def _zeroed_copy(model: Any, plan: Plan) -> Any:
         layer = copy.network.get_submodule(name)
         if "in" in sides:
             layer.weight[:, sides["in"]] = 0
-        if is_response_norm(layer):  # it would pass them on to the other channels
+        if is_response_norm(layer):  # its mean over channels would pass them on to the others
             layer.register_forward_pre_hook(partial(_zero_channels, sides["out"]))
     return copy
 

@@ -1,4 +1,4 @@
-"""See what goes into some layers and what comes out, and replace the latter."""
+"""Temporary hooks that see the inputs and outputs of some layers, and may replace the outputs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -72,7 +72,7 @@ class _ProductInterceptor(TorchFunctionMode):
 
 @contextmanager
 def _watching_inside(name: str, layer: Any, watcher: Watcher) -> Iterator[None]:
-    """Watch the product within a custom ``forward``, or the whole call if it has none."""
+    """Watch the product within a custom ``forward``, or the whole call if no product is found."""
     forward = layer.forward
     is_set_on_instance = "forward" in vars(layer)
 
