@@ -33,7 +33,10 @@ from deepinv.training.training_mode import set_training_mode
 
 
 def student_view(training: StudentTraining, images: Tensor, rng: RngKey, shard: slice) -> Tensor:
-    """Nothing here interpolates: a student of blurred images fails on sharp ones."""
+    """The ``images``, shifted, flipped and tinted at random for a student to learn from.
+
+    Nothing here interpolates: a student of blurred images fails on sharp ones.
+    """
     images = jitter(images, rng, shard, shift=training.shift, flip=training.flip)
     return tinted(images, rng, shard, training.colour)
 
@@ -74,15 +77,15 @@ class Distiller:
     ) -> None:
         """Train ``student`` in place. Every rank must call this."""
         training, context = self.training, self.context
-        cut = plans_of(student.network)[-1] if self.pruner else {}
-        trainer = self._trainer(student, cut)
+        plan = plans_of(student.network)[-1] if self.pruner else {}
+        trainer = self._trainer(student, plan)
         state = _StudentState(trainer, context.group)
         progress.track("student", state)
-        loss_fn = self._loss(student, cut)
+        loss_fn = self._loss(student, plan)
         has_adapters = loss_fn.features is not None and self.pruner is None
         if loss_fn.features and has_adapters:
             progress.track("hints", loss_fn.features)
-        share = context.group.share(training.batch_size)
+        image_weight = context.group.share(training.batch_size)
 
         def metrics(outputs: Output, targets: Output) -> Metrics:
             losses = {f"loss/{name}": float(term) for name, term in state.terms.items()}
@@ -98,22 +101,23 @@ class Distiller:
                     batch = self._batch(images, step)
                     tangent = self._tangent(student, step) if loss_fn.uses_jvp(step) else None
                     with context.precision.autocast():
-                        loss, terms, answers = loss_fn(
-                            trainer.parallel, batch, tangent, share, step
+                        loss, terms, main_outputs = loss_fn(
+                            trainer.parallel, batch, tangent, image_weight, step
                         )
                     trainer.update(loss)
                 state.terms |= terms
                 if is_last and has_adapters:
                     self._refit_head(student, loss_fn.teacher, images)
-                progress.step(terms, partial(metrics, *answers), images=len(batch))
+                progress.step(terms, partial(metrics, *main_outputs), images=len(batch))
                 if is_last:
                     progress.safe_point(force=True)
 
-    def _trainer(self, student: ImageModel, cut: Plan) -> Trainer:
+    def _trainer(self, student: ImageModel, plan: Plan) -> Trainer:
+        """Set the student's mode and freeze what must not train, then make its ``Trainer``."""
         if self.pruner is None:
             set_training_mode(student)
         else:  # its BatchNorm statistics are of real images, so they stay
-            for name in self.pruner.fixed_layers(cut):
+            for name in self.pruner.fixed_layers(plan):
                 student.network.get_submodule(name).requires_grad_(False)
             student.eval()
         training, context = self.training, self.context
@@ -121,7 +125,7 @@ class Distiller:
         return Trainer(student.with_all_outputs(), example, context, training, training.optimizer)
 
     def _refit_head(self, student: ImageModel, teacher: nn.Module, images: TrainingImages) -> None:
-        """On the batches that would have followed the last step."""
+        """Solve the classifier head, on the batches that would have followed the last step."""
 
         def labelled_batch(step: int) -> tuple[Tensor, Tensor]:
             batch = self._batch(images, step)
@@ -132,23 +136,25 @@ class Distiller:
         head = find_head(student, example_images(student, self.context))
         if head is None or not student.kind.is_classifier:
             return
-        steps = range(self.training.steps, self.training.steps + batches_for(head, self.training))
-        if steps:
+        batch_count = batches_for(head, self.training)
+        if batch_count > 0:
+            steps = range(self.training.steps, self.training.steps + batch_count)
             refit_head(student, head, map(labelled_batch, steps), self.context.group)
 
     @torch.no_grad()
     def _fidelity(self, outputs: Output, targets: Output) -> float:
-        """On the latest batch, which the student has only now learned from."""
+        """The fidelity on the latest batch of all ranks, before the student learned from it."""
         kind, group = self.teacher.kind, self.context.world.host_group
         counts = kind.agreement(outputs, targets)
         if counts is None:
-            squares = kind.distillation_loss(outputs, targets, 1.0).cpu() / REGRESSION_WEIGHT
-            error = torch.cat(all_gather_objects(squares, group)).mean().sqrt()
+            losses = kind.distillation_loss(outputs, targets, 1.0).cpu()
+            squared_errors = losses / REGRESSION_WEIGHT
+            error = torch.cat(all_gather_objects(squared_errors, group)).mean().sqrt()
             return kind.expected_fidelity(float(error))
         by_rank = all_gather_objects(counts.double().sum(0).cpu(), group)
         return float(kind.fidelity(torch.stack(by_rank).sum(0)).nan_to_num(100))
 
-    def _loss(self, student: ImageModel, cut: Plan) -> DistillationLoss:
+    def _loss(self, student: ImageModel, plan: Plan) -> DistillationLoss:
         training, context = self.training, self.context
         example = example_images(student, context)
         teacher = fastest_copy(
@@ -157,8 +163,9 @@ class Distiller:
         teacher = with_folded_batchnorm(teacher, example)
         hints = None
         if training.feature_weight:
-            every = 1 if training.hint_every == AUTO else training.hint_every  # as in a recovery
-            hints = HintLoss(teacher, student, example, context.group, cut, every=every)
+            # It stays AUTO for a pruned student, which has no adapters to fit.
+            every = 1 if training.hint_every == AUTO else training.hint_every
+            hints = HintLoss(teacher, student, example, context.group, plan, every=every)
         return DistillationLoss(
             teacher=teacher,
             outputs=student.outputs,
@@ -183,13 +190,17 @@ class Distiller:
         batch = views("first")
         if training.mix:
             amounts = training.mix * context.precision.place(rng.at("mix").uniform(shard))
-            # Where a step depends on the ranks anyway, partners from the shard save an exchange.
+            # Without synchronized BatchNorm, a step depends on the number of ranks anyway. Then
+            # partners from the same shard save an exchange of images between the ranks.
             partners = batch.roll(1, 0) if training.sync_batchnorm is False else views("second")
             batch = batch.lerp(partners, amounts.view(-1, 1, 1, 1))
         return on_backdrops(batch, rng.at("backdrop"), shard, training.backdrop)
 
     def _tangent(self, student: ImageModel, step: int) -> Tensor:
-        """Noise of unit variance after normalisation, so that one weight suits any input scale."""
+        """The random direction of a step's jvp, for this rank's shard.
+
+        It has unit variance after normalisation, so that one weight suits any input scale.
+        """
         context = self.context
         shard = context.group.shard(self.training.batch_size)
         rng = context.rng.at("student", step, "tangent")

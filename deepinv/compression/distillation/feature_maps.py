@@ -25,14 +25,20 @@ _MAX_SIZE_RATIO = 1.3  # two maps count as equally large within this factor, wel
 
 
 def _is_patch_grid(rows: int, height: int) -> bool:
-    """Whether patches give so many rows. A detector's (images, scores, boxes) does not pass."""
+    """Whether an image of this ``height`` has so many ``rows`` of a transformer's patches.
+
+    This keeps a detector's (images, scores, boxes) from being taken for tokens.
+    """
     if height % rows == 0 and height // rows <= max(_PATCH_SIZES):
         return True
     return any(abs(rows - height / patch_size) < 1 for patch_size in _PATCH_SIZES)
 
 
 def _tokens_as_map(tokens: Tensor, size: tuple[int, ...]) -> Tensor | None:
-    """``tokens`` is (images, tokens, channels). The patches come last, row by row."""
+    """A transformer's ``tokens`` as a feature map, if they fit an image of ``size``.
+
+    They are shaped (images, tokens, channels). The patches come last, row by row.
+    """
     height, width = size
     _, token_count, channel_count = tokens.shape
     rows = math.isqrt(token_count * height // width)
@@ -46,7 +52,7 @@ def _tokens_as_map(tokens: Tensor, size: tuple[int, ...]) -> Tensor | None:
 
 
 def _covers_image(x: Tensor, size: tuple[int, ...]) -> bool:
-    """Whether the last two axes of ``x`` are the image's ``size`` over a power of two."""
+    """Whether the last two axes of ``x`` are about the image's ``size`` over a power of two."""
     halvings = round(math.log2(size[0] / max(x.shape[2], 1)))
     stride = 2 ** max(0, halvings)
     margin = _MAX_LOST_MARGIN if stride > 1 else 0
@@ -84,7 +90,7 @@ def layers_named(model: ImageModel, names: Iterable[str]) -> dict[str, nn.Module
 
 @torch.no_grad()
 def last_maps(model: ImageModel, example: Tensor) -> dict[int, str]:
-    """For each number of rows, the last layer that runs once and gives such a feature map."""
+    """For each height of feature map, the name of the last layer that gives one and runs once."""
     calls: Counter[str] = Counter()
     rows_by_layer: dict[str, int] = {}
     token_counts = set()
@@ -115,9 +121,10 @@ def last_maps(model: ImageModel, example: Tensor) -> dict[int, str]:
 
 
 def pair_layers(teacher: dict[int, str], student: dict[int, str]) -> list[tuple[str, str]]:
-    """The coarsest maps of about equal size, or else the coarsest of each network.
+    """The pairs of layers to compare, as the teacher's name and the student's.
 
-    The arguments come from ``last_maps``. Each pair names the teacher's layer first.
+    They give the coarsest maps of about equal size, or else the coarsest of each network. The
+    arguments come from ``last_maps``.
     """
     pairs = []
     for teacher_rows in sorted(teacher):
@@ -146,13 +153,13 @@ def kept_channels(
         for name, layer in teacher.network.named_modules()
         if isinstance(layer, Weighted)
     }
-    latest_by_width: dict[int, list[int]] = {}
+    latest_kept_by_width: dict[int, list[int]] = {}
     channels_by_map = {}
 
     def record_writer(name: str, _: Tensor, __: Tensor) -> None:
         layer = writers[name]
         width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
-        latest_by_width[width] = kept(plan, name, "out", width)
+        latest_kept_by_width[width] = kept(plan, name, "out", width)
 
     def record_map(name: str, _: Tensor, output: Tensor) -> None:
         teacher_width = known_map(output, teacher).shape[1]
@@ -160,7 +167,7 @@ def kept_channels(
         if student_width == teacher_width:
             channels = list(range(teacher_width))
         else:
-            channels = latest_by_width.get(teacher_width, [])
+            channels = latest_kept_by_width.get(teacher_width, [])
         if len(channels) == student_width:
             channels_by_map[name] = torch.tensor(channels)
 

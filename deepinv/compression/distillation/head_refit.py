@@ -1,6 +1,7 @@
 """Solve a student's classifier head by least squares, once its features are trained.
 
-A head that learned from soft labels beside heavy hints reads those features poorly on real images.
+When feature hints outweigh the soft labels, the trained head reads those features poorly on real
+images.
 """
 
 import math
@@ -18,7 +19,7 @@ from deepinv.options import StudentTraining
 
 _ROWS_PER_WEIGHT = 40  # each image gives one row, and this many leave little noise in the fit
 _MAX_SHARE_OF_STEPS = 0.1  # the fit's batches may number this share of the training's
-_DAMPING = 1e-4  # with so many rows, the weights need hardly be held
+_DAMPING = 1e-4  # with so many rows, a small ridge penalty is enough
 
 
 @torch.no_grad()
@@ -46,10 +47,10 @@ def find_head(student: nn.Module, example: Tensor) -> nn.Linear | None:
     return head if is_trainable and head.in_features < WIDEST else None
 
 
-def batches_for(head: nn.Linear, task: StudentTraining) -> int:
+def batches_for(head: nn.Linear, training: StudentTraining) -> int:
     """How many batches fit ``head`` well, or 0 if they would add much to the training."""
-    count = math.ceil(_ROWS_PER_WEIGHT * head.in_features / task.batch_size)
-    return count if count <= _MAX_SHARE_OF_STEPS * task.steps else 0
+    count = math.ceil(_ROWS_PER_WEIGHT * head.in_features / training.batch_size)
+    return count if count <= _MAX_SHARE_OF_STEPS * training.steps else 0
 
 
 @torch.no_grad()

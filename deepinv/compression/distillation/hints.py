@@ -26,11 +26,14 @@ from deepinv.modules.copies import recording_outputs
 
 _DECAY = 0.9  # of an adapter's sums for each step, so that it follows the last ten steps
 _DAMPING = 0.01  # of an adapter's weights, as a share of its inputs' mean energy
-_FINER_WEIGHT = 0.5  # the weight of a hint beside the next coarser one
+_FINER_WEIGHT = 0.5  # a hint's weight is this times that of the next coarser one
 
 
 class _Hint(NamedTuple):
-    """A feature map of the student, the teacher's, and in a step with a jvp the former's slope."""
+    """A feature map of the student, and the teacher's that it should match.
+
+    In a step with a jvp, ``slope`` is the derivative of the student's map along the tangent.
+    """
 
     student: Tensor
     teacher: Tensor
@@ -38,7 +41,7 @@ class _Hint(NamedTuple):
 
 
 def _as_rows(hint: _Hint) -> _Hint:
-    """Its maps as (images, positions, channels), at the smaller of the two sizes."""
+    """The hint with its maps as (images, positions, channels), pooled to the smaller size."""
     size = min((x.shape[2], x.shape[3]) for x in (hint.student, hint.teacher))
 
     def rows(x: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ def _solve_adapter(sums: Tensor) -> Tensor:
 
 
 def _squared_norms(x: Tensor) -> Tensor:
-    """One for each image."""
+    """Each image's sum of squares."""
     return x.square().flatten(1).sum(1)
 
 
@@ -72,11 +75,12 @@ class HintLoss:
 
     ``pairs`` names the layers that are compared, the teacher's and the student's, coarsest first.
 
-    A new student's maps first pass adapters: 1x1 convolutions that are fitted by least squares on
-    the latest batches, once in ``every`` steps. So they are at their best from the first step,
-    and are no part of the student. One that was cut from the teacher by a ``plan`` is held to the
-    ``channels`` that it kept: through an adapter, its maps could drift from what the layers after
-    them expect.
+    A new student's maps first pass through adapters: 1x1 convolutions that are fitted by least
+    squares on the latest batches, once in ``every`` steps. So the adapters are at their best from
+    the first step, and are no part of the student.
+
+    A student that was cut from the teacher by a ``plan`` is compared directly with the ``channels``
+    that it kept. Through an adapter, its maps could drift from what the layers after them expect.
     """
 
     def __init__(
@@ -94,8 +98,8 @@ class HintLoss:
         self._group = group
         self._example = example
         self._every = every
-        self._sums: list[Tensor] = []  # for each adapter, and the same on all ranks
-        self._adapters: list[Tensor] = []  # which follow from the sums alone
+        self._sums: list[Tensor] = []  # X.T @ [X, Y] of each adapter, the same on all ranks
+        self._adapters: list[Tensor] = []  # solved from the sums, so no checkpoint needs them
         self._teacher_outputs: dict[str, Any] = {}
         self._student_outputs: dict[str, Any] = {}
 
@@ -118,7 +122,7 @@ class HintLoss:
 
     @contextmanager
     def record(self) -> Iterator[None]:
-        """Run both networks once in this block."""
+        """Record the paired layers' outputs. The caller runs both networks in this block."""
         teacher_layers = layers_named(self._teacher, [name for name, _ in self.pairs])
         student_layers = layers_named(self._student, [name for _, name in self.pairs])
         with (
@@ -131,12 +135,18 @@ class HintLoss:
         return [known_map(self._student_outputs[name], self._student) for _, name in self.pairs]
 
     def errors(self, slopes: Sequence[Tensor] = (), step: int = 0) -> tuple[Tensor, Tensor]:
-        """After ``record``: each image's error, and how much the maps' ``slopes`` would add."""
+        """Each image's error in the recorded maps, and the squared size of their ``slopes``.
+
+        Both are shaped (images,), and are relative to the teacher's energy. Call ``record`` first.
+        """
         hints = self._take_recorded(slopes)
         errors = []
         slope_errors = []
         with torch.autocast(self._example.device.type, enabled=False):
-            hints = self._with_kept_channels(hints) if self.channels else self._adapted(hints, step)
+            if self.channels:
+                hints = self._with_kept_channels(hints)
+            else:
+                hints = self._through_adapters(hints, step)
             for index, hint in enumerate(hints):
                 weight = _FINER_WEIGHT**index
                 energy = _squared_norms(hint.teacher) + 1e-12
@@ -169,7 +179,7 @@ class HintLoss:
             narrowed.append(_Hint(upcast(hint.student), upcast(target), slope))
         return narrowed
 
-    def _adapted(self, hints: list[_Hint], step: int) -> list[_Hint]:
+    def _through_adapters(self, hints: list[_Hint], step: int) -> list[_Hint]:
         """Pass the student's maps through the adapters, which at some steps are fitted first."""
         hints = [_as_rows(hint) for hint in hints]
         inputs = [F.pad(hint.student, (0, 1), value=1.0) for hint in hints]  # 1 for the bias
@@ -191,7 +201,8 @@ class HintLoss:
         ]
         flat = torch.cat([sums.flatten() for sums in local_sums])
         all_reduce_sum(flat, self._group)
-        flat = flat.nan_to_num(0, 0, 0)  # a step that overflows in fp16 must not spoil later ones
+        # A step that overflows in fp16 must not spoil later ones.
+        flat = flat.nan_to_num(nan=0, posinf=0, neginf=0)
         parts = flat.split([sums.numel() for sums in local_sums])
         batch_sums = [part.view_as(sums) for part, sums in zip(parts, local_sums, strict=True)]
         if self._sums:

@@ -42,10 +42,11 @@ def inherit_weights(student: nn.Module, teacher: nn.Module) -> list[str]:
     student_layers = _tensors_by_layer(student)
     teacher_layers = _tensors_by_layer(teacher)
 
-    sources = {}
+    sources = {}  # for the name of a student's layer, the teacher's tensors
     for name, tensors in student_layers.items():
         if name in teacher_layers and _shapes(teacher_layers[name]) == _shapes(tensors):
             sources[name] = teacher_layers[name]
+    # The leading layers are matched by their order, whatever their names.
     for name, source in zip(student_layers, teacher_layers.values(), strict=False):
         if _shapes(source) != _shapes(student_layers[name]):
             break

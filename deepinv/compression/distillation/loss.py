@@ -1,4 +1,8 @@
-"""The student's loss: the teacher's soft labels and features, and a Jacobian regularizer."""
+"""The student's loss: the teacher's soft labels and features, and a Jacobian regularizer.
+
+A *slope* is a derivative along a random direction in the images, the *tangent*. One
+Jacobian-vector product (jvp) gives all of a step's slopes.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -16,9 +20,9 @@ from deepinv.models.outputs.reading import AllOutputs, Outputs
 from deepinv.modules.channels import upcast
 from deepinv.modules.outputs import Output, all_values
 
-# The penalty's weight on the feature maps is this times the hints' weight, for grey images. At the
-# default, that is what noise of 9% of their spread would add to the hints' loss. In colour, the
-# channels share that noise: with as much in each, a CIFAR student lost over three points.
+# The weight of the penalty on the feature maps is this times the jvp's weight and the hints'. With
+# the default jvp weight, that is what noise of 9% of a grey image's spread would add to the hints'
+# loss. It is divided by the number of colours, since that much noise in each costs accuracy.
 _PENALTY_ON_MAPS = 8
 
 
@@ -36,8 +40,9 @@ class DistillationLoss:
 
     Teacher and student return all their outputs. ``outputs`` are the student's.
 
-    The penalty ``norm`` is what a little noise in the images would add to the other terms. So it
-    covers the hinted feature maps too: on the output alone, it would only shrink the last layer.
+    With ``jvp_kind="norm"``, the penalty is what a little noise in the images would add to the
+    other terms. So it covers the hinted feature maps too: on the output alone, it would only shrink
+    the last layer.
     """
 
     teacher: nn.Module
@@ -49,7 +54,7 @@ class DistillationLoss:
     jvp_every: int
     features: HintLoss | None = None
     feature_weight: float = 0.0
-    output_scale: float = 1.0  # makes the main output count in the penalty as ten logits do
+    output_scale: float = 1.0  # gives the main output the weight of ten logits in the penalty
 
     def uses_jvp(self, step: int) -> bool:
         return self.jvp_kind != "none" and self.jvp_weight > 0 and step % self.jvp_every == 0
@@ -59,12 +64,13 @@ class DistillationLoss:
         student: nn.Module,
         images: Tensor,
         tangent: Tensor | None,
-        share: float,
+        image_weight: float,
         step: int = 0,
     ) -> tuple[Tensor, dict[str, Tensor], tuple[Output, Output]]:
         """This rank's loss, its weighted terms, and the student's and the teacher's main output.
 
-        A step without the jvp penalty has no ``tangent``. ``share`` is the weight of one image.
+        A step without the jvp penalty has no ``tangent``. ``image_weight`` turns a sum over this
+        rank's images into its share of the mean over the whole batch.
         """
         with self.features.record() if self.features else nullcontext():
             if tangent is None:
@@ -72,7 +78,7 @@ class DistillationLoss:
             elif self.jvp_kind == "match":
                 student_pass = self._pass_with_match_penalty(student, images, tangent)
             else:
-                student_pass = self._pass_with_norm_penalty(student, images, tangent, share)
+                student_pass = self._pass_with_norm_penalty(student, images, tangent, image_weight)
             with torch.no_grad():
                 targets = self.teacher(images)
 
@@ -80,14 +86,14 @@ class DistillationLoss:
         if student_pass.penalty is not None:
             terms["jvp"] = self.jvp_weight * self.output_scale * student_pass.penalty
         if self.features:
-            hint_weight = self.feature_weight * share
+            hint_weight = self.feature_weight * image_weight
             errors, slope_errors = self.features.errors(student_pass.map_slopes, step)
             terms["features"] = hint_weight * errors.sum()
             if student_pass.map_slopes:
                 map_weight = self.jvp_weight * _PENALTY_ON_MAPS / images.shape[1]
                 terms["jvp"] = terms["jvp"] + map_weight * (hint_weight * slope_errors.sum())
         divergences = self.outputs.loss(student_pass.outputs, targets, self.temperature)
-        terms["distillation"] = divergences.sum() * share
+        terms["distillation"] = divergences.sum() * image_weight
 
         # The penalty also counts for the steps that go without it.
         penalty = self.jvp_every * terms.get("jvp", 0)
@@ -111,7 +117,7 @@ class DistillationLoss:
         return _StudentPass(outputs, penalty)
 
     def _pass_with_norm_penalty(
-        self, student: nn.Module, images: Tensor, tangent: Tensor, share: float
+        self, student: nn.Module, images: Tensor, tangent: Tensor, image_weight: float
     ) -> _StudentPass:
         """The penalty is the squared slope of the student's main output."""
         values, slopes = jvp(
@@ -120,19 +126,23 @@ class DistillationLoss:
         outputs, _ = values
         output_slopes, map_slopes = slopes
         main_slope, _ = output_slopes
-        penalty = upcast(all_values(main_slope)).square().sum() * share
+        penalty = upcast(all_values(main_slope)).square().sum() * image_weight
         return _StudentPass(outputs, penalty, map_slopes)
 
     def _with_main_slope_only(
         self, model: Callable[[Tensor], AllOutputs], images: Tensor
     ) -> AllOutputs:
-        """The penalty's weight suits the main output, so the others lose their tangents."""
+        """Run ``model``, and drop the slopes of all outputs but the main one.
+
+        The penalty's weight suits only that output.
+        """
         main, others = model(images)
         return main, {name: unpack_dual(others[name]).primal for name in self.outputs.others}
 
     def _with_maps(
         self, model: Callable[[Tensor], AllOutputs], images: Tensor
     ) -> tuple[AllOutputs, list[Tensor]]:
+        """Run ``model``, and return the hinted maps too, so that the jvp gives their slopes."""
         outputs = model(images)
         maps = self.features.student_maps() if self.features else []
         return outputs, maps
