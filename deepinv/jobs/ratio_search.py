@@ -103,7 +103,7 @@ class RatioSearch:
             setup.original, training, setup.plan.jvp, self._alone, state.pruner
         )
         self._margin = _MARGIN_TO_QUANTIZE if "quantize" in task.stages else _MARGIN
-        self._ratios = [ratio for ratio in RATIOS if ratio <= state.pruner.most]
+        self._ratios = [ratio for ratio in RATIOS if ratio <= state.pruner.max_ratio]
         self._tries = DictState[Try]()  # by the ratio's text
         job.track("ratio search", self._tries)
 

@@ -56,7 +56,7 @@ def _why_not_refittable(
         elif layer.width > WIDEST:
             fault = f"has over {WIDEST:,} weights for each output"
         elif not layer.is_plain:
-            fault = "runs more than once or is no plain product with its weights"
+            fault = "runs more than once or is no plain product with weights of its own"
         elif getattr(layer.module, "groups", 1) > 1:
             fault = "is a grouped convolution"
         else:

@@ -165,6 +165,15 @@ def _can_take_offsets(norm: Any, layer: Weighted, x: Tensor) -> bool:
     return bool(difference.norm() <= _TOLERANCE * expected.norm())
 
 
+def _with_tied_weights(modules: Mapping[str, nn.Module]) -> set[str]:
+    """The names of the ``modules`` that share a parameter with another."""
+    owners = defaultdict(set)
+    for name, module in modules.items():
+        for weight in module.parameters(recurse=False):
+            owners[weight].add(name)
+    return {name for names in owners.values() if len(names) > 1 for name in names}
+
+
 @torch.enable_grad()
 @exact_fp32()
 def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, TracedLayer]:
@@ -172,6 +181,7 @@ def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, Tra
     modules = dict(network.named_modules())
     layers = {name: module for name, module in modules.items() if isinstance(module, Weighted)}
     norms = {name: module for name, module in modules.items() if has_running_statistics(module)}
+    tied = _with_tied_weights(modules)  # a refit of one would overwrite the other
     traced: dict[str, TracedLayer] = {}
     # Outputs are known by their autograd nodes, since an in-place operator makes a new node.
     layer_by_node: dict[Any, str] = {}
@@ -185,7 +195,8 @@ def trace(model: nn.Module, network: nn.Module, images: Tensor) -> dict[str, Tra
         if name in traced:
             traced[name] = TracedLayer(layer, traced[name].macs + macs, is_plain=False)
         else:
-            traced[name] = TracedLayer(layer, macs, _is_matrix_product(layer, x, output))
+            is_plain = name not in tied and _is_matrix_product(layer, x, output)
+            traced[name] = TracedLayer(layer, macs, is_plain)
         layer_by_node[output.grad_fn] = name
 
     def record_norm(name: str, x: Tensor, _: Tensor) -> None:

@@ -125,7 +125,7 @@ class Pruner:
     ``teacher`` has a ``network``. The modules in it that a glob in ``exclude`` covers keep their
     shapes and weights. ``example`` holds at least two images.
 
-    The attribute ``most`` is the largest ratio that can be reached. A larger ``ratio`` is refused.
+    ``max_ratio`` is the largest ratio that can be reached. A larger ``ratio`` is refused.
     """
 
     def __init__(
@@ -154,9 +154,9 @@ class Pruner:
             for name, layer in layers.items()
         }
         self._positions = _max_positions_onwards(layers)
-        self.most = self._max_ratio(self._groups)
-        if ratio > self.most:
-            raise _ratio_too_large(ratio, self.most, findings.obstacles)
+        self.max_ratio = self._max_ratio(self._groups)
+        if ratio > self.max_ratio:
+            raise _ratio_too_large(ratio, self.max_ratio, findings.obstacles)
 
     def seconds(self, images: Tensor) -> tuple[float, float]:
         """About how long the ``survey`` and the ``refits`` take one rank. ``images`` are timed."""

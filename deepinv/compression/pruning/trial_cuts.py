@@ -32,14 +32,17 @@ def described(network: nn.Module, name: str) -> str:
 def _trial_plan(groups: Sequence[ChannelGroup]) -> Plan:
     """A plan that removes about a quarter of each group's channels, at random.
 
-    Their number is odd, so that an operator which splits the channels into equal parts fails.
+    Their number is odd, so that an operator which splits the channels into equal parts fails. It
+    differs between neighbours, so that two groups which must stay equally wide fail too.
     """
     generator = torch.Generator().manual_seed(0)
     dropped = []
-    for group in groups:
+    for position, group in enumerate(groups):
         count = group.width // 4
         if count % 2 == 0:
             count += 1
+        if position % 2 == 1 and count + 2 < group.width:
+            count += 2
         dropped.append((group, torch.randperm(group.width, generator=generator)[:count].tolist()))
     return plan_for(dropped)
 
