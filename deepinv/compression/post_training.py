@@ -9,7 +9,7 @@ import onnx
 from torch import Tensor
 
 from deepinv.compression.exclusion import excluded_names
-from deepinv.compression.quantization.planning import Measure
+from deepinv.compression.quantization.damage import Measure
 from deepinv.compression.quantization.quantizer import Quantizer
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.distributed.collectives import broadcast_object
@@ -36,7 +36,7 @@ _TINT = 0.3  # how far the colours of a calibration view may shift
 _ERROR_VIEWS = 8  # on which the summary's logit_error is measured
 
 
-def _users_name(text: str) -> str:
+def _without_wrapper_prefix(text: str) -> str:
     """``text``, in which layers are named as in the user's network, without our wrappers."""
     return re.sub(r"(?<![\w.])network\.", "", text)
 
@@ -79,8 +79,13 @@ class PostTrainingQuantization:
         check_convolutions(self._source.graph)
         if not isinstance(model.network, OnnxNetwork):
             names = [node.name for node in self._source.graph.graph.node]
-            nodes = {_users_name(name): name for name in names if _users_name(name) != name}
-            exclude = [nodes[name] for name in excluded_names(exclude, list(nodes))]
+            node_of_module = {}
+            for name in names:
+                module_name = _without_wrapper_prefix(name)
+                if module_name != name:
+                    node_of_module[module_name] = name
+            excluded_modules = excluded_names(exclude, list(node_of_module))
+            exclude = [node_of_module[module_name] for module_name in excluded_modules]
         self._quantizer = Quantizer(
             self._source.graph,
             weight_bits=options.weight_bits,
@@ -91,7 +96,7 @@ class PostTrainingQuantization:
         self._by_pruned: dict[ImageModel, PostTrainingQuantization] = {}
         release_freed_memory()
 
-    def _of(self, pruned: ImageModel | None) -> "PostTrainingQuantization":
+    def _quantization_of(self, pruned: ImageModel | None) -> "PostTrainingQuantization":
         """This quantization, or that of a ``pruned`` copy, which is exported only once."""
         if pruned is None:
             return self
@@ -104,16 +109,21 @@ class PostTrainingQuantization:
 
     def float_body(self, pruned: ImageModel | None = None) -> FedFile:
         """The exported graph of the model or of its ``pruned`` copy, without any tail."""
-        source = self._of(pruned)._source
+        source = self._quantization_of(pruned)._source
         return FedFile.of(source.graph.SerializeToString(), source, self._example)
 
     def seconds(self, attempt: str) -> float:
         """About how long ``fit`` will take."""
-        sample = partial(self._views, lambda _, part: self._example[[0] * (part.stop - part.start)])
+
+        def repeated_example(rng: RngKey, indices: slice) -> Tensor:
+            count = indices.stop - indices.start
+            return self._example[[0] * count]
+
+        sample = partial(self._views, repeated_example)
         return self._quantizer.seconds(sample, self._context.world, attempt)
 
     def _views(self, sample_images: SampleImages, stream: str, indices: slice) -> Tensor:
-        """As the graph takes them. Those of the stream "plain" are not augmented."""
+        """Calibration images as the graph takes them, augmented unless ``stream`` is "plain"."""
         rng = self._context.rng.at("calibration", stream)
         images = sample_images(rng, indices)
         if stream != "plain":
@@ -125,6 +135,7 @@ class PostTrainingQuantization:
         return self._quantizer.has_depthwise_layers
 
     def _compared(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """From the graph's outputs, the tensors on which the channel error is measured."""
         return list(self._source.outputs.compared(self._source.assemble(tensors)).values())
 
     def _loss(self, outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> Tensor:
@@ -144,39 +155,45 @@ class PostTrainingQuantization:
 
         A ``pruned`` copy of the model is quantized in its place, and compared with the model.
         """
-        quantizer, context = self._of(pruned)._quantizer, self._context
+        quantizer, context = self._quantization_of(pruned)._quantizer, self._context
         sample = partial(self._views, sample_images)
         measure = Measure(self._loss, self._compared)
         result = quantizer.fit(sample, measure, context.world, progress, attempt)
         release_freed_memory()
-        exact = TARGETS[self._options.target].dense_bits == 8  # such a file is not meant for x86
+        exact = TARGETS[self._options.target].overflows_on_x86
         quantized = RuntimeModel(result.file, self._source, exact=exact)
+        quantized_convolutions, all_convolutions = result.convolutions
+        layer_errors = {
+            _without_wrapper_prefix(layer): error for layer, error in result.layer_errors.items()
+        }
         figures = {
             "target": self._options.target,
             "opset": opset_of(onnx.load_from_string(result.file)),
             "weight_bits": self._options.weight_bits,
             "activation_bits": self._options.activation_bits,
             "layer_bits": result.layer_bits,
-            "layer_errors": {_users_name(k): v for k, v in result.layer_errors.items()},
+            "layer_errors": layer_errors,
             "float_operators": result.float_operators,
-            "float_tensors": list(map(_users_name, result.float_tensors)),
-            "quantized_convolutions": result.convolutions[0],
-            "convolutions": result.convolutions[1],
+            "float_tensors": list(map(_without_wrapper_prefix, result.float_tensors)),
+            "quantized_convolutions": quantized_convolutions,
+            "convolutions": all_convolutions,
             **self._measurements(quantized, sample("plain", slice(0, _ERROR_VIEWS)), exact=exact),
         }
         return QuantizedModel(quantized, figures)
 
     def _measurements(self, quantized: RuntimeModel, x: Tensor, *, exact: bool) -> dict[str, Any]:
-        """Its error on the inputs ``x``, and its size and speed beside those of the float file.
+        """The file's error on the inputs ``x``, and its size and speed beside the float file's.
 
         Rank 0 measures while the others wait, so that they do not compete with it.
         """
-        source, world, figures = self._source, self._context.world, None
+        source, world = self._source, self._context.world
+        figures = None
         with world.sync_errors():
             if world.is_main:
                 graph = source.graph.SerializeToString()
                 in_float = OnnxModule(graph, feed=source.inputs, axes=source.axes)
-                values, expected = (self._values(run(x)) for run in (quantized.runtime, in_float))
+                values = self._values(quantized.runtime(x))
+                expected = self._values(in_float(x))
                 error = (values - expected).norm() / expected.norm().clamp(min=1e-30)
                 float_file = source.float_file()
                 contents = quantized.file, float_file
@@ -192,5 +209,6 @@ class PostTrainingQuantization:
         return broadcast_object(figures, world.host_group)
 
     def _values(self, outputs: Any) -> Tensor:
+        """All the values in a runtime's ``outputs``, as one tensor."""
         source = self._source
         return all_values(source.outputs.read_all(source.in_original_form(tensors_of(outputs))))

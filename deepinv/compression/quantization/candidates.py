@@ -10,16 +10,18 @@ from deepinv.compression.quantization.ranges import (
     Grid,
     Observed,
     equalized_grid,
-    noise,
+    noise_share,
     plain_grid,
 )
 from deepinv.compression.quantization.targets.rules import Target
 
-_DENSE_STRENGTH = 0.5  # shares a channel's range between the activation and the weights
-_COARSE_LINEAR_STRENGTH = 0.25  # 4-bit weights have less room for it than 8-bit tokens
+# A dense reader is a layer that mixes channels, so any that is not depthwise. With one, the
+# activation and the reader's weights each take half of the spread between the channels.
+_DENSE_STRENGTH = 0.5
+_4_BIT_LINEAR_STRENGTH = 0.25  # 4-bit weights can take less of that spread than 8-bit activations
 # A channel's own range is a guess where an image gives it few values, and real images may pass it.
 _CLIPPING_RISK = 0.4
-# A convolution that mixes channels also gains less, since it hardly hears its quietest ones.
+# A dense reader also gains less, since the channels with small ranges hardly affect its output.
 _DENSE_CLIPPING_RISK = 1.6
 _MIN_GAIN = 0.25  # the share of the plain grid's noise that equalisation must remove
 
@@ -27,7 +29,7 @@ _MIN_GAIN = 0.25  # the share of the plain grid's noise that equalisation must r
 class Candidates(NamedTuple):
     """The grids for the sites, by tensor name."""
 
-    free: dict[str, Grid]  # for every site, the best that costs no time
+    free: dict[str, Grid]  # for every site, the best grid that does not slow the file
     paid: list[tuple[str, Grid]]  # better ones that each cost a Mul, the most useful first
 
 
@@ -36,7 +38,7 @@ def _strength(site: Site, has_dense_reader: bool, weight_bits: int) -> float:
     if not has_dense_reader:
         return 1
     if weight_bits == 4 and site.axis == -1:
-        return _COARSE_LINEAR_STRENGTH
+        return _4_BIT_LINEAR_STRENGTH
     return _DENSE_STRENGTH
 
 
@@ -56,6 +58,7 @@ def find_candidates(
     target: Target,
     weight_bits: int,
 ) -> Candidates:
+    """A plain grid for each site, and an equalised one where that removes enough noise."""
     equalizer = Equalizer(graph, sites)
     tensors = graph.tensors()
     free: dict[str, Grid] = {}
@@ -68,22 +71,23 @@ def find_candidates(
 
         # A pool stays in integers only if its input and its output have one grid.
         pool = producer_of(tensors[name], "MaxPool")
-        pooled = None if pool is None else free.get(pool.inputs[0].name)
-        if pooled is not None and pooled.factors is None:
-            free[name] = pooled
+        if pool is not None:
+            input_grid = free.get(pool.inputs[0].name)
+            if input_grid is not None and input_grid.factors is None:
+                free[name] = input_grid
 
-        if not equalizer.is_possible(name, site.axis):
+        if not equalizer.can_equalize(name, site.axis):
             continue
         has_dense_reader = equalizer.has_dense_reader(name)
         strength = _strength(site, has_dense_reader, weight_bits)
         equalized = equalized_grid(observed, site, target.is_symmetric, strength)
-        plain_noise = noise(observed, plain)
+        plain_noise = noise_share(observed, plain)
         risk = _clipping_risk(site, observed, has_dense_reader)
-        gain = plain_noise - noise(observed, equalized) - risk
+        gain = plain_noise - noise_share(observed, equalized) - risk
         if gain <= _MIN_GAIN * plain_noise:
             continue
         is_fused = target.fuses_factors and not site.is_shared
-        if is_fused or equalizer.is_free(name, site.axis):
+        if is_fused or equalizer.needs_no_mul(name, site.axis):
             free[name] = equalized
         else:
             paid[name] = equalized

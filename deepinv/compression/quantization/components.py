@@ -1,4 +1,4 @@
-"""Connected components, as of the tensors that additions join."""
+"""The connected components of a graph, such as the sets of tensors that additions join."""
 
 from collections.abc import Collection, Hashable, Iterable
 from typing import TypeVar
@@ -7,7 +7,7 @@ Member = TypeVar("Member", bound=Hashable)
 
 
 def components(links: Iterable[Collection[Member]]) -> dict[Member, set[Member]]:
-    """For each member of a link, all that are linked to it, directly or through others.
+    """The connected component of each member. A link is a collection of members that are joined.
 
     >>> sorted(components(["ab", "cd", "be"])["a"])
     ['a', 'b', 'e']

@@ -1,7 +1,6 @@
 """Measure how far quantizers move a graph's outputs."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -13,14 +12,15 @@ from deepinv.compression.quantization.probe import Probe
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.models.outputs.channels import Channels
 
-_SCALE_VIEWS = 8  # which give each channel of the outputs its scale. No trial has fewer
+# The number of views that give each channel of the outputs its scale. No trial has fewer.
+_SCALE_VIEWS = 8
 
 
 class Measure(NamedTuple):
     """How a graph's outputs are compared with the float graph's.
 
-    ``loss`` takes both, and gives each image's loss. ``compared`` picks the tensors for the
-    channel error.
+    ``loss`` takes the graph's outputs and then the float graph's, and gives each image's loss.
+    ``compared`` picks from one graph's outputs the tensors for the channel error (``Channels``).
     """
 
     loss: Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
@@ -55,9 +55,11 @@ class DamageMeter:
         self._expected = _outputs(reference, self._batches)
         # All ranks take the channels' scales from the same views, which are the first.
         starts = calibration.starts(_SCALE_VIEWS)
-        local = list(zip(starts, self._expected, strict=False))
-        first_batches = dict(chain(*all_gather_objects(local, self._group)))
-        by_batch = [measure.compared(first_batches[start]) for start in sorted(first_batches)]
+        local_outputs = dict(zip(starts, self._expected, strict=False))
+        outputs_by_start: dict[int, list[Tensor]] = {}
+        for rank_outputs in all_gather_objects(local_outputs, self._group):
+            outputs_by_start.update(rank_outputs)
+        by_batch = [measure.compared(outputs_by_start[start]) for start in sorted(outputs_by_start)]
         self._channels = [Channels.of(torch.cat(parts)) for parts in zip(*by_batch, strict=True)]
 
     def _compare(self, outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> _BatchDamage:
@@ -68,8 +70,10 @@ class DamageMeter:
         return _BatchDamage(float(loss), counts)
 
     def __call__(self, graph: Graph) -> Damage:
-        local = list(map(self._compare, _outputs(graph, self._batches), self._expected))
-        batches = [batch for rank in all_gather_objects(local, self._group) for batch in rank]
+        pairs = zip(_outputs(graph, self._batches), self._expected, strict=True)
+        local_batches = [self._compare(outputs, expected) for outputs, expected in pairs]
+        by_rank = all_gather_objects(local_batches, self._group)
+        batches = [batch for rank_batches in by_rank for batch in rank_batches]
         batches.sort(key=lambda batch: batch.loss)  # so the sums do not depend on the ranks
         errors = []
         for index, channels in enumerate(self._channels):

@@ -9,8 +9,8 @@ from deepinv.compression.quantization.layer_fit import Blocks, is_fitted
 from deepinv.compression.quantization.layers import find_layers
 from deepinv.compression.quantization.probe import Probe
 
-_TRIALS = 12  # of the search for sensitive activations, which makes between 1 and about 40
-_SIMULATION = 1.5  # a pass that simulates quantizers takes as long as so many in float
+_USUAL_TRIALS = 12  # of the search for sensitive activations, which makes between 1 and about 40
+_SIMULATION_SLOWDOWN = 1.5  # the time of a pass that simulates quantizers, over one in float
 _CHECKED_VIEWS = 64  # in the checks of the file, and for its latency
 _LAYER_SECONDS = 0.04  # for a layer's two sessions, and for rounding it column by column
 
@@ -26,28 +26,32 @@ def _pass_seconds(graph: Graph, calibration: Calibration) -> tuple[float, float]
         began = time.perf_counter()
         probe(calibration.batch(0))
         seconds.append(time.perf_counter() - began)
-    first, second = seconds
-    return max(0.0, first - second), second / calibration.batch_size
+    with_opening, without_opening = seconds
+    return max(0.0, with_opening - without_opening), without_opening / calibration.batch_size
 
 
 def quantization_seconds(graph: Graph, calibration: Calibration) -> float:
-    """Of one attempt, which the ranks of ``calibration`` share."""
+    """The estimated time of one attempt, whose work the ranks of ``calibration`` share."""
     effort, world = calibration.effort, calibration.world
-    opening, per_view = _pass_seconds(graph, calibration)
+    opening_seconds, view_seconds = _pass_seconds(graph, calibration)
     layers = [layer for layer in find_layers(graph) if is_fitted(layer)]
 
-    fits = 0.0
+    fitting_seconds = 0.0
     for layer in layers:
-        blocks = Blocks.of(layer, effort.widest)
+        blocks = Blocks.of(layer, effort.max_block_width)
         positions = calibration.sizes[layer.output] / layer.weight.itemsize / layer.output_channels
         rows = min(rows_needed(blocks.block_width), positions * calibration.views_for(layer.name))
         outputs = layer.output_channels // layer.groups
         each_block = fit_seconds(blocks.block_width, outputs, int(rows), world.device)
-        fits += layer.groups * blocks.count * each_block
+        fitting_seconds += layer.groups * blocks.count * each_block
 
-    # The ranges come from two kinds of views, and the fits walk through two graphs.
+    # The ranges come from plain and augmented views. The fits run a quantized and a float graph.
     fitted_views = max((calibration.views_for(layer.name) for layer in layers), default=0)
-    views = 2 * effort.range_views + _TRIALS * calibration.trial_views + 2 * fitted_views
-    shared = _SIMULATION * views * per_view + fits
-    serial = _TRIALS * opening + _LAYER_SECONDS * len(layers) + _CHECKED_VIEWS * per_view
+    views = 2 * effort.range_views + _USUAL_TRIALS * calibration.trial_views + 2 * fitted_views
+    shared = _SIMULATION_SLOWDOWN * views * view_seconds + fitting_seconds
+    serial = (
+        _USUAL_TRIALS * opening_seconds
+        + _LAYER_SECONDS * len(layers)
+        + _CHECKED_VIEWS * view_seconds
+    )
     return shared / world.group.size + serial

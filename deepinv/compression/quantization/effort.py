@@ -10,11 +10,11 @@ class Effort(NamedTuple):
 
     min_views: int  # on which the layers of a costly graph are fitted
     max_views: int  # the same for a cheap graph
-    max_views_if_wide: int  # the same for a cheap graph with layers of more weights than views
-    range_views: int  # of each of the two kinds that give the ranges
+    max_views_if_wide: int  # the same if a cheap graph has a layer whose width is over max_views
+    range_views: int  # the ranges come from this many plain views, and as many augmented ones
     max_trial_views: int  # for one trial of the sensitivity search
-    widest: int  # a convolution with more weights for each output is fitted in separate blocks
-    float_share: float  # of the layers, the most that may stay in float
+    max_block_width: int  # a convolution with more weights for each output is fitted in blocks
+    float_share: float  # the largest share of the layers that may stay in float
     slight_error: float  # the outputs' channel error at which the search ends
     grave_error: float  # above this error, even a small gain is worth a slower file
 
@@ -25,7 +25,7 @@ _LIGHT = Effort(
     max_views_if_wide=32,
     range_views=48,
     max_trial_views=16,
-    widest=640,
+    max_block_width=640,
     float_share=0.15,
     slight_error=0.12,
     grave_error=0.15,
@@ -36,7 +36,7 @@ _FULL = Effort(
     max_views_if_wide=512,
     range_views=64,
     max_trial_views=32,
-    widest=WIDEST,
+    max_block_width=WIDEST,
     float_share=0.15,
     slight_error=0.03,
     grave_error=0.08,
@@ -47,6 +47,6 @@ EFFORTS = {"light": _LIGHT, "full": _FULL, "utmost": _UTMOST}
 
 def effort_of(attempt: str, weight_bits: int) -> Effort:
     effort = EFFORTS[attempt]
-    if weight_bits == 4:  # such weights depend on their fit
+    if weight_bits == 4:  # 4-bit weights need a better fit, and so more views
         return effort._replace(min_views=256, max_views=512, max_views_if_wide=512)
     return effort

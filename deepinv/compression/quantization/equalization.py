@@ -28,9 +28,10 @@ def equalized_name(name: str) -> str:
 
 
 class Equalizer:
-    """Knows where the factors of a graph's tensors can fold: never through another of ``sites``.
+    """Finds the weights into which a tensor's factors can fold, and folds them in place.
 
-    Its methods take the name of a tensor, and the ``axis`` of that tensor's channels.
+    ``sites`` names the tensors that get quantizers. Factors never fold through another of them.
+    The methods take the name of a tensor, and the ``axis`` of that tensor's channels.
     """
 
     def __init__(self, graph: Graph, sites: Collection[str]) -> None:
@@ -46,7 +47,7 @@ class Equalizer:
         has_constants = all(self._graph.constant(tensor) is not None for tensor in node.inputs[1:])
         return has_constants and node.attributes.get_int("axis", -1) == -1
 
-    def _scaler(self, name: str, axis: int) -> Layer | ir.Node | None:
+    def _scalable_writer(self, name: str, axis: int) -> Layer | ir.Node | None:
         """The layer or LayerNorm whose weights can scale this tensor, and no other."""
         tensor = self._tensors[name]
         while node := producer_of(tensor, *_HOMOGENEOUS):
@@ -69,8 +70,8 @@ class Equalizer:
         tensor = self._tensors[name]
         return not escapes(tensor) and all(node in self._layer_of for node in tensor.consumers())
 
-    def is_possible(self, name: str, axis: int) -> bool:
-        """False if a Mul would part a layer from its quantizer."""
+    def can_equalize(self, name: str, axis: int) -> bool:
+        """Whether the tensor can get factors, with no Mul between a layer and its quantizer."""
         tensor = self._tensors[name]
         clip = producer_of(tensor, "Clip")
         if clip is not None and clip.inputs[0] in self._layer_writing:
@@ -79,51 +80,53 @@ class Equalizer:
             return False
         return all(layer.channel_axis == axis for layer in self._reading_layers(name))
 
-    def is_free(self, name: str, axis: int) -> bool:
-        """Whether the factors of a tensor that ``is_possible`` fold at both ends."""
-        return self._has_only_layers_as_readers(name) and self._scaler(name, axis) is not None
+    def needs_no_mul(self, name: str, axis: int) -> bool:
+        """Whether the factors fold into both the writer and the readers, given ``can_equalize``."""
+        return (
+            self._has_only_layers_as_readers(name) and self._scalable_writer(name, axis) is not None
+        )
 
     def has_dense_reader(self, name: str) -> bool:
-        """Whether channels with different factors would share a weight's grid."""
+        """Whether a reader mixes channels, so that different factors share a weight grid."""
         return any(not layer.is_depthwise for layer in self._reading_layers(name))
 
-    def _product(self, source: ir.Value, factors: Array, output: str) -> ir.Node:
+    def _mul_node(self, source: ir.Value, factors: Array, output: str) -> ir.Node:
         constant = self._graph.set_constant(f"{output}/factors", factors)
         return new_node("Mul", [source, constant], output)
 
     def _divide_layer_norm(self, norm: ir.Node, factors: Array, name: str) -> None:
-        """Its gain and shift are copied, since other nodes may share them."""
+        """Divide its gain and shift by ``factors``, in copies, since other nodes may share them."""
         for index, parameter in enumerate(norm.inputs[1:], start=1):
             divided = self._graph.constants[parameter.name] / factors
             constant = self._graph.set_constant(f"{parameter.name}@{name}", divided)
             norm.replace_input_with(index, constant)
 
     def apply(self, name: str, factors: Array) -> ir.Node | None:
-        """Let the layers that read the tensor read it over ``factors``, which broadcast to it.
+        """Let the tensor's reading layers get it divided by ``factors``, which broadcast to it.
 
         Returns the Mul that must follow the tensor's producer, if one is needed.
         """
         tensor = self._tensors[name]
-        scaler = self._scaler(name, axis=1 if factors.ndim > 1 else -1)
+        writer = self._scalable_writer(name, axis=1 if factors.ndim > 1 else -1)
         layers = self._reading_layers(name)
         for layer in layers:
             layer.scale_inputs(factors.ravel())
 
-        if scaler is None:
-            division = self._product(tensor, 1 / factors, equalized_name(name))
+        if writer is None:
+            division = self._mul_node(tensor, 1 / factors, equalized_name(name))
             for layer in layers:
                 rewire(layer.node, tensor, division.outputs[0])
             return division
 
-        if isinstance(scaler, Layer):
-            scaler.scale_outputs(1 / factors.ravel())
+        if isinstance(writer, Layer):
+            writer.scale_outputs(1 / factors.ravel())
         else:
-            self._divide_layer_norm(scaler, factors, name)
+            self._divide_layer_norm(writer, factors, name)
         tensor.name = equalized_name(name)
         if self._has_only_layers_as_readers(name):
             return None
         # The other readers get the tensor as it was, under its old name.
-        restoration = self._product(tensor, factors, name)
+        restoration = self._mul_node(tensor, factors, name)
         (restored,) = restoration.outputs
         tensor.replace_all_uses_with(restored, replace_graph_outputs=True)
         for node in (restoration, *(layer.node for layer in layers)):
@@ -133,20 +136,20 @@ class Equalizer:
 
 
 def equalize(graph: Graph, factors: Mapping[str, Array], sites: Collection[str] = ()) -> Graph:
-    """A copy of ``graph`` in which ``equalized_name(name)`` is that tensor over its factors.
+    """A copy of ``graph`` in which ``equalized_name(name)`` is that tensor divided by its factors.
 
     Factors are shaped (channels,) for the last axis, and (channels, 1, ...) for the second.
     """
     graph = graph.copy()
     tensors = graph.tensors()
     equalizer = Equalizer(graph, {*sites, *factors})
-    products = {name: equalizer.apply(name, factors[name]) for name in factors}
-    for name, tensor in reversed(tensors.items()):  # so that products stand in the tensors' order
-        product = products.get(name)
-        if product is None:
+    mul_nodes = {name: equalizer.apply(name, factors[name]) for name in factors}
+    for name, tensor in reversed(tensors.items()):  # so that the nodes stand in the tensors' order
+        mul = mul_nodes.get(name)
+        if mul is None:
             continue
         if tensor.is_graph_input():
-            graph.nodes.insert_before(graph.nodes[0], product)
+            graph.nodes.insert_before(graph.nodes[0], mul)
         else:
-            graph.nodes.insert_after(tensor.producer(), product)
+            graph.nodes.insert_after(tensor.producer(), mul)
     return graph

@@ -37,7 +37,7 @@ def names_read_by(node: ir.Node) -> list[str]:
 
 
 def escapes(tensor: ir.Value) -> bool:
-    """Whether the graph returns the tensor, or a branch or a loop body reads it."""
+    """Whether the tensor leaves its graph: as an output, or into a branch or a loop body."""
     is_read_inside = any(node.graph is not tensor.graph for node in tensor.consumers())
     return tensor.is_graph_output() or is_read_inside
 
@@ -51,7 +51,7 @@ def sole_reader(tensor: ir.Value, *op_types: str) -> ir.Node | None:
 
 
 def has_other_readers(tensor: ir.Value) -> bool:
-    """Whether anything needs the tensor, beside one node of the graph itself that reads it."""
+    """Whether more than one node reads the tensor, or it ``escapes``."""
     return len(tensor.consumers()) > 1 or escapes(tensor)
 
 
@@ -113,9 +113,9 @@ def _shell_of(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _take_verbatim_fields(node: onnx.NodeProto) -> onnx.NodeProto:
-    """Move to a node of their own the fields that onnx_ir would not write back as they are.
+    """A node with only those fields of ``node`` that onnx_ir would not write back unchanged.
 
-    It sorts the metadata, and leaves out an empty domain.
+    It would sort the metadata, and leave out an empty domain. ``node`` loses its metadata.
     """
     verbatim = onnx.NodeProto(
         domain=node.domain if node.HasField("domain") else None, metadata_props=node.metadata_props
@@ -150,14 +150,14 @@ class Graph:
     """The ``nodes`` of a model in the order of execution, and its ``constants``.
 
     onnx_ir's objects refer to one another, so only the garbage collector frees them. The arrays of
-    the initializers are therefore kept beside them, and go as soon as the last graph that has them
-    does. Copies share these arrays, so a constant is replaced and never changed in place.
+    the initializers are therefore kept apart, in ``constants``, where they are freed at once.
+    Copies of a graph share these arrays, so a constant is replaced and never changed in place.
     """
 
     nodes: ir.Graph
     constants: Arrays
     shell: onnx.ModelProto  # the rest of the model: its inputs, outputs, opsets and metadata
-    feed: Feed
+    feed: Feed  # makes all of the graph's inputs from a batch of images
     excluded: frozenset[str] = frozenset()  # the nodes that must stay as they are, in float
 
     @classmethod
@@ -204,8 +204,8 @@ class Graph:
         self.constants[name] = array
         return self.nodes.initializers[name]
 
-    def compute_constant(self, node: ir.Node) -> None:
-        """Drop the constant that has the name of ``node``'s output, and read that in its place."""
+    def replace_constant_by(self, node: ir.Node) -> None:
+        """Drop the constant that is named like ``node``'s output. Its readers get that output."""
         (output,) = node.outputs
         del self.constants[output.name]
         constant = self.nodes.initializers.pop(output.name)
@@ -229,8 +229,8 @@ class Graph:
             new_values=new[-1].outputs,
         )
 
-    def _needed(self, inputs: list[str], outputs: list[str]) -> ir.Graph:
-        """The nodes between these tensors. Extraction copies them, so a whole graph is spared."""
+    def _needed_nodes(self, inputs: list[str], outputs: list[str]) -> ir.Graph:
+        """The nodes between these tensors. They are copied, unless they are the whole graph."""
         is_whole = set(inputs) == set(self.inputs) and outputs == self.outputs
         if is_whole and not any(map(is_unused, self.nodes)):
             return self.nodes
@@ -246,8 +246,8 @@ class Graph:
     def part(
         self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]
     ) -> tuple[onnx.ModelProto, Arrays]:
-        """The model that computes ``outputs`` from ``inputs``, and the constants that it lacks."""
-        needed = self._needed(
+        """A model without initializers from ``inputs`` to ``outputs``, and its constants."""
+        needed = self._needed_nodes(
             inputs=[tensor.name for tensor in inputs], outputs=[tensor.name for tensor in outputs]
         )
         model = copy.deepcopy(self.shell)

@@ -19,8 +19,10 @@ from deepinv.models.onnx.runtime import Level, OnnxModule
 from deepinv.models.outputs.channels import channel_error
 from deepinv.modules.outputs import tensors_of
 
-_VIEWS = 8
-_HARMLESS_GAP = 0.2  # a channel error, which is large where a few views give nearly one output
+_CHECK_VIEWS = 8
+# The channel error that fusing kernels may always add. It is generous, since that error is large
+# if the few views give nearly the same output.
+_HARMLESS_GAP = 0.2
 _INTEGER_KERNELS = {*LAYER_TYPES, *INTEGER_OPERATORS, "GlobalAveragePool"}
 _NO_ARITHMETIC = {
     "Cast",
@@ -52,15 +54,16 @@ def _is_integer_kernel(node: ir.Node) -> bool:
 
 def _is_fused(node: ir.Node, graph: Graph, in_float: Collection[str]) -> bool:
     """Whether ``node`` is a bias or a rectifier that the integer kernel before it computes."""
-    is_bias = node.op_type == "Add" and graph.constant_inputs(node)
-    if not is_bias and node.op_type not in ("Relu", "Clip"):
+    is_bias = node.op_type == "Add" and len(graph.constant_inputs(node)) > 0
+    is_rectifier = node.op_type in ("Relu", "Clip")
+    if not is_bias and not is_rectifier:
         return False
     kernels = [producer_of(operand, "Add", *LAYER_TYPES) for operand in node.inputs[:2]]
     return any(kernel is not None and kernel.name not in in_float for kernel in kernels)
 
 
 def float_operators(graph: Graph, float_tensors: set[str]) -> dict[str, str]:
-    """The type of each node that computes on a float tensor which has not been through 8 bits."""
+    """The type of each node that computes in float and not in an integer kernel, by its name."""
     operators: dict[str, str] = {}
     for node in graph.nodes:
         if node.op_type in _NO_ARITHMETIC or _is_integer_kernel(node):
@@ -78,7 +81,7 @@ def layer_errors(quantized: Graph, reference: Graph, calibration: Calibration) -
     names = [layer.output for layer in layers]
     quantized_probe, float_probe = Probe(quantized, names), Probe(reference, names)
     squares = torch.zeros(2, len(layers), dtype=torch.float64)  # of the errors, and of the outputs
-    for batch in calibration.batches("check", _VIEWS):
+    for batch in calibration.batches("check", _CHECK_VIEWS):
         outputs, expected = quantized_probe(batch), float_probe(batch)
         error_norms = [np.linalg.norm(outputs[name] - expected[name]) for name in names]
         output_norms = [np.linalg.norm(expected[name]) for name in names]
@@ -101,8 +104,9 @@ def check_file(file: bytes, reference: Graph, calibration: Calibration, *, exact
     """Compare the file in fused integer kernels with the same file run node by node.
 
     They round a little differently, but must be about as close to each other as to float.
+    ``exact`` is as in ``open_session``.
     """
-    starts = range(0, _VIEWS, calibration.batch_size)
+    starts = range(0, _CHECK_VIEWS, calibration.batch_size)
     batches = [calibration.views(start, "check") for start in starts]
 
     def outputs_of(model: bytes, level: Any) -> list[Tensor]:
@@ -110,10 +114,11 @@ def check_file(file: bytes, reference: Graph, calibration: Calibration, *, exact
         by_batch = [tensors_of(runtime(batch)) for batch in batches]
         return [_joined(output) for output in zip(*by_batch, strict=True)]
 
-    in_float = outputs_of(reference.model().SerializeToString(), Level.ORT_ENABLE_ALL)
-    stepwise = outputs_of(file, Level.ORT_DISABLE_ALL)
+    float_outputs = outputs_of(reference.model().SerializeToString(), Level.ORT_ENABLE_ALL)
+    unfused = outputs_of(file, Level.ORT_DISABLE_ALL)
     fused = outputs_of(file, Level.ORT_ENABLE_ALL)
-    gap = channel_error(fused, stepwise)
-    is_harmless = gap <= _HARMLESS_GAP + 2 * channel_error(stepwise, in_float)  # False for a NaN
+    gap = channel_error(fused, unfused)
+    quantization_error = channel_error(unfused, float_outputs)
+    is_harmless = gap <= _HARMLESS_GAP + 2 * quantization_error  # False for a NaN
     if not is_harmless:
         raise UserError(f"optimising the quantized file changes its outputs by {gap:.0%}")

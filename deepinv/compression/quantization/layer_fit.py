@@ -19,20 +19,21 @@ from deepinv.execution.allocator import release_freed_memory
 # Patches of a layer's input, and the outputs that it should give. Each is (groups, rows, columns).
 Rows = tuple[Tensor, Tensor]
 
-# Each damping holds the weights to their values, in units of the inputs' mean energy.
+# Each damping is a ridge penalty on the change of the weights. Its unit is the inputs' mean energy,
+# which is the mean of the Gram matrix's diagonal.
 _DAMPING = 0.01
-_SCARCE_DAMPING = 0.1  # added for each weight per row
-# Rounding hides errors where the calibration tokens are quiet, and real tokens may not be.
-_COARSE_LINEAR_DAMPING = 0.3
-# A free refit learns the calibration images, so it is held unless errors are large, as at 4 bits.
+_SCARCE_DAMPING = 0.1  # times the layer's width over its number of rows, and added to the above
+# Rounding moves errors to inputs that are small in calibration, but may be large in real tokens.
+_4_BIT_LINEAR_DAMPING = 0.3
+# An undamped refit overfits the calibration images. It may move more at 4 bits, for larger errors.
 _REFIT_DAMPING = 1
-_COARSE_REFIT_DAMPING = 0.1
-# A few outlying tokens would rule a linear layer's refit, so it moves little but the bias.
+_4_BIT_REFIT_DAMPING = 0.1
+# A few outlying tokens would dominate a linear layer's refit, so little but its bias may change.
 _LINEAR_REFIT_DAMPING = 1000
 
 _MAX_BIAS_STEPS = 2**26  # so that the bias stays well within its 32 bits while it is fitted
 _ROWS_AT_ONCE = 2048  # for an efficient matrix product
-_GROWTH = 2**26  # bytes. glibc does not reuse the place of one Gram matrix for the next
+_RELEASE_AFTER_BYTES = 2**26  # glibc does not reuse the place of one Gram matrix for the next
 
 
 class Solution(NamedTuple):
@@ -43,7 +44,7 @@ class Solution(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Solution"]) -> "Solution":
-        """From those for consecutive outputs."""
+        """The whole layer's solution, from ``parts`` for consecutive slices of its outputs."""
         matrix = torch.cat([part.matrix for part in parts], 1)
         grids = [part.grid for part in parts if part.grid is not None]
         if not grids:
@@ -54,7 +55,7 @@ class Solution(NamedTuple):
 
 
 def is_fitted(layer: Layer) -> bool:
-    """Other layers are only rounded to the nearest value."""
+    """Whether the layer gets a least-squares fit. If not, it is rounded to the nearest values."""
     return not layer.is_transposed and layer.width <= WIDEST
 
 
@@ -66,11 +67,11 @@ class Blocks:
     width: int  # of the whole layer
 
     @classmethod
-    def of(cls, layer: Layer, widest: int) -> "Blocks":
-        """The fewest that hold whole channels and at most ``widest`` weights, or else one."""
+    def of(cls, layer: Layer, max_width: int) -> "Blocks":
+        """The fewest blocks of whole channels and at most ``max_width`` weights, or else one."""
         if is_fitted(layer) and layer.is_convolution and layer.groups == 1:
             channels = layer.weight.shape[1]
-            fewest = math.ceil(layer.width / widest)
+            fewest = math.ceil(layer.width / max_width)
             for count in range(fewest, 3 * fewest):  # smaller blocks would fit too poorly
                 if channels % count == 0:
                     return cls(count, layer.width)
@@ -81,7 +82,10 @@ class Blocks:
         return self.width // self.count
 
     def split(self, x: Tensor) -> Tensor:
-        """One group's columns as a group for each block. The blocks share a bias equally."""
+        """From (1, rows, width) to (count, rows, block_width), with or without a column of biases.
+
+        The blocks share a bias equally.
+        """
         if self.count == 1:
             return x
         weights = x[0, :, : self.width].unflatten(1, (self.count, -1)).transpose(0, 1)
@@ -98,6 +102,7 @@ class Blocks:
 
 
 def _in_chunks(samples: Iterable[Rows]) -> Iterator[list[Rows]]:
+    """The ``samples`` in lists of about ``_ROWS_AT_ONCE`` rows. The one list is used again."""
     chunk: list[Rows] = []
     for sample in samples:
         chunk.append(sample)
@@ -109,14 +114,15 @@ def _in_chunks(samples: Iterable[Rows]) -> Iterator[list[Rows]]:
 
 
 def _add_chunk(regression: Regression, matrix: Tensor, blocks: Blocks, chunk: list[Rows]) -> None:
-    """Each of the ``blocks`` makes up for an equal share of the error of ``matrix``."""
+    """Add the rows to ``regression``. Each block gets an equal share of the error of ``matrix``."""
     patches = torch.cat([patches for patches, _ in chunk], 1).to(matrix)
     expected = torch.cat([outputs for _, outputs in chunk], 1).to(matrix)
     errors = expected - patches @ matrix[..., : blocks.width].mT
     patches = blocks.split(patches)
     if regression.with_bias:
         errors -= matrix[:, None, :, -1]
-    patches = F.pad(patches, (0, 1 if regression.with_bias else 0), value=1.0)
+    bias_columns = 1 if regression.with_bias else 0
+    patches = F.pad(patches, (0, bias_columns), value=1.0)
     regression.add(patches, errors / blocks.count)
 
 
@@ -128,8 +134,8 @@ def normal_equations(
     regression = Regression(blocks.split(matrix), with_bias=layer.bias_name is not None)
     for chunk in _in_chunks(samples):
         _add_chunk(regression, matrix, blocks, chunk)
-    is_coarse_linear = bits == 4 and not layer.is_convolution
-    damping = _COARSE_LINEAR_DAMPING if is_coarse_linear else _DAMPING
+    is_4_bit_linear = bits == 4 and not layer.is_convolution
+    damping = _4_BIT_LINEAR_DAMPING if is_4_bit_linear else _DAMPING
     regression.finish(world.group, damping, _SCARCE_DAMPING)
     return regression
 
@@ -137,11 +143,14 @@ def normal_equations(
 def _refit_damping(layer: Layer, bits: int | None) -> float:
     if not layer.is_convolution:
         return _LINEAR_REFIT_DAMPING
-    return _COARSE_REFIT_DAMPING if bits == 4 else _REFIT_DAMPING
+    return _4_BIT_REFIT_DAMPING if bits == 4 else _REFIT_DAMPING
 
 
 def _min_step(layer: Layer, matrix: Tensor) -> Tensor:
-    """The bias is stored as an integer, in units of the input's step times the weight's."""
+    """Each output's smallest weight step at which its bias fits in INT32, as (groups, outputs, 1).
+
+    The bias is stored in units of the input's step times the weight's. A float input sets no limit.
+    """
     bias = matrix[..., layer.width :].abs().sum(-1, keepdim=True)
     return bias / (input_step(layer) or math.inf) / _MAX_BIAS_STEPS + 1e-12
 
@@ -149,15 +158,19 @@ def _min_step(layer: Layer, matrix: Tensor) -> Tensor:
 def solve(
     layer: Layer, regression: Regression | None, *, blocks: Blocks, bits: int | None, outputs: slice
 ) -> Solution:
-    """For those ``outputs`` of each group, on the CPU. With no ``bits`` they are only refitted."""
-    release_freed_memory(_GROWTH)
+    """Refit and round the weights for those ``outputs`` of each group. The result is on the CPU.
+
+    With no ``bits`` they are only refitted, and with no ``regression`` only rounded.
+    """
+    release_freed_memory(_RELEASE_AFTER_BYTES)
     width = layer.width
     if regression is None:
         matrix = layer.matrix()[:, outputs].double()
         energy = torch.ones(())
     else:
         matrix = blocks.join(regression.solution(_refit_damping(layer, bits), outputs))
-        energy = blocks.join(regression.gram.diagonal(dim1=1, dim2=2)[:, None])[..., :width]
+        diagonal = regression.gram.diagonal(dim1=1, dim2=2)[:, None]
+        energy = blocks.join(diagonal)[..., :width]  # (groups, 1, width)
     if bits is None:
         return Solution(matrix.cpu(), None)
 
@@ -165,7 +178,7 @@ def solve(
     if regression is None:
         matrix[..., :width] = grid.nearest(matrix[..., :width])
     else:
-        release_freed_memory(_GROWTH)
+        release_freed_memory(_RELEASE_AFTER_BYTES)
         rounded = round_weights(blocks.split(matrix), regression.gram, grid, blocks.block_width)
         matrix = blocks.join(rounded)
     return Solution(matrix.cpu(), WeightGrid(grid.scale.cpu(), grid.zero.cpu(), bits))

@@ -33,7 +33,7 @@ class Layer:
 
     graph: Graph
     node: ir.Node
-    bias_node: ir.Node | None
+    bias_node: ir.Node | None  # the Add after a MatMul
 
     @property
     def name(self) -> str:
@@ -63,7 +63,10 @@ class Layer:
     @property
     def bias_name(self) -> str | None:
         inputs = self.node.inputs[2:] if self.bias_node is None else self.bias_node.inputs
-        return next((name for name in names_of(inputs) if name in self.graph.constants), None)
+        for name in names_of(inputs):
+            if name in self.graph.constants:
+                return name
+        return None
 
     @property
     def is_convolution(self) -> bool:
@@ -103,6 +106,7 @@ class Layer:
         return 1 if self.is_convolution else -1
 
     def geometry(self, input_shape: Sequence[int]) -> ConvGeometry:
+        """The kernel, strides, dilations and padding, for an input of this shape."""
         if not self.is_convolution:
             return ConvGeometry()
         attributes = self.node.attributes
@@ -135,10 +139,10 @@ class Layer:
         return ConvGeometry(groups=self.groups).matrix(weight, bias)
 
     def store(self, matrix: Tensor) -> None:
-        """The inverse of ``matrix``."""
+        """Set the weights and the bias from a tensor in the form that ``matrix`` gives."""
         rows = matrix.flatten(0, 1).float().cpu().numpy()
-        outputs_first = self.weight.swapaxes(0, self.output_axis).shape
-        weight = rows[:, : self.width].reshape(outputs_first).swapaxes(0, self.output_axis)
+        swapped_shape = self.weight.swapaxes(0, self.output_axis).shape  # with the outputs first
+        weight = rows[:, : self.width].reshape(swapped_shape).swapaxes(0, self.output_axis)
         self.graph.constants[self.weight_name] = np.ascontiguousarray(weight)
         if self.bias_name and not self.is_transposed:
             self.graph.constants[self.bias_name] = rows[:, -1].copy()
@@ -183,7 +187,7 @@ def _bias_node(node: ir.Node, graph: Graph) -> ir.Node | None:
 
 
 def find_layers(graph: Graph, *, with_excluded: bool = False) -> list[Layer]:
-    """The layers in the order of execution. An excluded one is an operator like any other."""
+    """The layers in the order of execution, by default without those in ``graph.excluded``."""
     return [
         Layer(graph, node, _bias_node(node, graph))
         for node in graph.nodes
@@ -192,6 +196,7 @@ def find_layers(graph: Graph, *, with_excluded: bool = False) -> list[Layer]:
 
 
 def _copy_constant(layer: Layer, reader: ir.Node, name: str) -> None:
+    """Let ``reader``, a node of the layer, read a copy of its own of the constant ``name``."""
     graph = layer.graph
     private = graph.set_constant(f"{name}@{layer.name}", graph.constants[name])
     rewire(reader, graph.nodes.initializers[name], private)

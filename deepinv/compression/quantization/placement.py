@@ -23,9 +23,10 @@ from deepinv.compression.quantization.layers import Layer, find_layers
 
 Interval = tuple[float, float]
 
-# These compute in integers if all their inputs are made in integers.
+# These compute in integers if all their inputs are quantized.
 INTEGER_OPERATORS = {"Add", "MaxPool", "AveragePool"}
 _NORMALIZATIONS = {"LayerNormalization", "RMSNormalization", "Softmax"}
+# A transformer's residual stream passes through these.
 _STREAM_OPERATORS = {"Add", "Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"}
 # ONNX Runtime moves quantizers through these, and then rounds a float layer's weights by itself.
 _TRANSPARENT = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
@@ -40,7 +41,7 @@ class Site(NamedTuple):
     label: str  # for the user, as in "input of conv1"
     axis: int  # of its channels
     is_shared: bool  # whether all nodes read the quantized tensor, or only the layers
-    bounds: Interval  # outside which its values do not matter
+    bounds: Interval  # the tensor may be clipped to these without changing any result
 
 
 class Placement(NamedTuple):
@@ -88,8 +89,8 @@ def _bounds(graph: Graph, tensor: ir.Value) -> Interval:
     low, high = _interval_read(tensor)
     clip = producer_of(tensor, "Clip")
     if clip is not None:
-        limits = dict(zip(("min", "max"), map(graph.constant, clip.inputs[1:]), strict=False))
-        floor, ceiling = limits.get("min"), limits.get("max")
+        floor = graph.constant(clip.inputs[1]) if len(clip.inputs) > 1 else None
+        ceiling = graph.constant(clip.inputs[2]) if len(clip.inputs) > 2 else None
         if floor is not None:
             low = max(low, floor.item())
         if ceiling is not None:
@@ -155,7 +156,7 @@ class Placer:
         return is_added and layer.is_convolution and source.name not in self._before_normalizations
 
     def _share_integer_results(self, sites: dict[str, Site]) -> None:
-        """An addition or a pool of tensors in integers writes integers too."""
+        """Mark as shared each site that an addition or a pool computes from shared sites alone."""
         for node in self._graph.nodes:
             if node.op_type not in INTEGER_OPERATORS:
                 continue
@@ -176,7 +177,7 @@ class Placer:
             quantized_layers.add(layer.name)
             is_shared = source.name in sites and sites[source.name].is_shared
             if not self._fuses_outputs and self._reads_shortcut(layer):
-                is_shared = True  # such a runtime wants the Add to read what the layer reads
+                is_shared = True  # such a runtime needs the Add to read the quantized tensor too
             sites[source.name] = Site(
                 label=f"input of {layer.name}",
                 axis=layer.channel_axis,

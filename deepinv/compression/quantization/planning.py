@@ -21,14 +21,15 @@ from deepinv.execution.progress import Progress
 from deepinv.execution.state import State
 
 _FIRST_BLOCKS = 4  # into which the search for the worst tensors first divides them
-_MAX_HALVINGS = 12  # of those blocks, which bounds the passes at any depth
-_ROUNDS = 3  # of that search, each without the tensors that the last has left in float
-_STALLED = 0.75  # a round that leaves this share of the loss is the last
+_MAX_HALVINGS = 12  # of those blocks. It bounds the number of trials, however deep the graph is
+_ROUNDS = 3  # of that search, each without the tensors that earlier ones have left in float
+_STALLED_SHARE = 0.75  # a round that leaves this share of the loss is the last
 _GROUP_SIZES = (2, 3, 4)  # of the worst tensors that are tried in float together
-_PAID_DIVISORS = (8, 4, 2, 1)  # an eighth of the grids that cost a Mul is tried first, and all last
+# Of the grids that cost a Mul, the best eighth is tried, then a quarter, a half and all.
+_PAID_DIVISORS = (8, 4, 2, 1)
 # The share of the loss that a step towards a slower file must remove.
-_PRICE = 0.7
-_PRICE_IF_GRAVE = 0.08
+_REQUIRED_GAIN = 0.7
+_REQUIRED_GAIN_IF_GRAVE = 0.08
 _TRIALS_PER_SAVE = 8
 
 
@@ -50,7 +51,8 @@ def worst_tensors(
 ) -> list[str]:
     """The tensors whose own ``loss`` is over the ``threshold``, worst first.
 
-    Losses about add up, so blocks of neighbours are measured, and the worst is halved each time.
+    ``loss`` gives the loss when only the named tensors are quantized. Such losses roughly add up,
+    so blocks of neighbours are measured, and the worst block is halved each time.
     """
     size = math.ceil(len(names) / _FIRST_BLOCKS)
     blocks = [tuple(names[start : start + size]) for start in range(0, len(names), size)]
@@ -64,14 +66,19 @@ def worst_tensors(
         first, second = worst[:middle], worst[middle:]
         losses[first] = loss(first)
         unexplained = losses.pop(worst) - losses[first]
-        losses[second] = loss(second) if unexplained > threshold / 2 else 0.0
+        if unexplained > threshold / 2:
+            losses[second] = loss(second)
+        else:  # the first half explains nearly all, which saves a trial
+            losses[second] = 0.0
     singles = [block for block in losses if len(block) == 1 and losses[block] > threshold]
-    return [name for (name,) in sorted(singles, key=lambda block: -losses[block])]
+    singles.sort(key=lambda block: -losses[block])
+    return [block[0] for block in singles]
 
 
 def _observe_sites(
     graph: Graph, placer: Placer, calibration: Calibration, progress: Progress
 ) -> dict[str, Observed]:
+    """Observe all sites on plain and on augmented views. Every rank must call this."""
     sites = placer.place().sites
     starts = calibration.starts(calibration.effort.range_views)
     wanted = [(start, stream) for stream in ("plain", "ranges") for start in starts]
@@ -125,6 +132,7 @@ class Planner:
 
     def _damage(self, grids: Mapping[str, Grid], in_float: Sequence[str]) -> Damage:
         """Run one trial, with quantizers on the sites that have ``grids`` and are not in float."""
+        # A site has at most one plain and one equalised grid, so this identifies the trial.
         are_plain = [(name, grid.factors is None) for name, grid in grids.items()]
         key = hashlib.sha256(repr([*in_float, *are_plain]).encode()).hexdigest()
         if key not in self._trials:
@@ -138,18 +146,21 @@ class Planner:
     def _is_slight(self, damage: Damage) -> bool:
         return damage.error <= self._effort.slight_error
 
-    def _price(self, damage: Damage) -> float:
-        return _PRICE_IF_GRAVE if damage.error > self._effort.grave_error else _PRICE
+    def _required_gain(self, damage: Damage) -> float:
+        """The share of this damage's loss that a step towards a slower file must remove."""
+        if damage.error > self._effort.grave_error:
+            return _REQUIRED_GAIN_IF_GRAVE
+        return _REQUIRED_GAIN
 
-    def _pays(self, trial: Damage, damage: Damage) -> bool:
+    def _is_worth_slowing(self, trial: Damage, damage: Damage) -> bool:
         """Whether the step from ``damage`` to ``trial`` is worth a slower file."""
-        return trial.loss < (1 - self._price(damage)) * damage.loss
+        return trial.loss < (1 - self._required_gain(damage)) * damage.loss
 
     def _choose_grids(self, in_float: Sequence[str]) -> tuple[dict[str, Grid], Damage]:
-        """The grids with the fewest multiplications that do about as well as any."""
-        counts = {0, *(len(self._paid) // divisor for divisor in _PAID_DIVISORS)}
+        """The grids with the fewest Mul nodes that do about as well as any, and their damage."""
+        paid_counts = {len(self._paid) // divisor for divisor in _PAID_DIVISORS}
         trials = []
-        for count in sorted(counts):
+        for count in sorted(paid_counts | {0}):
             grids = self._free | dict(self._paid[:count])
             damage = self._damage(grids, in_float)
             trials.append((grids, damage))
@@ -157,7 +168,7 @@ class Planner:
                 break
         best = min((damage for _, damage in trials), key=lambda damage: damage.loss)
         for grids, damage in trials:
-            if math.isfinite(damage.loss) and not self._pays(best, damage):
+            if math.isfinite(damage.loss) and not self._is_worth_slowing(best, damage):
                 return grids, damage
         return trials[-1]
 
@@ -170,32 +181,34 @@ class Planner:
             return self._damage({name: grids[name] for name in names}, in_float).loss
 
         sites = list(self._placer.place(in_float).sites)
-        suspects = worst_tensors(sites, loss_of, threshold=self._price(damage) * damage.loss)
+        threshold = self._required_gain(damage) * damage.loss
+        suspects = worst_tensors(sites, loss_of, threshold)
         alone = [[name] for name in suspects]
-        # Neighbours may each be ruinous alone, so that only their leaving together helps.
+        # Each of several neighbours may ruin the outputs, so that all must stay in float to help.
         together = [suspects[:size] for size in _GROUP_SIZES]
         min_layers = (1 - self._effort.float_share) * len(self._placer.layers)
         for names in alone + together:
-            more = in_float + [name for name in names if name not in in_float]
-            if more == in_float or len(self._placer.place(more).layers) < min_layers:
+            extended = in_float + [name for name in names if name not in in_float]
+            if extended == in_float or len(self._placer.place(extended).layers) < min_layers:
                 continue
-            trial = self._damage(grids, more)
-            if self._pays(trial, damage):
-                in_float, damage = more, trial
+            trial = self._damage(grids, extended)
+            if self._is_worth_slowing(trial, damage):
+                in_float, damage = extended, trial
         return in_float, damage
 
     def plan(self) -> ActivationPlan:
+        """Choose the grids, and then leave the most harmful sites in float, round by round."""
         in_float: list[str] = []
         grids, damage = self._choose_grids(in_float)
         previous_loss = math.inf
         for _ in self._progress.iterate("searching for sensitive activations", range(_ROUNDS)):
-            has_stalled = damage.loss >= _STALLED * previous_loss
+            has_stalled = damage.loss >= _STALLED_SHARE * previous_loss
             if not self._is_slight(damage) and not has_stalled:
                 previous_loss = damage.loss
                 in_float, damage = self._leave_worst_in_float(grids, in_float, damage)
         # The worst tensors hide all other gains, so the grids are chosen again without them.
         if in_float and not self._is_slight(damage):
             revised, trial = self._choose_grids(in_float)
-            if self._pays(trial, damage):
+            if self._is_worth_slowing(trial, damage):
                 grids = revised
         return ActivationPlan(self._streams, grids, in_float)

@@ -11,12 +11,13 @@ from deepinv.compression.quantization.graph import Array, Arrays, Graph, is_floa
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.models.onnx.runtime import open_session
 
-_GROWTH = 2**28  # bytes. The results that are kept leave holes that later ones do not fit into
-_MAX_INLINE_VALUES = 4096  # of a constant. Shape inference reads only those in the file itself
+_RELEASE_AFTER_BYTES = 2**28  # results that are kept leave holes that later ones do not fit into
+# A constant of up to so many values goes into the file itself, where shape inference can read it.
+_MAX_INLINE_VALUES = 4096
 
 
 def _declared_shape(value: Array | list[Array]) -> tuple[int | None, ...]:
-    """Every axis is free, except in a vector of integers, whose length shape inference may need."""
+    """A shape with free axes. A vector of integers keeps its length, for shape inference."""
     if isinstance(value, list):
         return ()
     if value.ndim == 1 and value.dtype == np.int64:
@@ -42,7 +43,7 @@ def _placeholder(name: str, weight: Array) -> onnx.TensorProto:
 
 
 def _open(model: onnx.ModelProto, constants: Arrays) -> Any:
-    """A session of ``model``. To write its weights into a file would take most of the time."""
+    """A session of ``model``. It gets large weights from memory, as serialising them is slow."""
     weights = {}
     for name, array in constants.items():
         if is_float(array) and array.size > _MAX_INLINE_VALUES:
@@ -70,8 +71,8 @@ class Probe:
         return self._sessions[signature]
 
     def __call__(self, given: Arrays) -> Arrays:
-        """``given`` has the graph's inputs, or any later tensors from which the wanted follow."""
-        release_freed_memory(_GROWTH)
+        """The wanted tensors, from the graph's inputs or from any later tensors that suffice."""
+        release_freed_memory(_RELEASE_AFTER_BYTES)
         known = dict(given)
         missing = [name for name in self._wanted if name not in given]
         if missing:

@@ -46,7 +46,8 @@ def insert_quantizers(
     site_of: dict[ir.Value, str] = {}
     for name, grid in grids.items():
         if name in placement.sites:
-            site_of[tensors[name if grid.factors is None else equalized_name(name)]] = name
+            tensor_name = name if grid.factors is None else equalized_name(name)
+            site_of[tensors[tensor_name]] = name
 
     quantizers: dict[ir.Value, ir.Node] = {}
     for node in list(graph.nodes):
@@ -78,6 +79,7 @@ def input_step(layer: Layer) -> float | None:
 def _add_before(
     layer: Layer, op_type: str, inputs: list[ir.Value], output: str, **attributes: int
 ) -> ir.Node:
+    """Insert a new node just before the layer's."""
     node = new_node(op_type, inputs, output, name=None, **attributes)
     layer.graph.nodes.insert_before(layer.node, node)
     return node
@@ -93,7 +95,7 @@ def _dequantize(
         graph.set_constant(f"{name}/scale", scale),
         graph.set_constant(f"{name}/zero_point", np.zeros(len(scale), dtype)),
     ]
-    graph.compute_constant(_add_before(layer, "DequantizeLinear", inputs, name, axis=axis))
+    graph.replace_constant_by(_add_before(layer, "DequantizeLinear", inputs, name, axis=axis))
 
 
 def _weight_codes(layer: Layer, grid: WeightGrid, scale: Array) -> ir.Value:
@@ -110,20 +112,22 @@ def _weight_codes(layer: Layer, grid: WeightGrid, scale: Array) -> ir.Value:
 
 
 def _store_weight(layer: Layer, grid: WeightGrid, *, loads_as_float: bool) -> None:
+    """Replace the layer's float weights by their codes, and by the nodes that restore them."""
     graph, name, axis = layer.graph, layer.weight_name, layer.output_axis
-    per_channel = [1] * layer.weight.ndim
-    per_channel[axis] = -1
-    scale = grid.scale.float().numpy().reshape(per_channel)
+    scale_shape = [1] * layer.weight.ndim
+    scale_shape[axis] = -1
+    scale = grid.scale.float().numpy().reshape(scale_shape)
     codes = _weight_codes(layer, grid, scale)
     if loads_as_float:  # a runtime folds a Cast and a Mul, but never a DequantizeLinear
         cast = _add_before(layer, "Cast", [codes], f"{name}/float", to=TensorProto.FLOAT)
         factors = [cast.outputs[0], graph.set_constant(f"{name}/scale", scale)]
-        graph.compute_constant(_add_before(layer, "Mul", factors, name))
+        graph.replace_constant_by(_add_before(layer, "Mul", factors, name))
     else:
         _dequantize(layer, name, codes, scale.ravel(), dtype=np.int8, axis=axis)
 
 
 def _store_bias(layer: Layer, name: str, scale: Array) -> None:
+    """Replace the layer's float bias ``name`` by INT32 codes, in steps of ``scale``."""
     codes = np.rint(layer.graph.constants[name].astype(np.float64) / scale)
     codes = codes.clip(-_MAX_BIAS_CODE, _MAX_BIAS_CODE).astype(np.int32)
     constant = layer.graph.set_constant(f"{name}/codes", codes)

@@ -18,7 +18,7 @@ from deepinv.compression.quantization.layers import CONVOLUTIONS, find_layers, n
 from deepinv.compression.quantization.placement import Placement, Placer
 from deepinv.compression.quantization.planning import ActivationPlan, Planner
 from deepinv.compression.quantization.qdq import equalize_for, insert_quantizers, quantize_weights
-from deepinv.compression.quantization.rewrites import shorten
+from deepinv.compression.quantization.rewrites import fuse_operators
 from deepinv.compression.quantization.streams import equalize_streams
 from deepinv.compression.quantization.targets import TARGETS
 from deepinv.compression.quantization.targets.rules import Target
@@ -34,7 +34,7 @@ from deepinv.models.onnx.opsets import OLDEST, opset_of
 from deepinv.models.onnx.runtime import Feed
 
 _OLDEST_OPSETS = {8: OLDEST, 4: 21}  # by the weights' bits
-_SMALL_LAYER = 0.01  # as a share of all weights
+_SMALL_LAYER_SHARE = 0.01  # as a share of all weights
 _QUANTIZED_OPERATORS = {
     "QuantizeLinear",
     "DequantizeLinear",
@@ -65,6 +65,7 @@ def _checked_target(name: str, weight_bits: int) -> Target:
 
 
 def _checked_graph(model: onnx.ModelProto, weight_bits: int, feed: Feed | None) -> Graph:
+    """``model`` simplified and with normalised layers, or a ``UserError`` if it is unsuitable."""
     if any(node.op_type in _QUANTIZED_OPERATORS for node in model.graph.node):
         raise UserError("the graph is already quantized")
     opset = max(opset_of(model), _OLDEST_OPSETS[weight_bits])
@@ -79,20 +80,20 @@ def _checked_graph(model: onnx.ModelProto, weight_bits: int, feed: Feed | None) 
     return graph
 
 
-def _nodes_beside_images(graph: Graph) -> set[str]:
-    """The nodes that see only the other inputs, whose one value would give them no range."""
+def _nodes_independent_of_images(graph: Graph) -> set[str]:
+    """The nodes that depend only on other inputs. Those have one value, which gives no range."""
     from_images = {graph.image_input}
-    beside = set()
+    independent = set()
     for node in graph.nodes:
         if from_images.intersection(names_read_by(node)):
             from_images.update(names_of(node.outputs))
         else:
-            beside.add(node.name)
-    return beside
+            independent.add(node.name)
+    return independent
 
 
-def _end_layers(graph: Graph) -> set[str]:
-    """The first layer, and for each output the last on which it depends, if there are others."""
+def _first_and_last_layers(graph: Graph) -> set[str]:
+    """The first layer, and the last before each output. Empty if there are only one or two."""
     layers = find_layers(graph, with_excluded=True)
     if len(layers) <= 2:
         return set()
@@ -109,7 +110,7 @@ def _end_layers(graph: Graph) -> set[str]:
 
 
 def _state_name(graph: Graph, attempt: str) -> str:
-    """The fit's name in a checkpoint. If another exporter writes another graph, it starts again."""
+    """The fit's name in a checkpoint. It hashes the graph, so a changed one is fitted anew."""
 
     def connections(node: ir.Node) -> tuple[str, ...]:
         tensors = (*node.inputs, *node.outputs)
@@ -132,12 +133,13 @@ def _stored_bits(graph: Graph, grid_bits: Mapping[str, int]) -> dict[str, int]:
 
 
 def _count_convolutions(graph: Graph, placement: Placement) -> tuple[int, int]:
+    """The number of convolutions with quantized inputs, and the number of all."""
     names = [node.name for node in graph.nodes if node.op_type in CONVOLUTIONS]
     return len(placement.layers.intersection(names)), len(names)
 
 
 class Quantizer:
-    """Quantizes one graph. One that cannot be is refused at once, before images are made for it.
+    """Quantizes one graph. An unsuitable graph is refused at once, before images are made for it.
 
     The nodes that a glob in ``exclude`` covers keep their weights, and read float tensors.
     """
@@ -155,8 +157,8 @@ class Quantizer:
         self._target = _checked_target(target, weight_bits)
         self._graph = _checked_graph(graph, weight_bits, feed)
         self._graph.excluded = excluded_names(exclude, [node.name for node in self._graph.nodes])
-        shorten(self._graph)
-        self._graph.excluded |= _nodes_beside_images(self._graph)
+        fuse_operators(self._graph)
+        self._graph.excluded |= _nodes_independent_of_images(self._graph)
         if not find_layers(self._graph):
             raise UserError(f"{setting('exclude')} leaves no layer to quantize")
 
@@ -166,13 +168,14 @@ class Quantizer:
         The first, the last and the depthwise layers are small and sensitive, and never get 4 bits.
         """
         graph = self._graph
-        all_weights = sum(layer.weight.size for layer in find_layers(graph, with_excluded=True))
+        weight_count = sum(layer.weight.size for layer in find_layers(graph, with_excluded=True))
         meant_for_integers = {layer.name for layer in placer.layers}
         too_sensitive = meant_for_integers - placement.layers
-        ends = _end_layers(graph)
+        ends = _first_and_last_layers(graph)
         bits = {}
         for layer in find_layers(graph):
-            if layer.name in too_sensitive and layer.weight.size < _SMALL_LAYER * all_weights:
+            is_small = layer.weight.size < _SMALL_LAYER_SHARE * weight_count
+            if layer.name in too_sensitive and is_small:
                 continue
             if self._weight_bits == 4 and not layer.is_depthwise and layer.name not in ends:
                 bits[layer.name] = 4
@@ -228,7 +231,7 @@ class Quantizer:
     ) -> Quantized:
         """Calibrate on ``sample(stream, indices)``, whose stream "plain" is not augmented.
 
-        ``attempt`` names one of the ``EFFORTS``. Every rank must call this, and gets one result.
+        ``attempt`` names one of the ``EFFORTS``. Every rank must call this, and gets the same file.
         """
         graph, target = self._graph, self._target
         state_name = _state_name(graph, attempt)
@@ -264,7 +267,7 @@ class Quantizer:
         with world.sync_errors(), error_context("the quantized model does not run"):
             if world.is_main:
                 file = packed.model().SerializeToString()
-                inspection.check_file(file, graph, calibration, exact=target.dense_bits == 8)
+                inspection.check_file(file, graph, calibration, exact=target.overflows_on_x86)
                 all_sites = placer.place().sites
                 result = Quantized(
                     file=file,

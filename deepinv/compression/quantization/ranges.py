@@ -14,8 +14,8 @@ from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 
 MAX_SPREAD = 64  # the largest ratio between two channels' steps
-_HEADROOM = 1.75  # photographs reach further in a channel than a few calibration images do
-_TAIL = 64  # the number of values that an image's extreme in a channel stands for
+_HEADROOM = 1.75  # a factor on a channel's range: photographs reach further than calibration images
+_VALUES_PER_EXTREME = 64  # how many values an image's extreme in a channel is taken to stand for
 _TOP_CODE = 255
 _MIDDLE_CODE = 128
 _NO_RANGE = 1e-20  # a tensor with a narrower range is taken as all zeros
@@ -30,7 +30,7 @@ class Observed(NamedTuple):
     positions: int  # the number of values that one image gives one channel
     shape: tuple[int, ...]  # in which one number for each channel broadcasts to the tensor
 
-    def reach(self) -> Tensor:
+    def max_magnitude(self) -> Tensor:
         """Each channel's largest magnitude."""
         return torch.maximum(-self.low, self.high).amax(0)
 
@@ -45,7 +45,7 @@ class Grid(NamedTuple):
 
     scale: float
     zero: int
-    factors: Tensor | None = None
+    factors: Tensor | None = None  # for each channel of an equalised grid, in ``Observed.shape``
 
 
 _GRID_FOR_ZEROS = Grid(scale=1 / _TOP_CODE, zero=_MIDDLE_CODE)
@@ -97,7 +97,7 @@ def observe(
 
 
 def _extents(observed: Observed, site: Site, headroom: float) -> tuple[Tensor, Tensor]:
-    """How far below and above zero each channel goes in each image, within the site's bounds."""
+    """How far the values go below and above zero within the bounds, each as (images, channels)."""
     # The fewer values an image gives, as after pooling, the further a new one may reach.
     headroom *= 1 + observed.positions**-0.5
     lowest, highest = site.bounds
@@ -106,13 +106,19 @@ def _extents(observed: Observed, site: Site, headroom: float) -> tuple[Tensor, T
     return below, above
 
 
+def _rounding_variance(step: Tensor) -> Tensor:
+    """The variance of an error that is uniform over one ``step``."""
+    return step.square() / 12
+
+
 def _best_limit(extents: Tensor, width: float, positions: int) -> float:
     """Where to clip one side of a range of this ``width``, for the least squared error."""
-    limits = extents.max() * torch.linspace(1, 0.2, 33, dtype=extents.dtype)
+    shrink_factors = torch.linspace(1, 0.2, steps=33, dtype=extents.dtype)
+    limits = extents.max() * shrink_factors
     clipping = torch.stack([(extents - limit).clamp(min=0).square().mean() for limit in limits])
     steps = (width - extents.max() + limits) / _TOP_CODE
-    rounding = steps.square() / 12
-    return float(limits[(rounding + clipping * _TAIL / positions).argmin()])
+    errors = _rounding_variance(steps) + clipping * _VALUES_PER_EXTREME / positions
+    return float(limits[errors.argmin()])
 
 
 def plain_grid(observed: Observed, site: Site, is_symmetric: bool) -> Grid:
@@ -121,12 +127,13 @@ def plain_grid(observed: Observed, site: Site, is_symmetric: bool) -> Grid:
     width = float(below.max() + above.max())
     if width < _NO_RANGE:
         return _GRID_FOR_ZEROS
-    depth = _best_limit(below, width, observed.positions)
-    height = _best_limit(above, width, observed.positions)
+    limit_below = _best_limit(below, width, observed.positions)
+    limit_above = _best_limit(above, width, observed.positions)
     if is_symmetric:
-        return Grid(scale=max(depth, height) / (_TOP_CODE - _MIDDLE_CODE), zero=_MIDDLE_CODE)
-    span = depth + height
-    return Grid(scale=span / _TOP_CODE, zero=round(_TOP_CODE * depth / span))
+        limit = max(limit_below, limit_above)
+        return Grid(scale=limit / (_TOP_CODE - _MIDDLE_CODE), zero=_MIDDLE_CODE)
+    span = limit_below + limit_above
+    return Grid(scale=span / _TOP_CODE, zero=round(_TOP_CODE * limit_below / span))
 
 
 def equalized_grid(observed: Observed, site: Site, is_symmetric: bool, strength: float) -> Grid:
@@ -152,10 +159,10 @@ def equalized_grid(observed: Observed, site: Site, is_symmetric: bool, strength:
     return Grid(scale=float(largest[best]), zero=zeros[best], factors=factors)
 
 
-def noise(observed: Observed, grid: Grid) -> float:
+def noise_share(observed: Observed, grid: Grid) -> float:
     """The share of rounding noise in a channel's variance, on average over those that vary."""
     factors = torch.tensor(1.0) if grid.factors is None else grid.factors.ravel()
-    power = (grid.scale * factors).square() / 12
-    shares = power / (power + observed.variance)
+    noise = _rounding_variance(grid.scale * factors)
+    shares = noise / (noise + observed.variance)
     varies = observed.variance > 0
     return float(shares[varies].sum() / varies.sum().clamp(min=1))

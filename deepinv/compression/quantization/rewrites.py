@@ -1,4 +1,4 @@
-"""Shorten what exporters spell out, so that quantizers are placed around whole operations."""
+"""Fuse what exporters write as several nodes, so that quantizers go around whole operations."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,7 +7,7 @@ import torch
 from deepinv.compression.quantization.graph import Array, Graph, new_node, sole_reader
 from deepinv.compression.quantization.layers import Layer, find_layers
 
-_SIXTH = float(np.float32(1 / 6))  # as a file stores it
+_SIXTH = float(np.float32(1 / 6))  # hard-swish's slope, rounded as a file stores it
 
 
 def _follower(graph: Graph, node: ir.Node, *op_types: str) -> ir.Node | None:
@@ -26,7 +26,7 @@ def _is_per_channel(constant: Array, layer: Layer) -> bool:
 
 
 def _fold_follower(layer: Layer) -> bool:
-    """Take a Mul or an Add of a constant into the convolution before it. Say if there was one."""
+    """Fold a following Mul or Add of a constant into the layer. Returns whether there was one."""
     graph = layer.graph
     node = _follower(graph, layer.node, "Mul", "Add")
     if node is None:
@@ -75,7 +75,7 @@ def _fuse_hard_swish(graph: Graph, addition: ir.Node) -> None:
     graph.bypass(division, product.outputs[0])
 
 
-def shorten(graph: Graph) -> None:
+def fuse_operators(graph: Graph) -> None:
     """Rewrite ``graph`` in place, to the same function. The excluded nodes stay as they are.
 
     Its layers must be normalised, so that each convolution has a bias of its own.

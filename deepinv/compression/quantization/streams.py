@@ -32,6 +32,7 @@ class Stream(NamedTuple):
 
 
 def find_streams(graph: Graph) -> list[Stream]:
+    """The residual streams whose channels can be scaled through the convolutions around them."""
     tensors = graph.tensors()
     links = [node for node in graph.nodes if node.op_type in _LINKS]
     convolutions = [layer for layer in find_layers(graph) if layer.node.op_type == "Conv"]
@@ -39,15 +40,17 @@ def find_streams(graph: Graph) -> list[Stream]:
 
     def can_scale(name: str) -> bool:
         tensor = tensors[name]
-        return scalable.issuperset([tensor.producer(), *tensor.consumers()]) and not escapes(tensor)
+        neighbours = [tensor.producer(), *tensor.consumers()]
+        return scalable.issuperset(neighbours) and not escapes(tensor)
 
-    linked = components(names_of([*node.inputs, *node.outputs]) for node in links)
-    around_sums = [linked[node.outputs[0].name] for node in links if node.op_type == "Add"]
+    component_of = components(names_of([*node.inputs, *node.outputs]) for node in links)
+    additions = [node for node in links if node.op_type == "Add"]
+    around_additions = [frozenset(component_of[node.outputs[0].name]) for node in additions]
     streams = []
-    for names in dict.fromkeys(map(frozenset, around_sums)):
+    for names in dict.fromkeys(around_additions):  # each once, in the order of execution
         writers = [layer for layer in convolutions if layer.output in names]
         readers = [layer for layer in convolutions if layer.input in names]
-        # Otherwise an addition broadcasts one tensor over the channels of another.
+        # If the writers differ, an addition broadcasts one tensor over the channels of another.
         are_alike = len({(layer.output_channels, layer.weight.ndim) for layer in writers}) == 1
         if are_alike and all(map(can_scale, names)):
             streams.append(Stream(set(names), writers, readers))
@@ -64,9 +67,10 @@ def stream_factors(
         sites = sorted(stream.tensors.intersection(observed))
         if not sites:
             continue
-        # A channel's share is its reach over the widest channel's, where that is largest.
-        reaches = torch.stack([observed[name].reach() for name in sites])
-        shares = (reaches / reaches.amax(1, keepdim=True).clamp(min=1e-30)).amax(0)
+        # As (sites, channels). Each channel takes its largest share of a site's largest magnitude.
+        magnitudes = torch.stack([observed[name].max_magnitude() for name in sites])
+        shares_by_site = magnitudes / magnitudes.amax(1, keepdim=True).clamp(min=1e-30)
+        shares = shares_by_site.amax(0)
         # The root leaves half of the spread in the stream, and gives half to the readers' weights.
         factors[stream.name] = shares.clamp(min=1 / MAX_SPREAD).sqrt().float()
         for name in sites:

@@ -22,11 +22,11 @@ from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.progress import Progress
 from deepinv.execution.state import Blob, State
 
-_GROWTH = 2**26  # bytes. Less is not worth handing back, as the next layer would take it again
+_RELEASE_AFTER_BYTES = 2**26  # less is not worth handing back: the next layer would take it again
 
 
-class _Walk:
-    """Walks through both graphs together, so that each node runs once for each view.
+class _LayerFitter:
+    """Fits layers as it steps through both graphs together, running each node once for each view.
 
     Its methods take the index of a layer, and must be called in the order of the layers.
     """
@@ -39,35 +39,37 @@ class _Walk:
         self._reference = ActivationCache(reference, calibration.batch)
 
     def _blocks(self, index: int) -> Blocks:
-        return Blocks.of(self.layers[index], self._calibration.effort.widest)
+        return Blocks.of(self.layers[index], self._calibration.effort.max_block_width)
 
     def _samples(self, index: int) -> Iterator[Rows]:
         """Batch by batch, patches of the layer's quantized input, and the float model's output."""
-        release_freed_memory(_GROWTH)
+        release_freed_memory(_RELEASE_AFTER_BYTES)
         calibration = self._calibration
-        layer, twin = self.layers[index], self._float_layers[index]
+        layer, float_layer = self.layers[index], self._float_layers[index]
         views = calibration.views_for(layer.name)
         starts = calibration.starts(views)
-        rows = rows_needed(self._blocks(index).block_width) * calibration.batch_size // views
+        total_rows = rows_needed(self._blocks(index).block_width)
+        rows_per_batch = total_rows * calibration.batch_size // views
 
         before_layer = layer.graph.position(layer.node)
-        after_twin = twin.graph.position(twin.node) + 1
+        after_float_layer = float_layer.graph.position(float_layer.node) + 1
         inputs = self._quantized.advance(before_layer, layer.input, starts)
-        outputs = self._reference.advance(after_twin, twin.node.outputs[0].name, starts)
-        # The walk stops after a MatMul, and so before the Add of its bias.
-        later_bias = 0 if twin.bias_node is None else twin.matrix()[:, None, :, -1]
+        float_output = float_layer.node.outputs[0].name
+        outputs = self._reference.advance(after_float_layer, float_output, starts)
+        # The output of a MatMul lacks its bias, which the Add after it holds.
+        later_bias = 0 if float_layer.bias_node is None else float_layer.matrix()[:, None, :, -1]
         for start, x, y in zip(starts, inputs, outputs, strict=True):
             patches, expected = sample_rows(
                 layer.geometry(x.shape),
                 torch.from_numpy(x),
                 torch.from_numpy(y),
-                count=rows,
+                count=rows_per_batch,
                 seed=start + index,
             )
             yield patches, expected + later_bias
 
     def skip(self, index: int) -> None:
-        """Pass a finished layer, and stop where its fit did.
+        """Run the views up to a layer that a checkpoint has restored, as its fit did.
 
         With the same stops, ONNX Runtime fuses the same nodes, and rounds as it did.
         """
@@ -76,7 +78,7 @@ class _Walk:
                 pass
 
     def fit(self, index: int, bits: int | None) -> Solution:
-        """The ranks share the views for the sums, and then the layer's outputs."""
+        """Fit one layer. The ranks split the views to sum, and then its outputs to solve for."""
         layer, blocks, world = self.layers[index], self._blocks(index), self._calibration.world
         outputs = world.group.shard(layer.output_channels // layer.groups)
         regression = solution = None
@@ -106,18 +108,18 @@ def fit_weights(
     Each layer makes up for the errors of those before it. One with no ``bits`` is only refitted.
     ``finished`` has the layers that a checkpoint restored, and gains each further one.
     """
-    walk = _Walk(quantized, reference, calibration)
-    layers = walk.layers
+    fitter = _LayerFitter(quantized, reference, calibration)
+    layers = fitter.layers
     for layer, saved in zip(layers, finished, strict=False):
         layer.store(saved["matrix"].read())
     remaining = range(len(finished), len(layers))
     if remaining:
         for index in progress.iterate("passing finished layers", range(len(finished))):
-            walk.skip(index)
+            fitter.skip(index)
     with progress.loop():
         for index in progress.iterate("fitting layers", remaining):
             layer = layers[index]
-            matrix, grid = walk.fit(index, bits.get(layer.name))
+            matrix, grid = fitter.fit(index, bits.get(layer.name))
             layer.store(matrix)
             finished.append({"matrix": Blob(f"{blob_prefix}-{index}", layer.matrix), "grid": grid})
             progress.safe_point()

@@ -28,7 +28,7 @@ def test_equalization_divides_each_tensor_and_preserves_the_function(name):
     sites = Placer(graph, find_layers(graph), fuses_outputs=True).place().sites
     factors, before = {}, Probe(graph, list(sites))(given)
     for tensor, site in sites.items():
-        if Equalizer(graph, sites).is_possible(tensor, site.axis):
+        if Equalizer(graph, sites).can_equalize(tensor, site.axis):
             shape = before[tensor].shape[site.axis], *[1, 1] * (site.axis == 1)
             factors[tensor] = draw.uniform(0.1, 3, shape).astype(np.float32)
     assert len(factors) >= 4
@@ -47,7 +47,7 @@ def test_factors_cost_a_node_only_where_they_cannot_fold(name, tensor, shape, ad
     graph = Graph.of(GRAPHS[name]())
     equalized = equalize(graph, {tensor: np.full(shape, 2, np.float32)})
     assert len(equalized.nodes) == len(graph.nodes) + added
-    assert Equalizer(graph, ()).is_free(tensor, -1 if shape == 12 else 1) == (added == 0)
+    assert Equalizer(graph, ()).needs_no_mul(tensor, -1 if shape == 12 else 1) == (added == 0)
 
 
 def test_a_residual_stream_is_equalized_with_no_node_and_the_same_function():

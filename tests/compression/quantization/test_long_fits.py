@@ -157,7 +157,7 @@ def test_no_layer_runs_more_often_in_a_deeper_graph(monkeypatch):
 )
 def test_a_cheap_graph_gets_a_view_for_each_weight_of_a_layer(width, is_costly, views, monkeypatch):
     if is_costly:
-        monkeypatch.setattr(calibration, "_COSTLY", 1)
+        monkeypatch.setattr(calibration, "_COSTLY_VIEW", 1)
         monkeypatch.setattr(calibration, "_PASS_BUDGET", 1)
     body = "a = Conv(x, w)  m = GlobalAveragePool(a)  f = Flatten(m)  y = Gemm<transB=1>(f, v)"
     model = graph.Graph.of(build(body, w=(width, 3, 1, 1), v=(5, width)))

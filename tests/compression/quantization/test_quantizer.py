@@ -83,7 +83,7 @@ def test_the_last_layers_error_is_that_of_the_files_output():
 
 def test_equalization_rescues_channels_of_uneven_ranges(monkeypatch):
     equalized = error(fitted("mobile").file, mobile())
-    monkeypatch.setattr(Equalizer, "is_possible", lambda *_: False)
+    monkeypatch.setattr(Equalizer, "can_equalize", lambda *_: False)
     monkeypatch.setitem(EFFORTS, "full", EFFORTS["full"]._replace(float_share=0))
     assert error(fit(mobile()).file, mobile()) > 3 * equalized
 
@@ -123,7 +123,7 @@ def test_masks_residual_streams_and_box_arithmetic_stay_in_float(name, nodes):
 
 def test_a_fit_in_blocks_is_nearly_as_good_as_a_whole_one(monkeypatch):
     whole = fitted("residual").file
-    monkeypatch.setitem(EFFORTS, "full", EFFORTS["full"]._replace(widest=40))
+    monkeypatch.setitem(EFFORTS, "full", EFFORTS["full"]._replace(max_block_width=40))
     model = GRAPHS["residual"]()
     file = fit(model).file
     assert file != whole and error(file, model) < 1.3 * error(whole, model)

@@ -8,7 +8,7 @@ from deepinv.compression.quantization.targets.rules import Target
 
 
 def _axes_of(mean: ir.Node, graph: Graph) -> list[int]:
-    """A ReduceMean has its axes as an attribute before opset 18, and as an input from there on."""
+    """A ReduceMean's axes, which are an attribute before opset 18, and an input from there on."""
     if len(mean.inputs) == 1:
         return sorted(mean.attributes.get_ints("axes", ()))
     axes = graph.constant(mean.inputs[1])
@@ -16,6 +16,7 @@ def _axes_of(mean: ir.Node, graph: Graph) -> list[int]:
 
 
 def _mean_over(axis: int, source: ir.Value, output: str, like: ir.Node, graph: Graph) -> ir.Node:
+    """A ReduceMean over one axis, which takes its axes in the same form as the node ``like``."""
     name = f"{like.name}/{axis}"
     if len(like.inputs) == 1:
         return new_node("ReduceMean", [source], output, name, axes=[axis])
@@ -24,17 +25,20 @@ def _mean_over(axis: int, source: ir.Value, output: str, like: ir.Node, graph: G
 
 
 def _split_means(graph: Graph) -> None:
-    """Between integer kernels, ONNX Runtime takes a mean far faster one axis at a time."""
+    """Split each mean over height and width into two.
+
+    Between integer kernels, ONNX Runtime takes a mean far faster one axis at a time.
+    """
     for node in list(graph.nodes):
         if node.op_type != "ReduceMean" or node.name in graph.excluded:
             continue
         axes = _axes_of(node, graph)
         if axes not in ([2, 3], [-2, -1]) or not node.attributes.get_int("keepdims", 1):
             continue
-        height, width = axes
+        height_axis, width_axis = axes
         output = node.outputs[0].name
-        rows = _mean_over(width, node.inputs[0], f"{output}/rows", like=node, graph=graph)
-        whole = _mean_over(height, rows.outputs[0], output, like=node, graph=graph)
+        rows = _mean_over(width_axis, node.inputs[0], f"{output}/rows", like=node, graph=graph)
+        whole = _mean_over(height_axis, rows.outputs[0], output, like=node, graph=graph)
         graph.replace(node, [rows, whole])
 
 

@@ -18,14 +18,15 @@ from deepinv.compression.quantization.layers import Layer
 from deepinv.compression.quantization.placement import INTEGER_OPERATORS, Placer, after_rectifier
 from deepinv.compression.quantization.targets import generic
 
-# Each cost is the number of multiplications in integers that pay for one value.
-_OUTPUT_COST = 48  # that a convolution writes
-_BORDER_COST = 512  # that enters or leaves integers
+# Each cost is for one value: so many multiplications must move to integers to make up for it.
+_OUTPUT_COST = 48  # for a value that a convolution writes
+_BORDER_COST = 512  # for a value that is converted from float to integers, or back
 _LINEAR_BORDER_COST = 96  # the same at a linear layer, which needs no change of layout
-_SMALL_TABLE = 256  # indices, whose narrowing would save less than its node takes
+_SMALL_TABLE = 256  # with no more indices than this, a narrower type saves less than its Cast takes
 
 
 def _linear_layer_pays(layer: Layer) -> bool:
+    """Whether its multiplications make up for converting its inputs and outputs."""
     return layer.weight.size > _LINEAR_BORDER_COST * (layer.width + layer.output_channels)
 
 
@@ -35,9 +36,10 @@ def _integer_kernels(graph: Graph, placer: Placer) -> dict[ir.Node, ir.Value]:
     convolutions = {layer.node for layer in placer.layers if layer.is_convolution}
     kernels = {}
     for node in graph.nodes:
-        follows = node.op_type in INTEGER_OPERATORS and shared.issuperset(names_of(node.inputs))
+        reads_integers = shared.issuperset(names_of(node.inputs))
+        is_integer_operator = node.op_type in INTEGER_OPERATORS and reads_integers
         output = after_rectifier(node.outputs[0])
-        if (node in convolutions or follows) and output.name in shared:
+        if (node in convolutions or is_integer_operator) and output.name in shared:
             kernels[node] = output
     return kernels
 
@@ -51,16 +53,16 @@ def _faster_layers(graph: Graph, placer: Placer, sizes: Mapping[str, float]) -> 
     linear = {layer.node for layer in placer.layers if not layer.is_convolution}
     sites = placer.place().sites
     # A block is a set of kernels, and of the quantized tensors that they read and write.
-    block_of = components(
-        [node, output.name, *(name for name in names_of(node.inputs) if name in sites)]
-        for node, output in kernels.items()
-    )
-    never_converted = {
-        output.name
-        for output in kernels.values()
-        if not escapes(output)
-        and all(reader in kernels or reader in linear for reader in output.consumers())
-    }
+    links: list[list[ir.Node | str]] = []
+    never_converted = set()  # the tensors that stay in integers from their writer to all readers
+    for node, output in kernels.items():
+        quantized_inputs = [name for name in names_of(node.inputs) if name in sites]
+        links.append([node, output.name, *quantized_inputs])
+        readers = output.consumers()
+        has_integer_readers = all(reader in kernels or reader in linear for reader in readers)
+        if has_integer_readers and not escapes(output):
+            never_converted.add(output.name)
+    block_of = components(links)
 
     def block_pays(block: set[ir.Node | str]) -> bool:
         layers = [layer for layer in placer.layers if layer.node in block]
@@ -77,7 +79,10 @@ def _faster_layers(graph: Graph, placer: Placer, sizes: Mapping[str, float]) -> 
 
 
 def _narrow_indices(graph: Graph) -> None:
-    """Tables of indices, as of an adaptive pool, can outweigh INT8 weights. A Cast folds too."""
+    """Store large INT64 constants in 8 or 16 bits, with a Cast that the runtime folds as it loads.
+
+    Tables of indices, such as an adaptive pool's, can take more space than the INT8 weights.
+    """
     for name, table in list(graph.constants.items()):
         if table.dtype != np.int64 or table.size <= _SMALL_TABLE:
             continue
@@ -88,7 +93,7 @@ def _narrow_indices(graph: Graph) -> None:
         constant = graph.set_constant(f"{name}/narrow", narrow)
         cast = new_node("Cast", [constant], name, name="", to=TensorProto.INT64)
         graph.nodes.insert_before(graph.nodes[0], cast)
-        graph.compute_constant(cast)
+        graph.replace_constant_by(cast)
 
 
 RULES = generic.RULES._replace(

@@ -13,8 +13,9 @@ from deepinv.compression.quantization.targets import generic
 
 def _hard_swish_gate(product: ir.Node) -> ir.Node | None:
     """The HardSigmoid, if the Mul ``product`` is ``x * HardSigmoid(x)`` as in a hard-swish."""
-    for x, gated in (product.inputs, reversed(product.inputs)):
-        gate = producer_of(gated, "HardSigmoid")
+    left, right = product.inputs
+    for x, other in ((left, right), (right, left)):
+        gate = producer_of(other, "HardSigmoid")
         if gate is None or gate.inputs[0] is not x:
             continue
         slope = gate.attributes.get_float("alpha", 0.2)
@@ -25,7 +26,7 @@ def _hard_swish_gate(product: ir.Node) -> ir.Node | None:
 
 
 def _spell_hard_swish(graph: Graph) -> None:
-    """OpenVINO fuses ``x * clip(x + 3, 0, 6) / 6``, and not ``x * HardSigmoid(x)``."""
+    """Write each ``x * HardSigmoid(x)`` as ``x * clip(x + 3, 0, 6) / 6``, which OpenVINO fuses."""
     zero = graph.set_constant("hard_swish/0", np.array(0, np.float32))
     three = graph.set_constant("hard_swish/3", np.array(3, np.float32))
     six = graph.set_constant("hard_swish/6", np.array(6, np.float32))

@@ -15,9 +15,9 @@ class Target(NamedTuple):
     ``fuses_outputs``: an integer kernel needs a quantizer on its output, and an INT32 bias.
     ``dense_bits``: the bits that 8-bit weights may use outside depthwise convolutions.
     ``weight_bits``: the widths in which it takes weights.
-    ``integer_layers``: picks the layers that should compute in integers, from a placer for all of
-    them and each tensor's bytes per image. By default all do.
-    ``folds_float_layers``: the others store their weights in a form that loads as float.
+    ``integer_layers``: picks the layers that should compute in integers. It takes the graph, a
+    placer for all layers, and each tensor's bytes per image. Without it, all layers do.
+    ``folds_float_layers``: the other layers store their weights in a form that loads as float.
     ``fuses_factors``: a Mul before a quantizer costs no time, so equalisation is free.
     ``needs_fixed_size``: a module is exported for one height and width.
     ``finish``: last edits to the finished graph, which keep its function.
@@ -32,6 +32,11 @@ class Target(NamedTuple):
     fuses_factors: bool = False
     needs_fixed_size: bool = False
     finish: Callable[[Graph], None] | None = None
+
+    @property
+    def overflows_on_x86(self) -> bool:
+        """Whether its weights use all 8 bits, so that ONNX Runtime must run it as ``exact``."""
+        return self.dense_bits == 8
 
     def placer(self, graph: Graph, sizes: Mapping[str, float]) -> Placer:
         """The placer for the layers that compute in integers in this runtime."""
