@@ -51,6 +51,8 @@ class Equalizer:
         """The layer or LayerNorm whose weights can scale this tensor, and no other."""
         tensor = self._tensors[name]
         while node := producer_of(tensor, *_HOMOGENEOUS):
+            if node.op_type == "MaxPool" and axis != 1:  # it would pool over the channels
+                return None
             tensor = node.inputs[0]
             if has_other_readers(tensor) or tensor in self._sites:
                 return None
@@ -58,9 +60,9 @@ class Equalizer:
         if layer is not None and layer.channel_axis == axis:
             return layer
         norm = producer_of(tensor, "LayerNormalization")
-        if norm is not None and axis == -1 and self._is_plain_layer_norm(norm):
-            return norm
-        return None
+        if norm is None or norm.name in self._graph.excluded:
+            return None
+        return norm if axis == -1 and self._is_plain_layer_norm(norm) else None
 
     def _reading_layers(self, name: str) -> list[Layer]:
         readers = self._tensors[name].consumers()

@@ -1,6 +1,7 @@
 """Equalising the ranges of channels."""
 
 import numpy as np
+import onnx.parser
 import pytest
 import torch
 
@@ -65,3 +66,19 @@ def test_a_residual_stream_is_equalized_with_no_node_and_the_same_function():
     np.testing.assert_allclose(
         *(Probe(k, ["y"])(given)["y"] for k in (equalized, graph)), atol=1e-4
     )
+
+
+def test_factors_do_not_fold_through_a_pooling_of_their_own_axis():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        maxout (float[1, 2, 3] x) => (float[1, 2, 3] y)
+        <float[3, 3] a = {1, 2, 0, 0, 1, 3, 2, 0, 1}, float[3, 3] b = {1, 0, 2, 1, 1, 0, 0, 3, 1}> {
+            h = MatMul(x, a)
+            pooled = MaxPool<kernel_shape = [3], pads = [1, 1]>(h)
+            y = MatMul(pooled, b)
+        }""")
+    graph = Graph.of(model)
+    given = {"x": np.random.default_rng(0).normal(size=(1, 2, 3)).astype(np.float32)}
+    expected = Probe(graph, ["y"])(given)["y"]
+    equalized = equalize(graph, {"pooled": np.float32([0.1, 1, 10])}, ["pooled"])
+    np.testing.assert_allclose(Probe(equalized, ["y"])(given)["y"], expected, rtol=1e-5)
