@@ -8,7 +8,7 @@ from pydantic import Field
 from deepinv.compression.pool_schedule import PoolSchedule
 from deepinv.errors import UserError, setting
 from deepinv.jobs.recipe_plan import SYNTHESIS_KEYS
-from deepinv.jobs.settings import Settings, Task
+from deepinv.jobs.settings import Settings, Task, onnx_refusal
 from deepinv.options import AnyCase, Globs, Location, Ratio, StudentTraining, Weight, validated
 from deepinv.synthesis.settings import SynthesisSettings
 
@@ -98,13 +98,11 @@ class CompressionTask(Task):
 
     def load_original(self, outline: Settings, networks: "Networks") -> None:
         if outline.model.source == "onnx" and self.ratio:
-            raise UserError(
-                "an ONNX file can be inverted, calibrated and quantized, but not pruned or trained"
-            )
+            raise onnx_refusal("pruned or trained")
         has_other_images = self.control != "none" or outline.synthesis.data is not None
         networks.load_model_to_export(may_be_random=has_other_images)
 
-    def with_verdict(self, plan: Settings, probes: "Probes") -> Settings:
+    def with_holdout(self, plan: Settings, probes: "Probes") -> Settings:
         """``plan``, with the number of held-out images."""
         if probes.has_image_tensor and self.control != "none":
             raise UserError("images is a tensor, so neither a control nor a folder can replace it")

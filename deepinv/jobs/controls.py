@@ -16,8 +16,8 @@ from deepinv.jobs.stage_list import build_stages
 from deepinv.jobs.stages.export import model_files
 from deepinv.options import EvalOptions, Recipe
 
-_FINAL_STAGES = ("judge", "export")  # which the controls leave out
-_PRUNING_STAGES = ("prune", "distill")  # which they leave out if the job found no cut
+_FINAL_STAGES = ("judge", "export")  # the controls leave these out
+_PRUNING_STAGES = ("prune", "distill")  # and these too, if the job found no cut
 
 
 class Controls(Stage):
@@ -38,26 +38,29 @@ class Controls(Stage):
             eval_images=state.eval_images,
             count=self.task.image_count(),
         )
-        self._names, self._eval_images = ["noise", "pink"], state.eval_images
+        self._names = ["noise", "pink"]
+        self._eval_images = state.eval_images
         if self._real is not None:
             self._names.append("real")
             self._eval_images = self._real.unseen
-            self.inputs = {
-                "data" if self.task.data else "eval_data": fingerprint(self._real.images)
-            }
+            argument = "data" if self.task.data else "eval_data"
+            self.inputs = {argument: fingerprint(self._real.images)}
         if self.task.data is not None:
             self.folders = {"task.data": self.task.data}
         if self._eval_images is None:
             warn(f"without {setting('eval_data')}, the controls are saved but cannot be scored")
 
-    def seconds_beside(self, stage_seconds: Sequence[float]) -> float:
-        """Its time, given those of the job's own stages."""
+    def seconds_from_stages(self, stage_seconds: Sequence[float]) -> float:
+        """How long the controls take, given the seconds of each of the job's own stages."""
         by_stage = zip(self.task.stages, stage_seconds, strict=True)
         skipped = ("images", *_FINAL_STAGES)
-        return len(self._names) * sum(seconds for name, seconds in by_stage if name not in skipped)
+        seconds_each = sum(seconds for name, seconds in by_stage if name not in skipped)
+        return len(self._names) * seconds_each
 
     def _run_control(self, name: str, choices: Mapping[str, Any], job: Job) -> State:
-        skipped = _FINAL_STAGES + (_PRUNING_STAGES if choices.get("ratio") == 0 else ())
+        skipped = list(_FINAL_STAGES)
+        if choices.get("ratio") == 0:
+            skipped.extend(_PRUNING_STAGES)
         entries = [entry for entry in self.task.stages if entry not in skipped]
         changes = {**choices, "control": name, "own_images": None}
         plan = self.plan.model_copy(
@@ -76,13 +79,14 @@ class Controls(Stage):
         run_stages(build_stages(entries, setup, state), job.for_control(name))
         return state
 
-    def run_with(self, job: Job, choices: Mapping[str, Any]) -> StageResult:
-        """``choices`` are what the job's own stages settled, such as the ratio."""
-        models, files = {"synthetic": self.state.result}, dict[str, Writer]()
+    def run_with_choices(self, job: Job, choices: Mapping[str, Any]) -> StageResult:
+        """Run and score the controls, with the ``choices`` of the job's stages, such as a ratio."""
+        models = {"synthetic": self.state.latest_model}
+        files: dict[str, Writer] = {}
         for name in self._names:
             state = self._run_control(name, choices, job)
-            models[name] = state.result
-            for file, writer in model_files(state.result).items():
+            models[name] = state.latest_model
+            for file, writer in model_files(state.latest_model).items():
                 files[f"controls/{name}/{file}"] = writer
         entries, line = self._scores(models)
         return StageResult(summary={"controls": entries}, lines={"controls": line}, files=files)

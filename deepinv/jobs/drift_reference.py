@@ -20,14 +20,14 @@ from deepinv.models.feeding import check_origin, preprocessing_of
 from deepinv.statistics.drift import DriftMonitor, check_reference
 from deepinv.statistics.monitor_file import FILE, MonitorFile
 
-# The most images whose features are kept, unless they are fewer than these windows.
-_MOST_KEPT = 4096
-_FEWEST_WINDOWS = 16
+_USUAL_SAMPLE_SIZE = 4096  # images
+_MIN_WINDOWS_IN_SAMPLE = 16
 _FINGERPRINT_IMAGES = 16
 
 
 def sample_size(window: int) -> int:
-    return max(_MOST_KEPT, _FEWEST_WINDOWS * window)
+    """The most images whose features are kept. Large windows need more than usual."""
+    return max(_USUAL_SAMPLE_SIZE, _MIN_WINDOWS_IN_SAMPLE * window)
 
 
 def is_saved_monitor(path: Path) -> bool:
@@ -35,7 +35,10 @@ def is_saved_monitor(path: Path) -> bool:
 
 
 def shuffled(data: Images, count: int, setup: Setup) -> Images:
-    """Files are often sorted by class, and a window of one class is unlike the whole."""
+    """Up to ``count`` of the images, in a random order.
+
+    Files are often sorted by class, and a window of one class is unlike the whole.
+    """
     order = setup.context.rng.at("windows").permutation(len(data.labels))
     return Subset(data, order[:count].tolist())
 
@@ -48,7 +51,7 @@ def readable_fingerprint(data: Images) -> list[Tensor]:
 class SavedReference:
     """A monitor from a file. It brings its own layers, window and rate of false alarms."""
 
-    images = 0  # that must still be measured
+    images = 0  # to measure, since the monitor is learned already
 
     def __init__(self, path: Path, setup: Setup) -> None:
         model = setup.original
@@ -91,11 +94,11 @@ class ImageReference:
         self.images = len(self._data.labels)
 
     def monitor(self, batch_size: int, say: Callable[[str], None]) -> DriftMonitor:
-        """Learn it, with ``batch_size`` images at a time on each rank."""
+        """Learn the monitor, with ``batch_size`` images at a time on each rank."""
         model, context = self._setup.original, self._setup.context
         say(f"measuring {self.images:,} reference images")
-        stride = batch_size * context.group.size
-        stream = FolderStream(self._data, self.folder, stride, self._unreadable, context)
+        global_batch_size = batch_size * context.group.size
+        stream = FolderStream(self._data, self.folder, global_batch_size, self._unreadable, context)
         with closing(stream.batches()) as batches:
             return DriftMonitor(
                 model.network,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from datetime import datetime
 from functools import partial
+from typing import NamedTuple
 
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.files import Writer
@@ -13,68 +14,87 @@ from deepinv.jobs.inspection import Inspection
 from deepinv.jobs.job import Job
 from deepinv.statistics.drift import DriftReport
 
-_SHORTEST_UNSAVED = 1.0  # seconds
-_WORK_PER_SAVE = 10  # the least time between two saves, in units of the time of the first
-_NAMED = 3  # layers and images in the line about an alarm
+_MIN_SECONDS_BETWEEN_SAVES = 1.0
+_WORK_PER_SAVE = 10  # after a save, the next waits for this many times as long as it took
+_NAMES_IN_ALARM = 3  # of layers, and of images
 
 
 def _alarm_text(report: DriftReport) -> str:
     when = datetime.fromtimestamp(report.time).astimezone().isoformat(timespec="seconds")
+    layers = ", ".join(report.layers[:_NAMES_IN_ALARM])
+    images = ", ".join(repr(name) for name in report.ids[:_NAMES_IN_ALARM])
     return (
         f"alarm at {when}: score {report.score:.2f}, threshold {report.threshold:.2f}. Most moved: "
-        f"{', '.join(report.layers[:_NAMED])}. Most unusual: {str(report.ids[:_NAMED])[1:-1]}"
+        f"{layers}. Most unusual: {images}"
     )
 
 
-class Follower:
-    """Measures what arrives. ``show`` is called after each save, and updates ``/metrics``.
+class _Contents(NamedTuple):
+    """What the files of an inspection cover at one time."""
 
-    So those show only what is on the disk, and no counter falls back after a kill. Prometheus
-    would take that for a reset, and count every earlier alarm again.
+    images: int
+    alarms: int
+    unreadable: list[str]
+
+
+class Follower:
+    """Measures the images that arrive in a ``stream``, and saves the job every so often.
+
+    ``on_saved`` is called after each save, to update ``/metrics``. Those then show only what is on
+    the disk, so no counter falls back after a kill. Prometheus would take that for a reset, and
+    count every earlier alarm again.
     """
 
     def __init__(
-        self, inspection: Inspection, stream: InboxStream, job: Job, show: Callable[[], None]
+        self, inspection: Inspection, stream: InboxStream, job: Job, on_saved: Callable[[], None]
     ) -> None:
-        self._inspection, self._stream, self._job, self._show = inspection, stream, job, show
-        self._saved: tuple[int, int] | None = None  # the images and unreadable files at that time
+        self._inspection = inspection
+        self._stream = stream
+        self._job = job
+        self._on_saved = on_saved
+        self._saved_counts: tuple[int, int] | None = None  # of images and of unreadable files
         self._next_save = 0.0
-        self._versions: dict[str, object] = {}
+        self._written: _Contents | None = None
 
-    def _is_new(self, file: str, version: object) -> bool:
-        """Whether this ``version`` of a file has yet to be written."""
-        is_new = self._versions.get(file) != version
-        self._versions[file] = version
-        return is_new
-
-    def _changed_files(self) -> dict[str, Writer]:
-        inspection, stream = self._inspection, self._stream
+    def _take_changed_files(self) -> dict[str, Writer]:
+        """The files that have changed since the last call. The first call gives all of them."""
+        inspection, written = self._inspection, self._written
+        current = _Contents(
+            images=self._stream.images,
+            alarms=inspection.drift.alarms if inspection.drift else 0,
+            unreadable=list(self._stream.unreadable.causes),
+        )
         files: dict[str, Writer] = {}
-        if self._is_new("monitor", 1):
+        if written is None:
             files |= inspection.monitor_file()
-        if self._is_new("moments", stream.images):
+        if written is None or current.images != written.images:
             files |= inspection.moments_file()
-        if inspection.drift and self._is_new("alarms", inspection.drift.alarms):
+        if written is None or current.alarms != written.alarms:
             files |= inspection.alarms_file()
-        if self._is_new("unreadable", list(stream.unreadable.causes)):
+        if written is None or current.unreadable != written.unreadable:
             files |= inspection.unreadable_file()
+        self._written = current
         return files
 
     def _save_if_due(self) -> None:
         counts = self._stream.images, len(self._stream.unreadable)
-        if counts == self._saved:
+        if counts == self._saved_counts:
             return
         started = time.monotonic()
-        if broadcast_object(started >= self._next_save, self._job.record.context.world.host_group):
-            self._job.safe_point(force=True)
-            now, self._saved = time.monotonic(), counts
-            self._next_save = now + max(_SHORTEST_UNSAVED, _WORK_PER_SAVE * (now - started))
-            self._show()
+        ranks = self._job.record.context.world.host_group
+        is_due = broadcast_object(started >= self._next_save, ranks)  # by rank 0's clock
+        if not is_due:
+            return
+        self._job.safe_point(force=True)
+        self._saved_counts = counts
+        now = time.monotonic()
+        self._next_save = now + max(_MIN_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * (now - started))
+        self._on_saved()
 
     def run(self, *, until_drift: bool) -> None:
-        """It returns only ``until_drift``. Otherwise a signal or an error ends it."""
+        """Measure until a signal or an error, or with ``until_drift`` until the images drift."""
         inspection, stream, job = self._inspection, self._stream, self._job
-        job.publish(self._changed_files)
+        job.publish(self._take_changed_files)
         with job.loop(), closing(stream.batches()) as batches:
             self._save_if_due()
             for batch in batches:

@@ -86,7 +86,7 @@ class ImageSetTask(ImageSetOptions, Task):
             usual["batch_size"] = max(usual["batch_size"], min(on_all_gpus, MAX_BATCH_SIZE))
         plan = plan.with_defaults(task=usual)
 
-        images, group_size = self.as_in(plan).images, self.as_in(plan).batch_size
+        images, group_size = self.updated_from(plan).images, self.updated_from(plan).batch_size
         recipe_plan.check_state_size(
             probes,
             kept=(f"{setting('images')}={images}", images if self.keeps_images else 0),

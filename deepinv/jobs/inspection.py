@@ -22,6 +22,7 @@ from deepinv.statistics.origin import Preprocessing
 
 ALARMS = "alarms.jsonl"
 UNREADABLE = "unreadable.jsonl"
+_WIDEST_GAPS_NAMED = 3  # in the report
 
 
 def _lines_writer(lines: Sequence[str]) -> Writer:
@@ -89,7 +90,7 @@ class Inspection:
         return values
 
     def moments_file(self) -> dict[str, Writer]:
-        """Without classes, this does not communicate."""
+        """The file of the moments so far. With ``classes``, every rank must call this."""
         if not self.stream.images:
             return {}
         classes = self.classes.total().classes if self.classes else None
@@ -109,8 +110,9 @@ class Inspection:
         return [*self.skipped_references.lines(), *self.stream.unreadable.lines()]
 
     def result(self, source: str, noise_gaps: Mapping[str, float], *, draw: bool) -> StageResult:
-        """``source`` names the data, and ``draw`` asks for the charts."""
-        layers, skipped = len(self.evaluator.moments.moments), len(self._unreadable_lines())
+        """The summary and the files. ``source`` names the data, and ``draw`` asks for charts."""
+        layers = len(self.evaluator.moments.moments)
+        skipped = len(self._unreadable_lines())
         lines = {"images": f"{self.stream.images:,} in {source}"}
         files = self.moments_file() | self.monitor_file() | self.alarms_file()
         if skipped:
@@ -137,11 +139,12 @@ def _drift_result(drift: FolderDrift, *, draw: bool) -> StageResult:
 
 
 def _gap_result(gaps: dict[str, float], noise_gaps: dict[str, float]) -> StageResult:
-    if not gaps:  # its layers remember no statistics
+    if not gaps:  # the measured layers have no running statistics to compare with
         unmeasured: dict[str, Any] = {"gap": None, "gaps": {}}
         return StageResult(summary=unmeasured | {"controls": {"noise": unmeasured}})
     gap, noise_gap = fmean(gaps.values()), fmean(noise_gaps.values())
-    first, widest = next(iter(gaps)), sorted(gaps, key=gaps.__getitem__, reverse=True)[:3]
+    first = next(iter(gaps))
+    widest = sorted(gaps, key=lambda name: gaps[name], reverse=True)[:_WIDEST_GAPS_NAMED]
     controls = {"noise": {"gap": noise_gap, "gaps": noise_gaps}}
     return StageResult(
         summary={"gap": gap, "gaps": gaps, "controls": controls},

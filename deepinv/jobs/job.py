@@ -18,7 +18,7 @@ from deepinv.torch_internals import pytree
 
 @dataclass
 class _Prefixed:
-    """The state of ``part``, whose blocks are given other names."""
+    """The state of ``part``, with each ``Blob`` renamed so that its name is unique in the job."""
 
     part: Stateful
     rename: Callable[[Blob], Blob]
@@ -48,16 +48,23 @@ class Job:
     counts_steps: bool = True
     is_saved: bool = True
 
-    def aside(self, *prefix: str) -> "Job":
-        """For work between the job's own steps, whose parts are saved under ``prefix``."""
+    def uncounted(self, *prefix: str) -> "Job":
+        """This job, for work whose steps are not counted or logged.
+
+        The parts that the work tracks are saved under ``prefix``.
+        """
         return replace(self, prefix=(*self.prefix, *prefix), counts_steps=False)
 
-    def unsaved(self) -> "Job":
-        """For work that a resumed job does again. The job can still stop and save during it."""
-        return replace(self.aside(), is_saved=False)
+    def without_checkpoints(self) -> "Job":
+        """This job, for uncounted work that no checkpoint holds, so that a resumed job repeats it.
+
+        The job can still stop during that work, and save its other parts.
+        """
+        return replace(self.uncounted(), is_saved=False)
 
     def for_control(self, name: str) -> "Job":
-        return replace(self.aside(name), control=name)
+        """This job, for the uncounted work of the control ``name``."""
+        return replace(self.uncounted(name), control=name)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -72,6 +79,7 @@ class Job:
         return Blob("-".join([*self.prefix, block.name]), block.read)
 
     def track(self, name: str, part: Stateful) -> None:
+        """Restore ``part`` if the job is resumed, and save it in every checkpoint from now on."""
         if not self.is_saved:
             return
         for observer in self.observers:
@@ -83,6 +91,7 @@ class Job:
             observer.on_files(changed)
 
     def write_ahead(self, block: Blob) -> None:
+        """Write ``block`` now, before the checkpoint that will refer to it."""
         if not self.is_saved:
             return
         for observer in self.observers:
@@ -90,12 +99,14 @@ class Job:
 
     @contextmanager
     def loop(self) -> Iterator[None]:
+        """A block in which a signal stops the job only at the next safe point."""
         with ExitStack() as stack:
             for observer in self.observers:
                 stack.enter_context(observer.around_loop())
             yield
 
     def safe_point(self, *, force: bool = False) -> None:
+        """A point at which the job may save or stop. ``force`` saves. Every rank must call this."""
         for observer in self.observers:
             observer.on_safe_point(None, force=force and self.is_saved)
 
@@ -120,7 +131,7 @@ class Job:
             observer.on_images(wave)
 
     def show(self, gallery: Gallery | None) -> None:
-        """These images go with the next row that is logged, and into the report."""
+        """Attach these images to the next row that is logged, and to the report."""
         if gallery is not None and self.counts_steps:
             self.record.show(gallery)
 
@@ -154,7 +165,8 @@ class Job:
     def announce(self, steps: Steps, metrics: Callable[[], Metrics], *, log: bool) -> None:
         """Tell the observers of the job's latest ``steps``, with a row if one is due."""
         record, plan = self.record, self.record.plan
-        is_first, is_last = steps.done == steps.number, steps.done == record.steps
+        is_first = steps.done == steps.number
+        is_last = steps.done == record.steps
         is_due = steps.completes(plan.log_every) or steps.completes(plan.eval.every)
         row = gallery = None
         if log or is_due or is_first or is_last:

@@ -199,7 +199,7 @@ def _dry_run(
     if world.is_main:
         print(plan_text(setup, stages), flush=True)
     seconds = [stage.seconds() for stage in stages]
-    total = sum(seconds) + (controls.seconds_beside(seconds) if controls else 0)
+    total = sum(seconds) + (controls.seconds_from_stages(seconds) if controls else 0)
     slowest = max(all_gather_objects(total, world.host_group))
     if world.is_main:
         print(f"Estimated time: {duration_text(slowest)}", flush=True)
@@ -253,12 +253,12 @@ def _run_job(
             stage.before_work(job)
         outcome = run_stages(stages, job).followed_by(StageResult(summary=state.summary))
         if controls:
-            outcome = outcome.followed_by(controls.run_with(job, outcome.choices))
+            outcome = outcome.followed_by(controls.run_with_choices(job, outcome.choices))
         _log_last_row(job, state, outcome)
     weight_files = [getattr(setup.plan, role).weights for role in setup.networks]
     return Result(
         plan=setup.plan.given("json"),
-        model=None if state.result is None else state.result.for_user(),
+        model=None if state.latest_model is None else state.latest_model.for_user(),
         images=keeper.images,
         labels=keeper.labels,
         report=report_of(record, outcome),

@@ -26,11 +26,16 @@ from deepinv.trees import Tree
 Value = TypeVar("Value")
 
 _USUAL_GPU_MEMORY = 80.0  # in GB, for a plan for GPUs that are not there to be measured
+# The jvp penalty's weight suits an output of so many logits, whose squares sum to about so much.
+_TYPICAL_LOGITS = 10
+_TYPICAL_SQUARED_LENGTH = 100
 
 
 @dataclass
 class Probes:
-    """Each measurement is made when it is first needed, and all ranks get rank 0's result.
+    """Measurements of the job's networks and machine.
+
+    Each is made when it is first needed, and all ranks get rank 0's result.
 
     Attributes:
         has_image_tensor: Whether the caller passed the images themselves.
@@ -49,7 +54,7 @@ class Probes:
 
     @property
     def side(self) -> float:
-        """That of a square image with as many pixels as the model takes."""
+        """The side of a square image with as many pixels as the model takes."""
         return math.sqrt(math.prod(self.model.input_size[1:]))
 
     def note(self, text: str) -> None:
@@ -63,7 +68,7 @@ class Probes:
         return broadcast_object(value, world.host_group)
 
     def hardware(self, given: HardwareOptions) -> Tree:
-        """The defaults of that section: the job's own GPUs, and the memory of the smallest."""
+        """The defaults of ``hardware``: the job's own GPUs, and the memory of the smallest."""
         world = self.context.world
         if world.device.type == "cuda":
             memory = torch.cuda.get_device_properties(world.device).total_memory
@@ -89,7 +94,7 @@ class Probes:
         return self._on_first_rank(lambda: allows_mirroring(self.model, self.context.precision))
 
     def _activation_bytes(self, basis: Basis | None) -> int:
-        """Of the networks that a step of synthesis runs."""
+        """The bytes of one image's activations, in the networks that a step of synthesis runs."""
         if basis is None:
             return 0 if self.guidance.no_output_gradient else activation_bytes(self.model)
         total = activation_bytes(self.guidance.guided_model())
@@ -121,12 +126,13 @@ class Probes:
         """The factor that gives the model's output the squared length of ten typical logits."""
         model = self.model
         if model.kind.is_classifier:
-            return min(1.0, 10 / len(model.classes))
+            return min(1.0, _TYPICAL_LOGITS / len(model.classes))
 
         @torch.no_grad()
         def scale() -> float:
             example = example_images(model, self.context)
             squared_length = float(all_values(model(example)).square().sum()) / len(example)
-            return float(f"{100 / max(squared_length, 1e-12):.2g}")
+            factor = _TYPICAL_SQUARED_LENGTH / max(squared_length, 1e-12)
+            return float(f"{factor:.2g}")
 
         return self._on_first_rank(scale)

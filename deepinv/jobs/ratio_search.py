@@ -25,44 +25,45 @@ from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
 from deepinv.jobs.side_by_side import side_by_side
 from deepinv.jobs.stage import Setup, StageResult, State
-from deepinv.jobs.trial import Try
+from deepinv.jobs.trial import TriedCut
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, apply_plan
 from deepinv.modules.copies import faithful_copy
 from deepinv.options import StudentTraining
 
 RATIOS = (0.02, 0.035, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6, 0.7)
-TRIES = 4  # the most that bisecting them takes
-_BRIEF = 0.25  # a try's share of the recovery's steps
+MAX_TRIES = 4  # that a bisection of the RATIOS takes
+_SHARE_OF_STEPS = 0.25  # of the job's own recovery, that a try trains for
 # A try must pass with this many times its error, and with more if quantization will add its own.
 _MARGIN = 1.1
 _MARGIN_TO_QUANTIZE = 1.35
 _ERROR_AFTER_RECOVERY = 0.85  # about this share of a refit's error is left in a try of a ResNet
-_CONFIDENCE = 4  # a ratio of half the expected limit is good at odds of 2 to this power
+_ODDS_EXPONENT = 4  # the odds that a ratio is good are (expected limit / ratio) to this power
 
 
 def brief_training(training: StudentTraining, gpus: int) -> StudentTraining:
-    """That of a try. In a plan for several ``gpus``, its batch is the share of one."""
-    steps = max(1, round(_BRIEF * training.steps))
+    """The training of a try. In a plan for several ``gpus``, its batch is the share of one."""
+    steps = max(1, round(_SHARE_OF_STEPS * training.steps))
     batch_size = math.ceil(training.batch_size / max(1, gpus))
     return training.model_copy(update={"steps": steps, "batch_size": batch_size})
 
 
 def cut_copy(original: ImageModel, plan: Plan) -> ImageModel:
+    """A trainable copy of ``original``, without the channels that ``plan`` removes."""
     model = faithful_copy(original).requires_grad_().eval()
     apply_plan(model.network, plan)
     return model
 
 
-def found_ratio(tries: Mapping[float, Try]) -> float:
-    """The largest good one among the ``tries`` of a bisection, or 0 if there is none."""
+def found_ratio(tries: Mapping[float, TriedCut]) -> float:
+    """The largest good ratio among the ``tries`` of a bisection, or 0 if there is none."""
     return max((ratio for ratio in tries if tries[ratio]["is_enough"]), default=0.0)
 
 
 def summary_rows(
-    tries: Mapping[float, Try], latencies: Mapping[float, float | None]
+    tries: Mapping[float, TriedCut], latencies: Mapping[float, float | None]
 ) -> list[dict[str, Any]]:
-    """One for the original, whose ratio is 0, and one for each try."""
+    """The summary's rows: one for the original, whose ratio is 0, and one for each try."""
     fidelities = {0.0: None} | {ratio: tries[ratio]["fidelity"] for ratio in sorted(tries)}
     return [
         {"ratio": ratio, "fidelity": fidelity, "onnx_latency_ms": latencies.get(ratio)}
@@ -75,14 +76,15 @@ def chances_of_visit(
 ) -> dict[float, float]:
     """The chance that a bisection tries each of the ``ratios``, for those that it may try.
 
-    A ratio comes after those that would be tried before it.
+    In the result's order, a ratio comes after those that would be tried before it.
     """
     if not ratios:
         return {}
     middle = (len(ratios) - 1) // 2
     good = chance_of_good(ratios[middle])
     chances = {ratios[middle]: 1.0}
-    for half, chance_of_half in (ratios[:middle], 1 - good), (ratios[middle + 1 :], good):
+    lower, higher = ratios[:middle], ratios[middle + 1 :]
+    for half, chance_of_half in [(lower, 1 - good), (higher, good)]:
         if chance_of_half > 0:
             for ratio, chance in chances_of_visit(half, chance_of_good).items():
                 chances[ratio] = chance_of_half * chance
@@ -90,7 +92,10 @@ def chances_of_visit(
 
 
 class RatioSearch:
-    """Every rank must make the same calls. A checkpoint holds each finished try."""
+    """The bisection of the ``RATIOS``. Every rank must make the same calls.
+
+    A checkpoint holds each finished try.
+    """
 
     def __init__(self, task: CompressionTask, setup: Setup, state: State, job: Job) -> None:
         training = task.training()
@@ -104,7 +109,7 @@ class RatioSearch:
         )
         self._margin = _MARGIN_TO_QUANTIZE if "quantize" in task.stages else _MARGIN
         self._ratios = [ratio for ratio in RATIOS if ratio <= state.pruner.max_ratio]
-        self._tries = DictState[Try]()  # by the ratio's text
+        self._tries = DictState[TriedCut]()  # by str(ratio), since a checkpoint's keys are text
         job.track("ratio search", self._tries)
 
     def _try(
@@ -115,7 +120,8 @@ class RatioSearch:
         plans: Mapping[float, Plan],
         views: Views,
         compare: Comparison,
-    ) -> Try:
+    ) -> TriedCut:
+        """Cut, refit and briefly train a copy of the model, on this rank alone."""
         plan = plans[ratio]
         model = cut_copy(self._setup.original, plan)
         refits = self._pruner.refits(model, plan, views)
@@ -140,17 +146,22 @@ class RatioSearch:
             ratio: ratio * self._trial.headroom(fidelity, self._margin)
             for ratio, fidelity in fidelities.items()
         }
+        # The try that is nearest to its own estimate has extrapolated the least.
         closest = min(limits, key=lambda ratio: abs(limits[ratio] - ratio))
         return limits[closest]
 
     def _chance_of_good(self, ratio: float, expected_limit: float = 0.0) -> float:
+        """1 or 0 for a ratio that has been tried, and otherwise a guess."""
         if str(ratio) in self._tries:
             return float(self._tries[str(ratio)]["is_enough"])
-        odds = (expected_limit / ratio) ** _CONFIDENCE
+        odds = (expected_limit / ratio) ** _ODDS_EXPONENT
         return odds / (1 + odds)
 
     def _next_ratios(self, survey: Survey) -> list[float]:
-        """At most one for each rank, the likeliest first. With none, the bisection is over."""
+        """The ratios to try next: at most one for each rank, and the likeliest first.
+
+        If there is none, the bisection is over.
+        """
         ranks = self._setup.context.world.host_group
         chance_of_good = partial(self._chance_of_good, expected_limit=self._expected_limit(survey))
         chances = chances_of_visit(self._ratios, chance_of_good)
@@ -174,7 +185,7 @@ class RatioSearch:
                 job.safe_point(force=True)
         return found_ratio(self.visited())
 
-    def visited(self) -> dict[float, Try]:
+    def visited(self) -> dict[float, TriedCut]:
         """The tries that the bisection has used, without those that were guessed wrongly."""
         path = chances_of_visit(self._ratios, self._chance_of_good)
         return {ratio: self._tries[str(ratio)] for ratio in path if str(ratio) in self._tries}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, SerializeAsAny, StrictBool, StrictInt
 from typing_extensions import Self
 
+from deepinv.errors import UserError
 from deepinv.jobs import tasks
 from deepinv.options import (
     AUTO,
@@ -56,8 +57,8 @@ class Task(Options):
     # Whether the model's weights are loaded, unless the user says otherwise.
     needs_pretrained_model: ClassVar[bool] = True
 
-    def as_in(self, settings: "Settings") -> Self:
-        """This task's keys as ``settings`` have them, which may have filled in more."""
+    def updated_from(self, settings: "Settings") -> Self:
+        """``settings.task``, typed as this task. It has the values filled in since ``self``."""
         assert isinstance(settings.task, type(self))
         return settings.task
 
@@ -103,6 +104,13 @@ class Task(Options):
     def exit_status(self, summary: Mapping[str, Any]) -> int:
         """That of the command line, once the job has finished with this ``summary``."""
         return 0
+
+
+def onnx_refusal(impossible: str) -> UserError:
+    """The error for a task that cannot work on an ONNX file. ``impossible`` ends its sentence."""
+    return UserError(
+        f"an ONNX file can be inverted, calibrated and quantized, but not {impossible}"
+    )
 
 
 def task_names() -> list[str]:

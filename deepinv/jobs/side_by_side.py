@@ -18,6 +18,8 @@ _SECONDS_BETWEEN_MEETINGS = 2.0  # at each, the ranks wait for the slowest to en
 
 
 class _Status(NamedTuple):
+    """What a rank tells the others at a meeting."""
+
     is_busy: bool
     failure: str | None = None
 
@@ -38,7 +40,10 @@ class _LoneProgress(Silent):
         self.is_in_meeting = False
 
     def meet(self, status: _Status) -> bool:
-        """Returns whether any rank is still busy. An error in here is raised on all ranks."""
+        """Exchange statuses, let the job save or stop, and return whether any rank is still busy.
+
+        An error in here is raised on all ranks.
+        """
         self.is_in_meeting = True
         statuses = all_gather_objects(status, self._ranks)
         for other in statuses:
@@ -84,9 +89,9 @@ def side_by_side(
         results = [work(item, progress) for item in items[ranks.rank :: ranks.size]]
         progress.losses.check()
     except UserError as error:
-        if not progress.is_in_meeting:
+        if not progress.is_in_meeting:  # or the other ranks know of the error already
             progress.meet(_Status(is_busy=False, failure=str(error)))
         raise
-    while progress.meet(_Status(is_busy=False)):
+    while progress.meet(_Status(is_busy=False)):  # until the last rank has finished
         pass
     return [result for of_rank in all_gather_objects(results, ranks) for result in of_rank]

@@ -20,7 +20,7 @@ from deepinv.jobs.job import Job
 from deepinv.jobs.probes import Probes
 from deepinv.jobs.record import ImageSet
 from deepinv.jobs.settings import Settings, Task
-from deepinv.jobs.trial import Trial, Try
+from deepinv.jobs.trial import Trial, TriedCut
 from deepinv.models.image_model import ImageModel
 from deepinv.reporting.report import Gaps, TableRow, VerdictSection
 from deepinv.synthesis.guidance import Guidance
@@ -32,8 +32,8 @@ class Setup:
 
     Attributes:
         cleanup: Is closed when the job ends.
-        images, own_images: The caller's tensors for those arguments.
-        real_images: For a job that is the real control of another, the images to learn from.
+        images, own_images: The tensors that the caller passed to ``run`` under those names.
+        real_images: If this job is another's control on real images, the images to learn from.
     """
 
     plan: Settings
@@ -53,7 +53,7 @@ class Setup:
 
     @property
     def networks(self) -> Mapping[str, ImageModel]:
-        """By role, as they were loaded."""
+        """The networks as they were loaded, by role, such as "model" or "student"."""
         return self.probes.networks.by_role
 
     @property
@@ -68,12 +68,13 @@ class State:
 
     Attributes:
         models: The result so far, as a PyTorch ``"module"`` and then as an ``"onnx"`` file.
-        images: Those that a compression learns from.
-        eval_images: Those that it is scored on.
+        images: The images that a compression learns from.
+        eval_images: The images that it is scored on.
         trial: Compares the candidates that a stage chooses between.
-        pruner: That which cut the module, if it is pruned.
-        tries: By their ratio, the cuts that were compared to find the module's.
-        float_files: Those of "teacher" and "student" to time beside the tries, if they exist yet.
+        pruner: The pruner that cuts the module, if the job prunes.
+        tries: The cuts that the search for a ratio compared, by their ratio.
+        float_files: The unquantized ONNX files of "teacher" and "student", if a quantization has
+            exported them. They are timed beside the ``tries``.
         layer_bits: The width of each layer's weights, if the result is quantized.
         summary: Figures that a stage of your own adds to the job's summary.
     """
@@ -83,14 +84,14 @@ class State:
     eval_images: Images | None = None
     trial: Trial | None = None
     pruner: Pruner | None = None
-    tries: Mapping[float, Try] = field(default_factory=dict)
+    tries: Mapping[float, TriedCut] = field(default_factory=dict)
     float_files: Mapping[str, FedFile] = field(default_factory=dict)
     layer_bits: Mapping[str, int] | None = None
     summary: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def result(self) -> Any:
-        """The latest of the ``models``, if there is one."""
+    def latest_model(self) -> Any:
+        """The ONNX model if there is one, or else the module, or else ``None``."""
         return self.models.get("onnx", self.models.get("module"))
 
 
@@ -123,7 +124,7 @@ class StageResult:
     had_measured_targets: bool = False
 
     def followed_by(self, later: "StageResult") -> "StageResult":
-        """Both together. Where they have the same entry, the ``later`` one counts."""
+        """Both results merged. Where they have the same entry, the ``later`` one counts."""
         return StageResult(
             summary={**self.summary, **later.summary},
             lines={**self.lines, **later.lines},
@@ -146,8 +147,10 @@ class Stage:
     ``run`` reads and changes ``state``, and gives ``job.track`` what a checkpoint must save.
 
     Attributes:
+        must_follow: The stages that must be in the job, and come before this one.
+        must_precede: The stages that must come after this one, if the job has them.
         steps: How many of the job's steps it takes.
-        is_open_ended: Whether that number is unknown until it has run, or it runs until stopped.
+        is_open_ended: Whether ``steps`` is unknown until it has run, or it runs until stopped.
         inputs, folders: What must not change before the job resumes: tensors by their Python
             argument, and folders of images by their key.
         image_source: Where its images come from, in words.
@@ -155,8 +158,8 @@ class Stage:
     """
 
     task_type: ClassVar[type[Task]] = Task  # the tasks that it can serve
-    after: ClassVar[tuple[str, ...]] = ()  # the stages that must come before it
-    before: ClassVar[tuple[str, ...]] = ()  # the stages that must not come before it
+    must_follow: ClassVar[tuple[str, ...]] = ()
+    must_precede: ClassVar[tuple[str, ...]] = ()
 
     steps = 0
     is_open_ended = False

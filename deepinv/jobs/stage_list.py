@@ -17,6 +17,7 @@ def name_of_stage(entry: Entry) -> str:
 
 
 def _stage_class(name: str, task: Task) -> type[Stage]:
+    """The task's own stage of that name, or one from ``stages/``, or the user's."""
     if name in task.stage_classes():
         return task.stage_classes()[name]
     if name.isidentifier():
@@ -25,10 +26,10 @@ def _stage_class(name: str, task: Task) -> type[Stage]:
 
 
 def _check_order(name: str, stage: type[Stage], earlier: Sequence[str]) -> None:
-    for needed in stage.after:
+    for needed in stage.must_follow:
         if needed not in earlier:
             raise UserError(f"{setting('stages')} needs {needed} before {name}")
-    for later in stage.before:
+    for later in stage.must_precede:
         if later in earlier:
             raise UserError(
                 f"{setting('stages')} has {later} before {name}, and must have it after"
@@ -36,8 +37,9 @@ def _check_order(name: str, stage: type[Stage], earlier: Sequence[str]) -> None:
 
 
 def build_stages(entries: Sequence[Entry], setup: Setup, state: State) -> list[Stage]:
-    """Every rank must call this."""
-    stages, names = [], [name_of_stage(entry) for entry in entries]
+    """One stage for each entry, after a check of their order. Every rank must call this."""
+    names = [name_of_stage(entry) for entry in entries]
+    stages = []
     for position, (name, entry) in enumerate(zip(names, entries, strict=True)):
         with setup.context.world.sync_errors(), error_context(f"{setting('stages')} has {name}"):
             stage_class = _stage_class(name, setup.plan.task)

@@ -25,6 +25,8 @@ _FEWEST_ROUNDS = 4  # so that the images can follow what the student has yet to 
 _GROUPS_ON_A_CPU = 8  # in a round: one or more for each of up to 8 ranks
 _CPU_PASS_BYTES = 6 * 10**9  # of activations
 _DRAWN_PIXELS = 2**25  # in all drawn images, which are made before the first step
+_MIN_DRAWN_IMAGES = 64
+_MAX_DRAWN_IMAGES = 4096
 
 
 class StudentTask(StudentTraining, CompressionTask):
@@ -79,15 +81,20 @@ class StudentTask(StudentTraining, CompressionTask):
         return recipe_plan.with_recipe_values(plan, probes)
 
     def _with_drawn_images(self, plan: Settings, probes: "Probes") -> Settings:
-        if self.as_in(plan).images == "online":
+        """``plan`` for drawn images. They are all made at the start, so online becomes a count."""
+        if self.updated_from(plan).images == "online":
             count = _DRAWN_PIXELS // math.prod(probes.model.input_size[1:])
-            plan = plan.with_values(task={"images": max(64, min(4096, count))})
+            count = max(_MIN_DRAWN_IMAGES, min(_MAX_DRAWN_IMAGES, count))
+            plan = plan.with_values(task={"images": count})
         group_size = max(2, recipe_plan.drawn_group_size(probes))
         plan = plan.with_defaults(synthesis={"batch_size": group_size})
         return recipe_plan.with_recipe_values(plan, probes)
 
     def _with_rounds(self, plan: Settings, probes: "Probes") -> Settings:
-        """More GPUs make more images: more groups in a round, or a larger one that all share."""
+        """``plan`` with the size and the frequency of the rounds of synthesis.
+
+        More GPUs make more images: more groups in a round, or a larger one that all share.
+        """
         usual, devices = recipes()[plan.synthesis.recipe], max(1, plan.hardware.gpus)
         is_independent = are_groups_independent(plan.synthesis, plan.statistics)
         if is_independent:
@@ -105,21 +112,23 @@ class StudentTask(StudentTraining, CompressionTask):
         pool_size = _POOL_ON_EACH_DEVICE * devices
         plan = plan.with_defaults(task={"micro_batch": pass_size, "pool_size": pool_size})
 
-        task = self.as_in(plan)
+        task = self.updated_from(plan)
         task._check_state_size(plan, probes)
         groups = task._groups_per_round(plan, pass_size) if is_independent else 1
         return plan.with_defaults(synthesis={"groups": groups})
 
     def _online_groups(self, plan: Settings) -> int:
+        """How many groups of images are made over the whole training."""
         return math.ceil(self.steps / plan.synthesis.every)
 
     def _groups_per_round(self, plan: Settings, pass_size: int | None) -> int:
-        """A full pass on every GPU, as far as the number of rounds and the pool allow."""
+        """Enough groups for a full pass on every GPU, as far as the rounds and the pool allow."""
         gpus, group_size = plan.hardware.gpus, plan.synthesis.batch_size
-        half_of_pool = self.pool_size // group_size // 2
-        limit = max(1, min(self._online_groups(plan) // _FEWEST_ROUNDS, half_of_pool))
+        groups_in_half_pool = self.pool_size // group_size // 2
+        limit = max(1, min(self._online_groups(plan) // _FEWEST_ROUNDS, groups_in_half_pool))
         if not gpus:
-            return min(_GROUPS_ON_A_CPU, 2 ** int(math.log2(limit)))
+            power_of_two = 2 ** int(math.log2(limit))
+            return min(_GROUPS_ON_A_CPU, power_of_two)
         groups_per_pass = (pass_size or 0) // group_size
         return gpus * max(1, min(groups_per_pass, limit // gpus))
 
@@ -165,12 +174,12 @@ class StudentTask(StudentTraining, CompressionTask):
             )
         groups = self._online_groups(plan)
         # More than the pool holds would be overwritten before the student's first step.
-        room = max(0, self.pool_size // recipe.batch_size - 1)
+        max_extra_groups = max(0, self.pool_size // recipe.batch_size - 1)
         return PoolSchedule(
             capacity=min(self.pool_size, groups * recipe.batch_size),
             groups=groups,
             warmup_groups=recipe.warmup_rounds,
-            head_start=1 + min(room, int(self.head_start * groups)),
+            head_start=1 + min(max_extra_groups, int(self.head_start * groups)),
             every=recipe.every,
             groups_per_round=recipe.groups,
             is_sharded=not self.ratio,  # in a pruning's fits, each rank samples by itself

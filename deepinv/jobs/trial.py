@@ -18,15 +18,14 @@ from deepinv.models.weights.channel_plan import Plan
 from deepinv.synthesis.image_sets import drawn_settings, synthesise
 from deepinv.synthesis.settings import SynthesisSettings
 
-# A trial has as many images as have so many pixels, within these limits.
-_TOTAL_PIXELS = 2**19
+_TOTAL_PIXELS = 2**19  # in all images of a trial, as far as these limits allow
 _MIN_IMAGES = 12
 _MAX_IMAGES = 32
 _REFINING_STEPS = 6
-_SMALLEST_LOSS = 0.01  # of fidelity, which serves as a divisor
+_MIN_FIDELITY_LOSS = 0.01  # in points, so that a fidelity of 100 causes no division by zero
 
 
-class Try(TypedDict):
+class TriedCut(TypedDict):
     """How one cut did in the search for a ratio."""
 
     plan: Plan
@@ -37,12 +36,13 @@ class Try(TypedDict):
 def drawn_comparison(
     name: str, settings: SynthesisSettings, plan: Settings, probes: Probes, job: Job
 ) -> Comparison:
-    """On images from the random stream ``name``, which nothing but the model itself has shaped.
+    """A comparison with the original, on drawn images from the random stream ``name``.
 
-    They take little time, so a resumed job makes them again.
+    Nothing but the model itself shapes them. They take little time, so a resumed job makes them
+    again.
     """
     guidance = probes.guidance.of_model_alone()
-    pixels = synthesise(name, settings, guidance, probes.context, job.unsaved())
+    pixels = synthesise(name, settings, guidance, probes.context, job.without_checkpoints())
     return Comparison(
         probes.model,
         unlabelled(pixels),
@@ -60,13 +60,16 @@ class Trial:
     """
 
     def __init__(self, task: CompressionTask, plan: Settings, probes: Probes) -> None:
-        self._plan, self._probes, self._kind = plan, probes, probes.model.kind
+        self._plan = plan
+        self._probes = probes
+        self._kind = probes.model.kind
         given = task.min_fidelity
         self._threshold = self._kind.passing_fidelity if given is None else given
         self._comparison: Comparison | None = None
 
     @cached_property
     def settings(self) -> SynthesisSettings:
+        """How the images are made. Each GPU adds a group, up to the number of held-out images."""
         count = _TOTAL_PIXELS // math.prod(self._probes.model.input_size[1:])
         group_size = drawn_group_size(self._probes)
         on_gpus = min(self._plan.eval.holdout, group_size * self._plan.hardware.gpus)
@@ -89,7 +92,7 @@ class Trial:
         return self.comparison(job)(model)
 
     def is_clearly_worse(self, model: ModelBase, other: ModelBase, job: Job) -> bool:
-        """Whether the intervals of their errors lie apart.
+        """Whether the interval of the error of ``model`` lies wholly above that of ``other``.
 
         An interval is widened by the doubt that drawn images stand for real ones. That doubt is
         the same for both models, so it is taken out again.
@@ -100,7 +103,7 @@ class Trial:
         return lowest > highest_of_other
 
     def is_enough(self, agreement: Agreement, margin: float | None) -> bool:
-        """Whether it would surely pass, even with ``margin`` times the error.
+        """Whether a model would surely pass, even with ``margin`` times the error.
 
         With no margin, it is enough that the estimate itself meets the threshold.
         """
@@ -113,5 +116,5 @@ class Trial:
     def headroom(self, fidelity: float, margin: float) -> float:
         """About how many times larger the error at that ``fidelity`` could be, and still pass."""
         assert self._comparison is not None
-        lost = margin * self._comparison.uncertainty * max(100 - fidelity, _SMALLEST_LOSS)
+        lost = margin * self._comparison.uncertainty * max(100 - fidelity, _MIN_FIDELITY_LOSS)
         return (100 - self._threshold) / lost

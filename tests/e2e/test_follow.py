@@ -72,7 +72,7 @@ def follow(run, job, script):
         mock.patch.object(inbox.Inbox, "take", taking),
         mock.patch.object(MetricsServer, "__init__", starting),
         mock.patch.multiple(inbox, _SETTLING=0.02, _PATIENCE=0.1, _SHORTEST_PAUSE=0.02),
-        mock.patch.multiple(following, _SHORTEST_UNSAVED=0, _WORK_PER_SAVE=0),
+        mock.patch.multiple(following, _MIN_SECONDS_BETWEEN_SAVES=0, _WORK_PER_SAVE=0),
     ):
         train(run, *job)
 

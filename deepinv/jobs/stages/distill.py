@@ -18,7 +18,7 @@ from deepinv.models.weights.channel_plan import is_cut
 from deepinv.modules.copies import faithful_copy
 from deepinv.training.local_batchnorm import check_local_batch
 
-_GENTLER = 10  # the learning rate of a recovery that does harm is divided by this
+_LR_DIVISOR = 10  # for the repeat of a recovery that did harm
 
 
 class Distill(Stage):
@@ -29,8 +29,8 @@ class Distill(Stage):
 
     task_type = CompressionTask
     task: CompressionTask
-    after = ("images",)
-    before = ("judge",)
+    must_follow = ("images",)
+    must_precede = ("judge",)
 
     def __init__(self, setup: Setup, state: State) -> None:
         super().__init__(setup, state)
@@ -72,19 +72,25 @@ class Distill(Stage):
         return trial.is_clearly_worse(trained, untrained, job)
 
     def _recovered_gently(self, untrained: ImageModel, job: Job) -> ImageModel:
-        """Muon and AdamW take steps of a set length, which are too long for some models."""
-        lr = self._distiller.training.lr / _GENTLER
+        """A copy of ``untrained``, trained at a lower learning rate.
+
+        Muon and AdamW take steps of a set length, which are too long for some models.
+        """
+        lr = self._distiller.training.lr / _LR_DIVISOR
         job.say(f"the recovery made the model worse, so it is repeated at a rate of {lr:.2g}")
         training = self._distiller.training.model_copy(update={"lr": lr})
         student, images = faithful_copy(untrained), self.state.images
         assert images is not None
-        replace(self._distiller, training=training).fit(student, images, job.aside("gentle"))
+        distiller = replace(self._distiller, training=training)
+        distiller.fit(student, images, job.uncounted("gentle"))
         return student
 
     def run(self, job: Job) -> StageResult:
         state, student = self.state, self.state.models["module"]
-        # Training synchronizes BatchNorm and freezes layers, so the result is a copy from before.
-        result = state.models["module"] = faithful_copy(student).eval()
+        # Training synchronizes BatchNorm and freezes layers. So the result is a copy from before,
+        # which stays untrained until it takes over the student's weights at the end.
+        result = faithful_copy(student).eval()
+        state.models["module"] = result
         is_recovery = state.pruner is not None
         if is_recovery and not is_cut(student.network):
             return StageResult()

@@ -34,7 +34,7 @@ Name = str | float
 Outcome = FedFile | bytes | UserError  # of an export: an ONNX file, the program, or why it failed
 Exporter = Callable[[], FedFile | bytes]
 
-_ONNX_EXPORT = 2.5  # takes as long as so many exports of a program
+_ONNX_EXPORT_COST = 2.5  # the time of an export to ONNX, in exports by torch.export
 _TIMED_PASSES = 130  # of one image, for all latencies together
 
 
@@ -56,7 +56,7 @@ def _program(student: ImageModel) -> bytes:
 
 
 def _write_program(outcome: Outcome, path: Path) -> None:
-    """A failure is raised only now, when the weights are safe."""
+    """Write the program, or raise its export's error only now, when the weights are saved."""
     if isinstance(outcome, UserError):
         raise outcome
     assert isinstance(outcome, bytes)
@@ -67,7 +67,7 @@ def _outcome_of(export: Exporter) -> Outcome:
     try:
         return export()
     except UserError as error:  # the trained weights are worth saving without this file
-        return UserError(str(error))  # whose traceback does not keep the exporter's memory
+        return UserError(str(error))  # a new one, as the traceback holds the exporter's memory
 
 
 def _parameter_count(model: nn.Module) -> int:
@@ -83,11 +83,12 @@ class Export(Stage):
 
     task_type = CompressionTask
     task: CompressionTask
-    after = ("images",)
+    must_follow = ("images",)
 
     def __init__(self, setup: Setup, state: State) -> None:
         super().__init__(setup, state)
-        self._is_quantized, world = "quantize" in self.task.stages, self.context.world
+        world = self.context.world
+        self._is_quantized = "quantize" in self.task.stages
         self._example = example_images(setup.original, self.context)
         self._export_seconds = 0.0  # of one export, on rank 0
         if self._is_quantized:
@@ -102,32 +103,39 @@ class Export(Stage):
     def seconds(self) -> float:
         if self._is_quantized:
             return 0.0
-        files = 2 + (ratio_search.TRIES - 1 if self.task.ratio == "auto" else 0)
-        programs = 1 + _ONNX_EXPORT * math.ceil(files / self.context.group.size)
+        onnx_files = 2  # the student's and the teacher's
+        if self.task.ratio == "auto":
+            onnx_files += ratio_search.MAX_TRIES - 1
+        exports = 1 + _ONNX_EXPORT_COST * math.ceil(onnx_files / self.context.group.size)
         forward = timing.forward_seconds(self.setup.original, self.context)
-        return programs * self._export_seconds + _TIMED_PASSES * forward
+        return exports * self._export_seconds + _TIMED_PASSES * forward
 
     def _sizes(self, student: ImageModel) -> StageResult:
-        original, before = self.setup.original, self.task.original_name
-        parameters = _parameter_count(original), _parameter_count(student)
+        original, original_name = self.setup.original, self.task.original_name
+        parameters_before = _parameter_count(original)
+        parameters_after = _parameter_count(student)
         with frozen(student):
-            macs = count_macs(original, self._example), count_macs(student, self._example)
+            macs_before = count_macs(original, self._example)
+            macs_after = count_macs(student, self._example)
         return StageResult(
             summary={
-                "parameters": parameters[1],
-                "macs": macs[1],
-                f"{before}_parameters": parameters[0],
-                f"{before}_macs": macs[0],
+                "parameters": parameters_after,
+                "macs": macs_after,
+                f"{original_name}_parameters": parameters_before,
+                f"{original_name}_macs": macs_before,
             },
             files=model_files(student),
-            table=[count_row("parameters", *parameters), count_row("multiply-accumulates", *macs)],
+            table=[
+                count_row("parameters", parameters_before, parameters_after),
+                count_row("multiply-accumulates", macs_before, macs_after),
+            ],
         )
 
     def _export_of_cut(self, plan: Plan) -> FedFile:
         return onnx_file(ratio_search.cut_copy(self.setup.original, plan), self._example)
 
     def _exports_of_tries(self) -> dict[Name, Exporter]:
-        """All but that of the ratio that was found, for which the student stands."""
+        """An ONNX export for each try, except the chosen one: the student is timed in its place."""
         tries = self.state.tries
         return {
             ratio: partial(self._export_of_cut, tries[ratio]["plan"])
@@ -135,8 +143,8 @@ class Export(Stage):
             if ratio != ratio_search.found_ratio(tries)
         }
 
-    def _outcomes(self, exports: Mapping[Name, Exporter]) -> dict[Name, Outcome]:
-        """The ranks take turns at the ``exports``, and each gets all files."""
+    def _run_exports(self, exports: Mapping[Name, Exporter]) -> dict[Name, Outcome]:
+        """Share the ``exports`` among the ranks, and give every rank all the outcomes."""
         world = self.context.world
         local_names = list(exports)[world.group.rank :: world.group.size]
         with world.sync_errors():
@@ -144,20 +152,21 @@ class Export(Stage):
         outcomes = ChainMap(*all_gather_objects(local, world.host_group))
         return {name: outcomes[name] for name in exports}
 
-    def _undisturbed(self, measure: Callable[[], list[float]]) -> list[float]:
+    def _measure_on_first_rank(self, measure: Callable[[], list[float]]) -> list[float]:
         """Rank 0 measures while the others wait, so that they do not compete with it."""
         world = self.context.world
         with world.sync_errors():
             latencies = measure() if world.is_main else None
         return broadcast_object(latencies, world.host_group)
 
-    def _in_onnx_runtime(self, outcomes: Mapping[Name, Outcome]) -> dict[Name, float]:
-        """The latencies of those that are files. They are timed together, to be comparable."""
+    def _onnx_latencies(self, outcomes: Mapping[Name, Outcome]) -> dict[Name, float]:
+        """The latency of each ONNX file. They are timed together, to be comparable."""
         files = {name: file for name, file in outcomes.items() if isinstance(file, FedFile)}
         measure = partial(file_latencies, list(files.values()))
-        return dict(zip(files, self._undisturbed(measure), strict=True))
+        return dict(zip(files, self._measure_on_first_rank(measure), strict=True))
 
     def _search_rows(self, latencies: Mapping[Name, float]) -> StageResult:
+        """The summary's rows on the search for a ratio, now with their ``latencies``."""
         tries = self.state.tries
         if not tries:
             return StageResult()
@@ -166,11 +175,13 @@ class Export(Stage):
         by_ratio[0.0] = latencies.get("teacher")
         return StageResult(summary={"ratio_search": ratio_search.summary_rows(tries, by_ratio)})
 
-    def _latencies(self, student: ImageModel, in_onnx: Mapping[Name, float]) -> StageResult:
+    def _latency_result(
+        self, student: ImageModel, onnx_latencies: Mapping[Name, float]
+    ) -> StageResult:
         measure = partial(module_latencies, [self.setup.original, student], self._example[:1])
         with frozen(student):
-            pytorch_before, pytorch_after = self._undisturbed(measure)
-        before, after = in_onnx.get("teacher"), in_onnx.get("student")
+            pytorch_before, pytorch_after = self._measure_on_first_rank(measure)
+        before, after = onnx_latencies.get("teacher"), onnx_latencies.get("student")
         result = StageResult(
             summary={
                 "onnx_latency_ms": after,
@@ -189,7 +200,7 @@ class Export(Stage):
         warning = slowdown_warning("student is slower than the original", after, before)
         return replace(result, slowdown=warning)
 
-    def _in_float(self, student: ImageModel) -> StageResult:
+    def _float_result(self, student: ImageModel) -> StageResult:
         """The files of a result that is not quantized, and its latencies."""
         exports: dict[Name, Exporter] = {
             "student": partial(onnx_file, student, self._example, self.task.opset),
@@ -198,29 +209,30 @@ class Export(Stage):
             "program": partial(_program, student),
         }
         with frozen(student):
-            outcomes = self._outcomes(exports)
+            outcomes = self._run_exports(exports)
         files: dict[str, Writer] = {"student.pt2": partial(_write_program, outcomes.pop("program"))}
         if isinstance(outcomes["student"], FedFile):
             files["student.onnx"] = partial(Path.write_bytes, data=outcomes["student"].content)
         for role in ("student", "teacher"):
             if isinstance(outcomes[role], UserError):
                 warn(f"the {role} has no ONNX file, since {outcomes[role]!s}")
-        in_onnx = self._in_onnx_runtime(outcomes)
-        costs = self._latencies(student, in_onnx).followed_by(self._search_rows(in_onnx))
+        onnx_latencies = self._onnx_latencies(outcomes)
+        costs = self._latency_result(student, onnx_latencies)
+        costs = costs.followed_by(self._search_rows(onnx_latencies))
         return replace(costs, files=files)
 
     def _tries_before_quantization(self) -> StageResult:
-        """The quantization has exported the student and the teacher already."""
+        """The rows on the tries, timed in float beside the files that the quantization exported."""
         if not self.state.tries:
             return StageResult()
-        outcomes = self._outcomes(self._exports_of_tries())
+        outcomes = self._run_exports(self._exports_of_tries())
         outcomes.update(self.state.float_files.items())
-        return self._search_rows(self._in_onnx_runtime(outcomes))
+        return self._search_rows(self._onnx_latencies(outcomes))
 
     def run(self, job: Job) -> StageResult:
         module = self.state.models["module"]
         if not self._is_quantized:
-            return self._sizes(module).followed_by(self._in_float(module))
+            return self._sizes(module).followed_by(self._float_result(module))
         result = StageResult(files=model_files(self.state.models["onnx"]))
         if self.state.pruner is None:
             return replace(result, summary={"parameters": _parameter_count(module)})

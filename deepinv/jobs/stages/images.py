@@ -55,12 +55,12 @@ class Images(Stage):
         with self.context.world.sync_errors():
             state.eval_images = read_eval_images(self.plan.eval.data, setup.original, self.context)
         self._own = self._own_images()
-        self.image_source, self._provide = self._choose()
+        self.image_source, self._make_provider = self._choose_source()
         if self._own is not None:
             self.image_source += f", and {len(self._own.data.labels):,} of your own"
 
     def _fixed(self, data: datasets.Images, argument: str) -> FixedImages:
-        """Images that the user gave as ``argument``."""
+        """A provider of the images that the user gave as ``argument``. A resume checks them."""
         self.inputs[argument] = datasets.fingerprint(data)
         with self.context.world.sync_errors():
             return FixedImages(
@@ -96,26 +96,22 @@ class Images(Stage):
             )
         return self._fixed(data, "own_images")
 
-    def _choose(self) -> tuple[str, Callable[[Job], ImageProvider]]:
+    def _choose_source(self) -> tuple[str, Callable[[Job], ImageProvider]]:
         """Where the images come from, in words, and a function that makes them."""
-        model, guidance, source = (
-            self.setup.original,
-            self.setup.guidance,
-            self.plan.synthesis.source,
-        )
+        model, guidance = self.setup.original, self.setup.guidance
         if self.task.control != "none" or not self.plan.synthesis.is_optimised:
             description, provider = self._existing_images()
             return description, lambda _: provider
         schedule = self.task.pool_schedule(self.plan)
         if schedule is not None:
-            return guidance.described(), self._pool(schedule)
+            return guidance.described(), self._prepare_pool(schedule)
         count = self.task.synthesis_settings(self.plan).images
-        bytes_each = 2 * math.prod(model.input_size)  # in its group, and with all groups joined
+        bytes_each = 2 * math.prod(model.input_size)  # once in its group, once in the joined set
         remedy = "A few hundred are enough to calibrate on"
         check_memory("images", count, bytes_each, share=0.5, remedy=remedy)
-        if source == "drawn":
-            return guidance.described(is_drawn=True), self._drawn
-        return guidance.described(), self._inverted()
+        if self.plan.synthesis.source == "drawn":
+            return guidance.described(is_drawn=True), self._draw_images
+        return guidance.described(), self._prepare_inversion()
 
     def _existing_images(self) -> tuple[str, ImageProvider]:
         model, context, control = self.setup.original, self.context, self.task.control
@@ -124,14 +120,15 @@ class Images(Stage):
         if control == "pink":
             return "1/f noise", NoiseImages(model, context, is_pink=True)
         if control == "real":
-            return "real images", self._fixed(self.setup.real_images or self._real_images(), "data")
+            real_images = self.setup.real_images or self._real_images()
+            return "real images", self._fixed(real_images, "data")
         if self.setup.images is not None:
             data = checked_tensor("images", self.setup.images, model)
             return "tensor", FixedImages(data, model, context, is_synthetic=False)
         return self._folder()
 
     def _real_images(self) -> datasets.Images:
-        """Those in ``task.data``, which are then no longer scored."""
+        """The images in ``task.data``, which are then no longer scored."""
         folder = self.task.data
         control = real_control(
             self.setup.original,
@@ -142,7 +139,8 @@ class Images(Stage):
             count=self.task.image_count(),
         )
         assert control is not None and folder is not None
-        self.state.eval_images, self.folders["task.data"] = control.unseen, folder
+        self.state.eval_images = control.unseen
+        self.folders["task.data"] = folder
         return control.images
 
     def _folder(self) -> tuple[str, ImageProvider]:
@@ -151,11 +149,12 @@ class Images(Stage):
             raise UserError(
                 f"{setting('synthesis')}=folder needs the run folder of an inversion as {key}"
             )
-        data, self.folders["synthesis.data"] = self._read("synthesis_data", folder), folder
+        data = self._read("synthesis_data", folder)
+        self.folders["synthesis.data"] = folder
         with self.context.world.sync_errors():
             runs = runs_behind(data.paths) if isinstance(data, ImageFolder) else {None}
             self._had_measured_targets = any(had_measured_targets(run) for run in runs if run)
-        if None in runs:
+        if None in runs:  # some images come from no run
             warn(
                 f"{key}={folder} is not a run folder. The result is data-free only if its "
                 "images are synthetic"
@@ -163,10 +162,11 @@ class Images(Stage):
         description = _MEASURED_FOLDER if self._had_measured_targets else "folder"
         return description, self._fixed(data, "synthesis_data")
 
-    def _pool(self, schedule: PoolSchedule) -> Callable[[Job], ImageProvider]:
+    def _prepare_pool(self, schedule: PoolSchedule) -> Callable[[Job], ImageProvider]:
+        """Build the replay pool, and return the function that starts to fill it."""
         model, context, training = self.setup.original, self.context, self.task.training()
         assert training is not None
-        # A GPU refuses at once, but the system would kill the job only as the pool fills.
+        # On a GPU, too large a pool fails at once. On a CPU, the job would be killed as it fills.
         if context.world.device.type == "cpu":
             holders = context.group.size if schedule.is_sharded else 1
             key = "pool_size" if self.task.image_count() is None else "images"
@@ -179,15 +179,15 @@ class Images(Stage):
             synthesis, schedule, context, batch_size=training.batch_size, classes=model.classes
         )
 
-        def started(job: Job) -> ReplayPool:
-            pool.start(job.aside())
+        def start_pool(job: Job) -> ReplayPool:
+            pool.start(job.uncounted())
             return pool
 
-        return started
+        return start_pool
 
-    def _drawn(self, job: Job) -> ImageProvider:
+    def _draw_images(self, job: Job) -> ImageProvider:
         settings, guidance = self.task.synthesis_settings(self.plan), self.setup.guidance
-        pixels = synthesise("own", settings, guidance, self.context, job.aside("drawn"))
+        pixels = synthesise("own", settings, guidance, self.context, job.uncounted("drawn"))
         return FixedImages(
             unlabelled(pixels),
             guidance.model,
@@ -196,8 +196,11 @@ class Images(Stage):
             without_replacement=True,
         )
 
-    def _inverted(self) -> Callable[[Job], ImageProvider]:
-        """A calibration set, which is made in the job's first steps."""
+    def _prepare_inversion(self) -> Callable[[Job], ImageProvider]:
+        """Build the synthesis of a calibration set, and return the function that runs it.
+
+        Its steps are the job's first.
+        """
         model, settings = self.setup.original, self.task.synthesis_settings(self.plan)
         inversion = Inversion(
             settings,
@@ -208,7 +211,7 @@ class Images(Stage):
         )
         self.steps = inversion.steps
 
-        def made(job: Job) -> FixedImages:
+        def run_inversion(job: Job) -> FixedImages:
             kept = KeptImages(inversion.synthesis)
             job.track("calibration images", kept)
             gallery = job.record.gallery or Gallery(model.classes, is_synthetic=True)
@@ -217,7 +220,7 @@ class Images(Stage):
             self._gaps = inversion.gaps()
             return FixedImages(unlabelled(kept.pixels()), model, self.context, is_synthetic=True)
 
-        return made
+        return run_inversion
 
     def seconds(self) -> float:
         if self.task.control != "none" or not self.plan.synthesis.is_optimised:
@@ -227,7 +230,7 @@ class Images(Stage):
         return timing.synthesis_seconds(settings, self.setup.guidance, self.context, student)
 
     def run(self, job: Job) -> StageResult:
-        self.state.images = TrainingImages(self._provide(job), self._own)
+        self.state.images = TrainingImages(self._make_provider(job), self._own)
         control = self.task.control
         summary: dict[str, object] = {"image_source": self.image_source, "control": control}
         if self._own is not None:

@@ -39,11 +39,14 @@ def _interval_entries(key: str, interval: Interval | None) -> dict[str, Any]:
 
 
 class Judge(Stage):
-    """Scores ``state.result``. The real evidence is checked at once, to show a fault early."""
+    """Scores ``state.latest_model``.
+
+    The labels and the user's metric are tried on the original at once, to show a fault early.
+    """
 
     task_type = CompressionTask
     task: CompressionTask
-    after = ("images",)
+    must_follow = ("images",)
 
     def __init__(self, setup: Setup, state: State) -> None:
         super().__init__(setup, state)
@@ -51,10 +54,10 @@ class Judge(Stage):
         if options.metric is not None and options.data is None:
             raise UserError(f"{setting('eval_metric')} needs the images in {setting('eval_data')}")
         self._is_new_student = self.task.starts_from == "student"
-        self._is_real = data is not None and not has_synthetic(data)
+        self._has_real_images = data is not None and not has_synthetic(data)
         self._trusts_labels = (
             data is not None
-            and self._is_real
+            and self._has_real_images
             and has_labels(data)
             and not are_labels_guessed(data, original)
             and beats_chance(original, data, self.context, options.batch_size)
@@ -79,7 +82,7 @@ class Judge(Stage):
         return seconds
 
     def before_work(self, job: Job) -> None:
-        if self._is_real:
+        if self._has_real_images:
             return
         if self.state.eval_images is not None:
             warn(
@@ -91,12 +94,12 @@ class Judge(Stage):
             cause = f"{setting('eval_holdout')} is below {FEWEST_HELD_OUT}"
         else:
             return
-        job.say(
-            f"The result cannot pass, and will be unverified at best: {cause}. {self._ask_for(0)}"
-        )
+        request = self._request_for_images()
+        job.say(f"The result cannot pass, and will be unverified at best: {cause}. {request}")
 
-    def _ask_for(self, images: int) -> str:
-        count = max(self.setup.original.kind.fewest_images, images)
+    def _request_for_images(self, at_least: int = 0) -> str:
+        """The sentence that asks the user for enough real images."""
+        count = max(self.setup.original.kind.fewest_images, at_least)
         wanted = f"{count:,} or more real images, labelled or not"
         return f"To check it, give {wanted}, as {setting('eval_data')}."
 
@@ -122,18 +125,21 @@ class Judge(Stage):
         if not self.plan.eval.holdout:
             return None
         settings, probes = self._held_out_settings(), self.setup.probes
-        return drawn_comparison("held-out", settings, self.plan, probes, job)(self.state.result)
+        compare = drawn_comparison("held-out", settings, self.plan, probes, job)
+        return compare(self.state.latest_model)
 
     def _on_eval_images(self) -> Agreement | None:
         data, batch_size = self.state.eval_images, self.plan.eval.batch_size
         if data is None:
             return None
-        return Comparison(self.setup.original, data, self.context, batch_size)(self.state.result)
+        compare = Comparison(self.setup.original, data, self.context, batch_size)
+        return compare(self.state.latest_model)
 
     def run(self, job: Job) -> StageResult:
-        held_out, given = self._on_held_out_images(job), self._on_eval_images()
-        real = given if self._is_real else None
-        after = self._metric(self.state.result.for_user()) if self.plan.eval.metric else None
+        held_out = self._on_held_out_images(job)
+        on_eval_data = self._on_eval_images()
+        real = on_eval_data if self._has_real_images else None
+        after = self._metric(self.state.latest_model.for_user()) if self.plan.eval.metric else None
         before = self._original_metric
         metrics = None if after is None or before is None else (after, before)
         evidence = Evidence(
@@ -151,13 +157,15 @@ class Judge(Stage):
             min_fidelity=self.task.min_fidelity,
         )
         estimate = held_out.fidelity if held_out and not self._is_new_student else None
-        best, original = real or held_out, self.task.original_name
+        best_evidence = real or held_out
+        error = min(best_evidence.error.value, _LARGEST_ERROR) if best_evidence else None
+        original = self.task.original_name
         summary = {
             "verdict": verdict.answer,
             "verdict_reason": verdict.reason,
             **_interval_entries("fidelity", estimate),
             **_interval_entries("real_fidelity", real.fidelity if real else None),
-            "channel_error": min(best.error.value, _LARGEST_ERROR) if best else None,
+            "channel_error": error,
             "accuracy": real.accuracy if real else None,
             f"{original}_accuracy": real.reference_accuracy if real else None,
             "metric": after,
@@ -168,8 +176,8 @@ class Judge(Stage):
         rows: list[TableRow] = []
         if metrics:
             rows.append(("your metric", f"{before:.4g}", f"{after:.4g}"))
-        if given:
-            rows += self._rows(given)
+        if on_eval_data:
+            rows += self._rows(on_eval_data)
         if estimate:
             rows.append(("fidelity, estimated without data", "100", estimate.text()))
         return StageResult(
@@ -180,13 +188,13 @@ class Judge(Stage):
             verdict=self._section(rows, verdict, real, held_out),
         )
 
-    def _rows(self, given: Agreement) -> list[TableRow]:
+    def _rows(self, agreement: Agreement) -> list[TableRow]:
         """The rows on ``eval.data`` of the before-and-after table."""
-        where = f"{given.images:,} {'real' if self._is_real else 'synthetic'} images"
-        fidelity = f"fidelity on {where}", "100", given.fidelity.text()
-        if given.accuracy is None:
+        where = f"{agreement.images:,} {'real' if self._has_real_images else 'synthetic'} images"
+        fidelity = f"fidelity on {where}", "100", agreement.fidelity.text()
+        if agreement.accuracy is None:
             return [fidelity]
-        before, after = f"{given.reference_accuracy:.2f}%", f"{given.accuracy:.2f}%"
+        before, after = f"{agreement.reference_accuracy:.2f}%", f"{agreement.accuracy:.2f}%"
         return [(f"accuracy on {where}", before, after), fidelity]
 
     def _section(
@@ -211,8 +219,9 @@ class Judge(Stage):
         """What to do about a result that did not pass."""
         if verdict.answer == "unverified":
             fewest = self.setup.original.kind.fewest_images
-            # Where enough images could not tell, four times as many halve the interval.
-            return self._ask_for(4 * real.images if real and real.images >= fewest else 0)
+            if real and real.images >= fewest:  # four times as many halve the interval
+                return self._request_for_images(at_least=4 * real.images)
+            return self._request_for_images()
         advice = f"Try {', or '.join(self.task.remedies())}."
         if real is None:
             return f"{advice} Real images in {setting('eval_data')} would overrule this estimate."

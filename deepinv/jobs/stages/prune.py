@@ -16,7 +16,7 @@ from deepinv.images.views import random_crops
 from deepinv.jobs import timing
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
-from deepinv.jobs.ratio_search import RATIOS, TRIES, RatioSearch, brief_training
+from deepinv.jobs.ratio_search import MAX_TRIES, RATIOS, RatioSearch, brief_training
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, apply_plan
@@ -26,8 +26,8 @@ from deepinv.models.weights.channel_plan import Plan, apply_plan
 class _Cut:
     """What a checkpoint holds of a pruning: the channels to remove, and the refits done.
 
-    The ``model`` is trained after the last refit. So from then on, its tensors are saved as they
-    were at that point, where a resumed job can tell whether the training did harm.
+    The ``model`` is trained after the last refit. ``final_tensors`` keep it as it was before that,
+    so that a resumed job can still tell whether the training did harm.
     """
 
     model: ImageModel
@@ -59,8 +59,8 @@ class Prune(Stage):
 
     task_type = CompressionTask
     task: CompressionTask
-    after = ("images",)
-    before = ("judge",)
+    must_follow = ("images",)
+    must_precede = ("judge",)
 
     def __init__(self, setup: Setup, state: State) -> None:
         super().__init__(setup, state)
@@ -78,17 +78,18 @@ class Prune(Stage):
     def seconds(self) -> float:
         model, context, trial = self.setup.original, self.context, self.state.trial
         assert trial is not None
-        ranks, shard = context.group.size, slice(0, timing.images_to_time(32, model, context))
+        ranks = context.group.size
+        shard = slice(0, timing.images_to_time(32, model, context))
         images = noise_images(model, context.rng.at("example"), shard, context)
-        survey, refits = self._pruner.seconds(images)
-        seconds = (survey + refits) / ranks + trial.seconds()
+        survey_seconds, refit_seconds = self._pruner.seconds(images)
+        seconds = (survey_seconds + refit_seconds) / ranks + trial.seconds()
         if self.task.ratio != "auto":
             return seconds
         brief = brief_training(self._training, self.plan.hardware.gpus)
         distiller = Distiller(model, brief, self.plan.jvp, timing.alone(context))
-        # If the guesses hold, each round gains a try for every doubling of the ranks.
-        rounds = math.ceil(TRIES / (1 + math.log2(ranks)))
-        return seconds + rounds * (refits + timing.training_seconds(distiller, model))
+        # If the search guesses well, a round does one more try for every doubling of the ranks.
+        rounds = math.ceil(MAX_TRIES / (1 + math.log2(ranks)))
+        return seconds + rounds * (refit_seconds + timing.training_seconds(distiller, model))
 
     def before_work(self, job: Job) -> None:
         trial = self.state.trial
@@ -100,6 +101,7 @@ class Prune(Stage):
             )
 
     def _views(self, stream: str, *, cropped: bool) -> Views:
+        """Augmented batches of the job's images, from the random stream called ``stream``."""
         training, context = self._training, self.context
         view = partial(student_view, training)
         if cropped:
@@ -109,17 +111,19 @@ class Prune(Stage):
         return self.state.images.views(view, size, context.rng.at(stream), context.group)
 
     def run(self, job: Job) -> StageResult:
-        ratio, views = self.task.ratio, self._views("calibration", cropped=False)
+        ratio = self.task.ratio
+        views = self._views("calibration", cropped=False)
         search = RatioSearch(self.task, self.setup, self.state, job) if ratio == "auto" else None
         cut = _Cut(self.state.models["module"].requires_grad_())
         job.track("cut", cut)
-        if not cut.channels:
+        if not cut.channels:  # or a checkpoint has restored them
             survey = self._pruner.survey(views, self._views("damage", cropped=True), job)
-            cut.apply(survey.plan(search.best(survey, views) if search else float(ratio or 0)))
+            chosen_ratio = search.best(survey, views) if search else float(ratio or 0)
+            cut.apply(survey.plan(chosen_ratio))
         refits = self._pruner.refits(cut.model, cut.channels, views)[cut.refitted :]
         with job.loop():
             for refit in job.iterate("refitting layers", refits):
-                job.safe_point(force=not cut.refitted)  # the first saves the choice of channels
+                job.safe_point(force=cut.refitted == 0)  # the first saves the choice of channels
                 refit()
                 cut.refitted += 1
             cut.finish()

@@ -17,19 +17,20 @@ from deepinv.reporting.costs import latency_row, size_row, slowdown_warning
 from deepinv.synthesis.image_sets import synthesise, unrefined_drawings
 from deepinv.synthesis.settings import SynthesisSettings
 
-_MARGIN = 1.35  # on the error. A result that only just reaches the threshold would end unverified
-# How many times float's latency a file may take in ONNX Runtime without a warning. One for another
-# runtime says little there, and one that computes in float is as fast.
+# An attempt must pass with this many times its error, or the verdict might be unverified.
+_MARGIN = 1.35
+# By target, how many times float's latency a file may take in ONNX Runtime without a warning. A
+# file that computes in float is about as fast, and one for another runtime cannot be judged there.
 _TOLERATED_LATENCY = {"onnxruntime": 1.1, "openvino": math.inf, "tensorrt": math.inf}
 
 
 class Quantize(Stage):
-    """Adds the file, in ONNX Runtime, to ``state.models``. Its one step is the job's last."""
+    """Adds the quantized ONNX model to ``state.models``. Its one step is the job's last."""
 
     task_type = quantize.Quantize
     task: quantize.Quantize
-    after = ("images",)
-    before = ("judge",)
+    must_follow = ("images",)
+    must_precede = ("judge",)
     steps = 1
 
     def __init__(self, setup: Setup, state: State) -> None:
@@ -45,7 +46,7 @@ class Quantize(Stage):
             )
 
     def seconds(self) -> float:
-        """The light attempt is expected to be enough, unless the model has depthwise layers."""
+        """The time of the first attempt. After a light one, depthwise layers likely need more."""
         first, *later = self.task.attempts
         expects_second = first == "light" and later and self._method.has_depthwise_layers
         attempts = [first, later[0]] if expects_second else [first]
@@ -67,13 +68,13 @@ class Quantize(Stage):
         return provider if is_drawn and isinstance(provider, FixedImages) else None
 
     def _better_settings(self) -> SynthesisSettings:
-        """Those of the drawn images that each later attempt adds."""
+        """The settings of the drawn images that each later attempt adds."""
         settings = self.task.synthesis_settings(self.plan)
         return replace(settings, steps=max(recipes()["drawn"]["steps"], 2 * settings.steps))
 
     def _add_better_images(self, attempt: str, job: Job) -> None:
         if drawn := self._drawn_images():
-            settings, progress = self._better_settings(), job.aside("drawn", attempt)
+            settings, progress = self._better_settings(), job.uncounted("drawn", attempt)
             drawn.extend(synthesise(attempt, settings, self.setup.guidance, self.context, progress))
 
     def _changed_module(self) -> ImageModel | None:
@@ -87,15 +88,17 @@ class Quantize(Stage):
 
     def _best(self, job: Job) -> tuple[QuantizedModel, str]:
         """Make attempts until one is good enough, on images that the verdict never sees."""
-        (kept, *later), trial = self.task.attempts, self.state.trial
-        best = self._fit(kept, job)
+        best_attempt, *later = self.task.attempts
+        best = self._fit(best_attempt, job)
         if not later:
-            return best, kept
+            return best, best_attempt
+        trial = self.state.trial
         assert trial is not None
         agreement = trial.compare(best.model, job)
         for attempt in later:
             # The utmost attempt makes the file slower, so it is kept for a result that would fail.
-            if trial.is_enough(agreement, None if attempt == "utmost" else _MARGIN):
+            margin = None if attempt == "utmost" else _MARGIN
+            if trial.is_enough(agreement, margin):
                 break
             fidelity = agreement.fidelity.value
             job.say(f"fidelity is about {fidelity:.1f}, so the {attempt} attempt follows")
@@ -103,8 +106,8 @@ class Quantize(Stage):
             candidate = self._fit(attempt, job)
             candidate_agreement = trial.compare(candidate.model, job)
             if candidate_agreement.error.value < agreement.error.value:
-                best, kept, agreement = candidate, attempt, candidate_agreement
-        return best, kept
+                best, best_attempt, agreement = candidate, attempt, candidate_agreement
+        return best, best_attempt
 
     def _slowdown(self, latency: float, float_latency: float) -> str | None:
         target = self.task.target
@@ -119,14 +122,15 @@ class Quantize(Stage):
         )
 
     def run(self, job: Job) -> StageResult:
-        # Refinement covers an image with texture. So half as many again are added as they were
-        # drawn, with the flat areas in which rounding errors add up.
+        # Rounding errors add up in flat areas, which refinement covers with texture. So one
+        # unrefined drawing is added for every two refined ones.
         if drawn := self._drawn_images():
             count = math.ceil(self.task.images / 2)
             drawn.extend(unrefined_drawings(count, self.setup.original, self.context))
         job.say(f"fitting and rounding weights to {self.task.weight_bits} bits")
         (model, figures), attempt = self._best(job)
-        self.state.models["onnx"], self.state.layer_bits = model, figures["layer_bits"]
+        self.state.models["onnx"] = model
+        self.state.layer_bits = figures["layer_bits"]
         if self.state.tries:
             self.state.float_files = {
                 "student": self._method.float_body(self._changed_module()),

@@ -20,9 +20,9 @@ from deepinv.synthesis.image_sets import Inversion
 
 _IMAGES_PER_GPU = 64  # other toolchains ask for a few hundred in all
 # Images are good enough if their gap is at most this share of white noise's.
-_WIDEST_GAP = 0.5
+_MAX_SHARE_OF_NOISE_GAP = 0.5
 # Without statistics to judge by, the model must see this percentage of them as their class.
-_FEWEST_RECOGNISED = 75.0
+_MIN_ACCURACY = 75.0
 
 
 class Calibrate(ImageSetTask):
@@ -60,7 +60,8 @@ class CalibrateStage(Stage):
     def __init__(self, setup: Setup, state: State) -> None:
         super().__init__(setup, state)
         check_channels(setup.original.input_size)
-        guidance, self._settings = setup.guidance, self.task.synthesis_settings(self.plan)
+        guidance = setup.guidance
+        self._settings = self.task.synthesis_settings(self.plan)
         self._inversion = Inversion(
             self._settings,
             guidance,
@@ -68,7 +69,8 @@ class CalibrateStage(Stage):
             eval_batch_size=self.plan.eval.batch_size,
             student=setup.networks.get("student"),
         )
-        self.steps, self.image_set = self._inversion.steps, ImageSet(self.task.images)
+        self.steps = self._inversion.steps
+        self.image_set = ImageSet(self.task.images)
         self._is_drawn = self.plan.synthesis.source == "drawn"
         self.image_source = guidance.described(self._is_drawn)
 
@@ -81,14 +83,15 @@ class CalibrateStage(Stage):
         made, noise = self._inversion.synthetic.compute(), self._inversion.noise.compute()
         if self.setup.probes.basis == "classes":
             accuracy = made["model_accuracy"]
-            if accuracy is not None and accuracy < _FEWEST_RECOGNISED:
+            if accuracy is not None and accuracy < _MIN_ACCURACY:
                 return f"the model sees only {accuracy:.0f}% of the images as their class"
-        elif made["gap"] > _WIDEST_GAP * noise["gap"]:
+        elif made["gap"] > _MAX_SHARE_OF_NOISE_GAP * noise["gap"]:
             gaps = f"gap {made['gap']:.2f}, noise {noise['gap']:.2f}"
             return f"the images did not reach the statistics ({gaps})"
         return None
 
-    def _gaps(self) -> StageResult:
+    def _gap_result(self) -> StageResult:
+        """The gaps of the images and of noise, with a warning if the images are poor."""
         if self.setup.probes.basis is None:  # the model has nothing to measure them by
             return StageResult(summary={"gap": None})
         if not self._is_drawn and (finding := self._quality_warning()):
@@ -117,4 +120,4 @@ class CalibrateStage(Stage):
                 "calibration.txt": partial(write_list, count),
                 "calibration.npy": partial(write_array, count, model, layout),
             },
-        ).followed_by(self._gaps())
+        ).followed_by(self._gap_result())

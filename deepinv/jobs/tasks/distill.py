@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from deepinv.errors import UserError, setting
 from deepinv.jobs import training_plan
 from deepinv.jobs.recipe_plan import CIFAR_SIDE
-from deepinv.jobs.settings import Settings
+from deepinv.jobs.settings import Settings, onnx_refusal
 from deepinv.jobs.student_task import StudentTask
 from deepinv.options import AUTO
 
@@ -18,17 +18,26 @@ _BUNDLED_SIZE = (1, 28, 28)
 _BUNDLED_CLASSES = 10
 
 
+def _planned_as_pruning(outline: Settings, probes: "Probes") -> Settings:
+    """The plan of ``task=prune`` with the same keys, which takes the place of a distillation."""
+    probes.note("No student is named, so it is cut from the model, as by task=prune")
+    pruning = outline.with_values(task={"name": "prune"})
+    pruning = pruning.task.checked(pruning)
+    return pruning.task.planned(pruning, probes)
+
+
 class Distill(StudentTask):
-    """Without a student, it takes the bundled one if that fits, and otherwise becomes a pruning."""
+    """Knowledge distillation on synthetic images.
+
+    If no student is named, it takes the bundled one where that fits, and otherwise prunes.
+    """
 
     starts_from = "student"
 
     def load_networks(self, outline: Settings, networks: "Networks") -> None:
         self.load_original(outline, networks)
         if outline.student.source == "onnx":
-            raise UserError(
-                "an ONNX file can be inverted, calibrated and quantized, but not trained"
-            )
+            raise onnx_refusal("trained")
         model = networks.model
         fits_bundled = model.input_size == _BUNDLED_SIZE and len(model.classes) == _BUNDLED_CLASSES
         if "student" in networks.modules or outline.student.source != AUTO:
@@ -44,10 +53,7 @@ class Distill(StudentTask):
     def planned(self, outline: Settings, probes: "Probes") -> Settings:
         networks = probes.networks
         if "student" not in networks.by_role:
-            probes.note("No student is named, so it is cut from the model, as by task=prune")
-            pruning = outline.with_values(task={"name": "prune"})
-            pruning = pruning.task.checked(pruning)
-            return pruning.task.planned(pruning, probes)
+            return _planned_as_pruning(outline, probes)
         if self.ratio:
             raise UserError(
                 f"{setting('ratio')}={self.ratio} is for pruning, and not for a student"
@@ -60,7 +66,8 @@ class Distill(StudentTask):
         plan = training_plan.with_jvp(plan, probes, is_new_student=True)
         # Images below CIFAR's size are centred glyphs and icons, which no colour field resembles.
         recipe = "generator" if probes.side < CIFAR_SIDE else "fields"
-        return self.with_verdict(self.with_images(plan, probes, recipe), probes)
+        plan = self.with_images(plan, probes, recipe)
+        return self.with_holdout(plan, probes)
 
     def stage_names(self) -> list[str]:
         return ["images", "distill", "judge", "export"]

@@ -54,6 +54,7 @@ Port = Annotated[int, Field(strict=True, ge=0, le=65535)]
 
 _MEASURING_COST = 1.5  # a pass that takes moments, in plain forward passes
 _GALLERY_IMAGES = 24
+_EXIT_DRIFTED = 3
 
 
 class Inspect(FolderTask):
@@ -90,7 +91,7 @@ class Inspect(FolderTask):
 
     def checked(self, request: Settings) -> Settings:
         request = super().checked(request)
-        if self.follow and self.as_in(request).data is None:
+        if self.follow and self.updated_from(request).data is None:
             raise UserError(f"{setting('follow')} needs the folder to follow as {setting('data')}")
         if self.follow and self.by_class:
             raise UserError(
@@ -122,7 +123,8 @@ class Inspect(FolderTask):
         return unused
 
     def exit_status(self, summary: Mapping[str, Any]) -> int:
-        return 3 if self.exit_on_drift and summary.get("verdict") == "drifted" else 0
+        has_drifted = summary.get("verdict") == "drifted"
+        return _EXIT_DRIFTED if self.exit_on_drift and has_drifted else 0
 
 
 class InspectStage(Stage):
@@ -136,11 +138,11 @@ class InspectStage(Stage):
         self.image_source = str(task.folder)
         self.inputs: dict[str, list[torch.Tensor]] = {}
         self.folders: dict[str, Path] = {}
-        self._places = self._layers_to_measure()
+        self._layer_options = self._choose_layer_options()
         with error_context(setting("layers")):
-            self._meter = Meter(model.network, per_sample=True, **self._places)
+            self._meter = Meter(model.network, per_sample=True, **self._layer_options)
             learns_monitor = task.reference is not None and not is_saved_monitor(task.reference)
-            try_layers(model, per_sample=task.by_class or learns_monitor, **self._places)
+            try_layers(model, per_sample=task.by_class or learns_monitor, **self._layer_options)
         self._skipped_references = UnreadableFiles("reference", task.max_unreadable)
         self._gallery: Gallery | None = None
         self._batch_size = task.batch_size
@@ -151,10 +153,14 @@ class InspectStage(Stage):
             self._server = self._start_server()
         on_each_rank = math.ceil(self._batch_size / context.group.size)
         self._pass_size = min(on_each_rank, task.micro_batch or on_each_rank)
-        self.steps, self.is_open_ended = self._stream.steps or 0, self._stream.steps is None
+        self.steps = self._stream.steps or 0
+        self.is_open_ended = self._stream.steps is None
 
-    def _layers_to_measure(self) -> dict[str, Any]:
-        """The layers that the user names, or those of recorded targets, or the normalisations."""
+    def _choose_layer_options(self) -> dict[str, Any]:
+        """The keywords ``layers``, ``at`` and ``targets``, for everything that takes moments.
+
+        The layers are those that the user names, or those of the targets, or the normalisations.
+        """
         network, targets = self.setup.original.network, Statistics.of(self.setup.guidance.targets)
         layers = self.task.layers or list(targets)
         if not self.task.layers and not targets.at:
@@ -172,7 +178,7 @@ class InspectStage(Stage):
         return {"layers": layers, "at": self.task.at or targets.at or "input", "targets": targets}
 
     def _open_reference(self) -> SavedReference | ImageReference | None:
-        task, places = self.task, self._places
+        task, layer_options = self.task, self._layer_options
         reference: SavedReference | ImageReference
         if task.reference is None:
             return None
@@ -185,9 +191,9 @@ class InspectStage(Stage):
                 self._skipped_references,
                 task.window,
                 false_alarms=task.false_alarms,
-                layers=places["layers"],
-                at=places["at"],
-                view=places["targets"].views,
+                layers=layer_options["layers"],
+                at=layer_options["at"],
+                view=layer_options["targets"].views,
             )
             self.folders["task.reference"] = task.reference
         self.inputs["reference"] = reference.fingerprint
@@ -219,7 +225,8 @@ class InspectStage(Stage):
         )
         count = len(data.labels)
         self._check_fills_a_window(count)
-        self.inputs["data"], self.folders["task.data"] = readable_fingerprint(data), task.folder
+        self.inputs["data"] = readable_fingerprint(data)
+        self.folders["task.data"] = task.folder
         shown = evenly_spaced(data, _GALLERY_IMAGES)
         if shown.names:
             pictures = LabelledImages(shown.pixels, shown.labels)
@@ -232,11 +239,11 @@ class InspectStage(Stage):
     def _check_fills_a_window(self, count: int) -> None:
         if self._reference is None or count >= self._reference.window:
             return
-        window, is_saved = self._reference.window, isinstance(self._reference, SavedReference)
-        subject = (
-            f"the monitor's window is {window}" if is_saved else f"{setting('window')}={window}"
-        )
-        advice = "Give more" if is_saved else "Lower the window"
+        window = self._reference.window
+        if isinstance(self._reference, SavedReference):
+            subject, advice = f"the monitor's window is {window}", "Give more"
+        else:
+            subject, advice = f"{setting('window')}={window}", "Lower the window"
         raise UserError(f"{subject}, but {self.task.data} has only {count} images. {advice}")
 
     def _start_server(self) -> "MetricsServer | None":
@@ -268,11 +275,11 @@ class InspectStage(Stage):
             context=self.context,
             batch_size=self._pass_size,
             divergence=self.plan.statistics.divergence,
-            **self._places,
+            **self._layer_options,
         )
 
     def _noise_gaps(self) -> dict[str, float]:
-        """Those of one batch, as a control."""
+        """The gap at each layer for one batch of noise, as a control."""
         context, evaluator = self.context, self._evaluator()
         shard = context.group.shard(self._batch_size)
         images = noise_images(self.setup.original, context.rng.at("noise"), shard, context)
@@ -289,7 +296,7 @@ class InspectStage(Stage):
             return SampledDrift(monitor, size, self.plan.seed, self.context.world.host_group)
         return FolderDrift(monitor, is_endless=self.task.follow)
 
-    def _show(self, inspection: Inspection, backlog: int = 0) -> None:
+    def _update_server(self, inspection: Inspection, backlog: int = 0) -> None:
         if self._server is not None:
             self._server.update(
                 images=self._stream.images,
@@ -307,7 +314,7 @@ class InspectStage(Stage):
                     job.show(self._gallery)
                 metrics = partial(inspection.metrics, with_drift=has_reports)
                 job.step({}, metrics, images=len(batch.names), log=has_reports)
-                self._show(inspection)
+                self._update_server(inspection)
             job.safe_point(force=True)
         self._check_fills_a_window(self._stream.images)
         if inspection.drift is not None:
@@ -331,7 +338,7 @@ class InspectStage(Stage):
 
 
 class FollowStage(InspectStage):
-    """The same for the files that arrive in a folder, which may therefore change."""
+    """Inspects the files that arrive in a folder. That folder may change before a resume."""
 
     _stream: InboxStream
 
@@ -350,8 +357,9 @@ class FollowStage(InspectStage):
         return math.inf
 
     def _measure(self, inspection: Inspection, job: Job) -> None:
-        def show() -> None:
-            self._show(inspection, self._stream.inbox.backlog)
+        def update_server() -> None:
+            self._update_server(inspection, self._stream.inbox.backlog)
 
         job.say(f"following {self.task.folder}")
-        Follower(inspection, self._stream, job, show).run(until_drift=self.task.exit_on_drift)
+        follower = Follower(inspection, self._stream, job, on_saved=update_server)
+        follower.run(until_drift=self.task.exit_on_drift)

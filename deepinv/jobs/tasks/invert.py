@@ -1,5 +1,7 @@
 """``task=invert``: write labelled images that the model takes for its training data."""
 
+from collections.abc import Mapping
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +19,24 @@ from deepinv.jobs.settings import Settings
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.synthesis.image_sets import Inversion
 
-Figures = dict[str, Any]
+# The steps of a group at an effort of 1, by what shapes the images and by their size.
+_STEPS_WITH_STATISTICS = {"small": 190, "large": 250}
+_STEPS_WITHOUT_STATISTICS = {"small": 500, "large": 128}
+
+Scores = dict[str, Any]  # of one set of images, as ``ImageEvaluator.compute`` returns them
+
+
+def _report_line(
+    synthetic: Scores, controls: Mapping[str, Scores], key: str, template: str, missing: str = ""
+) -> str:
+    """The score ``key`` of the synthetic images, or else ``missing``, beside the controls'."""
+    text = missing if synthetic[key] is None else template.format(synthetic[key])
+    control_texts = [
+        f"{name} {template.format(scores[key])}"
+        for name, scores in controls.items()
+        if scores[key] is not None
+    ]
+    return f"{text} (controls: {', '.join(control_texts)})" if control_texts else text
 
 
 class Invert(ImageSetTask):
@@ -41,11 +60,11 @@ class Invert(ImageSetTask):
                 f"images. Borrow another network's statistics with {setting('prior')}=, or give "
                 f"measured ones as {setting('statistics_targets')}"
             )
-        is_large = probes.side >= recipe_plan.LARGE_SIDE
+        size = "large" if probes.side >= recipe_plan.LARGE_SIDE else "small"
         if probes.basis == "statistics":
-            steps = 250 if is_large else 190
+            steps = _STEPS_WITH_STATISTICS[size]
         else:
-            steps = 128 if is_large else 500
+            steps = _STEPS_WITHOUT_STATISTICS[size]
         steps = max(1, round(self.effort * steps))
         usual = {"images": 32, "steps": steps, "batch_size": 32, "shift": 0.1}
         plan = recipe_plan.with_source(outline, probes, "pixels")
@@ -87,18 +106,20 @@ class InvertStage(Stage):
         student = self.setup.networks.get("student")
         return timing.synthesis_seconds(self._settings, self.setup.guidance, self.context, student)
 
-    def _figures_of_real_images(self, synthetic: Figures) -> Figures:
+    def _scores_of_real_images(self, synthetic: Scores) -> Scores:
         assert self._real is not None
         evaluator = self._inversion.evaluator()
         for images, labels in batches(self._real, self._inversion.eval_batch_size, self.context):
             evaluator.add(images, labels)
         real = evaluator.compute()
-        # Diversity differs by class, so it is averaged over those that were made.
+        # Diversity differs by class, so it is averaged over the classes that were synthesised.
         by_class = real["class_diversity"]
         comparable = [
             by_class[label] for label in synthetic["class_diversity"] if label in by_class
         ]
-        return real | {"diversity": fmean(comparable)} if comparable else real
+        if comparable:
+            real["diversity"] = fmean(comparable)
+        return real
 
     def run(self, job: Job) -> StageResult:
         gallery = job.record.gallery or Gallery(self.setup.original.classes, is_synthetic=True)
@@ -107,17 +128,9 @@ class InvertStage(Stage):
         synthetic = self._inversion.synthetic.compute()
         controls = {"noise": self._inversion.noise.compute()}
         if self._real is not None:
-            controls["real"] = self._figures_of_real_images(synthetic)
+            controls["real"] = self._scores_of_real_images(synthetic)
 
-        def line(key: str, form: str, missing: str = "") -> str:
-            text = missing if synthetic[key] is None else form.format(synthetic[key])
-            beside = [
-                f"{name} {form.format(figures[key])}"
-                for name, figures in controls.items()
-                if figures[key] is not None
-            ]
-            return f"{text} (controls: {', '.join(beside)})" if beside else text
-
+        line = partial(_report_line, synthetic, controls)
         return StageResult(
             summary={
                 "image_source": self.image_source,
@@ -134,7 +147,7 @@ class InvertStage(Stage):
                 "gap": line("gap", "{:.3f}"),
             },
             gaps={
-                name: figures["gaps"]
-                for name, figures in {"synthetic": synthetic, **controls}.items()
+                name: scores["gaps"]
+                for name, scores in {"synthetic": synthetic, **controls}.items()
             },
         )

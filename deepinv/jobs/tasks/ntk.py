@@ -32,7 +32,7 @@ from deepinv.tangent_kernel.kernel import ntk, trace_of
 
 _MOST_VALUES = 2**31  # in a kernel
 _MOST_STEPS = 10  # for each network
-_MANY_LOGITS = 100  # enough for a warning
+_MANY_LOGITS = 100  # with more, the user is warned of the time
 
 
 class Ntk(FolderTask):
@@ -56,6 +56,8 @@ class Ntk(FolderTask):
 
 
 class _Logits(nn.Module):
+    """The ``chosen`` logits of ``model``."""
+
     def __init__(self, model: ImageModel, chosen: Sequence[int]) -> None:
         super().__init__()
         self.model, self.chosen = model, list(chosen)
@@ -65,6 +67,7 @@ class _Logits(nn.Module):
 
 
 def _chosen_logits(task: Ntk, model: ImageModel, images: int) -> list[int]:
+    """The indices of the logits to differentiate. A kernel that would be too large is refused."""
     if not model.kind.has_classes:
         raise UserError(f"task=ntk needs logits, and the model's output is {model.kind.name}")
     choices = task.classes or range(len(model.classes))
@@ -90,7 +93,10 @@ def _evenly_spaced(data: Images, count: int) -> list[int]:
 
 
 class NtkStage(Stage):
-    """Each step takes some of the logits, since the trace and the diagonal split by logit."""
+    """Computes each network's kernel.
+
+    Each step takes some of the logits, since the trace and the diagonal split by logit.
+    """
 
     task: Ntk
 
@@ -98,22 +104,23 @@ class NtkStage(Stage):
         super().__init__(setup, state)
         task, model, context = self.task, setup.original, self.context
         with context.world.sync_errors():
-            self._data = data = read_images(
+            data = read_images(
                 "data", task.folder, "t10k", model, context, labelled=False, streamed=True
             )
+            self._data = data
             self._indices = _evenly_spaced(data, task.images)
             self._logits = _chosen_logits(task, model, len(self._indices))
             self._images = context.precision.from_uint8(data.read(self._indices))
             for role, network in setup.networks.items():
                 with error_context(f"{role} has no tangent kernel"):
-                    self._kernel(
-                        network.eval().requires_grad_(), self._images[:2], range(1), Group()
-                    )
+                    network.eval().requires_grad_()
+                    self._kernel(network, self._images[:2], span=range(1), group=Group())
             chosen = Subset(data, self._indices)
             self._gallery = gallery_as_seen(chosen, model, context.precision, are_synthetic(data))
         spans = even_spans(len(self._logits), 1 if task.kind == "full" else _MOST_STEPS)
         self._work = [(role, span) for role in setup.networks for span in spans]
-        self.steps, self.image_source = len(self._work), str(task.folder)
+        self.steps = len(self._work)
+        self.image_source = str(task.folder)
         self.inputs = {"data": [self._images]}
 
     def seconds(self) -> float:
@@ -132,7 +139,8 @@ class NtkStage(Stage):
 
     def _kernels(self, job: Job) -> dict[str, Tensor]:
         """The kernel of each network, by role."""
-        kernels, group = DictState[Tensor](), self.context.group  # over the logits done so far
+        group = self.context.group
+        kernels = DictState[Tensor]()  # over the logits done so far
         job.track("kernels", kernels)
         done = DictState[int](steps=0)
         job.track("kernel steps", done)

@@ -13,7 +13,7 @@ from deepinv.jobs import timing, training_plan
 from deepinv.jobs.job import Job
 from deepinv.jobs.networks import Networks
 from deepinv.jobs.probes import Probes
-from deepinv.jobs.settings import Settings, Task
+from deepinv.jobs.settings import Settings, Task, onnx_refusal
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.models.weights.loading import save_weights
 from deepinv.modules.copies import faithful_copy
@@ -21,7 +21,10 @@ from deepinv.options import Location, TrainingOptions
 from deepinv.training.local_batchnorm import check_local_batch
 from deepinv.training.supervised import train_supervised
 
-_SHOWN = 128  # training images, as many as could fill a gallery
+_GALLERY_CANDIDATES = 128  # training images, as many as could fill a gallery
+_STEPS = 3750  # at an effort of 1: eight epochs of Fashion-MNIST on a CPU
+_CPU_BATCH_SIZE = 128
+_CPU_LR = 0.006
 
 
 class Pretrain(TrainingOptions, Task):
@@ -34,24 +37,24 @@ class Pretrain(TrainingOptions, Task):
 
     def load_networks(self, outline: Settings, networks: Networks) -> None:
         if outline.model.source == "onnx":
-            raise UserError(
-                "an ONNX file can be inverted, calibrated and quantized, but not pruned or trained"
-            )
+            raise onnx_refusal("pruned or trained")
         networks.load_model(will_train=True)
 
     def planned(self, outline: Settings, probes: Probes) -> Settings:
         model = probes.model
         if outline.hardware.gpus:
-            batches = training_plan.batches(outline, probes, model, self, batch_size=128, lr=0.006)
+            batches = training_plan.batch_size_and_lr(
+                outline, probes, model, self, batch_size=_CPU_BATCH_SIZE, lr=_CPU_LR
+            )
         else:
-            batches = {"batch_size": 128, "lr": 0.006}
+            batches = {"batch_size": _CPU_BATCH_SIZE, "lr": _CPU_LR}
         usual = {
             **batches,
-            "steps": training_plan.rounded(self.effort * 3750, 50),
+            "steps": training_plan.round_to_multiple(self.effort * _STEPS, 50),
             "sync_batchnorm": training_plan.syncs_batchnorm(outline, model, batches["batch_size"]),
             "weight_decay": 0.05,
             "shift": 0.04,
-            "flip": True,  # an untrained model has no answers that could tell
+            "flip": True,  # an untrained model cannot be asked whether mirroring is harmless
         }
         return outline.with_defaults(task=usual)
 
@@ -78,8 +81,10 @@ class PretrainStage(Stage):
         with context.world.sync_errors():
             self._data = read_images("data", folder, "train", model, context)
             self._eval_images = read_eval_images(self.plan.eval.data, model, context)
-        self.inputs, self.folders = {"data": fingerprint(self._data)}, {"task.data": folder}
-        self.steps, self.image_source = self.task.steps, str(folder)
+        self.inputs = {"data": fingerprint(self._data)}
+        self.folders = {"task.data": folder}
+        self.steps = self.task.steps
+        self.image_source = str(folder)
 
     def seconds(self) -> float:
         model, context = faithful_copy(self.setup.original), timing.alone(self.context)
@@ -97,7 +102,8 @@ class PretrainStage(Stage):
         )
 
     def _gallery(self) -> Gallery:
-        chosen = self.context.rng.at("shown").permutation(len(self._data.labels))[:_SHOWN].tolist()
+        order = self.context.rng.at("shown").permutation(len(self._data.labels))
+        chosen = order[:_GALLERY_CANDIDATES].tolist()
         gallery = Gallery(self.setup.original.classes, caption="real: ")
         gallery.add(self._data.read(chosen), self._data.labels[chosen])
         return gallery

@@ -27,7 +27,8 @@ class Prune(StudentTask):
         training, images = training_plan.recovery(outline, probes, self, self.ratio)
         plan = outline.with_defaults(task=training | {"images": images})
         plan = training_plan.with_jvp(plan, probes, is_new_student=False)
-        return self.with_verdict(self.with_images(plan, probes, "pruning"), probes)
+        plan = self.with_images(plan, probes, "pruning")
+        return self.with_holdout(plan, probes)
 
     def stage_names(self) -> list[str]:
         return ["images", "prune", "distill", "judge", "export"]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from deepinv.jobs.probes import Probes
 
 _FIRST_OPSET_WITH_4_BITS = 21
-_IMAGES_PER_GPU = 64  # the quantizer's fits would not see more
+_IMAGES_PER_GPU = 64  # more would go unused by the quantizer's fits
 _SHIFT_FOR_PRUNING = 0.125
 
 
@@ -61,18 +61,21 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
             plan = plan.with_defaults(task=usual | {"flip": probes.allows_mirroring})
         if self.ratio:
             plan = self._with_recovery(plan, probes)
-        return self.with_verdict(plan, probes)
+        return self.with_holdout(plan, probes)
 
     def _usual_recipe(self, plan: Settings, probes: "Probes") -> str:
-        """Drawn images are enough for 8 bits, where synthesising large ones would be slow."""
+        """The default recipe. For 8 bits, drawn images replace large ones that are slow to make."""
         if self.ratio:
             return "pruning"
         # Values for a recipe, a prior and a term of the user's own are all meant for synthesis.
-        is_steered = plan.synthesis.given() or probes.guidance.prior or probes.guidance.terms
+        wants_synthesis = plan.synthesis.given() or probes.guidance.prior or probes.guidance.terms
         is_large = probes.side > recipe_plan.SMALL_SIDE
-        return "drawn" if self.weight_bits == 8 and is_large and not is_steered else "calibration"
+        if self.weight_bits == 8 and is_large and not wants_synthesis:
+            return "drawn"
+        return "calibration"
 
     def _usual_values(self, plan: Settings, probes: "Probes") -> Tree:
+        """The defaults of the task's keys on a CPU."""
         is_drawn = plan.synthesis.source == "drawn"
         attempts = ["full"] if self.min_fidelity is None else ["full", "utmost"]
         values = {"batch_size": 16, "shift": 0.1, "attempts": attempts}
@@ -93,10 +96,11 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
         return values
 
     def _with_recovery(self, plan: Settings, probes: "Probes") -> Settings:
+        """``plan`` with the training after the cut, which shifts no further than synthesis does."""
         training, _ = training_plan.recovery(plan, probes, self.recovery, self.ratio)
         largest_shift = _SHIFT_FOR_PRUNING if self.shift == AUTO else self.shift
         training["shift"] = min(training["shift"], largest_shift)
-        training["flip"] = self.as_in(plan).flip
+        training["flip"] = self.updated_from(plan).flip
         plan = plan.with_defaults(task={"recovery": training})
         return training_plan.with_jvp(plan, probes, is_new_student=False)
 
