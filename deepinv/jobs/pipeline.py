@@ -40,6 +40,7 @@ from deepinv.statistics.layers import device_of
 from deepinv.statistics.moments import Moments
 from deepinv.statistics.targets import Statistics, read_targets, target_tensors
 from deepinv.synthesis.guidance import Guidance, check_targets
+from deepinv.trees import leaves
 
 Network = nn.Module | str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -234,6 +235,11 @@ def _log_last_row(job: Job, state: State, outcome: StageResult) -> None:
         job.announce(steps, lambda: outcome.metrics, log=True)
 
 
+def _paths_in(plan: Settings) -> list[Path]:
+    """The files and folders that a job reads."""
+    return [value.absolute() for _, value in leaves(plan.given()) if isinstance(value, Path)]
+
+
 def _run_job(
     setup: Setup,
     state: State,
@@ -255,7 +261,6 @@ def _run_job(
         if controls:
             outcome = outcome.followed_by(controls.run_with_choices(job, outcome.choices))
         _log_last_row(job, state, outcome)
-    weight_files = [getattr(setup.plan, role).weights for role in setup.networks]
     return Result(
         plan=setup.plan.given("json"),
         model=None if state.latest_model is None else state.latest_model.for_user(),
@@ -265,6 +270,6 @@ def _run_job(
         files=outcome.files,
         classes=record.image_set.classes if record.image_set else None,
         rank=setup.context.group.rank,
-        sources=[path.absolute() for path in [*weight_files, *record.folders.values()] if path],
+        sources=_paths_in(setup.plan),
         has_dropped_images=record.image_set is not None and not keep_images,
     )

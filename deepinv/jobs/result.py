@@ -63,7 +63,7 @@ class Result:
     files: Mapping[str, Writer] = field(default_factory=dict)
     classes: tuple[str, ...] | None = None  # the folders that the images are saved in, if any
     rank: int = 0
-    sources: list[Path] = field(default_factory=list)  # the job's weight files and image folders
+    sources: list[Path] = field(default_factory=list)  # the files and folders that the job read
     has_dropped_images: bool = False  # whether only the job's observers got them
 
     @property

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import deepinv
 from deepinv.jobs.settings import task_names
+from deepinv.jobs.stage import Stage
 from deepinv.models import fashion
 from deepinv.models.onnx.export import OnnxModule
 from deepinv.options import recipes
@@ -209,3 +210,23 @@ def test_an_edited_folder_runs_no_code(edit, version, stopped, tmp_path):
 def test_a_verdict_is_printed_without_the_export_stage(tmp_path, capsys):
     train(tmp_path, *SMALL, *tiny.TEACHER, "task.stages=[images,distill,judge]", "eval.holdout=4")
     assert f"{summary(tmp_path)['verdict_reason']}." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "stages", ["images,export,quantize,judge", "images,quantize,prune,distill,judge,export"]
+)
+def test_stages_in_an_order_that_would_lose_a_result_are_refused(stages, refused):
+    refused("and must have it after", *QUANTIZE, "task.ratio=0.3", f"task.stages=[{stages}]")
+
+
+class Zeroing(Stage):
+    @torch.no_grad()
+    def run(self, job):
+        self.state.models["module"].network[-1].weight.zero_()
+
+
+def test_a_stage_of_ones_own_changes_the_quantized_file_and_not_the_original():
+    stages = ["images", f"{__name__}:Zeroing", "quantize"]
+    result = deepinv.quantize(tiny.teacher(), images=4, steps=1, stages=stages, **FED)
+    logits = result.model(torch.rand(2, 1, 28, 28))
+    close(logits[0], logits[1], 1e-6)

@@ -30,7 +30,7 @@ class Distill(Stage):
     task_type = CompressionTask
     task: CompressionTask
     must_follow = ("images",)
-    must_precede = ("judge",)
+    must_precede = ("quantize", "judge", "export")
 
     def __init__(self, setup: Setup, state: State) -> None:
         super().__init__(setup, state)

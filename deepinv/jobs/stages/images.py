@@ -50,7 +50,7 @@ class Images(Stage):
         self._gaps: Gaps = {}
         self._had_measured_targets = False
         start = setup.networks[self.task.starts_from]
-        state.models["module"] = faithful_copy(start) if self.task.training() else start
+        state.models["module"] = faithful_copy(start) if self._may_be_changed() else start
         state.trial = state.trial or Trial(self.task, self.plan, setup.probes)
         with self.context.world.sync_errors():
             state.eval_images = read_eval_images(self.plan.eval.data, setup.original, self.context)
@@ -58,6 +58,12 @@ class Images(Stage):
         self.image_source, self._make_provider = self._choose_source()
         if self._own is not None:
             self.image_source += f", and {len(self._own.data.labels):,} of your own"
+
+    def _may_be_changed(self) -> bool:
+        """Whether training, or a stage of the user's, may change the module. No file can be."""
+        has_own_stage = any(entry not in self.task.stage_names() for entry in self.task.stages)
+        is_file = self.plan.model.source == "onnx"
+        return self.task.training() is not None or (has_own_stage and not is_file)
 
     def _fixed(self, data: datasets.Images, argument: str) -> FixedImages:
         """A provider of the images that the user gave as ``argument``. A resume checks them."""

@@ -60,7 +60,7 @@ class Prune(Stage):
     task_type = CompressionTask
     task: CompressionTask
     must_follow = ("images",)
-    must_precede = ("judge",)
+    must_precede = ("distill", "quantize", "judge", "export")
 
     def __init__(self, setup: Setup, state: State) -> None:
         super().__init__(setup, state)

@@ -30,7 +30,7 @@ class Quantize(Stage):
     task_type = quantize.Quantize
     task: quantize.Quantize
     must_follow = ("images",)
-    must_precede = ("judge",)
+    must_precede = ("judge", "export")
     steps = 1
 
     def __init__(self, setup: Setup, state: State) -> None:
