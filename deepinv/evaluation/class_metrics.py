@@ -58,6 +58,7 @@ class ClassMetrics:
         with _head_inputs(self._model) as seen:
             logits = self._model.kind.scores(self._model(images))
         features = seen.get(logits.shape[1], logits)
+        features = torch.atleast_2d(features)  # a model may squeeze a batch of one away
         if features.ndim != 2 or len(features) != len(images):
             features = logits
         labels = labels.cpu()

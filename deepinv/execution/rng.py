@@ -52,7 +52,9 @@ class RngKey:
 
     def few_normals(self, shard: slice, shape: Sequence[int]) -> Tensor:
         """As ``normal``, in float64. It is far quicker where each sample needs only a few."""
-        return torch.special.ndtri(self.uniform(shard, shape).clamp(min=1e-16))
+        pairs = self._uniform(shard, (*shape, 2))  # for the Box-Muller transform
+        radii, angles = np.sqrt(-2 * np.log1p(-pairs[..., 0])), 2 * np.pi * pairs[..., 1]
+        return torch.from_numpy(radii * np.cos(angles))
 
     def normal_on(self, device: torch.device, shard: slice, shape: Sequence[int]) -> Tensor:
         """The same kind of values as ``normal``, drawn on ``device`` so that it need not wait.
@@ -74,9 +76,11 @@ class RngKey:
 
     def uniform(self, shard: slice, shape: Sequence[int] = ()) -> Tensor:
         """Numbers in [0, 1) of ``shape`` for each sample, in float64 and on the CPU."""
+        return torch.from_numpy(self._uniform(shard, shape))
+
+    def _uniform(self, shard: slice, shape: Sequence[int]) -> np.ndarray:
         bits = self._bits().advance(shard.start * math.prod(shape))
-        values = np.random.Generator(bits).random((shard.stop - shard.start, *shape))
-        return torch.from_numpy(values)
+        return np.random.Generator(bits).random((shard.stop - shard.start, *shape))
 
     def integers(self, shard: slice, high: int) -> Tensor:
         """A number below ``high`` for each sample."""

@@ -230,7 +230,8 @@ def _log_last_row(job: Job, state: State, outcome: StageResult) -> None:
     if record.steps is None:  # its length was unknown until now
         record.steps = record.done + 1
     if record.done < record.steps:
-        job.show(state.images.provider.gallery() if state.images else None)
+        if record.gallery is None and state.images is not None:
+            job.show(state.images.provider.gallery())
         steps = record.advance(record.steps - record.done, 0)
         job.announce(steps, lambda: outcome.metrics, log=True)
 

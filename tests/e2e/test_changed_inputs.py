@@ -110,7 +110,7 @@ def test_the_images_that_were_made(job, run, refuses, tmp_path):
 
 
 def test_the_files_of_a_checkpoint(run, refuses, capsys):
-    assert not cut_off(run, DISTILL, 6)
+    assert not cut_off(run, DISTILL, 7)
     state, block = run / "checkpoint" / STATE, next(run.glob("checkpoint/block-*"))
     for path in (state, block):
         sound = path.read_bytes()

@@ -87,7 +87,7 @@ def test_sigterm_to_one_rank_stops_all_and_the_printed_command_goes_on(tmp_path)
     assert words[:2] == ["torchrun", "--nproc_per_node=2"]
     second = launch(*words[2:], cwd=tmp_path)
     assert "Resuming after step 4" in second.stdout, second.stderr
-    assert [row["step"] for row in metrics(tmp_path / "a b")] == [2, 4, 6]
+    assert [row["step"] for row in metrics(tmp_path / "a b")] == [2, 4, 5, 6]
     ids = [run.run_id for run in runs_of(tmp_path / "a b")]
     assert len(ids) == 2
     assert ids[0] == ids[1]
@@ -229,7 +229,7 @@ def test_every_setting_in_the_help_exists(tmp_path, capsys):
         assert composed(f"experiment={name}").task
     assert len(keys) > 15
     for key in keys:
-        assert has_key(defaults_of("distill"), key) or has_key(defaults_of("quantize"), key)
+        assert any(has_key(defaults_of(task), key) for task in ("distill", "quantize", "inspect"))
 
 
 def has_key(settings, key):

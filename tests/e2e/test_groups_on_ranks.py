@@ -9,9 +9,9 @@ import torch.distributed as dist
 from deepinv.distributed.group import Group
 from deepinv.runs import image_writer
 from deepinv.synthesis import engine
-from tests import ranks as test_ranks
 from tests import tiny
 from tests.commands import metrics, train
+from tests.ranks import subgroups
 from tests.resuming import cut_off, files, results
 
 # Seven groups, of which some have three images and some four.
@@ -26,7 +26,7 @@ def expected(tmp_path_factory):
 
 def on_ranks(size, folder, overrides, saves=None):
     """The job on the first ``size`` of the test's ranks. With ``saves``, it is killed."""
-    group = Group.of(test_ranks.subgroups[size])
+    group = Group.of(subgroups[size])
     with mock.patch.object(Group, "of", lambda _=None, sync=True, *__: group if sync else Group()):
         if saves is None:
             train(folder, *overrides)

@@ -124,7 +124,7 @@ def test_a_group_of_ranks_trains_the_student_of_its_first(ranks):
 @no_exports()
 def test_given_images_replace_synthesis_and_a_result_can_be_compressed_again():
     images = torch.rand(40, 1, 28, 28)
-    with mock.patch("deepinv.synthesis.engine.Synthesis.run", side_effect=AssertionError):
+    with mock.patch.multiple("deepinv.jobs.stages.images", ReplayPool=None, Inversion=None):
         pruned = deepinv.prune(tiny.teacher(), **FED, steps=3, images=images, eval_holdout=0)
         quantized = deepinv.quantize(pruned.model, images=images, eval_holdout=0)
     assert quantized.summary["parameters"] == pruned.summary["parameters"]

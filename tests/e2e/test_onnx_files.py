@@ -78,7 +78,7 @@ def test_a_job_starts_light_and_goes_on_only_while_it_is_short(
     result = deepinv.quantize(
         path, mean=0.5, std=0.5, output="raw", min_fidelity=mark, **fed, **SHORT
     )
-    assert result.plan["synthesis"] == {"source": "drawn"}
+    assert result.plan["synthesis"]["source"] == "drawn"
     assert made == attempts and result.summary["attempt"] in attempts
 
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import cycle
 from unittest import mock
 
 import numpy as np
@@ -161,8 +162,9 @@ def test_saving_keeps_a_file_of_an_earlier_result_that_the_user_has_changed(tmp_
     ("error", "recovered"), [((0.22, 0.18, 0.26), True), ((0.3, 0.25, 0.4), False)]
 )
 def test_a_recovery_is_undone_only_if_it_is_clearly_worse(error, recovered):
-    errors = (mock.Mock(error=Interval(*values)) for values in (error, (0.2, 0.16, 0.24)))
-    with mock.patch.object(Trial, "compare", side_effect=errors):
+    errors = cycle(mock.Mock(error=Interval(*values)) for values in (error, (0.2, 0.16, 0.24)))
+    compare = mock.Mock(side_effect=errors, uncertainty=1.0)
+    with mock.patch.object(Trial, "comparison", return_value=compare):
         result = deepinv.prune(
             tiny.teacher(), **FASHION, steps=2, images=8, synthesis_steps=1, eval_holdout=0
         )

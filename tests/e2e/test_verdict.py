@@ -134,7 +134,7 @@ def test_more_images_than_memory_are_refused(refused):
         patch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=23e9))
         refused("task.images=1000000 needs 301 GB", "task=quantize", "task.images=1000000", *large)
         pool = ["student=pruned", "task.steps=1000000", *large]
-        refused("task.images=50000 needs 30 GB", "task.images=50000", *pool)
+        refused("task.images=200000 needs 30 GB", "task.images=200000", *pool)
         refused(
-            "task.pool_size=50000 needs 30 GB", "task.images=null", "task.pool_size=50000", *pool
+            "task.pool_size=200000 needs 30 GB", "task.images=null", "task.pool_size=200000", *pool
         )

@@ -55,6 +55,7 @@ def distill(model):
     student = reader(nn.GRU).to(model.head.weight.device)
     student.rnn.dropout = 0.0  # a GPU draws other random numbers
     short = {"images": 4, "synthesis_steps": 1, "steps": 2, "batch_size": 4, "eval_holdout": 0}
+    short["hardware_gpus"] = 0  # the same plan on both
     return deepinv.distill(model, student, **FED, **short, precision="fp64").model.state_dict()
 
 

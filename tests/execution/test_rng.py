@@ -64,8 +64,15 @@ def test_draws_on_a_device_and_uniform_ones_do_not_depend_on_the_shard(shape):
 
 @pytest.mark.parametrize("size", [(1, 28, 28), (3, 32, 32), (3, 45, 70), (2, 5, 3)])
 def test_the_generator_makes_any_size(size):
-    generator = Generator(size, batch_size=4, width=4)
+    generator = Generator(size, batch_size=4, hidden=4)
     generator.latents.data.normal_()
     images = generator(slice(1, 4))
     assert images.shape == (3, *size)
     assert 0 <= images.min() < images.max() <= 1
+
+
+def test_few_normals_are_standard_and_the_same_for_any_shard():
+    values = RngKey(0).few_normals(slice(0, 20_000), [2])
+    assert torch.equal(RngKey(0).few_normals(slice(7, 9), [2]), values[7:9])
+    levels = torch.linspace(0.05, 0.95, 19, dtype=torch.float64)
+    assert (values.quantile(levels) - torch.special.ndtri(levels)).abs().max() < 0.03

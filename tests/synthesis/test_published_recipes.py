@@ -16,7 +16,7 @@ def test_meta_weights_move_towards_the_adapted_ones():
     weight = nn.Parameter(torch.zeros(3))
     meta = MetaWeights([weight], lr=0.1, precision=cpu_context().precision)
     weight.data, weight.grad = torch.tensor([2.0, -2.0, 2.0]), torch.tensor([0.0, 0.0, 5.0])
-    meta.see_gradients()
+    meta.store_gradients()
     meta.learn_and_reset()
     close(weight.detach(), torch.tensor([0.1, -0.1, -0.1]), 1e-6)
 
