@@ -113,6 +113,12 @@ class Trial:
         has_fidelity = fidelity >= self._threshold or not agreement.responds
         return has_fidelity and factor * agreement.error.value <= PASSING_ERROR
 
+    def is_surely_enough(self, agreement: Agreement, margin: float) -> bool:
+        """As ``is_enough``, at the bad end of the intervals. So few images may be a lucky draw."""
+        fidelity = self._kind.scaled(agreement.fidelity.low, margin)
+        has_fidelity = fidelity >= self._threshold or not agreement.responds
+        return has_fidelity and margin * agreement.error.high <= PASSING_ERROR
+
     def headroom(self, fidelity: float, margin: float) -> float:
         """About how many times larger the error at that ``fidelity`` could be, and still pass."""
         assert self._comparison is not None

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from PIL.Image import Image
@@ -25,8 +26,6 @@ from deepinv.runs.signals import signals
 _REOPENINGS = 2
 _FINISH_PATIENCE = 300  # seconds, for a server that has stopped answering
 _PAUSE_AFTER_TIMEOUT = 600  # seconds without asking wandb, since each timeout holds the job for 30
-# The files are final, so wandb reads them in place. By default it would make two copies of each.
-_IN_PLACE: dict[str, Any] = {"policy": "immutable", "skip_cache": True}
 _SETTINGS: dict[str, Any] = {
     "silent": True,
     "console": "off",
@@ -218,9 +217,10 @@ class WandbLogger(Observer):
             pictures = self._pictures(self._job.gallery) | report.charts
             self._send(max(steps, self._next), row, pictures)
             self._run.summary.update(report.summary)
-            if self._config.wandb.artifacts:
-                _log_artifacts(self._run, self._folder.path)
-        self._run.finish(exit_code=int(report is None))
+        with TemporaryDirectory() as links:
+            if report is not None and self._config.wandb.artifacts:
+                _log_artifacts(self._run, self._folder.path, Path(links))
+            self._run.finish(exit_code=int(report is None))
         self._run = None
         self._write_position()
 
@@ -235,15 +235,21 @@ def _is_lost_service(error: Exception) -> bool:
     return isinstance(error, ConnectionError) or type(error).__name__ in names
 
 
-def _log_artifacts(run: Any, folder: Path) -> None:
+def _log_artifacts(run: Any, folder: Path, links: Path) -> None:
+    """wandb uploads each file's path, so it reads them through ``links``, which names nobody.
+
+    An offline run is synced after those links are gone, and so gets a copy.
+    """
     import wandb
 
+    policy: Any = "mutable" if run.offline else "immutable"
     for kind, names in _ARTIFACTS.items():
         if paths := [folder / name for name in names if (folder / name).exists()]:
             artifact = wandb.Artifact(f"{kind}-{run.id}", kind)
             for path in paths:
                 add = artifact.add_dir if path.is_dir() else artifact.add_file
-                add(str(path), path.name, **_IN_PLACE)
+                (link := links / path.name).symlink_to(path.absolute(), path.is_dir())
+                add(str(link), path.name, policy=policy, skip_cache=True)
             run.log_artifact(artifact)
 
 

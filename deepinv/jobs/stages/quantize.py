@@ -97,8 +97,11 @@ class Quantize(Stage):
         agreement = trial.compare(best.model, job)
         for attempt in later:
             # The utmost attempt makes the file slower, so it is kept for a result that would fail.
-            margin = None if attempt == "utmost" else _MARGIN
-            if trial.is_enough(agreement, margin):
+            if attempt == "utmost":
+                is_enough = trial.is_enough(agreement, margin=None)
+            else:
+                is_enough = trial.is_surely_enough(agreement, _MARGIN)
+            if is_enough:
                 break
             fidelity = agreement.fidelity.value
             job.say(f"fidelity is about {fidelity:.1f}, so the {attempt} attempt follows")
