@@ -192,7 +192,7 @@ def test_an_estimate_from_very_few_classes_is_less_sure(classes, answer):
 
 @pytest.mark.parametrize(
     ("bias", "floor", "kept", "answer"),
-    [(-5, 0, 0.82, "unverified"), (0, 1, 0.96, "pass")],
+    [(-6, 0, 0.82, "unverified"), (0, 1, 0.96, "pass")],
     ids=["rare scores", "other values"],
 )
 def test_a_pruned_detector_of_many_classes_gets_less_benefit_of_the_doubt(

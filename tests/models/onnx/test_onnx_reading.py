@@ -144,8 +144,8 @@ def test_a_file_in_which_nothing_was_quantized_does_not_pass(bits, answer):
 def test_the_users_own_file_is_timed_on_one_thread_whatever_the_job_has(tmp_path, monkeypatch):
     timed = []
 
-    def recording(file, **options):
-        session = open_session(file, **options)
+    def recording(file, *level, **options):
+        session = open_session(file, *level, **options)
         timed.append((file, session.get_session_options().intra_op_num_threads))
         return session
 
