@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 
@@ -48,7 +49,11 @@ def start(folder, script, torchrun, *overrides, **variables):
         "SLURM_JOB_NUM_NODES": "1",
     }
     command = ["bash", ROOT / "scripts" / script, *overrides]
-    return subprocess.Popen(command, cwd=folder, env=env | variables, stderr=subprocess.PIPE)
+    # Tests that run in a shell's background ignore SIGINT, and then a script could not trap it.
+    hear_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(
+        command, cwd=folder, env=env | variables, stderr=subprocess.PIPE, preexec_fn=hear_sigint
+    )
 
 
 @pytest.mark.parametrize("script", ["run", "slurm.sbatch"])
