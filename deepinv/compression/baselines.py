@@ -35,19 +35,19 @@ def _without(data: Images, excluded: list[bytes], context: Context) -> Images:
     return Subset(data, [index for index, digest in enumerate(digests) if digest not in known])
 
 
-def without_own_images(
-    eval_images: Images, own_images: Images, context: Context, *, has_metric: bool
+def without_learned_images(
+    eval_images: Images, learned: Images, argument: str, context: Context, *, has_metric: bool
 ) -> Images:
-    """``eval_images`` without any that the job learns from. Every rank must call this.
+    """``eval_images`` without the ``learned`` ones, given as ``argument``. All ranks call this.
 
     A metric of the user's reads the whole folder, so with one any overlap is an error.
     """
-    rest = _without(eval_images, _digests(own_images, context), context)
+    rest = _without(eval_images, _digests(learned, context), context)
     overlap = len(eval_images.labels) - len(rest.labels)
     if not overlap:
         return eval_images
     eval_data = setting("eval_data")
-    finding = f"{overlap} image(s) in {eval_data} are also in {setting('own_images')}"
+    finding = f"{overlap} image(s) in {eval_data} are also in {setting(argument)}"
     if has_metric or not len(rest.labels):
         raise UserError(f"{finding}, which must not be scored. Give other images as {eval_data}")
     warn(f"{finding}, and are not scored")

@@ -283,3 +283,11 @@ def test_a_model_that_fails_under_autocast_runs_in_fp32(capsys):
         result = deepinv.run("invert", model, **kinds.FED, images=2, steps=2)
     assert result.plan["precision"] == result.summary["precision"] == "fp32"
     assert "because the model fails under autocast" in capsys.readouterr().err
+
+
+@no_exports()
+def test_a_student_is_not_scored_on_the_images_that_it_learned_from(idx_folder):
+    learned = read_idx(idx_folder, "t10k").images[:15] / 255
+    scored = {"eval_data": idx_folder, "eval_holdout": 0}
+    result = deepinv.prune(fashion.teacher(), **FASHION, steps=1, images=learned, **scored)
+    assert result.summary["eval_images"] == 40 - 15

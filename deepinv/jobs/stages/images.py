@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from deepinv.compression.baselines import real_control, without_own_images
+from deepinv.compression.baselines import real_control, without_learned_images
 from deepinv.compression.image_providers import (
     FixedImages,
     ImageProvider,
@@ -81,7 +81,7 @@ class Images(Stage):
 
     def _own_images(self) -> FixedImages | None:
         """The user's few unlabelled images, which are then no longer scored."""
-        task, state = self.task, self.state
+        task = self.task
         data: datasets.Images | None = None
         if self.setup.own_images is not None:
             data = checked_tensor("own_images", self.setup.own_images, self.setup.original)
@@ -95,12 +95,15 @@ class Images(Stage):
                 f"{setting('control')}={task.control} uses no other images, so drop "
                 f"{setting('own_images')}"
             )
-        if state.eval_images is not None:
-            has_metric = self.plan.eval.metric is not None
-            state.eval_images = without_own_images(
-                state.eval_images, data, self.context, has_metric=has_metric
-            )
+        self._keep_from_scoring(data, "own_images")
         return self._fixed(data, "own_images")
+
+    def _keep_from_scoring(self, data: datasets.Images, argument: str) -> None:
+        if self.state.eval_images is not None:
+            has_metric = self.plan.eval.metric is not None
+            self.state.eval_images = without_learned_images(
+                self.state.eval_images, data, argument, self.context, has_metric=has_metric
+            )
 
     def _choose_source(self) -> tuple[str, Callable[[Job], ImageProvider]]:
         """Where the images come from, in words, and a function that makes them."""
@@ -130,6 +133,8 @@ class Images(Stage):
             return "real images", self._fixed(real_images, "data")
         if self.setup.images is not None:
             data = checked_tensor("images", self.setup.images, model)
+            if self.task.training() is not None:  # a student could learn them by heart
+                self._keep_from_scoring(data, "images")
             return "tensor", FixedImages(data, model, context, is_synthetic=False)
         return self._folder()
 
@@ -165,6 +170,8 @@ class Images(Stage):
                 f"{key}={folder} is not a run folder. The result is data-free only if its "
                 "images are synthetic"
             )
+            if self.task.training() is not None:
+                self._keep_from_scoring(data, "synthesis_data")
         description = _MEASURED_FOLDER if self._had_measured_targets else "folder"
         return description, self._fixed(data, "synthesis_data")
 
