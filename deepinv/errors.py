@@ -99,3 +99,8 @@ def collecting_warnings() -> Iterator[None]:
 
 def collected_warnings() -> list[str]:
     return list(dict.fromkeys(_warnings.get([])))
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the advice and the traces that follow it."""
+    return str(error).strip().partition("\n")[0]

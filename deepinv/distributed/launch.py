@@ -9,14 +9,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from deepinv.distributed.collectives import all_gather_objects
+from deepinv.distributed.collectives import all_gather_objects, broadcast_object
 from deepinv.distributed.group import Group, ProcessGroup
 from deepinv.distributed.machine import claim_cores, claim_device
 from deepinv.errors import UserError
@@ -96,6 +96,8 @@ class AbortStore:
 
 
 _host_group: ContextVar[Group | None] = ContextVar("host_group")
+Value = TypeVar("Value")
+
 _BUSY = False  # what a rank that is still at work sends, in place of its outcome
 
 
@@ -170,6 +172,12 @@ class World:
         for failure in outcomes:
             if failure is not None:
                 raise UserError(failure)
+
+    def on_first_rank(self, work: Callable[[], Value]) -> Value:
+        """Rank 0 does ``work`` while the others wait, and all get its result or its error."""
+        with self.sync_errors():
+            value = work() if self.is_main else None
+        return broadcast_object(value, self.host_group)
 
     @contextmanager
     def _saying_busy(self) -> Iterator[None]:

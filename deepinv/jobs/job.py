@@ -135,6 +135,12 @@ class Job:
         if gallery is not None and self.counts_steps:
             self.record.show(gallery)
 
+    def synthetic_gallery(self, classes: tuple[str, ...]) -> Gallery:
+        """Show the gallery that a synthesis fills: that of an earlier start, or a new one."""
+        gallery = self.record.gallery or Gallery(classes, is_synthetic=True)
+        self.show(gallery)
+        return gallery
+
     def check_losses(self, losses: Mapping[str, Tensor]) -> None:
         self.record.losses.add(self.record.done + 1, losses, self.control)
         self.record.losses.check()

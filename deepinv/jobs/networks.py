@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepinv.errors import UserError, error_context, settings_named
+from deepinv.errors import UserError, error_context, first_line, settings_named
 from deepinv.execution.context import Context
 from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.images.noise import example_images
@@ -207,7 +207,7 @@ class Networks:
             except (RuntimeError, TypeError) as error:  # it has run without autocast
                 if is_hardware_error(error):
                     raise
-                cause = str(error).strip().partition("\n")[0]
+                cause = first_line(error)
                 return f"the {role} fails under autocast ({cause})"
         return None
 

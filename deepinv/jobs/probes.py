@@ -1,15 +1,13 @@
 """What the plan measures of the networks and the machine, in order to choose its values."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
 
 import torch
 
 from deepinv.derivatives.jvp import penalty_obstacle
-from deepinv.distributed.collectives import all_gather_objects, broadcast_object
+from deepinv.distributed.collectives import all_gather_objects
 from deepinv.evaluation.cost import activation_bytes
 from deepinv.evaluation.mirroring import allows_mirroring
 from deepinv.execution.context import Context
@@ -22,8 +20,6 @@ from deepinv.options import AUTO, HardwareOptions
 from deepinv.synthesis.guidance import Basis, Guidance
 from deepinv.training.training_mode import set_training_mode
 from deepinv.trees import Tree
-
-Value = TypeVar("Value")
 
 _USUAL_GPU_MEMORY = 80.0  # in GB, for a plan for GPUs that are not there to be measured
 # The jvp penalty's weight suits an output of so many logits, whose squares sum to about so much.
@@ -61,12 +57,6 @@ class Probes:
         if text not in self.notes:
             self.notes.append(text)
 
-    def _on_first_rank(self, measure: Callable[[], Value]) -> Value:
-        world = self.context.world
-        with world.sync_errors():
-            value = measure() if world.is_main else None
-        return broadcast_object(value, world.host_group)
-
     def hardware(self, given: HardwareOptions) -> Tree:
         """The defaults of ``hardware``: the job's own GPUs, and the memory of the smallest."""
         world = self.context.world
@@ -91,7 +81,9 @@ class Probes:
 
     @cached_property
     def allows_mirroring(self) -> bool:
-        return self._on_first_rank(lambda: allows_mirroring(self.model, self.context.precision))
+        return self.context.world.on_first_rank(
+            lambda: allows_mirroring(self.model, self.context.precision)
+        )
 
     def _activation_bytes(self, basis: Basis | None) -> int:
         """The bytes of one image's activations, in the networks that a step of synthesis runs."""
@@ -105,7 +97,7 @@ class Probes:
     def bytes_per_image(self) -> int:
         """The memory that an image takes in a step of synthesis, without autocast."""
         basis = self.basis
-        return self._on_first_rank(lambda: self._activation_bytes(basis))
+        return self.context.world.on_first_rank(lambda: self._activation_bytes(basis))
 
     def jvp_obstacle(self, of_new_student: bool, *, matches_teacher: bool) -> str | None:
         """Why the new student, or else a cut of the model, cannot train on the jvp penalty."""
@@ -119,7 +111,7 @@ class Probes:
                 teacher = self.model if matches_teacher else None
                 return penalty_obstacle(student, example_images(student, self.context), teacher)
 
-        return self._on_first_rank(obstacle)
+        return self.context.world.on_first_rank(obstacle)
 
     @cached_property
     def jvp_output_scale(self) -> float:
@@ -135,4 +127,4 @@ class Probes:
             factor = _TYPICAL_SQUARED_LENGTH / max(squared_length, 1e-12)
             return float(f"{factor:.2g}")
 
-        return self._on_first_rank(scale)
+        return self.context.world.on_first_rank(scale)

@@ -103,21 +103,22 @@ class Trial:
         return lowest > highest_of_other
 
     def is_enough(self, agreement: Agreement, margin: float | None) -> bool:
-        """Whether a model would surely pass, even with ``margin`` times the error.
+        """Whether a model would pass, even with ``margin`` times the error.
 
         With no margin, it is enough that the estimate itself meets the threshold.
         """
         assert self._comparison is not None
         factor = 1.0 if margin is None else margin * self._comparison.uncertainty
-        fidelity = self._kind.scaled(agreement.fidelity.value, factor)
-        has_fidelity = fidelity >= self._threshold or not agreement.responds
-        return has_fidelity and factor * agreement.error.value <= PASSING_ERROR
+        return self._passes(agreement, agreement.fidelity.value, agreement.error.value, factor)
 
     def is_surely_enough(self, agreement: Agreement, margin: float) -> bool:
         """As ``is_enough``, at the bad end of the intervals. So few images may be a lucky draw."""
-        fidelity = self._kind.scaled(agreement.fidelity.low, margin)
-        has_fidelity = fidelity >= self._threshold or not agreement.responds
-        return has_fidelity and margin * agreement.error.high <= PASSING_ERROR
+        return self._passes(agreement, agreement.fidelity.low, agreement.error.high, margin)
+
+    def _passes(self, agreement: Agreement, fidelity: float, error: float, factor: float) -> bool:
+        """Whether these figures of ``agreement`` would pass, with ``factor`` times the error."""
+        has_fidelity = self._kind.scaled(fidelity, factor) >= self._threshold
+        return (has_fidelity or not agreement.responds) and factor * error <= PASSING_ERROR
 
     def headroom(self, fidelity: float, margin: float) -> float:
         """About how many times larger the error at that ``fidelity`` could be, and still pass."""

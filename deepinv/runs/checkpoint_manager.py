@@ -71,9 +71,7 @@ class CheckpointManager(Observer):
         self._files.close()
 
     def _read_block(self, name: str) -> Tensor:
-        with self._world.sync_errors():
-            values = self._files.read_block(name) if self._world.is_main else None
-        return broadcast_object(values, self._world.host_group)
+        return self._world.on_first_rank(lambda: self._files.read_block(name))
 
     def on_state(self, name: str, part: Stateful) -> None:
         """Give ``part`` what was saved under ``name``, if anything, and save it from now on."""

@@ -119,9 +119,7 @@ class ImageWriter(Observer):
 
     def _check_earlier_images(self) -> None:
         """Refuse to go on unless those that the checkpoint counts on are as they were."""
-        with self._world.sync_errors():
-            found = self._checksums_on_disk() if self._world.is_main else None
-        self._checksums = broadcast_object(found, self._world.host_group)
+        self._checksums = self._world.on_first_rank(self._checksums_on_disk)
 
     def _checksums_on_disk(self) -> "array[int]":
         paths = {path.name: path for path in self._folder.rglob("*.png")}

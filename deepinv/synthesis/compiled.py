@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepinv.errors import warn
+from deepinv.errors import first_line, warn
 from deepinv.modules.copies import shadow
 from deepinv.modules.outputs import all_values
 from deepinv.statistics.hooks import Hook
@@ -93,7 +93,7 @@ class CompiledTeacher(nn.Module):
                 torch.autograd.grad(total, leaf)
         except Exception as error:  # a user's model, or the machine's compiler, may fail anyhow
             self.failed = True
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             warn(f"torch.compile failed, so the model runs as it is: {cause}")
 
     def forward(self, images: Tensor) -> Tensor:

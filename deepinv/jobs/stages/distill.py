@@ -53,8 +53,7 @@ class Distill(Stage):
             raise UserError("student has no parameter that requires grad")
 
     def seconds(self) -> float:
-        distiller = self._distiller
-        uncut = Distiller(distiller.teacher, distiller.training, distiller.jvp, self.context)
+        uncut = replace(self._distiller, pruner=None)
         return timing.training_seconds(uncut, self.state.models["module"])
 
     def _evaluation(self, student: ImageModel, job: Job) -> Metrics:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from deepinv.distributed.collectives import all_gather_objects, broadcast_object
+from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, error_context, warn
 from deepinv.evaluation.cost import FedFile, count_macs, file_latencies, module_latencies
 from deepinv.files import Writer
@@ -152,18 +152,11 @@ class Export(Stage):
         outcomes = ChainMap(*all_gather_objects(local, world.host_group))
         return {name: outcomes[name] for name in exports}
 
-    def _measure_on_first_rank(self, measure: Callable[[], list[float]]) -> list[float]:
-        """Rank 0 measures while the others wait, so that they do not compete with it."""
-        world = self.context.world
-        with world.sync_errors():
-            latencies = measure() if world.is_main else None
-        return broadcast_object(latencies, world.host_group)
-
     def _onnx_latencies(self, outcomes: Mapping[Name, Outcome]) -> dict[Name, float]:
         """The latency of each ONNX file. They are timed together, to be comparable."""
         files = {name: file for name, file in outcomes.items() if isinstance(file, FedFile)}
         measure = partial(file_latencies, list(files.values()))
-        return dict(zip(files, self._measure_on_first_rank(measure), strict=True))
+        return dict(zip(files, self.context.world.on_first_rank(measure), strict=True))
 
     def _search_rows(self, latencies: Mapping[Name, float]) -> StageResult:
         """The summary's rows on the search for a ratio, now with their ``latencies``."""
@@ -180,7 +173,7 @@ class Export(Stage):
     ) -> StageResult:
         measure = partial(module_latencies, [self.setup.original, student], self._example[:1])
         with frozen(student):
-            pytorch_before, pytorch_after = self._measure_on_first_rank(measure)
+            pytorch_before, pytorch_after = self.context.world.on_first_rank(measure)
         before, after = onnx_latencies.get("teacher"), onnx_latencies.get("student")
         result = StageResult(
             summary={

@@ -21,7 +21,6 @@ from deepinv.compression.replay_pool import ReplayPool
 from deepinv.errors import UserError, setting, warn
 from deepinv.images import datasets
 from deepinv.images.folders import ImageFolder
-from deepinv.images.gallery import Gallery
 from deepinv.images.loading import read_eval_images, read_images
 from deepinv.images.provenance import are_synthetic, had_measured_targets, runs_behind
 from deepinv.jobs import timing
@@ -227,8 +226,7 @@ class Images(Stage):
         def run_inversion(job: Job) -> FixedImages:
             kept = KeptImages(inversion.synthesis)
             job.track("calibration images", kept)
-            gallery = job.record.gallery or Gallery(model.classes, is_synthetic=True)
-            job.show(gallery)
+            gallery = job.synthetic_gallery(model.classes)
             inversion.run(job, gallery, kept.add)
             self._gaps = inversion.gaps()
             return FixedImages(unlabelled(kept.pixels()), model, self.context, is_synthetic=True)

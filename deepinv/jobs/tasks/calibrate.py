@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 from deepinv.errors import setting, warn
 from deepinv.images.folders import write_array, write_list
-from deepinv.images.gallery import Gallery
 from deepinv.images.loading import check_channels
 from deepinv.jobs import recipe_plan, timing
 from deepinv.jobs.image_set_task import ImageSetTask
@@ -106,8 +105,7 @@ class CalibrateStage(Stage):
 
     def run(self, job: Job) -> StageResult:
         model, count, layout = self.setup.original, self.task.images, self.task.layout
-        gallery = job.record.gallery or Gallery(model.classes, is_synthetic=True)
-        job.show(gallery)
+        gallery = job.synthetic_gallery(model.classes)
         self._inversion.run(job, gallery, job.deliver)
         return StageResult(
             summary={"images": count, "layout": layout, "image_source": self.image_source},

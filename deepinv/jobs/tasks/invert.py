@@ -7,7 +7,6 @@ from typing import Any
 
 from deepinv.errors import UserError, setting
 from deepinv.images.datasets import batches
-from deepinv.images.gallery import Gallery
 from deepinv.images.loading import read_eval_images
 from deepinv.jobs import recipe_plan, timing
 from deepinv.jobs.image_set_task import ImageSetTask
@@ -122,8 +121,7 @@ class InvertStage(Stage):
         return real
 
     def run(self, job: Job) -> StageResult:
-        gallery = job.record.gallery or Gallery(self.setup.original.classes, is_synthetic=True)
-        job.show(gallery)
+        gallery = job.synthetic_gallery(self.setup.original.classes)
         self._inversion.run(job, gallery, job.deliver)
         synthetic = self._inversion.synthetic.compute()
         controls = {"noise": self._inversion.noise.compute()}

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deepinv.errors import UserError, error_context, is_out_of_memory
+from deepinv.errors import UserError, error_context, first_line, is_out_of_memory
 from deepinv.files import temporary_folder
 from deepinv.models.onnx.notes import copy_user_notes
 from deepinv.models.onnx.opsets import OLDEST, all_graphs, oldest_opset, opset_of, with_opset
@@ -139,7 +139,7 @@ def _export(
             cause = _first_cause(error)
             if is_out_of_memory(cause):  # which says nothing on whether the axes can be free
                 raise cause from None
-            raise UserError(str(cause).strip().partition("\n")[0]) from error
+            raise UserError(first_line(cause)) from error
     assert program is not None
     _name_outputs(program.model.graph, output_names)
     _name_layers(program.model.graph)
