@@ -143,6 +143,7 @@ class ModelOptions(Options):
     std: Annotated[list[Positive], Field(min_length=1)] | None = None
     channel_order: Annotated[Literal["rgb", "bgr"] | None, AnyCase] = None
     scale: Literal[1, 255] | None = None  # the value of white before mean and std apply
+    check_preprocessing: StrictBool = True  # stop where the model's weights contradict those
     output: Annotated[str, AnyCase] = AUTO  # the name of a kind in models/outputs/
     # The names of the classes, in the order of the outputs: a list, or a file.
     classes: Annotated[
