@@ -107,6 +107,14 @@ class ImageModel(ModelBase):
         return torch.where(self.std < 0.02, 0.25, self.std)
 
     @property
+    def input_range_text(self) -> str:
+        """The values that its network is fed, in words such as ``RGB from -2.12 to 2.64``."""
+        black, white = (0 - self.mean) / self.std, (1 - self.mean) / self.std
+        names = {1: "grey", 3: "BGR" if self.is_bgr else "RGB"}
+        channels = names.get(self.input_size[0], f"{self.input_size[0]} channels")
+        return f"{channels} from {float(black.min()):.3g} to {float(white.max()):.3g}"
+
+    @property
     def no_gradient(self) -> str | None:
         """Why the network has no gradient, if it is an ONNX file that has none."""
         return getattr(self.network, "no_gradient", None)
