@@ -28,11 +28,15 @@ def resolve(name: str) -> Any:
     return getattr(module, function)
 
 
-def import_optional(package: str) -> Any:
-    """A package that is not among the requirements, or a message on how to install it."""
+def import_optional(package: str, extra: str | None = None) -> Any:
+    """A package that is not among the requirements, or a message on how to install it.
+
+    ``extra`` names the extra of deepinv that brings it, where pip knows it by another name.
+    """
     try:
         return importlib.import_module(package)
     except ImportError as error:
         if isinstance(error, ModuleNotFoundError) and error.name == package:
-            raise UserError(f"{error}. Install it with `pip install {package}`") from error
+            requirement = f'"deepinv-stats[{extra}]"' if extra else package
+            raise UserError(f"{error}. Install it with `pip install {requirement}`") from error
         raise UserError(f"{package} is installed, but cannot be imported: {error}") from error
