@@ -1,20 +1,16 @@
 """Make an ``ImageModel`` of a network, and check that it runs as described."""
 
-from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from deepinv.errors import UserError, error_context, oom_hint, setting, warn
 from deepinv.execution.context import Context
 from deepinv.models.checks import check_size, check_statistics, check_weights
 from deepinv.models.class_names import plain, split_wordnet_ids
 from deepinv.models.image_model import ImageModel
-from deepinv.models.outputs.kind import OutputKind, kinds_for
-from deepinv.models.outputs.raw import Raw
-from deepinv.models.outputs.reading import Outputs
-from deepinv.models.outputs.structure import named_tensors
+from deepinv.models.output_guess import guess_outputs, probe_outputs, read_as
+from deepinv.models.outputs.kind import kinds_for
 from deepinv.models.sources.detector_heads import DetectorHeads
 from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.sources.preprocessing import Framing
@@ -22,15 +18,6 @@ from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import tensors_of
 from deepinv.options import ModelOptions
 from deepinv.statistics.layers import Layer, are_untrained, has_running_statistics, has_statistics
-
-
-class _Probe(NamedTuple):
-    """A network's ``output`` for two ``images``, with its graph if that matters, and for a few."""
-
-    images: Tensor
-    output: Any
-    all_images: Tensor
-    all_output: Any
 
 
 def _doubt(info: NetworkInfo) -> str:
@@ -81,45 +68,6 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
     }
 
 
-def _probe_images(size: tuple[int, int, int]) -> torch.Tensor:
-    """A few images of coarse and fine blocks. A model answers all white noise alike."""
-    generator = torch.Generator().manual_seed(0)
-    images = torch.rand(6, *size, generator=generator) / 10
-    for cells, channels in ((2, 1), (5, size[0]), (16, 1)):
-        blocks = torch.rand(len(images), channels, cells, cells, generator=generator)
-        images += 0.3 * torch.nn.functional.interpolate(blocks, size[1:])
-    return (1.5 * images - 0.25).clamp(0, 1)
-
-
-@torch.no_grad()
-def _probe(model: ImageModel, context: Context) -> _Probe:
-    all_images = context.precision.place(_probe_images(model.input_size))
-    images = all_images[:2].clone()
-    output = model.run(images)
-    floats = [x for x in named_tensors(output).values() if x.is_floating_point()]
-    if any(((x >= 0) & (x <= 1)).all() for x in floats):  # they may come from a sigmoid
-        with torch.enable_grad():
-            output = model.run(images.requires_grad_())
-    return _Probe(images, output, all_images, model.run(all_images))
-
-
-def _read_as(kind: type[OutputKind], probe: _Probe) -> Outputs:
-    """Raises a ``UserError`` if the output does not fit that ``kind``."""
-    outputs = Outputs.of(kind, probe.output, probe.all_output, probe.all_images)
-    outputs.read(probe.output)
-    return outputs
-
-
-def _guess_outputs(hint: str, probe: _Probe) -> Outputs:
-    """By the source's ``hint``, or else by the first kind that recognises and fits the output."""
-    hinted = [] if hint == "auto" else kinds_for(hint)
-    for kind in [*hinted, *kinds_for("auto")]:
-        if kind.name == hint or kind.recognises(probe.output, probe.images):
-            with suppress(UserError):
-                return _read_as(kind, probe)
-    return _read_as(Raw, probe)  # which says why no kind fits
-
-
 def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) -> ImageModel:
     """``info.network``, moved in place to the job's device. ``options`` overrule its metadata."""
     model = ImageModel(info.network, classes=(), name=info.name, **_input_format(info, options))
@@ -129,12 +77,12 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
         check_statistics(role, model.network)
         with error_context(f"{role} cannot take images of size {list(model.input_size)}"):
             check_size(model, context.world.device)
-            probe = _probe(model, context)
+            probe = probe_outputs(model, context)
         with error_context(f"{role} cannot be read"), torch.no_grad():
             if given_kind is None:
-                model.outputs = _guess_outputs(info.output, probe)
+                model.outputs = guess_outputs(model, probe, info, options, context)
             else:
-                model.outputs = _read_as(given_kind, probe)
+                model.outputs = read_as(given_kind, probe)
             kind, main = model.kind, model.outputs.read(probe.output)
             count = kind.scores(main).shape[1] if kind.has_classes else 0
         is_finite = all(x.isfinite().all() for x in tensors_of(kind.select(probe.output)))

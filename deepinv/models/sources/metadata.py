@@ -89,7 +89,7 @@ def huggingface_info(network: Any, name: str, **place: Any) -> NetworkInfo:
         config.id2label.get(index, str(index)).split(",")[0] for index in range(config.num_labels)
     ]
     is_unnamed = names == [f"LABEL_{index}" for index in range(len(names))]
-    problems = {"multi_label_classification": "multilabel", "regression": "raw"}
+    problems = {"multi_label_classification": "multilabel", "regression": "regression"}
     problem = (
         getattr(config, "problem_type", "")
         if "ForImageClassification" in type(network).__name__
