@@ -1,15 +1,15 @@
 """What distillation, pruning and quantization share. This module loads without PyTorch."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from deepinv.compression.pool_schedule import PoolSchedule
 from deepinv.errors import UserError, setting
+from deepinv.jobs.judged_task import JudgedTask
 from deepinv.jobs.recipe_plan import SYNTHESIS_KEYS
-from deepinv.jobs.settings import Settings, Task, onnx_refusal
-from deepinv.options import AnyCase, Globs, Location, Ratio, StudentTraining, Weight, validated
+from deepinv.jobs.settings import Settings, onnx_refusal
+from deepinv.options import AnyCase, Globs, Location, Ratio, StudentTraining, validated
 from deepinv.synthesis.settings import SynthesisSettings
 
 if TYPE_CHECKING:
@@ -17,19 +17,15 @@ if TYPE_CHECKING:
     from deepinv.jobs.probes import Probes
 
 USUAL_RATIO = 0.3
-_HELD_OUT_ON_EACH_GPU = 16  # one group of drawn images
-_MOST_HELD_OUT = 512
-_EXIT_NOT_PASSED = 3
 
 
-class CompressionTask(Task):
+class CompressionTask(JudgedTask):
     """A task that makes images, changes a model with their help, and judges the result."""
 
     # The share of multiply-accumulates to prune, which for task=prune is 0.3 by default. auto looks
     # for the largest that passes, or that meets min_fidelity.
     ratio: Annotated[Ratio | Literal["auto"] | None, AnyCase] = None
     exclude: Globs = Field(default_factory=list)  # layers to keep out of pruning and quantization
-    min_fidelity: Annotated[Weight, Field(le=100)] | None = None  # below it, the job exits with 3
     control: Literal["none", "noise", "pink", "real"] = "none"  # use those images instead
     data: Location | None = None  # real images for the real control
     own_images: Location | None = None  # a folder of a few unlabelled ones, to use beside the rest
@@ -40,8 +36,6 @@ class CompressionTask(Task):
     python_inputs = ("images", "own_images", "terms")
     # The network that becomes the result: a copy of the "model", or a new "student".
     starts_from: ClassVar[str] = "model"
-    # What the summary's keys call the original, as in teacher_accuracy.
-    original_name: ClassVar[str] = "teacher"
     # The task's keys that only synthesis uses, beside images.
     synthesis_keys: ClassVar[tuple[str, ...]] = ()
 
@@ -64,8 +58,16 @@ class CompressionTask(Task):
         """When the images are made, if they go into a replay pool."""
         return None
 
+    def is_new_student(self) -> bool:
+        return self.starts_from == "student"
+
+    def is_trained(self) -> bool:
+        return self.training() is not None
+
+    def is_pruned(self) -> bool:
+        return "prune" in self.stages
+
     def remedies(self) -> list[str]:
-        """What to try if the result fails."""
         lower = f"a lower {setting('ratio')}"
         if self.ratio == "auto":
             return [f"{lower} than the one that was found"]
@@ -103,12 +105,9 @@ class CompressionTask(Task):
         networks.load_model_to_export(may_be_random=has_other_images)
 
     def with_holdout(self, plan: Settings, probes: "Probes") -> Settings:
-        """``plan``, with the number of held-out images."""
         if probes.has_image_tensor and self.control != "none":
             raise UserError("images is a tensor, so neither a control nor a folder can replace it")
-        on_gpus = min(_MOST_HELD_OUT, _HELD_OUT_ON_EACH_GPU * plan.hardware.gpus)
-        usual = 16 if self.is_quick() else 32
-        return plan.with_defaults(eval={"holdout": max(usual, on_gpus)})
+        return super().with_holdout(plan, probes)
 
     def unused_keys(self, plan: Settings) -> dict[str, str]:
         unused: dict[str, str] = {}
@@ -129,13 +128,3 @@ class CompressionTask(Task):
         if not (self.control == "real" or plan.controls):  # or it sizes the real control
             unused["task.images"] = cause
         return unused
-
-    def exit_status(self, summary: Mapping[str, Any]) -> int:
-        """With ``min_fidelity``, 3 for anything but a pass."""
-        if self.min_fidelity is None:
-            return 0
-        fidelity = summary.get("real_fidelity")
-        if fidelity is None:
-            fidelity = summary.get("fidelity")
-        is_met = fidelity is not None and fidelity >= self.min_fidelity
-        return 0 if is_met and summary.get("verdict") == "pass" else _EXIT_NOT_PASSED

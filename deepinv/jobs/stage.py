@@ -70,6 +70,7 @@ class State:
         models: The result so far, as a PyTorch ``"module"`` and then as an ``"onnx"`` file.
         images: The images that a compression learns from.
         eval_images: The images that it is scored on.
+        keeps_tail: Whether the result has the original's last steps, such as suppressing boxes.
         trial: Compares the candidates that a stage chooses between.
         pruner: The pruner that cuts the module, if the job prunes.
         tries: The cuts that the search for a ratio compared, by their ratio.
@@ -82,6 +83,7 @@ class State:
     models: dict[str, Any] = field(default_factory=dict)
     images: TrainingImages | None = None
     eval_images: Images | None = None
+    keeps_tail: bool = False
     trial: Trial | None = None
     pruner: Pruner | None = None
     tries: Mapping[float, TriedCut] = field(default_factory=dict)

@@ -50,6 +50,7 @@ class Images(Stage):
         self._had_measured_targets = False
         start = setup.networks[self.task.starts_from]
         state.models["module"] = faithful_copy(start) if self._may_be_changed() else start
+        state.keeps_tail = "quantize" in self.task.stages
         state.trial = state.trial or Trial(self.task, self.plan, setup.probes)
         with self.context.world.sync_errors():
             state.eval_images = read_eval_images(self.plan.eval.data, setup.original, self.context)

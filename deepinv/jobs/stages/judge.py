@@ -15,8 +15,8 @@ from deepinv.images.loading import are_labels_guessed
 from deepinv.images.provenance import has_synthetic
 from deepinv.imports import resolve
 from deepinv.jobs import timing
-from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
+from deepinv.jobs.judged_task import JudgedTask
 from deepinv.jobs.recipe_plan import drawn_group_size
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.jobs.trial import drawn_comparison
@@ -44,16 +44,18 @@ class Judge(Stage):
     The labels and the user's metric are tried on the original at once, to show a fault early.
     """
 
-    task_type = CompressionTask
-    task: CompressionTask
-    must_follow = ("images",)
+    task_type = JudgedTask
+    task: JudgedTask
 
     def __init__(self, setup: Setup, state: State) -> None:
         super().__init__(setup, state)
+        if state.latest_model is None:
+            first = self.task.stage_names()[0]
+            raise UserError(f"{setting('stages')} needs {first} before judge")
         options, data, original = self.plan.eval, state.eval_images, setup.original
         if options.metric is not None and options.data is None:
             raise UserError(f"{setting('eval_metric')} needs the images in {setting('eval_data')}")
-        self._is_new_student = self.task.starts_from == "student"
+        self._is_new_student = self.task.is_new_student()
         self._has_real_images = data is not None and not has_synthetic(data)
         self._trusts_labels = (
             data is not None
@@ -62,10 +64,8 @@ class Judge(Stage):
             and not are_labels_guessed(data, original)
             and beats_chance(original, data, self.context, options.batch_size)
         )
-        # Only a quantized model keeps the original's last steps, such as suppressing boxes.
-        keeps_tail = "quantize" in self.task.stages
         self._original_metric = self._metric(
-            original.with_tail() if keeps_tail else original.for_user()
+            original.with_tail() if state.keeps_tail else original.for_user()
         )
 
     def _held_out_settings(self) -> SynthesisSettings:
@@ -153,7 +153,7 @@ class Judge(Stage):
         verdict = decide(
             evidence,
             self.setup.original.kind,
-            tolerance=_TOLERANCE_OF_TRAINED if self.task.training() else _TOLERANCE,
+            tolerance=_TOLERANCE_OF_TRAINED if self.task.is_trained() else _TOLERANCE,
             min_fidelity=self.task.min_fidelity,
         )
         estimate = held_out.fidelity if held_out and not self._is_new_student else None
