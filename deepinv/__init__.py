@@ -12,6 +12,7 @@ __all__ = [
     "Statistics",
     "SyncBatchNorm",
     "calibrate",
+    "compare",
     "convert_sync_batchnorm",
     "distill",
     "invert",
@@ -30,7 +31,9 @@ __all__ = [
 ]
 
 _MODULES = {
-    **dict.fromkeys(("calibrate", "distill", "invert", "prune", "quantize"), "jobs.functions"),
+    **dict.fromkeys(
+        ("calibrate", "compare", "distill", "invert", "prune", "quantize"), "jobs.functions"
+    ),
     "run": "jobs.pipeline",
     "jvp": "derivatives.jvp",
     "jacobian": "derivatives.jacobians",
@@ -54,7 +57,7 @@ if TYPE_CHECKING:
     from deepinv.derivatives.jvp import jvp, jvp_penalty
     from deepinv.derivatives.opaque import opaque
     from deepinv.derivatives.sync_batchnorm import SyncBatchNorm, convert_sync_batchnorm
-    from deepinv.jobs.functions import calibrate, distill, invert, prune, quantize
+    from deepinv.jobs.functions import calibrate, compare, distill, invert, prune, quantize
     from deepinv.jobs.pipeline import run
     from deepinv.models.weights.loading import load_pruned
     from deepinv.statistics.batches import record_statistics

@@ -48,6 +48,7 @@ JOBS = {
     "distill": "task.steps=60",
     "prune": "task=prune task.steps=20 task.images=128",
     "quantize": f"task=quantize {_FEW}",
+    "compare": "task=compare task.candidate=tests.candidates:bundled_teacher",
     "calibrate": f"task=calibrate {_FEW}",
     "invert": f"task=invert {_FEW} precision=fp16",
     "inspect": "task=inspect",

@@ -16,7 +16,7 @@ from deepinv.privacy import HIDDEN, is_secret, masked
 
 _FOLDER = re.compile(r"\+*output_dir=")
 _PATH_KEY = re.compile(
-    r"\+*(output_dir|\w+\.(data|own_images|reference|weights|targets|factory|metric))"
+    r"\+*(output_dir|\w+\.(candidate|data|own_images|reference|weights|targets|factory|metric))"
 )
 
 

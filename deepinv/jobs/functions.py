@@ -310,3 +310,52 @@ def distill(
         "progress": progress,
     }
     return _run("distill", teacher, named | settings)
+
+
+def compare(
+    model: Source,
+    candidate: str | PathLike[str] | Callable[[Tensor], Any],
+    *,
+    input_size: Sequence[int] | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    made_by: Literal["quantization", "pruning", "distillation"] | None = None,
+    min_fidelity: float | None = None,
+    eval_data: Folder | None = None,
+    seed: int | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Result:
+    """Give the verdict on a ``candidate`` that any tool has made from ``model``, with no data.
+
+    Args:
+        model: The original: a network, or the path of an ONNX file.
+        candidate: The path of an ``.onnx``, ``.pt2``, ``.tflite`` or OpenVINO ``.xml`` file, a
+            module, or a function that may wrap a device. A function gets a batch of one image,
+            normalised as ``model`` takes it, and may return tensors or NumPy arrays.
+        made_by: Which job's rules judge it. By default its number of weights decides.
+        min_fidelity: Replaces the threshold of the verdict.
+        input_size, mean, std: As for ``invert``.
+        eval_data: A folder of real images, which then decide.
+        seed, progress, **settings: As for ``run``.
+
+    Example:
+        >>> from deepinv.models import fashion
+        >>> model = fashion.teacher()
+        >>> inputs = dict(input_size=(1, 28, 28), mean=0.286, std=0.353, progress=False)
+        >>> result = compare(model, lambda x: model(x).detach().numpy().round(2), **inputs)
+        >>> result.summary["verdict"]
+        'pass'
+    """
+    named = {
+        "candidate": candidate,
+        "input_size": input_size,
+        "mean": mean,
+        "std": std,
+        "made_by": made_by,
+        "min_fidelity": min_fidelity,
+        "eval_data": eval_data,
+        "seed": seed,
+        "progress": progress,
+    }
+    return _run("compare", model, named | settings)

@@ -1,8 +1,10 @@
 """What the plan measures of the networks and the machine, in order to choose its values."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 
@@ -20,6 +22,8 @@ from deepinv.options import AUTO, HardwareOptions
 from deepinv.synthesis.guidance import Basis, Guidance
 from deepinv.training.training_mode import set_training_mode
 from deepinv.trees import Tree
+
+Value = TypeVar("Value")
 
 _USUAL_GPU_MEMORY = 80.0  # in GB, for a plan for GPUs that are not there to be measured
 # The jvp penalty's weight suits an output of so many logits, whose squares sum to about so much.
@@ -43,6 +47,7 @@ class Probes:
     context: Context
     has_image_tensor: bool = False
     notes: list[str] = field(default_factory=list)
+    _made: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
     def model(self) -> ImageModel:
@@ -56,6 +61,12 @@ class Probes:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def once(self, name: str, make: Callable[[], Value]) -> Value:
+        """What ``make`` first gave under that ``name``, for a task's plan and stages to share."""
+        if name not in self._made:
+            self._made[name] = make()
+        return self._made[name]
 
     def hardware(self, given: HardwareOptions) -> Tree:
         """The defaults of ``hardware``: the job's own GPUs, and the memory of the smallest."""

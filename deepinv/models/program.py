@@ -1,15 +1,18 @@
-"""Write a model as a ``torch.export`` program, which runs without deepinv."""
+"""Write a model as a ``torch.export`` program, which runs without deepinv, and read one."""
 
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
+from importlib import import_module
 from io import BytesIO, StringIO
+from typing import Any
 
 import torch
 
 from deepinv.models.image_model import ImageModel
 from deepinv.models.outputs.reading import Outputs
+from deepinv.models.program_check import checked_program
 from deepinv.modules.copies import portable
 
 
@@ -24,6 +27,16 @@ def quiet_exporter() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+def load_program(file: bytes, *, is_trusted: bool) -> Any:
+    """The program in a ``.pt2`` file. Only one that ``is_trusted`` may be able to run code."""
+    if not is_trusted:
+        file = checked_program(file)
+    with quiet_exporter():
+        if b"quantized_decomposed" in file:  # operators that exist only after this import
+            import_module("torch.ao.quantization.quantize_fx")
+        return torch.export.load(BytesIO(file))
 
 
 def export_program(model: ImageModel) -> bytes:

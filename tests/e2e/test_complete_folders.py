@@ -25,6 +25,7 @@ JOBS = {
     "distill": [*SMALL, *faults.STUDENT, "eval.holdout=4"],
     "prune": [*SMALL, "task.images=10", "eval.holdout=4"],
     "quantize": [*FEW, "eval.holdout=4"],
+    "compare": ["task.candidate=tests.candidates:tiny_teacher", "eval.holdout=4"],
     "invert": INVERT,
     "calibrate": FEW,
     "inspect": [],

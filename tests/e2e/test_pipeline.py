@@ -42,6 +42,8 @@ class Stage(Base):
 def test_a_dry_run_prints_the_plan_and_writes_nothing(task, idx_folder, tmp_path, capsys):
     words = [f"task={task}", *tiny.TEACHER, "dry_run=true", "wandb.mode=offline"]
     words += [f"task.data={idx_folder}"] * (is_fed := task in ("inspect", "ntk", "pretrain"))
+    if task == "compare":
+        words.append("task.candidate=tests.candidates:tiny_teacher")
     before = set(tmp_path.rglob("*"))
     with mock.patch("wandb.init") as init, pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)

@@ -16,10 +16,10 @@ from tests.networks import any_size
 
 EXPERIMENTS = sorted(path.stem for path in conf_folder().glob("experiment/*"))
 MAKERS = "task=distill", "task=prune", "task=quantize", "task=quantize task.ratio=0.3"
-COMMANDS = [f"task={task} experiment=quick" for task in task_names()]
-COMMANDS += [f"task={task}" for task in task_names()] + [
-    f"experiment={name}" for name in EXPERIMENTS
-]
+TASKS = [f"task={task}" for task in task_names() if task != "compare"]
+TASKS.append("task=compare task.candidate=tests.candidates:ten_classes")
+COMMANDS = [*TASKS, *(f"{task} experiment=quick" for task in TASKS)]
+COMMANDS += [f"experiment={name}" for name in EXPERIMENTS]
 COMMANDS += [f"{task} task.control=noise" for task in MAKERS]
 COMMANDS += [
     f"{task} synthesis={name}"

@@ -104,7 +104,11 @@ def test_a_timm_model_without_its_classifier_is_an_embedding():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("problem", "kind"),
-    [("multi_label_classification", "multilabel"), ("regression", "regression"), (None, "classification")],
+    [
+        ("multi_label_classification", "multilabel"),
+        ("regression", "regression"),
+        (None, "classification"),
+    ],
 )
 def test_a_hugging_face_model_is_read_as_it_was_trained(problem, kind):
     transformers = pytest.importorskip("transformers")

@@ -1,0 +1,113 @@
+"""The plan's rules for ``task=compare``: how the candidate is fed, and how it was likely made."""
+
+import json
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from deepinv.errors import UserError, error_context, setting, warn
+from deepinv.images.drawing import drawn_images
+from deepinv.jobs.probes import Probes
+from deepinv.jobs.tasks.compare import Compare, name_of_candidate
+from deepinv.models.candidates.candidate import Candidate, body_of
+from deepinv.models.candidates.opening import open_candidate, open_original
+from deepinv.models.candidates.runtime import Runtime
+from deepinv.models.candidates.tails import WithTail, check_tail
+from deepinv.models.image_model import ImageModel
+from deepinv.models.litert.runtime import Feeding
+from deepinv.models.weights.channel_plan import plans_of
+from deepinv.options import AUTO
+
+_EXAMPLES = 8  # drawn images, on which a candidate is tried before any work
+_OWN_INPUT = "images"  # the input's name in deepinv's files, and in those converted from them
+_OWN_FILES = ("model.onnx", "model.tflite", "student.onnx", "student.pt2")
+_FAR_CLOSER = 0.25  # a feeding with this share of the other's error is likely the right one
+# A conversion may merge branches, drop a head for training, or add tables such as anchors.
+_FEWEST_WEIGHTS_KEPT = 0.75
+_MOST_WEIGHTS_KEPT = 2.0
+
+
+def examples(probes: Probes) -> Tensor:
+    """A few drawn images, the same on every rank."""
+    context = probes.context
+    images = drawn_images(probes.model.input_size, context.rng.at("candidate"), slice(0, _EXAMPLES))
+    return context.precision.place(images)
+
+
+def _fed_rightly(
+    runtime: Runtime, given: Feeding, original: ImageModel, images: Tensor
+) -> Candidate:
+    """Fed as ``given``, or as its file says, or else as the original is.
+
+    Most of deepinv's own files say so only by their input's name. Other tools use that name too, so
+    such a file gets the feeding with which it comes closer to the original.
+    """
+    fed = partial(Candidate, runtime, body_of(runtime, original), original, examples=images)
+    stated = runtime.feeding if given == AUTO else given
+    if stated is not None:
+        return fed(feeding=stated)
+    usual = fed(feeding="as_original")
+    try:
+        like_own = fed(feeding="rgb_0_to_1")
+    except UserError:  # as it is for a file that takes bytes
+        return usual
+    usual_error, error_like_own = usual.error_on(images), like_own.error_on(images)
+    if usual.inputs.images.name == _OWN_INPUT:
+        return like_own if error_like_own < usual_error else usual
+    if error_like_own < _FAR_CLOSER * usual_error:
+        warn(
+            "the candidate is fed as the original is, but comes far closer to it on RGB images "
+            f"from 0 to 1. If it normalises them itself, set {setting('feed')}=rgb_0_to_1"
+        )
+    return usual
+
+
+def _opened(task: Compare, probes: Probes) -> Candidate:
+    assert task.candidate is not None
+    original, images = probes.model, examples(probes)
+    subject = f"{setting('candidate')}={name_of_candidate(task.candidate)}"
+    with probes.context.world.sync_errors(), error_context(subject):
+        runtime = open_candidate(task.candidate, is_trusted=task.trust_candidate)
+        candidate = _fed_rightly(runtime, task.feed, original, images)
+        whole = candidate.for_user()
+        if isinstance(whole, WithTail):
+            check_tail(whole, candidate, original, images)
+    return candidate
+
+
+def candidate_of(task: Compare, probes: Probes) -> Candidate:
+    """The task's candidate, which every rank opens once in a job."""
+    return probes.once("candidate", partial(_opened, task, probes))
+
+
+def _is_pruned_by_deepinv(candidate: object) -> bool:
+    """Whether it is the model of a pruning's result, or a file beside that result's summary."""
+    if isinstance(candidate, ImageModel):
+        return bool(plans_of(candidate.network))
+    if isinstance(candidate, Path) and candidate.name in _OWN_FILES:
+        with suppress(OSError, ValueError):
+            summary = json.loads(candidate.with_name("summary.json").read_bytes())
+            return "format_version" in summary and bool(summary.get("ratio"))
+    return False
+
+
+def likely_method(task: Compare, candidate: Candidate, probes: Probes) -> str:
+    """The default of ``task.made_by``. Only a network of the original's size gets an estimate."""
+    if probes.context.world.on_first_rank(partial(_is_pruned_by_deepinv, task.candidate)):
+        return "pruning"
+    weights, original_weights = (
+        candidate.runtime.weights,
+        open_original(probes.model.network).weights,
+    )
+    if not (weights and original_weights):
+        return "quantization"
+    share = weights / original_weights
+    if _FEWEST_WEIGHTS_KEPT <= share <= _MOST_WEIGHTS_KEPT:
+        return "quantization"
+    probes.note(
+        f"The candidate has {share:.0%} of the original's weights, so it is judged as a new "
+        f"student. If it is not one, set {setting('made_by')} to pruning or quantization"
+    )
+    return "distillation"

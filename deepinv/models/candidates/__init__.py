@@ -1,0 +1,1 @@
+"""A model that another tool made from the original, run in its own runtime."""

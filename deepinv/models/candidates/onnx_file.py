@@ -1,0 +1,99 @@
+"""A candidate in an ONNX file, which ONNX Runtime runs."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from deepinv.models.candidates.onnx_tensors import FloatTensors
+from deepinv.models.candidates.runtime import Input, Runtime, count_weights
+from deepinv.models.onnx import tail
+from deepinv.models.onnx.network import OnnxNetwork
+from deepinv.models.onnx.opsets import all_graphs
+from deepinv.models.onnx.runtime import open_session, true_inputs
+
+
+def _input(value: onnx.ValueInfoProto) -> Input:
+    tensor = value.type.tensor_type
+    shape = tuple(max(axis.dim_value, 0) for axis in tensor.shape.dim)
+    return Input(value.name, shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+
+
+def _constants(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    constants: list[onnx.TensorProto] = []
+    for graph in all_graphs(model.graph):
+        constants += graph.initializer
+        constants += [node.attribute[0].t for node in graph.node if node.op_type == "Constant"]
+    return constants
+
+
+def _as_tensor(output: Any) -> Any:
+    """A file may also return strings, lists and dicts."""
+    is_numeric = isinstance(output, np.ndarray) and output.dtype != object
+    return torch.from_numpy(output) if is_numeric else output
+
+
+class OnnxFile(Runtime):
+    """``output_names`` replace those of the ``model``'s outputs.
+
+    Unless it ``is_timed``, its integer kernels are exact on every processor, so that the verdict
+    is on the file and not on this machine.
+    """
+
+    name = "ONNX Runtime"
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        output_names: Sequence[str] | None = None,
+        *,
+        is_timed: bool = False,
+    ) -> None:
+        self.model = model
+        self.inputs = [_input(value) for value in true_inputs(model.graph)]
+        self.output_names = list(output_names or (value.name for value in model.graph.output))
+        self.files = [model.SerializeToString()]
+        self.weights = count_weights(tensor.dims for tensor in _constants(model))
+        self._is_timed = is_timed
+
+    @cached_property
+    def _session(self) -> Any:
+        if self._is_timed:
+            return open_session(self.files[0], threads=1)
+        return open_session(self.files[0], exact=True)
+
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+        arrays = {name: x.cpu().numpy() for name, x in inputs.items()}
+        outputs = self._session.run(None, arrays)
+        return dict(zip(self.output_names, map(_as_tensor, outputs), strict=True))
+
+    def reading(self, names: Sequence[str]) -> "OnnxFile | None":
+        tensors = FloatTensors(copy.deepcopy(self.model))
+        if not all(map(tensors.has, names)):
+            return None
+        return OnnxFile(tensors.model_returning([tensors.find(name) for name in names]), names)
+
+    def without_tail(self) -> Runtime:
+        parts = tail.cut(self.model)
+        body = None if parts is None else self.reading(parts.measured)
+        return body or self
+
+    def with_exact_softmax(self) -> "OnnxFile":
+        if not any("Softmax" in node.op_type for node in self.model.graph.node):
+            return self
+        tensors = FloatTensors(copy.deepcopy(self.model))
+        outputs = [tensors.with_exact_softmax(value.name) for value in self.model.graph.output]
+        return OnnxFile(tensors.model_returning(outputs), self.output_names)
+
+    def for_timing(self) -> "OnnxFile":
+        return OnnxFile(self.model, is_timed=True)
+
+    def original_for_timing(self, network: nn.Module) -> "OnnxFile | None":
+        if not isinstance(network, OnnxNetwork):
+            return None
+        return OnnxFile(onnx.load_from_string(network.file), is_timed=True)
