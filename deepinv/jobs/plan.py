@@ -74,7 +74,7 @@ def _input_and_output_keys(model: ImageModel, scale: int) -> Tree:
         "std": as_given(model.std),
         "scale": scale,
         "channel_order": "bgr" if model.is_bgr else "rgb",
-        "output": model.kind.name,
+        "output": AUTO if model.kind.also else model.kind.name,  # a name would settle the doubt
     }
 
 

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from textwrap import TextWrapper
 from typing import Any
 
+from deepinv.errors import setting
 from deepinv.jobs.stage import Setup, Stage
+from deepinv.models.outputs.kind import OutputKind
 from deepinv.privacy import without_secrets
 from deepinv.trees import leaves
 
@@ -17,6 +19,15 @@ def _shown(value: Any) -> str:
     if isinstance(value, list) and len(value) > _LONGEST_LIST:
         return f"({len(value)} of them)"
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def _guess_text(kind: OutputKind) -> str:
+    """Why the output is read as that ``kind``, and how to say otherwise."""
+    key = setting("output")
+    if kind.also:
+        choices = f"{key}={kind.name} or {kind.also.name}"
+        return f"The kind is unclear: {kind.reason}. A result must pass as both, or set {choices}"
+    return f"It is read so because {kind.reason}. If that is wrong, set {key}"
 
 
 def plan_text(setup: Setup, stages: Sequence[Stage]) -> str:
@@ -40,7 +51,10 @@ def plan_text(setup: Setup, stages: Sequence[Stage]) -> str:
     size = "x".join(map(str, model.input_size))
     reading = f"{model.name}: input {size}, output read as {model.kind.name}"
     sources = [f"images from {stage.image_source}" for stage in stages if stage.image_source]
-    return "\n".join([*lines, "; ".join([reading, *sources]), *setup.probes.notes])
+    lines.append("; ".join([reading, *sources]))
+    if model.kind.reason:
+        lines.append(_guess_text(model.kind))
+    return "\n".join([*lines, *setup.probes.notes])
 
 
 def duration_text(seconds: float) -> str:

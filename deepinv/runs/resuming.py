@@ -12,7 +12,7 @@ from deepinv.privacy import is_hidden, without_secrets
 from deepinv.runs.config import Config
 from deepinv.runs.migration import migrated_settings, with_released_scaling
 from deepinv.runs.run_folder import SavedJob
-from deepinv.trees import Key, leaves, nested, section_of
+from deepinv.trees import Key, Tree, leaves, merged, nested, section_of
 
 # These only run or watch a job in another way.
 _MAY_CHANGE = (
@@ -44,6 +44,20 @@ _IDENTITY = (
 )
 # Many other keys follow these, so a refusal names them alone.
 _REPORTED_FIRST = (("task", "name"), ("synthesis", "recipe"))
+
+
+def with_saved_kinds(request: Tree, job: SavedJob) -> Tree:
+    """``request`` with the reading of each row of numbers that the saved ``job`` began with.
+
+    Another version or machine may guess otherwise, and a checkpoint's labels need their classes.
+    """
+    for role in ROLES:
+        network = job.settings.get(role) or {}
+        kind = network.get("output")
+        was_regressor = kind == "raw" and network.get("source") == "huggingface"  # in version 0.4
+        if kind in ("classification", "multilabel", "regression") or was_regressor:
+            request = merged({role: {"output": kind}}, request)
+    return request
 
 
 def _comparable(plan: Settings) -> dict[Key, Any]:

@@ -29,7 +29,7 @@ from deepinv.runs.checkpoint_manager import CheckpointManager
 from deepinv.runs.config import Config
 from deepinv.runs.image_writer import ImageWriter
 from deepinv.runs.input_check import InputCheck
-from deepinv.runs.resuming import resumed_plan
+from deepinv.runs.resuming import resumed_plan, with_saved_kinds
 from deepinv.runs.run_folder import RunFolder
 from deepinv.runs.wandb_logger import WandbLogger
 from deepinv.trees import leaves
@@ -172,6 +172,9 @@ def run_command(
         observers = [keeper, keeper.checkpoints, images, wandb, ProgressBar(sys.stdout)]
         try:
             job, _ = config.split()
+            saved = world.on_first_rank(keeper.folder.saved_job)
+            if saved is not None:
+                job = with_saved_kinds(job, saved)
             result = pipeline.run(**job, observers=observers, progress=False, keep_images=False)
         except _AlreadyFinished:
             print(f"Already finished: {keeper.folder.path}")

@@ -7,7 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from deepinv.compression.distillation.head_refit import batches_for, find_head, refit_head
+from deepinv.compression.distillation.head_refit import (
+    batches_for,
+    find_head,
+    refit_head,
+    shift_head,
+)
 from deepinv.compression.distillation.hints import HintLoss
 from deepinv.compression.distillation.loss import DistillationLoss
 from deepinv.compression.image_providers import TrainingImages
@@ -23,6 +28,7 @@ from deepinv.images.noise import example_images
 from deepinv.images.views import jitter, on_backdrops, tinted
 from deepinv.models.image_model import ImageModel
 from deepinv.models.outputs.head import REGRESSION_WEIGHT
+from deepinv.models.outputs.regression import Regression
 from deepinv.models.weights.channel_plan import Plan, plans_of
 from deepinv.modules.batchnorm_folding import with_folded_batchnorm
 from deepinv.modules.outputs import Output
@@ -85,6 +91,7 @@ class Distiller:
         has_adapters = loss_fn.features is not None and self.pruner is None
         if loss_fn.features and has_adapters:
             progress.track("hints", loss_fn.features)
+        is_new_regressor = self.pruner is None and isinstance(student.kind, Regression)
         image_weight = context.group.share(training.batch_size)
 
         def metrics(outputs: Output, targets: Output) -> Metrics:
@@ -98,6 +105,8 @@ class Distiller:
                 is_last = step + 1 == training.steps
                 images.provider.refill(step)
                 with oom_hint(setting("batch_size")):
+                    if step == 0 and is_new_regressor:
+                        self._shift_head(student, loss_fn.teacher, images)
                     batch = self._batch(images, step)
                     tangent = self._tangent(student, step) if loss_fn.uses_jvp(step) else None
                     with context.precision.autocast():
@@ -124,22 +133,32 @@ class Distiller:
         example = example_images(student, context)
         return Trainer(student.with_all_outputs(), example, context, training, training.optimizer)
 
-    def _refit_head(self, student: ImageModel, teacher: nn.Module, images: TrainingImages) -> None:
-        """Solve the classifier head, on the batches that would have followed the last step."""
+    def _labelled_batch(
+        self, teacher: nn.Module, images: TrainingImages, step: int
+    ) -> tuple[Tensor, Tensor]:
+        """This rank's shard of a step's images, and the teacher's main output for them."""
+        batch = self._batch(images, step)
+        with self.context.precision.autocast():
+            targets, _ = teacher(batch)
+        return batch, targets
 
-        def labelled_batch(step: int) -> tuple[Tensor, Tensor]:
-            batch = self._batch(images, step)
-            with self.context.precision.autocast():
-                logits, _ = teacher(batch)
-            return batch, logits
-
+    def _shift_head(self, student: ImageModel, teacher: nn.Module, images: TrainingImages) -> None:
+        """Start a new regressor at its teacher's mean."""
         head = find_head(student, example_images(student, self.context))
-        if head is None or not student.kind.is_classifier:
+        if head is not None:
+            shift_head(student, head, self._labelled_batch(teacher, images, 0), self.context.group)
+
+    def _refit_head(self, student: ImageModel, teacher: nn.Module, images: TrainingImages) -> None:
+        """Solve the linear head, on the batches that would have followed the last step."""
+        kind = student.kind
+        head = find_head(student, example_images(student, self.context))
+        if head is None or not (kind.is_classifier or isinstance(kind.also or kind, Regression)):
             return
         batch_count = batches_for(head, self.training)
         if batch_count > 0:
             steps = range(self.training.steps, self.training.steps + batch_count)
-            refit_head(student, head, map(labelled_batch, steps), self.context.group)
+            batches = (self._labelled_batch(teacher, images, step) for step in steps)
+            refit_head(student, head, batches, self.context.group)
 
     @torch.no_grad()
     def _fidelity(self, outputs: Output, targets: Output) -> float:

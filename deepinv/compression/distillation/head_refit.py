@@ -1,4 +1,4 @@
-"""Solve a student's classifier head by least squares, once its features are trained.
+"""Solve a student's linear head by least squares, once its features are trained.
 
 When feature hints outweigh the soft labels, the trained head reads those features poorly on real
 images.
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from deepinv.compression.least_squares import WIDEST, Regression
 from deepinv.compression.pruning.watching import watching
+from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group
 from deepinv.modules.copies import frozen
 from deepinv.options import StudentTraining
@@ -54,12 +55,30 @@ def batches_for(head: nn.Linear, training: StudentTraining) -> int:
 
 
 @torch.no_grad()
+def shift_head(
+    student: nn.Module, head: nn.Linear, batch: tuple[Tensor, Tensor], group: Group
+) -> None:
+    """Give the outputs the mean of the teacher's on a ``batch``. Every rank must call this.
+
+    A step moves a bias by about the learning rate, so an offset of 50 would take most of them.
+    """
+    if head.bias is None:
+        return
+    images, targets = batch
+    with frozen(student):
+        errors = targets.double() - student(images).double()
+    sums = F.pad(errors, (0, 1), value=1.0).sum(0)  # the last counts the images
+    all_reduce_sum(sums, group)
+    head.bias += sums[:-1] / sums[-1]
+
+
+@torch.no_grad()
 def refit_head(
     student: nn.Module, head: nn.Linear, batches: Iterable[tuple[Tensor, Tensor]], group: Group
 ) -> None:
-    """Fit ``head`` to the teacher's logits. Every rank must call this.
+    """Fit ``head`` to the teacher's outputs. Every rank must call this.
 
-    ``batches`` are pairs of this rank's images and those logits.
+    ``batches`` are pairs of this rank's images and those outputs.
     """
     has_bias = head.bias is not None
     matrix = torch.cat((head.weight, head.bias[:, None]), 1) if has_bias else head.weight
@@ -70,8 +89,8 @@ def refit_head(
         head_inputs.append(x)
 
     with frozen(student), watching({"head": head}, record):
-        for images, logits in batches:
-            errors = logits.double() - student(images).double()
+        for images, targets in batches:
+            errors = targets.double() - student(images).double()
             features = head_inputs.pop().double()
             if has_bias:
                 features = F.pad(features, (0, 1), value=1.0)

@@ -289,9 +289,9 @@ def likely_kind(parts: Parts) -> str:
     if has_varying_sizes(parts.tail):  # none of a detector's several tensors is the main one
         return "raw" if len(parts.measured) > 1 else "auto"
     scores = ir.from_proto(parts.tail).graph.inputs[0]
-    is_map = scores.shape is not None and len(scores.shape) == 4
-    is_labelled = any(node.op_type == "ArgMax" for node in scores.consumers())
-    return "segmentation" if is_map and is_labelled else "auto"
+    if not any(node.op_type == "ArgMax" for node in scores.consumers()):
+        return "auto"
+    return {2: "classification", 4: "segmentation"}.get(len(scores.shape or ()), "auto")
 
 
 def join(body: onnx.ModelProto, tail: onnx.ModelProto) -> onnx.ModelProto:

@@ -27,12 +27,15 @@ class Shown(NamedTuple):
     boxes: Tensor | None = None  # rows of corners, score and class
     mask: Tensor | None = None  # each pixel's class
     pixels: Tensor | None = None  # in [0, 1]
+    values: list[float] | None = None  # that were measured
 
 
 class OutputKind:
     """The base of all kinds. Methods take whole batches, and return one row for each image.
 
-    ``channels`` describes each float tensor with such rows, by its position.
+    ``channels`` describes each float tensor with such rows, by its position. If it is unclear what
+    the output is, ``also`` is a second kind that reads the same tensor. A student is trained for
+    both, and a result must pass as both.
     """
 
     name: str  # the value of model.output
@@ -50,6 +53,8 @@ class OutputKind:
     is_spatial = False  # its shape may change with the size of the images
     tensor_names: tuple[str, ...] = ("logits",)  # under which a network may return it
     onnx_name = "output"  # of a bare tensor in an exported file
+    also: "OutputKind | None" = None
+    reason: str | None = None  # why it was chosen, if the output's form left a choice
 
     def __init__(self, channels: Mapping[int, Channels] | None = None) -> None:
         self.channels = channels or {}

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from deepinv.errors import setting, warn
 from deepinv.models.outputs.classification import Classification
 from deepinv.models.outputs.head import binary_divergence, last_activation, two_sided
 from deepinv.models.outputs.kind import OutputKind, Shown
@@ -38,9 +37,6 @@ class Multilabel(OutputKind):
         is_single = is_alone(output) and x.numel() == len(images)
         if last_activation(x) == "sigmoid":
             return is_single or Classification.recognises(output, images)
-        if is_single:
-            choice = f"{setting('output')}=raw"
-            warn(f"the single output is read as a logit. For a regressor, set {choice}")
         return is_single
 
     def adapt(self, output: Tensor, images: Tensor) -> None:

@@ -132,6 +132,9 @@ class Outputs:
         # A softmax loss is blind to a shift of all logits, which a sigmoid is not.
         compare = main.loss if main.ends_in == "sigmoid" else self.kind.distillation_loss
         total = compare(student[0], teacher[0], temperature)
+        # Through an activation, the divergence alone settles the values that come out.
+        if self.kind.also and not (main.ends_in or self.source(main.name).ends_in):
+            total = total + self.kind.also.distillation_loss(student[0], teacher[0], temperature)
         for name, x in student[1].items():
             head = self.heads[name] if self.heads[name].ends_in else self.source(name)
             head = replace(head, channels=self.heads[name].channels)

@@ -28,6 +28,7 @@ DDP_BUCKETS = 2
 
 def check_counts(gpus, folder):
     job = [
+        "model.output=classification",  # as a trained one is read
         "task.steps=6",
         "task.batch_size=128",
         "synthesis.every=99",

@@ -23,22 +23,21 @@ from tests.reference import close, gradients, randn
 
 
 @pytest.mark.parametrize(
-    ("form", "kind", "classes", "warning"),
+    ("form", "kind", "classes"),
     [
-        ("logits", "classification", 4, ""),
-        ("chances", "multilabel", 4, ""),
-        ("single", "multilabel", 2, "output=raw"),
-        ("pixels", "segmentation", 4, ""),
-        ("mask", "segmentation", 2, ""),
-        ("pooled", "embedding", 1, ""),
-        ("boxes", "raw", 1, ""),
+        ("logits", "classification", 4),
+        ("chances", "multilabel", 4),
+        ("single", "regression", 1),  # it stays near 0.4
+        ("pixels", "segmentation", 4),
+        ("mask", "segmentation", 2),
+        ("pooled", "embedding", 1),
+        ("boxes", "raw", 1),
     ],
 )
-def test_the_kind_is_found(form, kind, classes, warning, capsys):
+def test_the_kind_is_found(form, kind, classes, capsys):
     model = wrapped(kinds.build(form))
     assert (model.kind.name, len(model.classes)) == (kind, classes)
-    said = capsys.readouterr().err
-    assert warning in said if warning else not said
+    assert not capsys.readouterr().err
 
 
 def test_a_last_sigmoid_is_undone_and_small_logits_are_not_taken_for_one():

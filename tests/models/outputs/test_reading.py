@@ -109,7 +109,8 @@ def slow_divergence(x, y):
 
 
 def test_the_loss_covers_every_head_and_its_gradient():
-    outputs = wrapped(Ending(lambda a, b: (a, b.softmax(1), b.sigmoid(), b))).outputs
+    network = Ending(lambda a, b: (a, b.softmax(1), b.sigmoid(), b))
+    outputs = wrapped(network, output="classification").outputs
     x, y = ([randn(5, 3, seed=seed + k).requires_grad_() for k in range(4)] for seed in (0, 4))
     found = outputs.loss(*((one[0], dict(zip("123", one[1:], strict=True))) for one in (x, y)), 2.0)
     size = outputs.heads["3"].channels.variance
