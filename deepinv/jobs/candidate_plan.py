@@ -23,6 +23,7 @@ from deepinv.options import AUTO
 _EXAMPLES = 8  # drawn images, on which a candidate is tried before any work
 _OWN_INPUT = "images"  # the input's name in deepinv's files, and in those converted from them
 _OWN_FILES = ("model.onnx", "model.tflite", "student.onnx", "student.pt2")
+_SUSPECT_ERROR = 0.5  # a channel error at which no candidate passes
 _FAR_CLOSER = 0.25  # a feeding with this share of the other's error is likely the right one
 # A conversion may merge branches, drop a head for training, or add tables such as anchors.
 _FEWEST_WEIGHTS_KEPT = 0.75
@@ -49,14 +50,16 @@ def _fed_rightly(
     if stated is not None:
         return fed(feeding=stated)
     usual = fed(feeding="as_original")
+    may_be_own = usual.inputs.images.name == _OWN_INPUT
+    if usual.error < _SUSPECT_ERROR and not may_be_own:
+        return usual
     try:
         like_own = fed(feeding="rgb_0_to_1")
     except UserError:  # as it is for a file that takes bytes
         return usual
-    usual_error, error_like_own = usual.error_on(images), like_own.error_on(images)
-    if usual.inputs.images.name == _OWN_INPUT:
-        return like_own if error_like_own < usual_error else usual
-    if error_like_own < _FAR_CLOSER * usual_error:
+    if may_be_own and like_own.error < usual.error:
+        return like_own
+    if like_own.error < _FAR_CLOSER * usual.error:
         warn(
             "the candidate is fed as the original is, but comes far closer to it on RGB images "
             f"from 0 to 1. If it normalises them itself, set {setting('feed')}=rgb_0_to_1"
@@ -89,7 +92,7 @@ def _is_pruned_by_deepinv(candidate: object) -> bool:
     if isinstance(candidate, Path) and candidate.name in _OWN_FILES:
         with suppress(OSError, ValueError):
             summary = json.loads(candidate.with_name("summary.json").read_bytes())
-            return "format_version" in summary and bool(summary.get("ratio"))
+            return "format_version" in summary and "recovered" in summary  # from a cut
     return False
 
 

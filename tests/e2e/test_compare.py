@@ -92,6 +92,11 @@ def test_a_result_of_deepinv_gets_the_figures_of_its_own_job(idx_folder, tmp_pat
     assert figures["made_by"] == "pruning"
     for key in ("verdict", "fidelity", "fidelity_interval", "real_fidelity", "accuracy", "metric"):
         assert figures[key] == pytest.approx(own.summary[key], abs=1e-3), key
+    own.save(tmp_path)
+    exported(own.model, torch.rand(2, 1, 28, 28), tmp_path / "student.onnx", inputs=["images"])
+    figures = deepinv.compare(model, tmp_path / "student.onnx", **FEW).summary
+    assert (figures["made_by"], figures["feed"]) == ("pruning", "rgb_0_to_1")
+    assert figures["fidelity"] == pytest.approx(own.summary["fidelity"], abs=0.01)
 
 
 def test_a_much_smaller_network_gets_no_estimate():

@@ -63,6 +63,15 @@ def test_an_onnx_model(pretend, tmp_path):
     assert summary(tmp_path / "run")["device"] == "cuda"
 
 
+def test_a_comparison_of_two_files(pretend, tmp_path):
+    pytest.importorskip("onnx2torch")
+    path = vendor_file(tmp_path, 13)
+    words = ["task=compare", f"task.candidate={path}", "model=onnx", f"model.weights={path}"]
+    words += ["model.mean=[0.5]", "model.std=[0.3]", "eval.holdout=2"]
+    pretend.on_gpus(job, tmp_path / "run", words)
+    assert summary(tmp_path / "run")["channel_error"] < 0.01
+
+
 def cut_off(gpus, folder, overrides, saves):
     assert not resuming.cut_off(folder, overrides, saves)
 

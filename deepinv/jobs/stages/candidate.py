@@ -1,12 +1,12 @@
 """Hand another tool's model to the judge, and tell its cost and where its error grows."""
 
 import hashlib
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from deepinv.errors import UserError, error_context, warn
 from deepinv.evaluation.cost import module_latencies
@@ -30,9 +30,15 @@ def _digest(content: bytes) -> Tensor:
     return torch.tensor(list(hashlib.blake2b(content).digest()))
 
 
-def _timed_run(runtime: Runtime, inputs: Inputs, image: Tensor) -> Callable[[Tensor], Any]:
-    values = inputs.of_one(image)
-    return lambda _: runtime.run(values)
+class _TimedRun(nn.Module):
+    """Runs on inputs that were made beforehand, so that their conversion is not timed."""
+
+    def __init__(self, runtime: Runtime, inputs: Inputs, image: Tensor) -> None:
+        super().__init__()
+        self._run = partial(runtime.run, inputs.of_one(image))
+
+    def forward(self, _: Tensor) -> Any:
+        return self._run()
 
 
 class Candidate(Stage):
@@ -74,13 +80,13 @@ class Candidate(Stage):
         timed = runtime.for_timing()
         if timed is None:
             return None, None
-        runs = [_timed_run(timed, self._model.inputs, image)]
+        runs = [_TimedRun(timed, self._model.inputs, image)]
         try:
             with error_context(f"the original is not timed, since it fails in {runtime.name}"):
                 timed_original = runtime.original_for_timing(original.network)
                 if timed_original is not None:
                     inputs = Inputs(timed_original, original, "as_original")
-                    run = _timed_run(timed_original, inputs, image)
+                    run = _TimedRun(timed_original, inputs, image)
                     run(image)
                     runs.append(run)
         except UserError as error:

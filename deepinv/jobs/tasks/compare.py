@@ -56,7 +56,7 @@ class Compare(JudgedTask):
         from deepinv.jobs import candidate_plan  # it loads PyTorch
 
         candidate = candidate_plan.candidate_of(self, probes)
-        choices = {"feed": candidate.feeding}
+        choices: dict[str, str] = {"feed": candidate.feeding}
         if self.made_by == AUTO:
             choices["made_by"] = candidate_plan.likely_method(self, candidate, probes)
         return self.with_holdout(outline.with_defaults(task=choices), probes)

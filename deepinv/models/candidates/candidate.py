@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.errors import error_context
-from deepinv.models.candidates import softmax
+from deepinv.models.candidates.endings import ending_like, ending_of
 from deepinv.models.candidates.inputs import Inputs, is_original_nhwc
 from deepinv.models.candidates.outputs import names_in_files, pair_outputs
 from deepinv.models.candidates.runtime import Runtime
@@ -18,6 +18,8 @@ from deepinv.models.onnx.runtime import in_batches
 from deepinv.models.outputs.channels import channel_error
 from deepinv.models.outputs.structure import named_tensors, with_tensors
 from deepinv.modules.outputs import tensors_of
+
+Endings = dict[str, str | None]
 
 
 def body_of(runtime: Runtime, original: ImageModel) -> Runtime:
@@ -36,6 +38,7 @@ class Candidate(ModelBase):
 
     Attributes:
         endings: By head, the last activation of the candidate where the original has another.
+        error: Its channel error on the examples.
         keeps_tail: Whether it has the original's tail.
     """
 
@@ -65,7 +68,9 @@ class Candidate(ModelBase):
             batch=self.inputs.batch,
             moved_channels=self.inputs.is_nhwc - is_original_nhwc(original),
         )
-        self.endings = self._other_endings(examples)
+        found, expected = self._tensors(examples), self._tensors_of_original(examples)
+        self.endings = self._other_endings(found, expected)
+        self.error = self._error(found, expected)
         self.keeps_tail = original.has_tail and runtime.run(first_inputs).keys() != outputs.keys()
 
     def _run_once(self, batch: Tensor) -> list[Tensor]:
@@ -83,40 +88,39 @@ class Candidate(ModelBase):
             tensors[pairing.head.name] = pairing.arranged(rows)
         return tensors
 
-    def _other_endings(self, examples: Tensor) -> dict[str, str | None]:
-        endings = {}
-        for name, y in self._tensors(examples).items():
-            head = self.outputs.heads[name]
-            are_logits = name == self.outputs.main and self.kind.takes_logits and not head.ends_in
-            if not (are_logits or head.ends_in in ("softmax", "log_softmax")):
-                continue
-            ending = softmax.ending_of(y, head.axis)
-            if ending == "softmax":
-                softmax.check_not_rounded(y)
-            if ending != head.ends_in:
-                endings[name] = ending
-        return endings
-
-    def _expected(self, images: Tensor) -> dict[str, Tensor]:
-        """The same of the original."""
+    def _tensors_of_original(self, images: Tensor) -> dict[str, Tensor]:
         output = self._original.outputs.as_original(self._original.run(images))
         heads = self.outputs.heads
         return {name: heads[name].reshaped(y) for name, y in named_tensors(output).items()}
 
-    def run(self, images: Tensor) -> Any:
-        tensors = self._tensors(images)
-        expected = self._expected(images) if self.endings else {}
+    def _other_endings(self, found: dict[str, Tensor], expected: dict[str, Tensor]) -> Endings:
+        endings = {}
+        for name, y in found.items():
+            head = self.outputs.heads[name]
+            may_be_logits = name == self.outputs.main and self.kind.takes_logits
+            if not (head.ends_in or may_be_logits):
+                continue
+            ending = ending_of(y, head, expected[name])
+            if ending != head.ends_in:
+                endings[name] = ending
+        return endings
+
+    def _with_endings(self, found: dict[str, Tensor], expected: dict[str, Tensor]) -> Any:
+        """What it has ``found``, in the original's form and with its last activations."""
+        tensors = dict(found)
         for name, ending in self.endings.items():
             head = self.outputs.heads[name]
-            tensors[name] = softmax.ending_like(head, tensors[name], ending, expected[name])
+            tensors[name] = ending_like(head, found[name], ending, expected[name])
         return with_tensors(self.outputs.form, tensors)
 
-    @torch.no_grad()
-    def error_on(self, images: Tensor) -> float:
-        """Its channel error on a few ``images``."""
-        found = self.outputs.compared(self.run(images))
-        expected = self._original.outputs.compared(self._original.run(images))
-        return channel_error(list(found.values()), list(expected.values()))
+    def _error(self, found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+        outputs = self._with_endings(found, expected), with_tensors(self.outputs.form, expected)
+        compared, reference = (list(self.outputs.compared(output).values()) for output in outputs)
+        return channel_error(compared, reference)
+
+    def run(self, images: Tensor) -> Any:
+        expected = self._tensors_of_original(images) if self.endings else {}
+        return self._with_endings(self._tensors(images), expected)
 
     def for_user(self) -> nn.Module:
         if self.keeps_tail:

@@ -56,7 +56,7 @@ class Inputs:
         has_same_inputs = len(unfilled) == 1 and ports.keys() >= set(other_names)
         if not has_same_inputs or not (_takes(unfilled[0], nchw) or _takes(unfilled[0], nhwc)):
             size = list(nhwc if is_original_nhwc(original) else nchw)
-            taken = " and ".join(map(str, runtime.inputs))
+            taken = " and ".join(map(str, runtime.inputs)) or "nothing"
             expected = " and ".join([f"images of size {size}", *other_names])
             raise UserError(
                 f"its inputs are not the original's. It takes {taken}, and the original {expected}"

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 
@@ -31,11 +32,10 @@ class FloatTensors:
         outputs = (node.output[0] for node in self._readers[name] if node.op_type == operator)
         return next(outputs, None)
 
-    def _add(self, operator: str, inputs: Sequence[str], **attributes: int) -> str:
+    def _add(self, operator: str, inputs: Sequence[str], **attributes: Any) -> str:
         output = f"{inputs[0]}/compared/{len(self._model.graph.node)}"
-        self._model.graph.node.append(
-            onnx.helper.make_node(operator, inputs, [output], None, None, None, **attributes)
-        )
+        node = onnx.helper.make_node(operator, inputs, [output], **attributes)
+        self._model.graph.node.append(node)
         return output
 
     def find(self, name: str) -> str:

@@ -46,9 +46,9 @@ class WithTail(nn.Module):
                 f"its outputs are not the original's. It returns {', '.join(outputs)}, and the "
                 f"original {', '.join(self.names)}"
             )
-        if outputs.keys() == set(self.names):
-            return [outputs[name] for name in self.names]
-        return list(outputs.values())
+        order = self.names if outputs.keys() == set(self.names) else outputs
+        values = [outputs[name] for name in order]
+        return [y.to(images.device) if isinstance(y, Tensor) else y for y in values]
 
     def forward(self, images: Tensor) -> Any:
         if self._layout is not None:
@@ -64,7 +64,7 @@ def _agreement(found: Any, expected: Tensor) -> float:
     if not expected.numel():
         return 1.0
     tolerance = _CLOSE * float(expected.abs().max()) if expected.is_floating_point() else 0.0
-    differences = found.flatten().double() - expected.flatten().double()
+    differences = found.cpu().flatten().double() - expected.flatten().double()
     return float((differences.abs() <= tolerance).double().mean())
 
 
@@ -74,9 +74,9 @@ def check_tail(whole: WithTail, body: ModelBase, original: ImageModel, images: T
 
     Both tails get what the candidate's ``body`` makes of the ``images``.
     """
+    whole(images[:1])  # which checks the number of its outputs
     network = original.network
     if not isinstance(network, OnnxNetwork):
-        whole(images[:1])  # which checks the number of its outputs
         return
     parts = tail.cut(unfused(onnx.load_from_string(network.file)))
     assert parts is not None and network.runtime.axes is not None

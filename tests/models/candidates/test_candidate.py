@@ -203,7 +203,15 @@ def test_a_last_softmax_may_be_added_or_left_out(ending, classifier):
 
 def test_logits_too_low_for_an_added_softmax_are_no_error(classifier):
     classifier[2].bias.data[0] = -200
-    check_answers(opened(classifier, nn.Sequential(classifier, nn.Softmax(1))), classifier(X))
+    ended = nn.Sequential(classifier, nn.Softmax(1))
+    check_answers(opened(classifier, ended, output="classification"), classifier(X))
+
+
+def test_a_last_sigmoid_may_be_left_out_but_not_added(classifier):
+    ended = nn.Sequential(classifier, nn.Sigmoid())
+    check_answers(opened(ended, classifier), ended(X))
+    with pytest.raises(UserError, match="as after a sigmoid"):
+        opened(classifier, ended, output="multilabel")
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
