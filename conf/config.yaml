@@ -64,7 +64,8 @@ hydra:
         model=huggingface model.name=microsoft/resnet-50           after: pip install transformers
         model=custom model.factory=my_net.py:build model.weights=net.pth
             'model.input_size=[3,32,32]' 'model.mean=[0.5,0.5,0.5]' 'model.std=[0.25,0.25,0.25]'
-        model=onnx model.weights=net.onnx 'model.mean=[0]' 'model.std=[1]' model.channel_order=bgr
+        model=onnx model.weights=net.onnx 'model.mean=[0.5]' 'model.std=[0.5]'
+            model.channel_order=bgr  mean and std are those of its training: these give -1 to 1
         model.weights_key=ema        one of several sets of weights in the checkpoint
         model.classes=labels.txt     the names of its classes, one on each line
         --config-dir my_conf model=my_net      read these keys from my_conf/model/my_net.yaml

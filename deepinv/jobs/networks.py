@@ -8,20 +8,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepinv.errors import UserError, error_context, first_line, settings_named
+from deepinv.errors import UserError, error_context, first_line, setting, settings_named
 from deepinv.execution.context import Context
 from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.images.noise import example_images
 from deepinv.jobs.settings import Settings
 from deepinv.models.checks import check_repeatable, has_blank_statistics, has_learned
 from deepinv.models.image_model import ImageModel
+from deepinv.models.input_range.advice import objection_to
 from deepinv.models.sources.builders import SOURCES, Request
 from deepinv.models.sources.metadata import NetworkInfo, is_detector, network_info
 from deepinv.models.weights.loading import load_weights
 from deepinv.models.wrapping import (
     exportable,
     has_initial_statistics,
+    is_fed_as_its_source_says,
     trainee,
+    with_remembered_input,
     wrap,
     wrap_prior,
     wrap_student,
@@ -116,22 +119,6 @@ def _check_trained(role: str, options: NetworkOptions, model: ImageModel) -> Non
         )
 
 
-def _copied_model(
-    module: nn.Module, options: NetworkOptions, context: Context, *, shares_weights: bool
-) -> ImageModel:
-    with error_context("model cannot be copied"):
-        twin = frozen_copy(module, context.precision) if shares_weights else faithful_copy(module)
-    if isinstance(twin, ImageModel):  # the result of an earlier job
-        return context.place(twin.for_job())
-    with refusing_stray_writes(module, twin):
-        model = wrap("model", network_info(twin), options, context)
-    if model.network is twin:  # checked on a shadow, which has the caller's precision
-        images = torch.rand(2, *model.input_size, generator=torch.Generator().manual_seed(0))
-        example = model.normalise(images.to(model.mean)).to(next(module.parameters(), images))
-        check_copy(module, shadow(module, {}), example)
-    return model
-
-
 class Networks:
     """A job's networks by role, which its task loads. Loading does not communicate.
 
@@ -141,6 +128,7 @@ class Networks:
     Attributes:
         has_student_learned: Whether the student's weights are trained.
         is_student_fresh: Whether nothing at all suggests that, not even its statistics.
+        notes: What there is to say of the model's preprocessing.
     """
 
     def __init__(
@@ -153,7 +141,9 @@ class Networks:
         self.modules = modules
         self.by_role: dict[str, ImageModel] = {}
         self.has_student_learned = self.is_student_fresh = False
+        self.notes: list[str] = []
         self._outline, self._context = outline, context
+        self._is_preprocessing_in_doubt = False
         self._copies: dict[str, nn.Module] = {}
         for role in modules.keys() - {"model"}:
             with error_context(f"{role} cannot be copied"):
@@ -171,16 +161,57 @@ class Networks:
         """A job that changes no weight ``shares_weights`` with the caller's module."""
         options, context = self._outline.model, self._context
         if "model" in self.modules:
-            module = self.modules["model"]
-            model = _copied_model(module, options, context, shares_weights=shares_weights)
+            model = self._copied_model(shares_weights=shares_weights)
             model.requires_grad_(will_train)
         else:
             with keys_of("model"):
                 info = _built("model", options, None, context, may_have_new_layers=will_train)
-                model = wrap("model", info, options, context)
+                model = self._wrapped_model(info)
             if not (may_be_random or will_train or self._outline.statistics.targets):
                 _check_trained("model", options, model)
+        if will_train:  # it learns whatever preprocessing it is given
+            self._is_preprocessing_in_doubt = False
         self.by_role["model"] = model if will_train else freeze(model)
+
+    def _wrapped_model(self, info: NetworkInfo) -> ImageModel:
+        options, context = self._outline.model, self._context
+        info, note = with_remembered_input(info, options, context)
+        if note is not None:
+            self.notes.append(note)
+        model = wrap("model", info, options, context)
+        self._is_preprocessing_in_doubt = not is_fed_as_its_source_says(model, info)
+        return model
+
+    def _copied_model(self, *, shares_weights: bool) -> ImageModel:
+        module, context = self.modules["model"], self._context
+        with error_context("model cannot be copied"):
+            if shares_weights:
+                twin = frozen_copy(module, context.precision)
+            else:
+                twin = faithful_copy(module)
+        if isinstance(twin, ImageModel):  # the result of an earlier job
+            return context.place(twin.for_job())
+        with refusing_stray_writes(module, twin):
+            model = self._wrapped_model(network_info(twin))
+        if model.network is twin:  # checked on a shadow, which has the caller's precision
+            images = torch.rand(2, *model.input_size, generator=torch.Generator().manual_seed(0))
+            example = model.normalise(images.to(model.mean)).to(next(module.parameters(), images))
+            check_copy(module, shadow(module, {}), example)
+        return model
+
+    def check_preprocessing(self, plan: Settings) -> None:
+        """Refuse a ``mean``, ``std`` and ``scale`` that the model's weights rule out."""
+        if not (plan.model.check_preprocessing and self._is_preprocessing_in_doubt):
+            return
+        objection = objection_to(self.model, self._context)
+        if objection is None:
+            return
+        if objection.is_decisive:
+            raise UserError(
+                f"{self.model.name} {objection.text}. If it really takes what you gave, set "
+                f"{setting('check_preprocessing')}=false"
+            )
+        self.notes.append(f"It {objection.text}")
 
     def load_model_to_export(self, *, may_be_random: bool) -> None:
         self.load_model(may_be_random=may_be_random)

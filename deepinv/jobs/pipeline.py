@@ -118,6 +118,8 @@ def run(
         warnings = unused_warnings(request, plan, unused)
         for observer in observers:
             plan = observer.on_plan(plan, planner)
+        with world.sync_errors():  # only now, since a job that resumes may be exempt
+            networks.check_preprocessing(plan)
 
         setup = Setup(plan, probes, cleanup, tensors.get("images"), tensors.get("own_images"))
         state = State()

@@ -54,7 +54,7 @@ def plan_text(setup: Setup, stages: Sequence[Stage]) -> str:
     lines.append("; ".join([reading, *sources]))
     if model.kind.reason:
         lines.append(_guess_text(model.kind))
-    return "\n".join([*lines, *setup.probes.notes])
+    return "\n".join([*lines, *setup.probes.networks.notes, *setup.probes.notes])
 
 
 def duration_text(seconds: float) -> str:

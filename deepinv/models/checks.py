@@ -1,6 +1,7 @@
 """Name the size or the tensor that makes a network useless, before a job blames something else."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import psutil
@@ -24,9 +25,13 @@ _CHEAP_VALUES = 2**22  # in an image that is simply tried
 _COPIES = 64  # of an image in a job: a batch of 16, its gradient and Adam's two averages
 
 
+def is_cheap_to_try(size: Sequence[int]) -> bool:
+    return math.prod(size) <= _CHEAP_VALUES
+
+
 def check_size(model: ImageModel, device: torch.device) -> None:
     """Try a very large image on meta tensors, which have shapes and take no memory."""
-    if math.prod(model.input_size) <= _CHEAP_VALUES:
+    if is_cheap_to_try(model.input_size):
         return
     advice = f"Set {setting('input_size')} to the size that it was trained on"
     image = model.mean.new_empty(1, *model.input_size, device="meta", requires_grad=True)

@@ -44,7 +44,7 @@ class Probe(NamedTuple):
     on_shapes: Callable[[], tuple[Tensor, Any]]
 
 
-def _block_images(size: tuple[int, int, int]) -> Tensor:
+def block_images(size: tuple[int, int, int]) -> Tensor:
     """A few images of coarse and fine blocks. A model answers all white noise alike."""
     generator = torch.Generator().manual_seed(0)
     images = torch.rand(_FEW_IMAGES, *size, generator=generator) / 10
@@ -79,7 +79,7 @@ def probe_outputs(model: ImageModel, context: Context) -> Probe:
         shapes = context.precision.place(_shape_images(model.input_size))
         return shapes, model.run(shapes)
 
-    all_images = context.precision.place(_block_images(model.input_size))
+    all_images = context.precision.place(block_images(model.input_size))
     images = all_images[:2].clone()
     output = model.run(images)
     floats = [x for x in named_tensors(output).values() if x.is_floating_point()]

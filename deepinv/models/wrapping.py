@@ -9,6 +9,8 @@ from deepinv.execution.context import Context
 from deepinv.models.checks import check_size, check_statistics, check_weights
 from deepinv.models.class_names import plain, split_wordnet_ids
 from deepinv.models.image_model import ImageModel
+from deepinv.models.input_range.advice import advice_on
+from deepinv.models.input_range.conventions import Convention
 from deepinv.models.output_guess import guess_outputs, probe_outputs, read_as
 from deepinv.models.outputs.kind import kinds_for
 from deepinv.models.sources.detector_heads import DetectorHeads
@@ -18,6 +20,8 @@ from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import tensors_of
 from deepinv.options import ModelOptions
 from deepinv.statistics.layers import Layer, are_untrained, has_running_statistics, has_statistics
+
+_UNKNOWN_INPUT = "the model does not say how it was fed in training"
 
 
 def _doubt(info: NetworkInfo) -> str:
@@ -41,7 +45,7 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
     if size is None or mean is None or std is None:
         unknown = {"input_size": size, "mean": mean, "std": std}
         keys = ", ".join(setting(key) for key, value in unknown.items() if value is None)
-        cause = _doubt(info) if info.doubt else "the model does not say how it was fed in training"
+        cause = _doubt(info) if info.doubt else _UNKNOWN_INPUT
         raise UserError(f"{cause}. Give {keys}")
     scale = options.scale or info.scale
     is_bgr = (options.channel_order or info.channel_order) == "bgr"
@@ -66,6 +70,36 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
         "framing": _framing(info, options),
         "is_bgr": is_bgr,
     }
+
+
+def with_remembered_input(
+    info: NetworkInfo, options: ModelOptions, context: Context
+) -> tuple[NetworkInfo, str | None]:
+    """``info`` with a ``mean`` and ``std`` from its BatchNorm if nothing gives them, and a note."""
+    size = options.input_size or info.input_size
+    if size is None or not _says_nothing(info) or options.mean or options.std:
+        return info, None
+    advice = advice_on(info.network, size, context, is_bgr=options.channel_order == "bgr")
+    if advice is None:
+        return info, None
+    keys = f"{setting('mean')}, {setting('std')}"
+    if advice.convention is None:
+        raise UserError(f"{_UNKNOWN_INPUT}. Give {keys}. Its {advice.text}")
+    mean, std, scale = advice.convention
+    factor = (options.scale or scale) / scale
+    info = info._replace(
+        mean=[factor * value for value in mean], std=[factor * value for value in std], scale=scale
+    )
+    return info, f"Its mean and std were left out, and are filled in: its {advice.text}"
+
+
+def is_fed_as_its_source_says(model: ImageModel, info: NetworkInfo) -> bool:
+    if info.mean is None or info.std is None:
+        return False
+    if len(info.mean) not in (1, model.input_size[0]):  # its first layer was changed
+        return False
+    source, given = Convention(info.mean, info.std, info.scale), Convention.of(model)
+    return all(torch.allclose(source.value_of(x), given.value_of(x), atol=0.01) for x in (0, 1))
 
 
 def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) -> ImageModel:

@@ -95,7 +95,8 @@ def migrated_settings(saved: Tree, plan: Settings, given: set[Key], probes: Prob
         saved = _as_request(saved, plan, given)
     if is_up_to_0_4 and "synthesis" in saved and "synthesis" in plan.model_fields_set:
         saved = _with_effective_values(saved, probes)
-    return saved
+    # A job that began before preprocessing was checked goes on with its own.
+    return merged({"model": {"check_preprocessing": False}}, saved)
 
 
 def with_released_scaling(plan: Settings, saved: Settings, probes: Probes) -> Settings:

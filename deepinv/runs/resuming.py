@@ -22,6 +22,7 @@ _MAY_CHANGE = (
     "share_real_images",
     "dry_run",
     "statistics.any_model",
+    *(f"{role}.check_preprocessing" for role in ROLES),
 )
 # The plan measures these. A job keeps its own, since another machine may find other values.
 _MEASURED = ("hardware", "task.flip", "jvp.output_scale")
@@ -137,6 +138,9 @@ def resumed_plan(
         plan = _with_measurements_of(saved, config, plan, planner)
     if not job.is_same_version:
         plan = with_released_scaling(plan, saved, planner.probes)
+
+    if not saved.model.check_preprocessing:
+        plan = plan.with_values(model={"check_preprocessing": False})
 
     changes = differences(saved, plan, given)
     if job.is_same_version:

@@ -15,6 +15,7 @@ from deepinv.models.onnx import conversion, tail
 from deepinv.models.onnx.batching import Layout, put_batch_first
 from deepinv.models.onnx.files import read_model
 from deepinv.models.onnx.fused import unfused
+from deepinv.models.onnx.inside import FileInside
 from deepinv.models.onnx.runtime import (
     Feed,
     OnnxModule,
@@ -109,6 +110,9 @@ class OnnxNetwork(Body):
     def as_input(self, images: Tensor) -> Tensor:
         """NCHW ``images`` in the layout of the file."""
         return images.permute(0, 2, 3, 1) if self.is_nhwc else images
+
+    def inside_file(self) -> FileInside:
+        return FileInside(self.runtime, self.as_input)
 
     def _noise(self, like: Tensor) -> Tensor:
         """Three inputs in the range of ``like``, which must suit the type that the file takes."""

@@ -91,6 +91,13 @@ def _is_layer(node: ir.Node, from_inputs: Collection[ir.Value]) -> bool:
     return False
 
 
+def learned_layers(graph: ir.Graph) -> list[ir.Node]:
+    """The nodes of a sorted ``graph`` that apply learned weights to what comes from its inputs."""
+    inputs = [value for value in graph.inputs if not value.is_initializer()]
+    from_inputs = _downstream(graph, inputs)
+    return [n for n in graph if _reads_values_of(n, from_inputs) and _is_layer(n, from_inputs)]
+
+
 def _is_filter(node: ir.Node) -> bool:
     return any(inner.op_type in _FILTERS for inner in _with_inner_nodes(node))
 
@@ -216,10 +223,11 @@ def _declare(values: list[ir.Value], usual_type: ir.DataType) -> None:
             value.shape = None if value.shape is None else ir.Shape([None] * len(value.shape))
 
 
-def _part(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> onnx.ModelProto:
-    part = copy.copy(model)
-    part.graph = ir.convenience.extract(model.graph, inputs, outputs)
-    return ir.to_proto(part)
+def part(model: ir.Model, inputs: list[ir.Value], outputs: list[ir.Value]) -> onnx.ModelProto:
+    """The nodes of ``model`` that compute ``outputs`` from ``inputs``."""
+    extract = copy.copy(model)
+    extract.graph = ir.convenience.extract(model.graph, inputs, outputs)
+    return ir.to_proto(extract)
 
 
 def cut(model: onnx.ModelProto) -> Parts | None:
@@ -229,8 +237,7 @@ def cut(model: onnx.ModelProto) -> Parts | None:
     graph = whole.graph
     graph.sort()
     inputs = [value for value in graph.inputs if not value.is_initializer()]
-    from_inputs = _downstream(graph, inputs)
-    layers = [n for n in graph if _reads_values_of(n, from_inputs) and _is_layer(n, from_inputs)]
+    layers = learned_layers(graph)
     learned = _downstream(graph, [value for layer in layers for value in layer.outputs])
     in_tail = _tail_values(graph, layers, learned)
     if in_tail.isdisjoint(graph.outputs):
@@ -247,8 +254,8 @@ def cut(model: onnx.ModelProto) -> Parts | None:
     _declare(measured, ir.DataType.FLOAT)
     _declare(shapes, ir.DataType.INT64)
     return Parts(
-        body=_part(whole, list(graph.inputs), [*measured, *shapes]),
-        tail=_part(whole, [*measured, *shapes, *inputs], list(graph.outputs)),
+        body=part(whole, list(graph.inputs), [*measured, *shapes]),
+        tail=part(whole, [*measured, *shapes, *inputs], list(graph.outputs)),
         measured=[str(value.name) for value in measured],
     )
 
@@ -257,7 +264,7 @@ def with_outputs(model: onnx.ModelProto, names: list[str]) -> onnx.ModelProto:
     """The part of ``model`` that computes the tensors of those ``names``."""
     whole = ir.from_proto(model)
     values = ir.convenience.create_value_mapping(whole.graph, include_subgraphs=False)
-    return _part(whole, list(whole.graph.inputs), [values[name] for name in names])
+    return part(whole, list(whole.graph.inputs), [values[name] for name in names])
 
 
 def without_constant_shapes(parts: Parts) -> Parts:

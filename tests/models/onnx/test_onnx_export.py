@@ -141,6 +141,7 @@ def test_telemetry_is_off_before_onnx_runtime_is_imported():
 
 
 def test_no_other_module_imports_onnx_runtime():
-    texts = {path.name: path.read_text() for path in (ROOT / "deepinv").rglob("*.py")}
+    texts = {path: path.read_text() for path in (ROOT / "deepinv").rglob("*.py")}
     phrases = "import onnxruntime", "from onnxruntime"
-    assert [k for k, text in texts.items() if any(one in text for one in phrases)] == ["runtime.py"]
+    importers = [path for path, text in texts.items() if any(one in text for one in phrases)]
+    assert importers == [ROOT / "deepinv/models/onnx/runtime.py"]
