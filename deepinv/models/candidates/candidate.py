@@ -11,7 +11,7 @@ from deepinv.models.candidates.endings import ending_like, ending_of
 from deepinv.models.candidates.inputs import Inputs, is_original_nhwc
 from deepinv.models.candidates.outputs import names_in_files, pair_outputs
 from deepinv.models.candidates.runtime import Runtime
-from deepinv.models.candidates.tails import WithTail
+from deepinv.models.candidates.tails import WithTail, has_tail
 from deepinv.models.image_model import ImageModel, ModelBase
 from deepinv.models.litert.runtime import Feeding
 from deepinv.models.onnx.runtime import in_batches
@@ -71,7 +71,9 @@ class Candidate(ModelBase):
         found, expected = self._tensors(examples), self._tensors_of_original(examples)
         self.endings = self._other_endings(found, expected)
         self.error = self._error(found, expected)
-        self.keeps_tail = original.has_tail and runtime.run(first_inputs).keys() != outputs.keys()
+        self.keeps_tail = original.has_tail and has_tail(
+            original, whole=runtime.run(first_inputs), body=outputs
+        )
 
     def _run_once(self, batch: Tensor) -> list[Tensor]:
         with error_context(f"the candidate fails in {self.runtime.name}"):

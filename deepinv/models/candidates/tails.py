@@ -1,5 +1,6 @@
 """The tail of a candidate: its last steps, which select, sort or round, as the original's do."""
 
+from collections.abc import Collection
 from typing import Any, cast
 
 import onnx
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from deepinv.errors import UserError
 from deepinv.models.candidates.inputs import Inputs
 from deepinv.models.candidates.onnx_file import OnnxFile
+from deepinv.models.candidates.outputs import names_in_files
 from deepinv.models.candidates.runtime import Runtime
 from deepinv.models.image_model import ImageModel, ModelBase
 from deepinv.models.onnx import tail
@@ -20,6 +22,17 @@ from deepinv.modules.outputs import tensors_of
 
 _CLOSE = 0.02  # of the largest value: a few steps of 8 bits
 _LEAST_AGREEMENT = 0.9  # of a tail's values. Rounding may swap a few close calls
+
+
+def has_tail(original: ImageModel, *, whole: Collection[str], body: Collection[str]) -> bool:
+    """Whether a candidate has a tail, by the names of the outputs of its ``whole`` and ``body``.
+
+    A tail that only moves the batch to another axis is not cut off, and leaves the names alone.
+    """
+    network = original.network
+    if isinstance(network, OnnxNetwork) and network.runtime is network.whole_runtime:
+        return set(whole) == set(names_in_files(original).values())
+    return set(whole) != set(body)
 
 
 class WithTail(nn.Module):
@@ -79,7 +92,9 @@ def check_tail(whole: WithTail, body: ModelBase, original: ImageModel, images: T
     if not isinstance(network, OnnxNetwork):
         return
     parts = tail.cut(unfused(onnx.load_from_string(network.file)))
-    assert parts is not None and network.runtime.axes is not None
+    if parts is None:
+        return
+    assert network.runtime.axes is not None
     original_body, original_tail = OnnxFile(parts.body), OnnxFile(parts.tail)
     original_inputs = Inputs(original_body, original, "as_original")
     shares: dict[str, list[float]] = {}

@@ -300,3 +300,9 @@ def test_a_tail_may_be_left_out_but_not_changed(classifier, labeller, tmp_path):
         opened(labeller, exported(changed, X, tmp_path / "b.onnx"))
     with pytest.raises(UserError, match="give the candidate without them"):
         opened(labeller, lambda x: classifier(x).argmax(1))
+
+
+def test_a_batch_on_another_axis_stays_there(tmp_path):
+    steps_first = Wrapped(nn.Conv2d(3, 7, 1), lambda conv, x: conv(x).flatten(2).permute(2, 0, 1))
+    path = exported(steps_first, X, tmp_path / "a.onnx")
+    check_answers(opened(path, path), steps_first(X))
