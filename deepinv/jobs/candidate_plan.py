@@ -85,25 +85,29 @@ def candidate_of(task: Compare, probes: Probes) -> Candidate:
     return probes.once("candidate", partial(_opened, task, probes))
 
 
-def _is_pruned_by_deepinv(candidate: object) -> bool:
-    """Whether it is the model of a pruning's result, or a file beside that result's summary."""
+def _method_of_own_student(candidate: object) -> str | None:
+    """How deepinv trained it, if it is a result's model, or a file beside a result's summary."""
+    is_cut = is_student = False
     if isinstance(candidate, ImageModel):
-        return bool(plans_of(candidate.network))
-    if isinstance(candidate, Path) and candidate.name in _OWN_FILES:
+        is_cut = bool(plans_of(candidate.network))
+        is_student = candidate.outputs.sources is not None
+    elif isinstance(candidate, Path) and candidate.name in _OWN_FILES:
         with suppress(OSError, ValueError):
             summary = json.loads(candidate.with_name("summary.json").read_bytes())
-            return "format_version" in summary and "recovered" in summary  # from a cut
-    return False
+            is_cut = "recovered" in summary
+            is_student = "teacher_accuracy" in summary
+    if is_cut:
+        return "pruning"
+    return "distillation" if is_student else None
 
 
 def likely_method(task: Compare, candidate: Candidate, probes: Probes) -> str:
     """The default of ``task.made_by``. Only a network of the original's size gets an estimate."""
-    if probes.context.world.on_first_rank(partial(_is_pruned_by_deepinv, task.candidate)):
-        return "pruning"
-    weights, original_weights = (
-        candidate.runtime.weights,
-        open_original(probes.model.network).weights,
-    )
+    known = probes.context.world.on_first_rank(partial(_method_of_own_student, task.candidate))
+    if known is not None:
+        return known
+    weights = candidate.runtime.weights
+    original_weights = open_original(probes.model.network).weights
     if not (weights and original_weights):
         return "quantization"
     share = weights / original_weights

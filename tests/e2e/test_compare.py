@@ -105,6 +105,18 @@ def test_a_much_smaller_network_gets_no_estimate():
     assert (figures["made_by"], figures["fidelity"]) == ("distillation", None)
 
 
+def test_deepinvs_own_student_gets_none_whatever_its_size(tmp_path):
+    model = fashion.teacher()
+    settings = {"images": torch.rand(8, 1, 28, 28), "steps": 1, "batch_size": 4, "jvp_kind": "none"}
+    with no_exports():
+        own = deepinv.distill(model, fashion.teacher(), eval_holdout=0, **settings, **FASHION)
+    own.save(tmp_path)
+    path = exported(model, fashion_images(), tmp_path / "student.onnx")
+    for candidate in (own.model, path):
+        plan = deepinv.compare(model, candidate, eval_holdout=0, **FASHION).plan
+        assert plan["task"]["made_by"] == "distillation"
+
+
 def test_the_exit_status_and_a_changed_file(original, tmp_path, capsys):
     path, folder = tmp_path / "1,5.onnx", tmp_path / "run"
     with_weights_changed(original, path, {(2, 1): lambda w: w[::-1]})

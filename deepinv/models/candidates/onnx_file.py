@@ -87,7 +87,8 @@ class OnnxFile(Runtime):
         if not any("Softmax" in node.op_type for node in self.model.graph.node):
             return self
         tensors = FloatTensors(copy.deepcopy(self.model))
-        outputs = [tensors.with_exact_softmax(value.name) for value in self.model.graph.output]
+        names = [value.name for value in self.model.graph.output]
+        outputs = [tensors.exact_softmax(name) or name for name in names]
         return OnnxFile(tensors.model_returning(outputs), self.output_names)
 
     def for_timing(self) -> "OnnxFile":

@@ -9,6 +9,7 @@ import onnx
 # In its QOperator form, ONNX Runtime's quantizer replaces a tensor by three with these suffixes.
 _INTEGER_PARTS = ("_quantized", "_scale", "_zero_point")
 _ROUNDINGS = ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity")
+_REARRANGEMENTS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 class FloatTensors:
@@ -50,19 +51,24 @@ class FloatTensors:
             return name
         return self._read_by("DequantizeLinear", integers) or name
 
-    def with_exact_softmax(self, name: str) -> str:
-        """``name``, or if that is a rounded softmax, a tensor with the same softmax in float32."""
+    def exact_softmax(self, name: str) -> str | None:
+        """If ``name`` holds a softmax, a tensor with the same in float32 and without rounding."""
         node = self._producers.get(name)
-        while node is not None and node.op_type in _ROUNDINGS:
-            node = self._producers.get(node.input[0])
-        if node is None or node.op_type not in ("Softmax", "QLinearSoftmax"):
-            return name
+        if node is None:
+            return None
+        if node.op_type in _ROUNDINGS:
+            return self.exact_softmax(node.input[0])
+        attributes = {x.name: onnx.helper.get_attribute_value(x) for x in node.attribute}
+        if node.op_type in _REARRANGEMENTS:
+            source = self.exact_softmax(node.input[0])
+            return source and self._add(node.op_type, [source, *node.input[1:]], **attributes)
         if node.op_type == "Softmax":
             logits = self._add("Cast", node.input, to=onnx.TensorProto.FLOAT)
-        else:
+            return self._add("Softmax", [logits], **attributes)
+        if node.op_type == "QLinearSoftmax":
             logits = self._add("DequantizeLinear", node.input[:3])
-        axis = {entry.name: entry.i for entry in node.attribute if entry.name == "axis"}
-        return self._add("Softmax", [logits], **axis)
+            return self._add("Softmax", [logits], axis=attributes.get("axis"))
+        return None
 
     def model_returning(self, names: Sequence[str]) -> onnx.ModelProto:
         del self._model.graph.output[:]

@@ -216,7 +216,8 @@ def test_a_last_sigmoid_may_be_left_out_but_not_added(classifier):
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
 def test_a_rounded_softmax_is_read_before_its_rounding(form, classifier, tmp_path):
-    original = exported(nn.Sequential(classifier, nn.Softmax(1)), X, tmp_path / "a.onnx")
+    ended = Wrapped(classifier, lambda net, x: net(x)[:, None].softmax(2).reshape(-1, 7))
+    original = exported(ended, X, tmp_path / "a.onnx")
     candidate = opened(original, quantized(original, tmp_path / "b.onnx", X, form))
     found = candidate(IMAGES)
     torch.testing.assert_close(found, classifier(X).log_softmax(1), rtol=0, atol=0.3)
