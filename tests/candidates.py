@@ -30,7 +30,7 @@ def bundled_teacher(images):
 
 
 def ten_classes(images):
-    return images.flatten(1)[:, :10]
+    return 4 * images.flatten(1)[:, :10] - 2
 
 
 @cache
