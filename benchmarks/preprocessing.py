@@ -46,10 +46,15 @@ NAMES = ("0 to 1", "-1 to 1", "ImageNet", "0 to 255")  # in the order of usual_c
 Size = tuple[int, int, int]
 
 
+def stacked(pictures: list[Image.Image]) -> Tensor:
+    pixels = np.stack([np.array(picture) for picture in pictures])
+    return torch.from_numpy(pixels).movedim(3, 1) / 255
+
+
 def scenes(data: Path, size: Size) -> Tensor:
     paths = sorted((data / "coco-128/images").iterdir())[:48]
     pictures = [Image.open(path).convert("RGB").resize((size[2], size[1])) for path in paths]
-    return torch.from_numpy(np.stack(pictures)).movedim(3, 1) / 255
+    return stacked(pictures)
 
 
 def lines_of_text(data: Path, size: Size) -> Tensor:
@@ -61,7 +66,7 @@ def lines_of_text(data: Path, size: Size) -> Tensor:
             text = names.index_to_description(7 * index + middle)
             ImageDraw.Draw(picture).text((6, middle), text, 0, ImageFont.load_default(28), "lm")
         pictures.append(picture)
-    return torch.from_numpy(np.stack(pictures)).movedim(3, 1) / 255
+    return stacked(pictures)
 
 
 def clothes(data: Path, size: Size) -> Tensor:
