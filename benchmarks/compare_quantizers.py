@@ -1,15 +1,17 @@
 """Our data-free INT8 file beside ONNX Runtime's and NNCF's, which both get real images.
 
-    python benchmarks/compare_quantizers.py RUN [RUN ...]
+    python benchmarks/compare_quantizers.py RUN [RUN ...] [--reduce-range]
 
 Each RUN is a finished task=quantize of the same classifier, with labelled eval.data, as for each
 task.target. The peers calibrate on every eighth of those images, and all are scored on the rest.
-It needs nncf and openvino. Run nothing beside it.
+ONNX Runtime is set up as its manual advises: it prepares the graph, and uses reduce_range on an x86
+processor without VNNI, or if you ask. It needs nncf and openvino. Run nothing beside it.
 """
 
 import argparse
 import json
 import os
+import platform
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -26,7 +28,13 @@ from deepinv.models.onnx.graphs import ModelGraph
 from deepinv.models.onnx.runtime import Feed, OnnxModule
 
 
-def by_onnx_runtime(graph: onnx.ModelProto, images: Tensor) -> bytes:
+def lacks_vnni() -> bool:
+    """Whether this is an x86 processor on which sums of 8-bit products can overflow."""
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return is_x86 and "vnni" not in Path("/proc/cpuinfo").read_text()
+
+
+def by_onnx_runtime(graph: onnx.ModelProto, images: Tensor, reduce_range: bool) -> bytes:
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -37,10 +45,16 @@ def by_onnx_runtime(graph: onnx.ModelProto, images: Tensor) -> bytes:
 
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
-        onnx.save(graph, source)
+        # Its symbolic inference of shapes is meant for transformers.
+        quantization.quant_pre_process(graph, source, skip_symbolic_shape=True)
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(
-            source, result, Reader(), per_channel=True, activation_type=unsigned
+            source,
+            result,
+            Reader(),
+            per_channel=True,
+            activation_type=unsigned,
+            reduce_range=reduce_range,
         )
         return result.read_bytes()
 
@@ -80,7 +94,9 @@ def call(compiled: Any, image: Tensor) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", type=Path, nargs="+")
-    runs = parser.parse_args().runs
+    parser.add_argument("--reduce-range", action="store_true")
+    options = parser.parse_args()
+    runs, reduce_range = options.runs, options.reduce_range or lacks_vnni()
     os.environ["NNCF_CI"] = "1"  # no telemetry
     with opened(runs[0]) as (config, networks, context):
         model = networks["model"]
@@ -91,13 +107,14 @@ def main() -> None:
         graph, images = source.graph, source.feed(images).contiguous()
     targets = [json.loads((run / "summary.json").read_bytes())["target"] for run in runs]
     is_scored = torch.arange(len(images)) % 8 > 0
+    runtime_name = "ONNX Runtime, reduce_range" if reduce_range else "ONNX Runtime"
     files = {
         "float": graph.SerializeToString(),
         **{
             f"deepinv, {k}": (run / "model.onnx").read_bytes()
             for k, run in zip(targets, runs, strict=True)
         },
-        "ONNX Runtime": by_onnx_runtime(graph, images[~is_scored]),
+        runtime_name: by_onnx_runtime(graph, images[~is_scored], reduce_range),
         "NNCF": by_nncf(graph, images[~is_scored]),
     }
     modules = [OnnxModule(one) for one in files.values()]

@@ -49,6 +49,8 @@ hydra:
           task.ratio=0.3                       prune it first, on the same images
           'task.exclude=[head,layer2.*]'       keep these layers as they are, also in pruning
           task.target=onnxruntime              or openvino: a file that is fast in that runtime
+          task.target=litert                   write model.tflite, for phones and boards
+          task.integer_only=true               leave no float operator in the file, for NPUs
         task=compare     judge another tool's file against the model: task.candidate=int8.onnx
                          or a .tflite, .pt2 or OpenVINO .xml file, or device.py:function
         task=calibrate   write a calibration set for another toolchain

@@ -105,7 +105,7 @@ ClassChoice = Annotated[list[StrictInt | str], Field(min_length=1)]
 Globs = Annotated[list[str], BeforeValidator(_as_globs)]
 Function = Annotated[str | Callable[..., Any], PlainSerializer(_callable_name, when_used="json")]
 Source = Literal["fashion", "timm", "torchvision", "huggingface", "custom", "onnx"]
-Target = Literal["generic", "onnxruntime", "openvino", "tensorrt"]
+Target = Literal["generic", "litert", "onnxruntime", "openvino", "tensorrt"]
 ROLES = ("model", "student", "verifier", "prior")
 
 
@@ -254,6 +254,7 @@ class QuantizationOptions(Options):
     weight_bits: Literal[4, 8] = 8  # the first and the last layer always keep 8
     activation_bits: Literal[8] = 8
     target: Annotated[Target, AnyCase] = "generic"  # the runtime that the file is for
+    integer_only: bool = False  # leave no float operator in the file, as many NPUs demand
 
 
 class TermOptions(Options):

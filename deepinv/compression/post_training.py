@@ -1,5 +1,6 @@
 """Post-training quantization of an ``ImageModel``: its ONNX graph, its views, and the result."""
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,10 +11,9 @@ from torch import Tensor
 
 from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.quantization.damage import Measure
-from deepinv.compression.quantization.quantizer import Quantizer
-from deepinv.compression.quantization.targets import TARGETS
+from deepinv.compression.quantization.quantizer import Quantizer, checked_target
 from deepinv.distributed.collectives import broadcast_object
-from deepinv.evaluation.cost import FedFile, file_latencies
+from deepinv.evaluation.cost import FedFile, run_latencies
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.context import Context
 from deepinv.execution.progress import Progress
@@ -21,8 +21,10 @@ from deepinv.execution.rng import RngKey
 from deepinv.images.noise import example_images
 from deepinv.images.views import random_crops
 from deepinv.models.image_model import ImageModel
+from deepinv.models.litert import package
+from deepinv.models.litert.model import LiteRtFormat, LiteRtModel
 from deepinv.models.onnx.fused import check_convolutions
-from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
+from deepinv.models.onnx.graphs import ModelGraph, OnnxFormat, RuntimeModel
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.opsets import opset_of
 from deepinv.models.onnx.runtime import OnnxModule
@@ -42,9 +44,9 @@ def _without_wrapper_prefix(text: str) -> str:
 
 
 class QuantizedModel(NamedTuple):
-    """The file in ONNX Runtime, and its entries in the summary."""
+    """The file in its runtime, and its entries in the summary."""
 
-    model: RuntimeModel
+    model: RuntimeModel | LiteRtModel
     figures: dict[str, Any]
 
 
@@ -72,9 +74,14 @@ class PostTrainingQuantization:
         self._exclude = exclude
         self._flip = flip
         self._example = example_images(model, context)
-        fixed_size = TARGETS[options.target].needs_fixed_size
+        self._target = checked_target(
+            options.target, options.weight_bits, integer_only=options.integer_only
+        )
+        if self._target.writes_tflite:
+            package.schema()  # so that a missing package is named before the export
+            opset = None  # such a file has none
         self._source = ModelGraph(
-            model, self._example, opset, fixed_size=fixed_size, with_tail=True
+            model, self._example, opset, fixed_size=self._target.needs_fixed_size, with_tail=True
         )
         check_convolutions(self._source.graph)
         if not isinstance(model.network, OnnxNetwork):
@@ -90,11 +97,22 @@ class PostTrainingQuantization:
             self._source.graph,
             weight_bits=options.weight_bits,
             target=options.target,
+            integer_only=options.integer_only,
             exclude=exclude,
             feed=self._source.inputs,
         )
+        self._format = self._file_format(integer_only=options.integer_only)
         self._by_pruned: dict[ImageModel, PostTrainingQuantization] = {}
         release_freed_memory()
+
+    def _file_format(self, *, integer_only: bool) -> OnnxFormat | LiteRtFormat:
+        if self._target.writes_tflite:
+            return LiteRtFormat(self._source, self._example, integer_only=integer_only)
+        return OnnxFormat(self._source, self._example, exact=self._target.overflows_on_x86)
+
+    @property
+    def runtime_name(self) -> str:
+        return self._format.runtime_name
 
     def _quantization_of(self, pruned: ImageModel | None) -> "PostTrainingQuantization":
         """This quantization, or that of a ``pruned`` copy, which is exported only once."""
@@ -160,15 +178,16 @@ class PostTrainingQuantization:
         measure = Measure(self._loss, self._compared)
         result = quantizer.fit(sample, measure, context.world, progress, attempt)
         release_freed_memory()
-        exact = TARGETS[self._options.target].overflows_on_x86
-        quantized = RuntimeModel(result.file, self._source, exact=exact)
+        quantized = self._format.model(result.file)
+        opset = None if self._target.writes_tflite else opset_of(onnx.load_from_string(result.file))
         quantized_convolutions, all_convolutions = result.convolutions
         layer_errors = {
             _without_wrapper_prefix(layer): error for layer, error in result.layer_errors.items()
         }
         figures = {
             "target": self._options.target,
-            "opset": opset_of(onnx.load_from_string(result.file)),
+            "integer_only": self._options.integer_only,
+            "opset": opset,
             "weight_bits": self._options.weight_bits,
             "activation_bits": self._options.activation_bits,
             "layer_bits": result.layer_bits,
@@ -177,11 +196,30 @@ class PostTrainingQuantization:
             "float_tensors": list(map(_without_wrapper_prefix, result.float_tensors)),
             "quantized_convolutions": quantized_convolutions,
             "convolutions": all_convolutions,
-            **self._measurements(quantized, sample("plain", slice(0, _ERROR_VIEWS)), exact=exact),
+            **self._measurements(quantized, sample("plain", slice(0, _ERROR_VIEWS))),
         }
         return QuantizedModel(quantized, figures)
 
-    def _measurements(self, quantized: RuntimeModel, x: Tensor, *, exact: bool) -> dict[str, Any]:
+    def fit_with_float_operators(
+        self,
+        sample_images: SampleImages,
+        progress: Progress,
+        pruned: ImageModel | None,
+        attempt: str,
+    ) -> QuantizedModel:
+        """As ``fit``, but to the file that the job would have written without ``integer_only``."""
+        ordinary = copy.copy(self)
+        source = self._quantization_of(pruned)._source
+        ordinary._quantizer = Quantizer(
+            source.graph,
+            weight_bits=self._options.weight_bits,
+            target=self._options.target,
+            feed=source.inputs,
+        )
+        ordinary._format = self._file_format(integer_only=False)
+        return ordinary.fit(sample_images, progress, None, attempt)
+
+    def _measurements(self, quantized: RuntimeModel | LiteRtModel, x: Tensor) -> dict[str, Any]:
         """The file's error on the inputs ``x``, and its size and speed beside the float file's.
 
         Rank 0 measures while the others wait, so that they do not compete with it.
@@ -195,10 +233,9 @@ class PostTrainingQuantization:
                 values = self._values(quantized.runtime(x))
                 expected = self._values(in_float(x))
                 error = (values - expected).norm() / expected.norm().clamp(min=1e-30)
-                float_file = source.float_file()
-                contents = quantized.file, float_file
-                files = [FedFile.of(content, source, self._example) for content in contents]
-                latency, float_latency = file_latencies(files, exact=exact)
+                float_file = self._format.float_file()
+                files = quantized.file, float_file
+                latency, float_latency = run_latencies(files, self._format.example_run)
                 figures = {
                     "logit_error": float(error),
                     "bytes": len(quantized.file),

@@ -78,17 +78,28 @@ class FedFile(NamedTuple):
     @classmethod
     def of(cls, content: bytes, source: "ModelGraph", images: Tensor) -> "FedFile":
         """``source`` says how the file takes the first of the ``images``."""
-        batch = images[[0] * (source.inputs.batch or 1)]
-        return cls(content, source.inputs(source.feed(batch)))
+        return cls(content, source.example_inputs(images))
 
 
-def file_latencies(files: Sequence[FedFile], *, exact: bool = False) -> list[float]:
+def file_latencies(files: Sequence[FedFile]) -> list[float]:
     """The ``latencies`` to report for ONNX files."""
     from deepinv.models.onnx.runtime import open_session  # it loads ONNX Runtime
 
     def run_of(file: FedFile) -> Callable[[Tensor], Any]:
-        session = open_session(file.content, exact=exact, threads=_THREADS)
+        session = open_session(file.content, threads=_THREADS)
         return lambda _: session.run(None, file.inputs)
+
+    return latencies([run_of(file) for file in files], torch.empty(0))
+
+
+def run_latencies(
+    files: Sequence[bytes], example_run: Callable[[bytes, int], Callable[[], Any]]
+) -> list[float]:
+    """The ``latencies`` to report for files, which ``example_run`` opens with so many threads."""
+
+    def run_of(file: bytes) -> Callable[[Tensor], Any]:
+        run = example_run(file, _THREADS)
+        return lambda _: run()
 
     return latencies([run_of(file) for file in files], torch.empty(0))
 

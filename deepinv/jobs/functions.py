@@ -182,8 +182,8 @@ def quantize(
     Args:
         model: A network, the path of an ONNX file, or the ``model`` of an earlier result.
         weight_bits: 8, the default, or 4.
-        target: The runtime that the file is for: ``"generic"``, the default, ``"onnxruntime"``,
-            ``"openvino"`` or ``"tensorrt"``.
+        target: The runtime that the file is for: ``"generic"``, the default, ``"litert"``,
+            ``"onnxruntime"``, ``"openvino"`` or ``"tensorrt"``.
         images: How many to synthesise, or a tensor of images in [0, 1] to use as it is.
         ratio: If given, the model is first pruned by it as in ``prune``, on the same images.
         exclude: Names or globs of layers to keep as they are.

@@ -49,8 +49,8 @@ class Result:
     Attributes:
         plan: Every setting that the job ran with. After a dry run, there is nothing else.
         model: A module from RGB images in [0, 1], NCHW, to what the original returned. After
-            ``quantize`` it runs the ONNX file in ONNX Runtime. Otherwise ``model.network`` is the
-            bare PyTorch network.
+            ``quantize`` it runs the file in ONNX Runtime or LiteRT. Otherwise ``model.network`` is
+            the bare PyTorch network.
         images, labels: Those that an inversion or a calibration made, in [0, 1] and on the CPU.
         summary: What ``summary.json`` holds.
     """

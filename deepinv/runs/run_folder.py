@@ -28,6 +28,7 @@ _RESULTS = (
     "images",
     "controls",
     "model.onnx",
+    "model.tflite",
     "calibration.npy",
     "calibration.txt",
     "moments.safetensors",

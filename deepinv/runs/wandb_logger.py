@@ -47,6 +47,7 @@ _ARTIFACTS = {
         "student.onnx",
         "model.safetensors",
         "model.onnx",
+        "model.tflite",
     ),
     "images": ("images", "calibration.txt", "calibration.npy"),
 }

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from deepinv.compression.quantization.equalization import Equalizer
 from deepinv.compression.quantization.graph import Graph, producer_of
-from deepinv.compression.quantization.placement import Site
+from deepinv.compression.quantization.placement import GRID_KEEPERS, Site
 from deepinv.compression.quantization.ranges import (
     Grid,
     Observed,
@@ -65,12 +65,14 @@ def find_candidates(
     paid: dict[str, Grid] = {}
     usefulness: dict[str, float] = {}
     for name, site in sites.items():
+        if name not in observations:  # its grid is fixed
+            continue
         observed = observations[name]
         plain = plain_grid(observed, site, target.is_symmetric)
         free[name] = plain
 
-        # A pool stays in integers only if its input and its output have one grid.
-        pool = producer_of(tensors[name], "MaxPool")
+        # A pool or a reshaping stays in integers only if its input and its output have one grid.
+        pool = producer_of(tensors[name], *(GRID_KEEPERS if site.is_shared else ["MaxPool"]))
         if pool is not None:
             input_grid = free.get(pool.inputs[0].name)
             if input_grid is not None and input_grid.factors is None:
@@ -89,7 +91,7 @@ def find_candidates(
         is_fused = target.fuses_factors and not site.is_shared
         if is_fused or equalizer.needs_no_mul(name, site.axis):
             free[name] = equalized
-        else:
+        elif not target.is_integer_only:  # whose Mul would read a tensor that is rounded already
             paid[name] = equalized
             # Large maps come early, and all later layers inherit their noise.
             usefulness[name] = gain * observed.positions**0.5

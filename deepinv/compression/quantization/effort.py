@@ -15,6 +15,9 @@ class Effort(NamedTuple):
     max_trial_views: int  # for one trial of the sensitivity search
     max_block_width: int  # a convolution with more weights for each output is fitted in blocks
     float_share: float  # the largest share of the layers that may stay in float
+    restored_share: float  # of the values that integer gates read, the share that may be equalised
+    searches_among_gates: bool  # whether a graph with integer gates, and so many sites, is searched
+    may_undo_gates: bool  # whether a Mul that equalises may put an integer gate back in float
     slight_error: float  # the outputs' channel error at which the search ends
     grave_error: float  # above this error, even a small gain is worth a slower file
 
@@ -27,6 +30,9 @@ _LIGHT = Effort(
     max_trial_views=16,
     max_block_width=640,
     float_share=0.15,
+    restored_share=0.5,
+    searches_among_gates=False,
+    may_undo_gates=False,
     slight_error=0.12,
     grave_error=0.15,
 )
@@ -38,10 +44,15 @@ _FULL = Effort(
     max_trial_views=32,
     max_block_width=WIDEST,
     float_share=0.15,
+    restored_share=0.5,
+    searches_among_gates=True,
+    may_undo_gates=False,
     slight_error=0.03,
     grave_error=0.08,
 )
-_UTMOST = _FULL._replace(float_share=0.5, slight_error=0.01, grave_error=0.01)
+_UTMOST = _FULL._replace(
+    float_share=0.5, restored_share=1.0, may_undo_gates=True, slight_error=0.01, grave_error=0.01
+)
 EFFORTS = {"light": _LIGHT, "full": _FULL, "utmost": _UTMOST}
 
 

@@ -37,7 +37,7 @@ class Equalizer:
     def __init__(self, graph: Graph, sites: Collection[str]) -> None:
         self._graph = graph
         self._tensors = graph.tensors()
-        self._sites = {self._tensors[name] for name in sites}
+        self._sites = {self._tensors[name] for name in sites if name in self._tensors}
         layers = [layer for layer in find_layers(graph) if not layer.is_transposed]
         self._layer_of = {layer.node: layer for layer in layers}
         self._layer_writing = {layer.last_node.outputs[0]: layer for layer in layers}

@@ -22,7 +22,8 @@ class WeightGrid(NamedTuple):
     bits: int
 
     def nearest(self, x: Tensor) -> Tensor:
-        codes = ((x / self.scale).round() + self.zero).clamp(0, 2**self.bits - 1)
+        lowest = 1 if self.bits == 8 else 0  # some kernels overflow on a weight of -128
+        codes = ((x / self.scale).round() + self.zero).clamp(lowest, 2**self.bits - 1)
         return (codes - self.zero) * self.scale
 
 

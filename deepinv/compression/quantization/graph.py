@@ -263,3 +263,11 @@ class Graph:
                 written.MergeFrom(node.meta["verbatim"])
         names = {name for name, tensor in needed.initializers.items() if is_needed(tensor)}
         return model, {name: array for name, array in self.constants.items() if name in names}
+
+
+def reduced_axes(reduction: ir.Node, graph: Graph) -> list[int]:
+    """A reduction's axes, which are an attribute before opset 18, and an input from there on."""
+    if len(reduction.inputs) == 1:
+        return sorted(reduction.attributes.get_ints("axes", ()))
+    axes = graph.constant(reduction.inputs[1])
+    return [] if axes is None else sorted(axes.ravel().tolist())

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from deepinv.compression.quantization.calibration import Calibration
-from deepinv.compression.quantization.graph import Graph, names_of, producer_of
+from deepinv.compression.quantization.graph import Graph, names_of, producer_of, sole_reader
 from deepinv.compression.quantization.layers import LAYER_TYPES, find_layers
-from deepinv.compression.quantization.placement import INTEGER_OPERATORS
+from deepinv.compression.quantization.placement import INTEGER_OPERATORS, after_rectifier
 from deepinv.compression.quantization.probe import Probe
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.errors import UserError
@@ -46,10 +46,15 @@ _NO_ARITHMETIC = {
 }
 
 
-def _is_integer_kernel(node: ir.Node) -> bool:
-    return node.op_type in _INTEGER_KERNELS and all(
-        producer_of(operand, "DequantizeLinear") for operand in node.inputs[:2]
-    )
+def _is_integer_kernel(node: ir.Node, operators: Collection[str]) -> bool:
+    """``operators`` has the types that compute in integers if their output is quantized too."""
+    if node.op_type in _INTEGER_KERNELS:
+        return all(producer_of(operand, "DequantizeLinear") for operand in node.inputs[:2])
+    computed = [x for x in node.inputs if x is not None and not x.is_initializer()]
+    operands = computed if node.op_type in ("Concat", "Mul") else computed[:1]
+    reads_integers = all(producer_of(operand, "DequantizeLinear") for operand in operands)
+    writes_integers = sole_reader(after_rectifier(node.outputs[0]), "QuantizeLinear") is not None
+    return node.op_type in operators and reads_integers and writes_integers
 
 
 def _is_fused(node: ir.Node, graph: Graph, in_float: Collection[str]) -> bool:
@@ -62,11 +67,13 @@ def _is_fused(node: ir.Node, graph: Graph, in_float: Collection[str]) -> bool:
     return any(kernel is not None and kernel.name not in in_float for kernel in kernels)
 
 
-def float_operators(graph: Graph, float_tensors: set[str]) -> dict[str, str]:
+def float_operators(
+    graph: Graph, float_tensors: set[str], integer_operators: Collection[str]
+) -> dict[str, str]:
     """The type of each node that computes in float and not in an integer kernel, by its name."""
     operators: dict[str, str] = {}
     for node in graph.nodes:
-        if node.op_type in _NO_ARITHMETIC or _is_integer_kernel(node):
+        if node.op_type in _NO_ARITHMETIC or _is_integer_kernel(node, integer_operators):
             continue
         if _is_fused(node, graph, in_float=operators):
             continue

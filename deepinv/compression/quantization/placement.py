@@ -25,6 +25,12 @@ Interval = tuple[float, float]
 
 # These compute in integers if all their inputs are quantized.
 INTEGER_OPERATORS = {"Add", "MaxPool", "AveragePool"}
+# These only move, pick or interpolate values. In integers, their output is on their input's grid.
+GRID_KEEPERS = (
+    *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherND", "GlobalMaxPool", "Identity"),
+    *("MaxPool", "Pad", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze"),
+    *("Tile", "Transpose", "Unsqueeze"),
+)
 _NORMALIZATIONS = {"LayerNormalization", "RMSNormalization", "Softmax"}
 # A transformer's residual stream passes through these.
 _STREAM_OPERATORS = {"Add", "Concat", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"}
@@ -42,6 +48,8 @@ class Site(NamedTuple):
     axis: int  # of its channels
     is_shared: bool  # whether all nodes read the quantized tensor, or only the layers
     bounds: Interval  # the tensor may be clipped to these without changing any result
+    fixed_range: Interval | None = None  # that of its grid, if its kernel leaves no choice
+    is_gated: bool = False  # whether a gate in integers, or its product, reads or writes it
 
 
 class Placement(NamedTuple):
@@ -57,7 +65,7 @@ def after_rectifier(tensor: ir.Value) -> ir.Value:
     return tensor if rectifier is None else rectifier.outputs[0]
 
 
-def _saturation(node: ir.Node) -> Interval:
+def saturation(node: ir.Node) -> Interval:
     """The interval outside which ``node`` cannot tell values apart."""
     if node.op_type == "HardSigmoid":
         slope = node.attributes.get_float("alpha", 0.2)
@@ -73,29 +81,32 @@ def _interval_read(tensor: ir.Value) -> Interval:
         return _UNBOUNDED
     readers = tensor.consumers()
     if len(readers) == 1:
-        return _saturation(readers[0])
+        return saturation(readers[0])
     products = [node for node in readers if node.op_type == "Mul"]
     gates = [node for node in readers if node.op_type in ("Sigmoid", "HardSigmoid")]
     if len(gates) == 1 and len(products) == len(readers) - 1:
         (gate,) = gates
         is_swish = all(gate.outputs[0] in product.inputs for product in products)
         if is_swish:  # x * gate(x) vanishes where the gate closes
-            return _saturation(gate)[0], math.inf
+            return saturation(gate)[0], math.inf
     return _UNBOUNDED
 
 
-def _bounds(graph: Graph, tensor: ir.Value) -> Interval:
+def clip_interval(graph: Graph, clip: ir.Node) -> Interval:
+    """The bounds of a Clip, as far as they are constants."""
+    floor = graph.constant(clip.inputs[1]) if len(clip.inputs) > 1 else None
+    ceiling = graph.constant(clip.inputs[2]) if len(clip.inputs) > 2 else None
+    low = -math.inf if floor is None else floor.item()
+    high = math.inf if ceiling is None else ceiling.item()
+    return low, high
+
+
+def bounds_of(graph: Graph, tensor: ir.Value) -> Interval:
     """The interval that matters to the tensor's readers, within that of a Clip that writes it."""
     low, high = _interval_read(tensor)
     clip = producer_of(tensor, "Clip")
-    if clip is not None:
-        floor = graph.constant(clip.inputs[1]) if len(clip.inputs) > 1 else None
-        ceiling = graph.constant(clip.inputs[2]) if len(clip.inputs) > 2 else None
-        if floor is not None:
-            low = max(low, floor.item())
-        if ceiling is not None:
-            high = min(high, ceiling.item())
-    return low, high
+    floor, ceiling = _UNBOUNDED if clip is None else clip_interval(graph, clip)
+    return max(low, floor), min(high, ceiling)
 
 
 def _tensors_before_layers(graph: Graph) -> set[str]:
@@ -130,6 +141,10 @@ def _tensors_before_normalizations(graph: Graph) -> set[str]:
 class Placer:
     """Places quantizers before ``layers``, and with ``fuses_outputs`` also after convolutions."""
 
+    integer_operators = frozenset(INTEGER_OPERATORS)
+    integer_gates: frozenset[str] = frozenset()  # the types of gate that it keeps in integers
+    _layers_with_integer_outputs: tuple[str, ...] = ("Conv",)
+
     def __init__(self, graph: Graph, layers: list[Layer], *, fuses_outputs: bool) -> None:
         self.layers = layers
         self._graph = graph
@@ -140,7 +155,7 @@ class Placer:
 
     def _integer_output(self, layer: Layer) -> ir.Value | None:
         """The tensor that the layer's kernel writes, if it must write integers."""
-        if not self._fuses_outputs or layer.node.op_type != "Conv":
+        if not self._fuses_outputs or layer.node.op_type not in self._layers_with_integer_outputs:
             return None
         output = after_rectifier(layer.node.outputs[0])
         if layer.output in self._before_excluded or output.name in self._before_excluded:
@@ -155,7 +170,7 @@ class Placer:
         is_added = any(node.op_type == "Add" for node in source.consumers())
         return is_added and layer.is_convolution and source.name not in self._before_normalizations
 
-    def _share_integer_results(self, sites: dict[str, Site]) -> None:
+    def _add_integer_results(self, sites: dict[str, Site], in_float: Collection[str]) -> None:
         """Mark as shared each site that an addition or a pool computes from shared sites alone."""
         for node in self._graph.nodes:
             if node.op_type not in INTEGER_OPERATORS:
@@ -182,16 +197,16 @@ class Placer:
                 label=f"input of {layer.name}",
                 axis=layer.channel_axis,
                 is_shared=is_shared,
-                bounds=_bounds(self._graph, source),
+                bounds=bounds_of(self._graph, source),
             )
             if output is not None:
                 sites[output.name] = Site(
                     label=f"output of {layer.name}",
                     axis=layer.channel_axis,
                     is_shared=True,
-                    bounds=_bounds(self._graph, output),
+                    bounds=bounds_of(self._graph, output),
                 )
-        self._share_integer_results(sites)
+        self._add_integer_results(sites, in_float)
         for name in self._before_excluded.intersection(sites):
             sites[name] = sites[name]._replace(is_shared=False)
         return Placement(sites, quantized_layers)

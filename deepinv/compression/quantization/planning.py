@@ -11,7 +11,7 @@ from deepinv.compression.quantization.calibration import Calibration
 from deepinv.compression.quantization.candidates import find_candidates
 from deepinv.compression.quantization.damage import Damage, DamageMeter, Measure
 from deepinv.compression.quantization.graph import Graph
-from deepinv.compression.quantization.placement import Placer
+from deepinv.compression.quantization.placement import Placer, Site
 from deepinv.compression.quantization.qdq import equalize_for, insert_quantizers
 from deepinv.compression.quantization.ranges import Grid, Observed, observe
 from deepinv.compression.quantization.streams import equalize_streams, stream_factors
@@ -30,6 +30,9 @@ _PAID_DIVISORS = (8, 4, 2, 1)
 # The share of the loss that a step towards a slower file must remove.
 _REQUIRED_GAIN = 0.7
 _REQUIRED_GAIN_IF_GRAVE = 0.08
+# The shares of their ranges that gated maps may keep. EfficientNet-B0 is best near the last.
+_NARROWED_SHARES = (0.6, 0.4)
+_NARROWING_GAIN = 0.1  # the share of the loss that each of those steps must remove
 _TRIALS_PER_SAVE = 8
 
 
@@ -79,7 +82,7 @@ def _observe_sites(
     graph: Graph, placer: Placer, calibration: Calibration, progress: Progress
 ) -> dict[str, Observed]:
     """Observe all sites on plain and on augmented views. Every rank must call this."""
-    sites = placer.place().sites
+    sites = {name: site for name, site in placer.place().sites.items() if not site.fixed_range}
     starts = calibration.starts(calibration.effort.range_views)
     wanted = [(start, stream) for stream in ("plain", "ranges") for start in starts]
     batches = (
@@ -91,6 +94,16 @@ def _observe_sites(
         if not (observed.low.isfinite().all() and observed.high.isfinite().all()):
             raise UserError(f"the {sites[name].label} is not finite on the calibration images")
     return observations
+
+
+def _unequalized_gated_maps(
+    sites: Mapping[str, Site], observed: Mapping[str, Observed]
+) -> list[str]:
+    return [
+        name
+        for name, values in observed.items()
+        if sites[name].is_gated and values.positions > 1 and values.divisors is None
+    ]
 
 
 class Planner:
@@ -118,23 +131,30 @@ class Planner:
         self._progress = progress
         if not saved:
             observations = _observe_sites(graph, placer, calibration, progress)
-            streams, observations = stream_factors(graph, observations)
             sites = placer.place().sites
+            restored_share = 1.0 if target.is_integer_only else self._effort.restored_share
+            streams, observations = stream_factors(
+                graph, observations, sites, placer.integer_gates, restored_share
+            )
             free, paid = find_candidates(graph, sites, observations, target, weight_bits)
-            saved.update(streams=streams, free=free, paid=paid, trials={})
+            if not self._effort.may_undo_gates:
+                paid = [(name, grid) for name, grid in paid if not sites[name].is_gated]
+            narrowable = _unequalized_gated_maps(sites, observations)
+            saved.update(narrowable=narrowable, streams=streams, free=free, paid=paid, trials={})
             progress.safe_point(force=True)
         self._streams = saved["streams"]
         self._trials = saved["trials"]
+        self._narrowable = saved.get("narrowable", [])
         self._free = {name: Grid(*fields) for name, fields in saved["free"].items()}
         self._paid = [(name, Grid(*fields)) for name, fields in saved["paid"]]
-        self._graph = equalize_streams(graph, self._streams)
+        self._graph = equalize_streams(graph, self._streams, placer.integer_gates)
         self._meter = DamageMeter(graph, calibration, measure)
 
     def _damage(self, grids: Mapping[str, Grid], in_float: Sequence[str]) -> Damage:
         """Run one trial, with quantizers on the sites that have ``grids`` and are not in float."""
-        # A site has at most one plain and one equalised grid, so this identifies the trial.
-        are_plain = [(name, grid.factors is None) for name, grid in grids.items()]
-        key = hashlib.sha256(repr([*in_float, *are_plain]).encode()).hexdigest()
+        # A site has at most one equalised grid, so this identifies the trial.
+        forms = [(name, grid.scale, grid.factors is None) for name, grid in grids.items()]
+        key = hashlib.sha256(repr([*in_float, *forms]).encode()).hexdigest()
         if key not in self._trials:
             placement = self._placer.place(in_float)
             graph = equalize_for(self._graph, placement, grids)
@@ -155,6 +175,19 @@ class Planner:
     def _is_worth_slowing(self, trial: Damage, damage: Damage) -> bool:
         """Whether the step from ``damage`` to ``trial`` is worth a slower file."""
         return trial.loss < (1 - self._required_gain(damage)) * damage.loss
+
+    def _narrow_gated_maps(self) -> None:
+        """Clip those maps further, step by step, while that removes much of the loss.
+
+        A few outliers set their ranges, and leave most channels only a few steps.
+        """
+        widest, damage = self._free, self._damage(self._free, [])
+        for share in _NARROWED_SHARES:
+            grids = widest | {name: widest[name].narrowed(share) for name in self._narrowable}
+            trial = self._damage(grids, [])
+            if trial.loss > (1 - _NARROWING_GAIN) * damage.loss:
+                return
+            self._free, damage = grids, trial
 
     def _choose_grids(self, in_float: Sequence[str]) -> tuple[dict[str, Grid], Damage]:
         """The grids with the fewest Mul nodes that do about as well as any, and their damage."""
@@ -180,7 +213,7 @@ class Planner:
         def loss_of(names: Sequence[str]) -> float:
             return self._damage({name: grids[name] for name in names}, in_float).loss
 
-        sites = list(self._placer.place(in_float).sites)
+        sites = [name for name in self._placer.place(in_float).sites if name in grids]
         threshold = self._required_gain(damage) * damage.loss
         suspects = worst_tensors(sites, loss_of, threshold)
         alone = [[name] for name in suspects]
@@ -198,8 +231,15 @@ class Planner:
 
     def plan(self) -> ActivationPlan:
         """Choose the grids, and then leave the most harmful sites in float, round by round."""
+        if self._narrowable:
+            self._narrow_gated_maps()
+        if self._target.is_integer_only:  # which leaves nothing else to choose
+            return ActivationPlan(self._streams, self._free, in_float=[])
         in_float: list[str] = []
         grids, damage = self._choose_grids(in_float)
+        has_gates = any(site.is_gated for site in self._placer.place().sites.values())
+        if has_gates and not self._effort.searches_among_gates:
+            return ActivationPlan(self._streams, grids, in_float)
         previous_loss = math.inf
         for _ in self._progress.iterate("searching for sensitive activations", range(_ROUNDS)):
             has_stalled = damage.loss >= _STALLED_SHARE * previous_loss

@@ -45,8 +45,9 @@ def insert_quantizers(
     tensors = graph.tensors()
     site_of: dict[ir.Value, str] = {}
     for name, grid in grids.items():
-        if name in placement.sites:
-            tensor_name = name if grid.factors is None else equalized_name(name)
+        tensor_name = name if grid.factors is None else equalized_name(name)
+        # A gate has a restored input only if its stream is equalised.
+        if name in placement.sites and tensor_name in tensors:
             site_of[tensors[tensor_name]] = name
 
     quantizers: dict[ir.Value, ir.Node] = {}
@@ -143,9 +144,11 @@ def quantize_weights(graph: Graph, grids: Mapping[str, WeightGrid], target: Targ
         grid = grids[layer.name]
         step = input_step(layer)
         _store_weight(layer, grid, loads_as_float=target.folds_float_layers and step is None)
-        has_integer_bias = target.fuses_outputs and layer.node.op_type in ("Conv", "Gemm")
-        if has_integer_bias and layer.bias_name and step is not None:
+        fuses_bias = target.fuses_outputs and layer.node.op_type in ("Conv", "Gemm")
+        if (fuses_bias or target.is_integer_only) and layer.bias_name and step is not None:
             scale = grid.scale.float().numpy().ravel() * np.float32(step)
+            # The groups of a transposed convolution share their steps.
+            scale = np.resize(scale, len(graph.constants[layer.bias_name]))
             _store_bias(layer, layer.bias_name, scale)
     if target.finish is not None:
         target.finish(graph)

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from deepinv.compression.exclusion import excluded_names
-from deepinv.compression.quantization import inspection
+from deepinv.compression.quantization import inspection, integer_forms
 from deepinv.compression.quantization.calibration import Calibration, Sample
 from deepinv.compression.quantization.damage import Measure
 from deepinv.compression.quantization.duration import quantization_seconds
@@ -18,6 +18,7 @@ from deepinv.compression.quantization.layers import CONVOLUTIONS, find_layers, n
 from deepinv.compression.quantization.placement import Placement, Placer
 from deepinv.compression.quantization.planning import ActivationPlan, Planner
 from deepinv.compression.quantization.qdq import equalize_for, insert_quantizers, quantize_weights
+from deepinv.compression.quantization.ranges import fixed_grids
 from deepinv.compression.quantization.rewrites import fuse_operators
 from deepinv.compression.quantization.streams import equalize_streams
 from deepinv.compression.quantization.targets import TARGETS
@@ -54,21 +55,30 @@ class Quantized(NamedTuple):
     convolutions: tuple[int, int]  # how many have quantized inputs and weights, and of how many
 
 
-def _checked_target(name: str, weight_bits: int) -> Target:
+def checked_target(name: str, weight_bits: int, *, integer_only: bool = False) -> Target:
+    """The rules for these settings, or a ``UserError`` if they do not go together."""
     if name not in TARGETS:
         raise UserError(f"{setting('target')} must be one of {', '.join(TARGETS)}, not {name}")
     target = TARGETS[name]
     if weight_bits not in target.weight_bits:
         allowed = " or ".join(map(str, target.weight_bits))
         raise UserError(f"{setting('weight_bits')} must be {allowed} for the {name} target")
-    return target
+    if not integer_only:
+        return target
+    if not target.offers_integer_only:
+        offering = [other for other, rules in TARGETS.items() if rules.offers_integer_only]
+        raise UserError(
+            f"{setting('integer_only')} needs {setting('target')} to be {' or '.join(offering)}. "
+            f"The {name} target leaves in float what its runtime computes best that way"
+        )
+    return target.in_integers_only()
 
 
-def _checked_graph(model: onnx.ModelProto, weight_bits: int, feed: Feed | None) -> Graph:
+def _checked_graph(model: onnx.ModelProto, oldest_opset: int, feed: Feed | None) -> Graph:
     """``model`` simplified and with normalised layers, or a ``UserError`` if it is unsuitable."""
     if any(node.op_type in _QUANTIZED_OPERATORS for node in model.graph.node):
         raise UserError("the graph is already quantized")
-    opset = max(opset_of(model), _OLDEST_OPSETS[weight_bits])
+    opset = max(opset_of(model), oldest_opset)
     graph = Graph.of(simplify(model, opset), feed)
     normalize_layers(graph)
     layers = find_layers(graph)
@@ -150,14 +160,18 @@ class Quantizer:
         *,
         weight_bits: int,
         target: str,
+        integer_only: bool = False,
         exclude: Sequence[str] = (),
         feed: Feed | None = None,
     ) -> None:
         self._weight_bits = weight_bits
-        self._target = _checked_target(target, weight_bits)
-        self._graph = _checked_graph(graph, weight_bits, feed)
+        self._target = checked_target(target, weight_bits, integer_only=integer_only)
+        oldest_opset = max(self._target.oldest_opset, _OLDEST_OPSETS[weight_bits])
+        self._graph = _checked_graph(graph, oldest_opset, feed)
         self._graph.excluded = excluded_names(exclude, [node.name for node in self._graph.nodes])
         fuse_operators(self._graph)
+        if integer_only:
+            integer_forms.prepare(self._graph)
         self._graph.excluded |= _nodes_independent_of_images(self._graph)
         if not find_layers(self._graph):
             raise UserError(f"{setting('exclude')} leaves no layer to quantize")
@@ -244,7 +258,7 @@ class Quantizer:
         plan = self._plan(placer, calibration, measure, progress, state)
         placement = placer.place(plan.in_float)
         # The reference has the float graph's function, and the quantized graph's channels.
-        reference = equalize_streams(graph, plan.stream_factors)
+        reference = equalize_streams(graph, plan.stream_factors, placer.integer_gates)
         reference = equalize_for(reference, placement, plan.grids)
         quantized = reference.copy()
         insert_quantizers(quantized, placement, plan.grids, target)
@@ -261,18 +275,25 @@ class Quantizer:
         )
         release_freed_memory()
         layer_errors = inspection.layer_errors(quantized, reference, calibration)
+        # These add next to no error, so no trial and no fit has spent time on them.
+        insert_quantizers(quantized, placement, fixed_grids(placement.sites), target)
+        if target.is_integer_only:
+            integer_forms.quantize_operands(quantized)
         packed = quantize_weights(quantized, weight_grids, target)
 
         result = None
         with world.sync_errors(), error_context("the quantized model does not run"):
             if world.is_main:
                 file = packed.model().SerializeToString()
-                inspection.check_file(file, graph, calibration, exact=target.overflows_on_x86)
+                if not target.writes_tflite:
+                    inspection.check_file(file, graph, calibration, exact=target.overflows_on_x86)
                 all_sites = placer.place().sites
                 result = Quantized(
                     file=file,
                     layer_bits=_stored_bits(graph, bits),
-                    float_operators=inspection.float_operators(packed, calibration.float_tensors),
+                    float_operators=inspection.float_operators(
+                        packed, calibration.float_tensors, placer.integer_operators
+                    ),
                     float_tensors=[all_sites[name].label for name in plan.in_float],
                     layer_errors=layer_errors,
                     convolutions=_count_convolutions(graph, placement),

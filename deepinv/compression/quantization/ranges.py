@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deepinv.compression.quantization.graph import Array, Arrays, Graph
-from deepinv.compression.quantization.placement import Site
+from deepinv.compression.quantization.placement import Interval, Site
 from deepinv.compression.quantization.probe import Probe
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
@@ -29,14 +29,18 @@ class Observed(NamedTuple):
     variance: Tensor  # (channels,)
     positions: int  # the number of values that one image gives one channel
     shape: tuple[int, ...]  # in which one number for each channel broadcasts to the tensor
+    divisors: Tensor | None = None  # by which the channels were divided since, and so their bounds
 
-    def max_magnitude(self) -> Tensor:
-        """Each channel's largest magnitude."""
-        return torch.maximum(-self.low, self.high).amax(0)
+    def max_magnitude(self, bounds: Interval = (-math.inf, math.inf)) -> Tensor:
+        """Each channel's largest magnitude within the ``bounds``."""
+        return torch.maximum(-self.low.clamp(*bounds), self.high.clamp(*bounds)).amax(0)
 
     def divided_by(self, factors: Tensor) -> "Observed":
         return self._replace(
-            low=self.low / factors, high=self.high / factors, variance=self.variance / factors**2
+            low=self.low / factors,
+            high=self.high / factors,
+            variance=self.variance / factors**2,
+            divisors=factors,
         )
 
 
@@ -46,6 +50,12 @@ class Grid(NamedTuple):
     scale: float
     zero: int
     factors: Tensor | None = None  # for each channel of an equalised grid, in ``Observed.shape``
+
+    def narrowed(self, share: float) -> "Grid":
+        """A grid that reaches only that ``share`` as far above zero, unless this is equalised."""
+        if self.factors is not None or self.zero == _TOP_CODE:
+            return self
+        return _grid_between(-self.zero * self.scale, share * (_TOP_CODE - self.zero) * self.scale)
 
 
 _GRID_FOR_ZEROS = Grid(scale=1 / _TOP_CODE, zero=_MIDDLE_CODE)
@@ -101,8 +111,9 @@ def _extents(observed: Observed, site: Site, headroom: float) -> tuple[Tensor, T
     # The fewer values an image gives, as after pooling, the further a new one may reach.
     headroom *= 1 + observed.positions**-0.5
     lowest, highest = site.bounds
-    below = (observed.low * -headroom).clamp(min=0, max=max(-lowest, 0))
-    above = (observed.high * headroom).clamp(min=0, max=max(highest, 0))
+    divisors = torch.ones(()) if observed.divisors is None else observed.divisors
+    below = (observed.low * -headroom).minimum(-lowest / divisors).clamp(min=0)
+    above = (observed.high * headroom).minimum(highest / divisors).clamp(min=0)
     return below, above
 
 
@@ -121,6 +132,16 @@ def _best_limit(extents: Tensor, width: float, positions: int) -> float:
     return float(limits[errors.argmin()])
 
 
+def _grid_between(low: float, high: float) -> Grid:
+    return Grid(scale=(high - low) / _TOP_CODE, zero=round(_TOP_CODE * -low / (high - low)))
+
+
+def fixed_grids(sites: Mapping[str, Site]) -> dict[str, Grid]:
+    """The grids of the sites that need no observing."""
+    ranges = {name: site.fixed_range for name, site in sites.items()}
+    return {name: _grid_between(*span) for name, span in ranges.items() if span is not None}
+
+
 def plain_grid(observed: Observed, site: Site, is_symmetric: bool) -> Grid:
     """One step for all channels, with the range clipped to the least squared error."""
     below, above = _extents(observed, site, headroom=1)
@@ -132,8 +153,7 @@ def plain_grid(observed: Observed, site: Site, is_symmetric: bool) -> Grid:
     if is_symmetric:
         limit = max(limit_below, limit_above)
         return Grid(scale=limit / (_TOP_CODE - _MIDDLE_CODE), zero=_MIDDLE_CODE)
-    span = limit_below + limit_above
-    return Grid(scale=span / _TOP_CODE, zero=round(_TOP_CODE * limit_below / span))
+    return _grid_between(-limit_below, limit_above)
 
 
 def equalized_grid(observed: Observed, site: Site, is_symmetric: bool, strength: float) -> Grid:

@@ -2,86 +2,198 @@
 
 Tensors that are added to one another must share their factors. These fold into all the
 convolutions that write the stream and all that read it, so it stays in integers.
+
+Where gates compute in integers, as the sigmoid in ``x * sigmoid(x)`` may, a stream also goes
+through their products. A gate that reads the stream then needs a Mul that restores its input.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import onnx_ir as ir
 import torch
 from torch import Tensor
 
 from deepinv.compression.quantization.components import components
-from deepinv.compression.quantization.graph import Graph, escapes, names_of
+from deepinv.compression.quantization.graph import (
+    Graph,
+    escapes,
+    names_of,
+    new_node,
+    producer_of,
+    reduced_axes,
+)
 from deepinv.compression.quantization.layers import Layer, find_layers
-from deepinv.compression.quantization.ranges import MAX_SPREAD, Observed
+from deepinv.compression.quantization.placement import Site
+from deepinv.compression.quantization.ranges import MAX_SPREAD, Observed, noise_share, plain_grid
 
 # A factor on a channel of all their inputs is the same factor on that channel of their output.
 _LINKS = {"Add", "Relu", "MaxPool", "AveragePool"}
+_LEAKY = {"LeakyRelu", "PRelu"}  # the same for their first input
+_TOP_CODE = 255
+# How far the factors of a gated stream follow its channels' ranges. Measured on EfficientNet-B0.
+_DEPTHWISE_STRENGTH = 0.75
+_DENSE_STRENGTH = 0.5  # a reader that mixes channels takes the rest into its weights
+_MIN_GAIN = 0.001  # a smaller share of noise is not worth a Mul
 
 
 class Stream(NamedTuple):
-    """Tensors joined by additions, which nothing but convolutions writes or reads."""
+    """Tensors joined by additions, which nothing but convolutions and ``gates`` writes or reads."""
 
     tensors: set[str]
     writers: list[Layer]
     readers: list[Layer]
+    gates: list[ir.Node]
 
     @property
     def name(self) -> str:
         return min(self.tensors)
 
 
-def find_streams(graph: Graph) -> list[Stream]:
-    """The residual streams whose channels can be scaled through the convolutions around them."""
+def restored_name(gate: ir.Node) -> str:
+    return f"{gate.name}/restored"
+
+
+def _linked_inputs(node: ir.Node, graph: Graph, gates: Collection[str]) -> list[str]:
+    """The inputs whose factors are also those of the node's output."""
+    if node.op_type in _LINKS:
+        return names_of(node.inputs)
+    if not gates:
+        return []
+    if node.op_type == "Mul":
+        gated = [x for x in node.inputs if producer_of(x, *gates) is None]
+        return names_of(gated) if len(gated) == 1 else []
+    is_over_map = node.op_type == "ReduceMean" and reduced_axes(node, graph) in ([2, 3], [-2, -1])
+    if is_over_map or node.op_type in ("GlobalAveragePool", *_LEAKY):
+        return names_of(node.inputs[:1])
+    return []
+
+
+def find_streams(graph: Graph, gates: Collection[str] = ()) -> list[Stream]:
+    """The streams whose channels can be scaled through the convolutions around them.
+
+    ``gates`` has the types of the gates that compute in integers.
+    """
     tensors = graph.tensors()
-    links = [node for node in graph.nodes if node.op_type in _LINKS]
+    links = {}  # for each node, the tensors that it joins
+    for node in graph.nodes:
+        if inputs := _linked_inputs(node, graph, gates):
+            links[node] = [*inputs, *names_of(node.outputs)]
     convolutions = [layer for layer in find_layers(graph) if layer.node.op_type == "Conv"]
-    scalable = {*links, *(layer.node for layer in convolutions)}
+    gate_nodes = [node for node in graph.nodes if node.op_type in gates]
+    writers_of_streams = {*links, *(layer.node for layer in convolutions)}
+    readers_of_streams = {*writers_of_streams, *gate_nodes}
 
     def can_scale(name: str) -> bool:
         tensor = tensors[name]
-        neighbours = [tensor.producer(), *tensor.consumers()]
-        return scalable.issuperset(neighbours) and not escapes(tensor)
+        is_read_well = readers_of_streams.issuperset(tensor.consumers()) and not escapes(tensor)
+        return is_read_well and tensor.producer() in writers_of_streams
 
-    component_of = components(names_of([*node.inputs, *node.outputs]) for node in links)
-    additions = [node for node in links if node.op_type == "Add"]
-    around_additions = [frozenset(component_of[node.outputs[0].name]) for node in additions]
+    component_of = components(links.values())
+    # Without one of these, the factors of a single site fold as well.
+    joints = [node for node in links if node.op_type in ("Add", "Mul", *_LEAKY)]
+    around_joints = [frozenset(component_of[node.outputs[0].name]) for node in joints]
     streams = []
-    for names in dict.fromkeys(around_additions):  # each once, in the order of execution
+    for names in dict.fromkeys(around_joints):  # each once, in the order of execution
         writers = [layer for layer in convolutions if layer.output in names]
         readers = [layer for layer in convolutions if layer.input in names]
-        # If the writers differ, an addition broadcasts one tensor over the channels of another.
-        are_alike = len({(layer.output_channels, layer.weight.ndim) for layer in writers}) == 1
-        if are_alike and all(map(can_scale, names)):
-            streams.append(Stream(set(names), writers, readers))
+        # If these differ, a node broadcasts one tensor over the channels of another.
+        forms = {(layer.output_channels, layer.weight.ndim) for layer in writers}
+        forms |= {(layer.weight.shape[1] * layer.groups, layer.weight.ndim) for layer in readers}
+        if len(forms) == 1 and all(map(can_scale, names)):
+            reading_gates = [node for node in gate_nodes if node.inputs[0].name in names]
+            streams.append(Stream(set(names), writers, readers, reading_gates))
     return streams
 
 
+def _residual_factors(observed: Sequence[Observed]) -> Tensor:
+    """Each channel takes its largest share of a site's largest magnitude."""
+    magnitudes = torch.stack([site.max_magnitude() for site in observed])  # (sites, channels)
+    shares_by_site = magnitudes / magnitudes.amax(1, keepdim=True).clamp(min=1e-30)
+    # The root leaves half of the spread in the stream, and gives half to the readers' weights.
+    return shares_by_site.amax(0).clamp(min=1 / MAX_SPREAD).sqrt().float()
+
+
+def _gated_factors(stream: Stream, observed: Sequence[Observed], sites: Sequence[Site]) -> Tensor:
+    """Each channel takes the geometric mean of its shares, since a gate's product has others."""
+    pairs = zip(observed, sites, strict=True)
+    magnitudes = torch.stack([seen.max_magnitude(site.bounds) for seen, site in pairs])
+    shares_by_site = magnitudes / magnitudes.amax(1, keepdim=True).clamp(min=1e-30)
+    shares = shares_by_site.clamp(min=1 / MAX_SPREAD).log().mean(0).exp()
+    is_dense = any(not layer.is_depthwise for layer in stream.readers)
+    factors = (shares / shares.max()) ** (_DENSE_STRENGTH if is_dense else _DEPTHWISE_STRENGTH)
+    return ((factors * _TOP_CODE).ceil() / _TOP_CODE).float()  # the Mul holds them in 8 bits
+
+
+def _noise(observed: Sequence[Observed], sites: Sequence[Site]) -> float:
+    """The sum of the shares of noise that plain grids add to these sites."""
+    pairs = zip(observed, sites, strict=True)
+    return sum(
+        noise_share(seen, plain_grid(seen, site, is_symmetric=False)) for seen, site in pairs
+    )
+
+
+class _Offer(NamedTuple):
+    """What the factors of a stream with gates would gain, and the values that it must restore."""
+
+    name: str
+    gain: float
+    cost: int
+
+
+def _unaffordable(offers: Sequence[_Offer], restored_share: float) -> list[str]:
+    """The streams that are left once those with the most gain for their cost have that share."""
+    budget = restored_share * sum(offer.cost for offer in offers)
+    names = []
+    for offer in sorted(offers, key=lambda offer: -offer.gain / offer.cost):
+        if offer.gain > _MIN_GAIN and offer.cost <= budget:
+            budget -= offer.cost
+        else:
+            names.append(offer.name)
+    return names
+
+
 def stream_factors(
-    graph: Graph, observed: Mapping[str, Observed]
+    graph: Graph,
+    observed: Mapping[str, Observed],
+    sites: Mapping[str, Site],
+    gates: Collection[str] = (),
+    restored_share: float = 1.0,
 ) -> tuple[dict[str, Tensor], dict[str, Observed]]:
-    """The factors of each stream, by its name, and ``observed`` as it is once they are folded."""
-    factors = {}
-    folded = dict(observed)
-    for stream in find_streams(graph):
-        sites = sorted(stream.tensors.intersection(observed))
-        if not sites:
+    """The factors of each stream, by its name, and ``observed`` as it is once they are folded.
+
+    Restoring a gate's input takes time, so at most ``restored_share`` of their values need it.
+    """
+    factors, members, offers = {}, {}, []
+    for stream in find_streams(graph, gates):
+        names = members[stream.name] = sorted(stream.tensors.intersection(observed))
+        if not names:
             continue
-        # As (sites, channels). Each channel takes its largest share of a site's largest magnitude.
-        magnitudes = torch.stack([observed[name].max_magnitude() for name in sites])
-        shares_by_site = magnitudes / magnitudes.amax(1, keepdim=True).clamp(min=1e-30)
-        shares = shares_by_site.amax(0)
-        # The root leaves half of the spread in the stream, and gives half to the readers' weights.
-        factors[stream.name] = shares.clamp(min=1 / MAX_SPREAD).sqrt().float()
-        for name in sites:
-            folded[name] = observed[name].divided_by(factors[stream.name])
+        before, stream_sites = [observed[name] for name in names], [sites[name] for name in names]
+        if not stream.gates:
+            factors[stream.name] = _residual_factors(before)
+            continue
+        factors[stream.name] = by_channel = _gated_factors(stream, before, stream_sites)
+        after = [seen.divided_by(by_channel) for seen in before]
+        gain = _noise(before, stream_sites) - _noise(after, stream_sites)
+        values = len(by_channel) * max(seen.positions for seen in before)
+        offers.append(_Offer(stream.name, gain, cost=values * len(stream.gates)))
+    for name in _unaffordable(offers, restored_share):
+        del factors[name]
+    folded = dict(observed)
+    for stream_name, by_channel in factors.items():
+        folded.update(
+            {name: observed[name].divided_by(by_channel) for name in members[stream_name]}
+        )
     return factors, folded
 
 
-def equalize_streams(graph: Graph, factors: Mapping[str, Tensor]) -> Graph:
+def equalize_streams(
+    graph: Graph, factors: Mapping[str, Tensor], gates: Collection[str] = ()
+) -> Graph:
     """A copy of ``graph`` with the same function, whose streams are divided by ``factors``."""
     graph = graph.copy()
-    for stream in find_streams(graph):
+    for stream in find_streams(graph, gates):
         if stream.name not in factors:
             continue
         by_channel = factors[stream.name].numpy()
@@ -89,4 +201,11 @@ def equalize_streams(graph: Graph, factors: Mapping[str, Tensor]) -> Graph:
             layer.scale_outputs(1 / by_channel)
         for layer in stream.readers:
             layer.scale_inputs(by_channel)
+        map_axes = [1] * (stream.writers[0].weight.ndim - 2)
+        for gate in stream.gates:
+            name = restored_name(gate)
+            constant = graph.set_constant(f"{name}/factors", by_channel.reshape(-1, *map_axes))
+            restoration = new_node("Mul", [gate.inputs[0], constant], name)
+            graph.nodes.insert_before(gate, restoration)
+            gate.replace_input_with(0, restoration.outputs[0])
     return graph

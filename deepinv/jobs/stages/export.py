@@ -21,6 +21,7 @@ from deepinv.jobs.job import Job
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.models import program
 from deepinv.models.image_model import ImageModel
+from deepinv.models.litert.model import LiteRtModel
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.weights.channel_plan import Plan, is_cut
 from deepinv.models.weights.loading import save_weights
@@ -43,11 +44,11 @@ def onnx_file(model: ImageModel, example: Tensor, opset: int | None = None) -> F
     return FedFile.of(source.float_file(), source, example)
 
 
-def model_files(model: RuntimeModel | ImageModel) -> dict[str, Writer]:
+def model_files(model: RuntimeModel | LiteRtModel | ImageModel) -> dict[str, Writer]:
     """The one file that holds a quantized or a trained model."""
-    if isinstance(model, RuntimeModel):
-        return {"model.onnx": partial(Path.write_bytes, data=model.file)}
-    return {"student.safetensors": partial(save_weights, model.network)}
+    if isinstance(model, ImageModel):
+        return {"student.safetensors": partial(save_weights, model.network)}
+    return {model.file_name: partial(Path.write_bytes, data=model.file)}
 
 
 def _program(student: ImageModel) -> bytes:
@@ -78,7 +79,7 @@ class Export(Stage):
     """Gives a writer for each file, which ``Result.save`` calls.
 
     A PyTorch result is exported here, and tried at once so that a fault shows early. A quantized
-    one is an ONNX file already, whose size and latency its own stage has reported.
+    one is a file already, whose size and latency its own stage has reported.
     """
 
     task_type = CompressionTask

@@ -1,4 +1,4 @@
-"""Turn the model into an INT8 ONNX file."""
+"""Turn the model into an INT8 file, for ONNX's runtimes or for LiteRT."""
 
 import math
 from collections import Counter
@@ -19,13 +19,14 @@ from deepinv.synthesis.settings import SynthesisSettings
 
 # An attempt must pass with this many times its error, or the verdict might be unverified.
 _MARGIN = 1.35
-# By target, how many times float's latency a file may take in ONNX Runtime without a warning. A
-# file that computes in float is about as fast, and one for another runtime cannot be judged there.
-_TOLERATED_LATENCY = {"onnxruntime": 1.1, "openvino": math.inf, "tensorrt": math.inf}
+# By target, how many times float's latency a file may take without a warning. A file that
+# computes in float is about as fast, and one for OpenVINO or TensorRT is timed in another runtime.
+_TOLERATED_LATENCY = {"litert": 1.1, "onnxruntime": 1.1, "openvino": math.inf, "tensorrt": math.inf}
+_LARGEST_ERROR = 1e9  # in the summary, since JSON has no infinity
 
 
 class Quantize(Stage):
-    """Adds the quantized ONNX model to ``state.models``. Its one step is the job's last."""
+    """Adds the quantized model to ``state.models``. Its one step is the job's last."""
 
     task_type = quantize.Quantize
     task: quantize.Quantize
@@ -45,11 +46,17 @@ class Quantize(Stage):
                 flip=self.task.flip,
             )
 
+    @property
+    def _reports_cost_of_integers(self) -> bool:
+        return self.task.integer_only and self.task.control == "none"
+
     def seconds(self) -> float:
         """The time of the first attempt. After a light one, depthwise layers likely need more."""
         first, *later = self.task.attempts
         expects_second = first == "light" and later and self._method.has_depthwise_layers
         attempts = [first, later[0]] if expects_second else [first]
+        if self._reports_cost_of_integers:
+            attempts.append(attempts[-1])
         with self.context.world.sync_errors():
             seconds = sum(self._method.seconds(attempt) for attempt in attempts)
         if expects_second and self.plan.synthesis.source == "drawn":
@@ -112,6 +119,30 @@ class Quantize(Stage):
                 best, best_attempt, agreement = candidate, attempt, candidate_agreement
         return best, best_attempt
 
+    def _cost_of_integers(self, result: QuantizedModel, attempt: str, job: Job) -> StageResult:
+        """The ``result`` beside the file that the same attempt gives without ``integer_only``."""
+        assert self.state.images is not None and self.state.trial is not None
+        job.say("quantizing once more with float operators, to tell what integers alone cost")
+        ordinary = self._method.fit_with_float_operators(
+            self.state.images.sample, job.uncounted("ordinary"), self._changed_module(), attempt
+        )
+        costs = {}
+        for name, (model, figures) in (("integer_only", result), ("ordinary", ordinary)):
+            agreement = self.state.trial.compare(model, job)
+            costs[name] = {
+                "fidelity": agreement.fidelity.value,
+                "channel_error": min(agreement.error.value, _LARGEST_ERROR),
+                "latency_ms": figures["latency_ms"],
+            }
+        with_it, without_it = costs.values()
+        line = (
+            f"fidelity is about {with_it['fidelity']:.1f} and the channel error "
+            f"{with_it['channel_error']:.2f}, at {with_it['latency_ms']:.2f} ms. Without "
+            f"{setting('integer_only')} they would be {without_it['fidelity']:.1f} and "
+            f"{without_it['channel_error']:.2f}, at {without_it['latency_ms']:.2f} ms"
+        )
+        return StageResult(summary={"integer_only_cost": costs}, lines={"integers": line})
+
     def _slowdown(self, latency: float, float_latency: float) -> str | None:
         target = self.task.target
         if latency <= _TOLERATED_LATENCY.get(target, 1.0) * float_latency:
@@ -121,7 +152,7 @@ class Quantize(Stage):
             "file is slower than float",
             latency,
             float_latency,
-            remedy if target == "generic" else "",
+            remedy if target == "generic" and not self.task.integer_only else "",
         )
 
     def run(self, job: Job) -> StageResult:
@@ -131,7 +162,8 @@ class Quantize(Stage):
             count = math.ceil(self.task.images / 2)
             drawn.extend(unrefined_drawings(count, self.setup.original, self.context))
         job.say(f"fitting and rounding weights to {self.task.weight_bits} bits")
-        (model, figures), attempt = self._best(job)
+        best, attempt = self._best(job)
+        model, figures = best
         self.state.models["onnx"] = model
         self.state.layer_bits = figures["layer_bits"]
         if self.state.tries:
@@ -144,7 +176,7 @@ class Quantize(Stage):
         kinds = Counter(figures["float_operators"].values())
         convolutions = f"{figures['quantized_convolutions']} of {figures['convolutions']}"
         latencies = figures["float_latency_ms"], figures["latency_ms"]
-        return StageResult(
+        result = StageResult(
             summary={**figures, "attempt": attempt},
             lines={
                 "weights": ", ".join(f"{n} layer(s) at {bits} bits" for bits, n in widths.items()),
@@ -154,8 +186,11 @@ class Quantize(Stage):
             metrics={"quantization/logit_error": figures["logit_error"]},
             table=[
                 size_row(figures["float_bytes"], figures["bytes"]),
-                latency_row("ONNX Runtime", *latencies),
+                latency_row(self._method.runtime_name, *latencies),
             ],
             slowdown=self._slowdown(figures["latency_ms"], figures["float_latency_ms"]),
             choices={"attempts": [attempt]},
         )
+        if self._reports_cost_of_integers:
+            return result.followed_by(self._cost_of_integers(best, attempt, job))
+        return result

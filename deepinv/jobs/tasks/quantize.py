@@ -1,4 +1,4 @@
-"""``task=quantize``: write an ONNX file that computes in integers, after any pruning."""
+"""``task=quantize``: write a file that computes in integers, after any pruning."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -41,6 +41,11 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
                 f"{setting('opset')}={self.opset} has no 4-bit type, which came with "
                 f"{_FIRST_OPSET_WITH_4_BITS}"
             )
+        if self.integer_only and self.exclude:
+            raise UserError(
+                f"{setting('exclude')} keeps layers in float, "
+                f"which {setting('integer_only')} forbids"
+            )
         if request.student.source == "pruned":
             request = self.with_ratio_of_student(request, self.name)
         return super().checked(request)
@@ -77,7 +82,8 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
     def _usual_values(self, plan: Settings, probes: "Probes") -> Tree:
         """The defaults of the task's keys on a CPU."""
         is_drawn = plan.synthesis.source == "drawn"
-        attempts = ["full"] if self.min_fidelity is None else ["full", "utmost"]
+        last_resort = [] if self.integer_only else ["utmost"]  # which leaves more layers in float
+        attempts = ["full"] if self.min_fidelity is None else ["full", *last_resort]
         values = {"batch_size": 16, "shift": 0.1, "attempts": attempts}
         if self.ratio:  # pruning needs more images than calibration does, and cheaper ones
             values |= self.budget(images=512, steps=24) | {
@@ -88,7 +94,7 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
             values |= self.budget(images=128, steps=96)
         elif is_drawn:
             values |= self.budget(images=32, steps=9 if probes.basis else 1)
-            return values | {"attempts": ["light", "full", "utmost"]}
+            return values | {"attempts": ["light", "full", *last_resort]}
         else:  # 8-bit weights need little more than ranges
             values |= self.budget(images=64, steps=32)
         if is_drawn:
@@ -113,6 +119,8 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
         unused = CompressionTask.unused_keys(self, plan) | ImageSetTask.unused_keys(self, plan)
         if not self.ratio:
             unused["task.recovery"] = f"{setting('ratio')}=null"
+        if self.target == "litert":
+            unused["task.opset"] = f"{setting('target')}=litert"
         return unused
 
     def effort_keys(self) -> set[str]:
@@ -128,4 +136,6 @@ class Quantize(QuantizationOptions, ImageSetTask, CompressionTask):
         remedies = super().remedies()
         if self.weight_bits == 4:
             remedies.append(f"{setting('weight_bits')}=8")
+        if self.integer_only:
+            remedies.append(f"{setting('integer_only')}=false")
         return [*remedies, f"more {setting('images')} and {setting('steps')}"]

@@ -19,3 +19,8 @@ def interpreter() -> Any:
 def schema() -> Any:
     """The module with the classes that read and write the parts of a ``.tflite`` file."""
     return _module("schema_py_generated")
+
+
+def flatbuffers() -> Any:
+    """The package that serialises those parts, and comes with LiteRT."""
+    return import_optional("flatbuffers", extra="litert")

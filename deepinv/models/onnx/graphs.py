@@ -1,6 +1,6 @@
 """The float ONNX graph of an ``ImageModel``, with how it is fed and read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import BytesIO
 from typing import Any
@@ -17,7 +17,7 @@ from deepinv.models.onnx.fused import unfused
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.notes import copy_user_notes
 from deepinv.models.onnx.opsets import OLDEST
-from deepinv.models.onnx.runtime import BatchAxes, Feed, OnnxModule, batch_first
+from deepinv.models.onnx.runtime import BatchAxes, Feed, OnnxModule, batch_first, open_session
 from deepinv.models.outputs.reading import Outputs
 from deepinv.models.outputs.structure import with_tensors
 from deepinv.models.program import quiet_exporter
@@ -76,6 +76,7 @@ class ModelGraph:
         self.axes: BatchAxes | None = None
         self._tail: onnx.ModelProto | None = None
         network = model.network
+        self.is_of_file = isinstance(network, OnnxNetwork)
         if isinstance(network, OnnxNetwork):
             self.inputs, self.axes = network.runtime.feed, network.runtime.axes
             self.graph = self._body_of_file(network, self.feed(example[:1]), opset)
@@ -106,6 +107,10 @@ class ModelGraph:
         parts = tail.without_constant_shapes(parts._replace(body=graph))
         self._tail = simplify(parts.tail, opset) if self.has_tail else None
         return parts.body
+
+    def example_inputs(self, images: Tensor) -> dict[str, Any]:
+        """The graph's inputs for the first of the ``images``, repeated if its batch is fixed."""
+        return self.inputs(self.feed(images[[0] * (self.inputs.batch or 1)]))
 
     def feed(self, images: Tensor) -> Tensor:
         network = self._model.network
@@ -166,6 +171,8 @@ class RuntimeModel(ModelBase):
     ``file`` is the whole model, with any tail.
     """
 
+    file_name = "model.onnx"
+
     def __init__(self, body: bytes, source: ModelGraph, *, exact: bool = False) -> None:
         super().__init__(source.outputs)
         self.file = source.whole(body)
@@ -180,3 +187,25 @@ class RuntimeModel(ModelBase):
         if self._source.has_tail:
             return WholeFile(self.file, self._source, exact=self._exact)
         return super().for_user()
+
+
+class OnnxFormat:
+    """The ONNX files that are made from ``source``, in ONNX Runtime."""
+
+    runtime_name = "ONNX Runtime"
+
+    def __init__(self, source: ModelGraph, example: Tensor, *, exact: bool) -> None:
+        self._source = source
+        self._inputs = source.example_inputs(example)
+        self._exact = exact
+
+    def float_file(self) -> bytes:
+        return self._source.float_file()
+
+    def model(self, body: bytes) -> RuntimeModel:
+        return RuntimeModel(body, self._source, exact=self._exact)
+
+    def example_run(self, file: bytes, threads: int) -> Callable[[], Any]:
+        """A function that runs a whole ``file`` on the example."""
+        session = open_session(file, exact=self._exact, threads=threads)
+        return lambda: session.run(None, self._inputs)

@@ -164,9 +164,20 @@ def loss(outputs, reference):
     return (outputs[0] - reference[0]).flatten(1).square().sum(1) / reference[0].var()
 
 
-def fit(model, bits=8, target="generic", group=None, progress=None, device="cpu", exclude=()):
+def fit(
+    model,
+    bits=8,
+    target="generic",
+    group=None,
+    progress=None,
+    device="cpu",
+    exclude=(),
+    integer_only=False,
+):
     world = World(group or Group(), torch.device(device))
-    quantizer = Quantizer(model, weight_bits=bits, target=target, exclude=exclude)
+    quantizer = Quantizer(
+        model, weight_bits=bits, target=target, exclude=exclude, integer_only=integer_only
+    )
     return quantizer.fit(
         sample, Measure(loss, lambda outputs: outputs[:1]), world, progress or Silent()
     )

@@ -56,7 +56,7 @@ def test_a_residual_stream_is_equalized_with_no_node_and_the_same_function():
     assert [one.tensors for one in find_streams(graph)] == [{"a", "ar", "p", "c", "s", "sr"}]
     sites = Placer(graph, find_layers(graph), fuses_outputs=True).place().sites
     before = observe(graph, sites, [given], Group())
-    factors, predicted = stream_factors(graph, before)
+    factors, predicted = stream_factors(graph, before, sites)
     equalized = equalize_streams(graph, factors)
     after = observe(equalized, sites, [given], Group())
     assert equalized.model().graph.node == graph.model().graph.node

@@ -26,11 +26,17 @@ from tests.compression.quantization.graphs import (
 )
 from tests.vendor import FILES
 
+ONNX_TARGETS = [name for name, rules in TARGETS.items() if not rules.writes_tflite]
+
 
 @pytest.mark.parametrize("name", GRAPHS)
 @pytest.mark.parametrize(
     ("bits", "target", "limit"),
-    [*((8, target, 0.07) for target in TARGETS), (4, "generic", 0.25), (4, "onnxruntime", 0.25)],
+    [
+        *((8, target, 0.07) for target in ONNX_TARGETS),
+        (4, "generic", 0.25),
+        (4, "onnxruntime", 0.25),
+    ],
 )
 def test_a_file_is_a_valid_drop_in_close_to_float(name, bits, target, limit):
     model, result = GRAPHS[name](), fitted(name, bits, target)

@@ -1,18 +1,14 @@
-"""Every layer in integers, with UINT8 activations, as NPUs and Arm processors want."""
+"""Convolutions and linear layers in integers, with UINT8 activations, for any runtime of ONNX.
+
+Activation functions other than rectifiers stay in float between them, unless the job asks for
+integers only, as many NPUs do.
+"""
 
 import numpy as np
 import onnx_ir as ir
 
-from deepinv.compression.quantization.graph import Graph, new_node
+from deepinv.compression.quantization.graph import Graph, new_node, reduced_axes
 from deepinv.compression.quantization.targets.rules import Target
-
-
-def _axes_of(mean: ir.Node, graph: Graph) -> list[int]:
-    """A ReduceMean's axes, which are an attribute before opset 18, and an input from there on."""
-    if len(mean.inputs) == 1:
-        return sorted(mean.attributes.get_ints("axes", ()))
-    axes = graph.constant(mean.inputs[1])
-    return [] if axes is None else sorted(axes.ravel().tolist())
 
 
 def _mean_over(axis: int, source: ir.Value, output: str, like: ir.Node, graph: Graph) -> ir.Node:
@@ -32,7 +28,7 @@ def _split_means(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.op_type != "ReduceMean" or node.name in graph.excluded:
             continue
-        axes = _axes_of(node, graph)
+        axes = reduced_axes(node, graph)
         if axes not in ([2, 3], [-2, -1]) or not node.attributes.get_int("keepdims", 1):
             continue
         height_axis, width_axis = axes
@@ -48,5 +44,6 @@ RULES = Target(
     # Without VNNI, x86 adds pairs of products in INT16, which holds 2 x 255 x 64 and no more.
     dense_bits=7,
     weight_bits=(4, 8),
+    offers_integer_only=True,
     finish=_split_means,
 )

@@ -46,4 +46,6 @@ def _spell_hard_swish(graph: Graph) -> None:
             graph.nodes.remove(gate, safe=True)
 
 
-RULES = generic.RULES._replace(fuses_outputs=False, fuses_factors=True, finish=_spell_hard_swish)
+RULES = generic.RULES._replace(
+    fuses_outputs=False, fuses_factors=True, offers_integer_only=False, finish=_spell_hard_swish
+)
