@@ -13,10 +13,11 @@ from typing import NamedTuple
 import torch
 
 from deepinv.execution.precision import fastest_format
+from deepinv.jobs.networks import keys_of
 from deepinv.jobs.probes import Probes
 from deepinv.jobs.settings import Settings
 from deepinv.jobs.unused import unused_keys
-from deepinv.models.fashion import TEST_IMAGES
+from deepinv.models.fashion import TEST_IMAGES, student_name
 from deepinv.models.image_model import ImageModel
 from deepinv.options import AUTO, ROLES, NetworkOptions, validated
 from deepinv.trees import Tree, leaves, nested, section_of
@@ -36,11 +37,15 @@ def _source_of(options: NetworkOptions, role: str) -> str:
 
 
 def _network_defaults(request: Settings, role: str) -> Tree:
-    source = _source_of(getattr(request, role), role)
+    options = getattr(request, role)
+    source = _source_of(options, role)
     is_pretrained = role != "student" and request.task.needs_pretrained_model
     defaults: Tree = {"source": source, "pretrained": is_pretrained}
-    if source == "fashion":
-        defaults["name"] = "student" if role == "student" else "teacher"
+    if source == "fashion" and role == "student":
+        with keys_of(role):
+            defaults["name"] = student_name(options.weights, trust=options.trust_pickle)
+    elif source == "fashion":
+        defaults["name"] = "teacher"
     return defaults
 
 

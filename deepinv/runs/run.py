@@ -29,6 +29,7 @@ from deepinv.runs.checkpoint_manager import CheckpointManager
 from deepinv.runs.config import Config
 from deepinv.runs.image_writer import ImageWriter
 from deepinv.runs.input_check import InputCheck
+from deepinv.runs.migration import with_saved_student
 from deepinv.runs.resuming import resumed_plan, with_saved_kinds
 from deepinv.runs.run_folder import RunFolder
 from deepinv.runs.wandb_logger import WandbLogger
@@ -48,10 +49,12 @@ class _FolderKeeper(Observer):
     """
 
     def __init__(
-        self, config: Config, typed: Collection[str], command: str, stack: ExitStack
+        self, config: Config, world: World, typed: Collection[str], command: str, stack: ExitStack
     ) -> None:
-        self._config, self._typed, self._command, self._stack = config, typed, command, stack
+        self._world, self._typed, self._command, self._stack = world, typed, command, stack
         self.folder = RunFolder(config.output_dir or Path())
+        self._saved = self.from_main(self.folder.saved_job)
+        self.config = with_saved_student(config, self._saved.settings) if self._saved else config
         self.inputs, self._written = InputCheck(self.folder.path), DictState(rows=0)
         self.checkpoints = CheckpointManager(
             self.folder.path / "checkpoint", config.checkpoint_every
@@ -64,11 +67,9 @@ class _FolderKeeper(Observer):
         return broadcast_object(value, self._world.host_group)
 
     def on_plan(self, plan: Settings, planner: Planner) -> Settings:
-        self._world = planner.probes.context.world
-        self._saved = self.from_main(self.folder.saved_job)
         if self._saved is None:
             return plan
-        return resumed_plan(plan, self._config, self._typed, self._saved, planner)
+        return resumed_plan(plan, self.config, self._typed, self._saved, planner)
 
     def _check_finished(self, job: JobRecord) -> None:
         """Raise ``_AlreadyFinished``, unless the result is to be scored on something else."""
@@ -95,7 +96,7 @@ class _FolderKeeper(Observer):
             check_channels(job.networks["model"].input_size)
         if self._saved is not None and self._saved.is_finished:
             self._check_finished(job)
-        settings = job.plan.given("json") | self._config.split("json")[1]
+        settings = job.plan.given("json") | self.config.split("json")[1]
         self.from_main(lambda: self._stack.enter_context(folder.claimed(settings, self._saved)))
         self.checkpoints.open(job)
         for name, part in self.inputs.saved.items():
@@ -165,13 +166,13 @@ def run_command(
     with ExitStack() as stack:
         for context in (named_as_typed(config), keys_of("model"), collecting_warnings()):
             stack.enter_context(context)
-        keeper = _FolderKeeper(config, typed, command, stack.enter_context(ExitStack()))
+        keeper = _FolderKeeper(config, world, typed, command, stack.enter_context(ExitStack()))
         images = ImageWriter(keeper.folder.path, keeper.checkpoints)
         wandb = WandbLogger(config, keeper.folder)
         stack.callback(wandb.finish, None)
         observers = [keeper, keeper.checkpoints, images, wandb, ProgressBar(sys.stdout)]
         try:
-            job, _ = config.split()
+            job, _ = keeper.config.split()
             saved = world.on_first_rank(keeper.folder.saved_job)
             if saved is not None:
                 job = with_saved_kinds(job, saved)

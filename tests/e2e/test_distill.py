@@ -114,7 +114,7 @@ def test_the_offline_wandb_run_holds_the_metrics_and_images(eight_ranks):
 def test_the_exported_student_scores_what_the_summary_says(eight_ranks):
     folder = eight_ranks[0]
     images, labels = read_idx(fashion.TEST_IMAGES, "t10k")
-    student = fashion.build("student").eval()
+    student = fashion.build("slim").eval()
     load_weights(student.network, folder / "student.safetensors")
     logits = torch.export.load(folder / "student.pt2").module()(images / 255)
     close(logits, student(images / 255), 1e-4)

@@ -16,8 +16,8 @@ INVERT = ["task.images=3", "task.batch_size=3"]
 
 STOP = 24  # a rank's signal, whether a checkpoint is due, and when to ask again
 STATISTICS = 8 * (5 + 2 * (16 + 32 + 48 + 1176 + 128))  # the teacher's counts, means and variances
-STUDENT_NORMS = 4 * (4 + 2 * (16 + 32 + 48 + 64))
-HINTS = 4 * (49 * (49 + 24) + 33 * (33 + 32))  # the normal equations of two adapters
+STUDENT_NORMS = 4 * (6 + 2 * (16 + 32 + 32 + 48 + 32 + 64))
+HINTS = 4 * (25 * (25 + 24) + 33 * (33 + 32))  # the normal equations of two adapters
 TEACHER_NORMS = STATISTICS // 2
 
 JOBS = {
@@ -33,11 +33,11 @@ JOBS = {
     "calibrate": (["task=calibrate", *INVERT], [(1, STATISTICS), (1, STATISTICS), (1, STOP)]),
     "distill": (
         [*DISTILL, "jvp.kind=none"],
-        [(4, STUDENT_NORMS), (4, STUDENT_NORMS), (3, 4 * 56794 + HINTS + STOP)],
+        [(6, STUDENT_NORMS), (6, STUDENT_NORMS), (3, 4 * 58970 + HINTS + STOP)],
     ),
     "distill with the jvp": (
         [*DISTILL, "jvp.every=1"],
-        [(4, 2 * STUDENT_NORMS), (4, 2 * STUDENT_NORMS), (3, 4 * 56794 + HINTS + STOP)],
+        [(6, 2 * STUDENT_NORMS), (6, 2 * STUDENT_NORMS), (3, 4 * 58970 + HINTS + STOP)],
     ),
     "pretrain": (
         ["task=pretrain", "task.batch_size=6", "task.data=IDX"],

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from deepinv.jobs.networks import Networks
     from deepinv.jobs.probes import Probes
 
-_BUNDLED_STUDENT = {"source": "fashion", "name": "student"}
+_BUNDLED_STUDENT = {"source": "fashion", "name": "slim"}
 _BUNDLED_SIZE = (1, 28, 28)
 _BUNDLED_CLASSES = 10
 

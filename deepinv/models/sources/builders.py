@@ -62,7 +62,7 @@ def _refuse_new_layers(request: Request, network: nn.Module, keys: Collection[st
 
 def _fashion(request: Request) -> NetworkInfo:
     if request.name not in fashion.NETWORKS:
-        raise UserError(f"the bundled architectures are {' and '.join(fashion.NETWORKS)}")
+        raise UserError(f"the bundled architectures are {', '.join(fashion.NETWORKS)}")
     model = fashion.build(request.name, **request.options)
     if request.pretrained:
         if request.name != "teacher":
