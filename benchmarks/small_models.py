@@ -216,6 +216,14 @@ FIRST_HALF = {
     "cifar-turned": Recipe(turned(cifar), width=16, steps=2000, stage=separable, smoothing=0.1),
     "fashion-pairs": Recipe(pairs(fashion), width=12, steps=1500, cells=(1, 2)),
     "fashion-without-norm": Recipe(fashion, width=12, steps=2000, stage=unnormalised),
+    "cifar-overfitted": Recipe(cifar, width=24, steps=2000, cells=(4, 4), weight_decay=0.0),
+    "vehicles-overfitted": Recipe(only([0, 1, 8, 9], cifar), width=12, steps=1800, stage=Residual),
+    "cifar-long": Recipe(cifar, width=24, steps=3000),
+    "cars-and-trucks": Recipe(only([1, 9], cifar), width=8, steps=500),
+    "fashion-brief": Recipe(fashion, width=16, steps=600),
+    "three-shoes": Recipe(only([5, 7, 9], fashion), width=4, steps=150),
+    "coats-and-shirts": Recipe(only([4, 6], fashion), width=8, steps=600, smoothing=0.1),
+    "cifar-without-norm": Recipe(cifar, width=16, steps=1000, stage=unnormalised, cells=(2, 2)),
     "boxes": Recipe(boxes, width=12, steps=2000, cells=(4, 4)),
 }
 SECOND_HALF = {

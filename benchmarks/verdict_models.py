@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import small_models
 import timm
 import torch
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
-from safetensors.torch import load_file, save_file
+from small_models import FASHION, block, fitted
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import batched_nms, box_convert, box_iou  # type: ignore[import-untyped]
@@ -35,17 +36,21 @@ from detection_ap import average_precision
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 PLAIN = {"mean": [0.0], "std": [1.0]}
-FASHION = Path("/usr/share/datasets/fashion-mnist")
 FONTS = Path("/usr/share/fonts/truetype/dejavu")
 Run = Callable[[Tensor], Any]
 
 
 class Subject(NamedTuple):
-    """A model, and how well a function in its place does on real images, in ``unit``."""
+    """A model, and how well a function in its place does on real images, in ``unit``.
+
+    A classifier also gives those ``images`` and their ``labels``.
+    """
 
     model: ImageModel
     score: Callable[[Run], float]
     unit: str
+    images: Tensor | None = None
+    labels: Tensor | None = None
 
 
 class Places(NamedTuple):
@@ -73,6 +78,23 @@ def in_batches(run: Run, images: Tensor, finish: Run = lambda x: x) -> Tensor:
 def classifier(model: ImageModel, images: Tensor, labels: Tensor) -> Subject:
     def score(run: Run) -> float:
         return 100 * float((in_batches(run, images).argmax(1) == labels).float().mean())
+
+    return Subject(model, score, "points", images, labels)
+
+
+def small(recipe: small_models.Recipe, at: Places) -> Subject:
+    """One of the classifiers and regressors that the benchmark trains."""
+    network, mean, std, (images, targets) = small_models.trained(
+        recipe, at.data, at.cache / "weights.safetensors"
+    )
+    model = at.wrapped(network, tuple(images.shape[1:]), mean=[mean], std=[std])
+    if not targets.is_floating_point():
+        return classifier(model, images, targets)
+
+    def score(run: Run) -> float:
+        """The mean error, in percent of that of always answering the mean."""
+        error = (in_batches(run, images).view_as(targets) - targets).abs().mean()
+        return 100 * float(1 - error / (targets - targets.mean(0)).abs().mean())
 
     return Subject(model, score, "points")
 
@@ -184,26 +206,6 @@ def overlap(given: Tensor, truth: Tensor) -> float:
     return 100 * float((given & truth).sum() / (given | truth).sum())
 
 
-def block(narrow: int, wide: int, stride: int = 1, norm: bool = True) -> nn.Module:
-    conv = nn.Conv2d(narrow, wide, 3, stride, 1)
-    return nn.Sequential(conv, *[nn.BatchNorm2d(wide)] * norm, nn.ReLU())
-
-
-def trained(network: nn.Module, path: Path, steps: int, loss: Callable[[], Tensor]) -> nn.Module:
-    if not path.exists():
-        optimizer = torch.optim.Adam(network.parameters())
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=steps)
-        for _ in range(steps):
-            with torch.enable_grad():
-                optimizer.zero_grad()
-                loss().backward()
-            optimizer.step()
-            schedule.step()
-        save_file({k: v.contiguous() for k, v in network.state_dict().items()}, path)
-    network.load_state_dict(load_file(path))
-    return network
-
-
 class Denoiser(nn.Sequential):
     def __init__(self, width: int, norm: bool) -> None:
         middle = (block(width, width, norm=norm) for _ in range(3))
@@ -227,7 +229,7 @@ def denoiser(noise: float, norm: bool, at: Places) -> Subject:
 
     clean = photos[96:, :, 96:160, 96:160]
     images = noisy(clean)
-    trained(network, at.cache / "weights.safetensors", 1000, loss)
+    fitted(network, at.cache / "weights.safetensors", 1000, loss)
     return Subject(
         at.wrapped(network, (3, 64, 64), **PLAIN),
         lambda run: -10 * math.log10(F.mse_loss(in_batches(run, images), clean)),
@@ -297,7 +299,7 @@ def yolo(has_objectness: bool, at: Places) -> Subject:
         return boxes[kept], scores[kept], classes[kept]
 
     real = wardrobes(data("t10k"), 400)
-    trained(network, at.cache / "weights.safetensors", 1200, loss)
+    fitted(network, at.cache / "weights.safetensors", 1200, loss)
     return detector(at.wrapped(network, (1, 64, 64), **PLAIN), *real, decode)
 
 
@@ -358,7 +360,7 @@ def text_reader(at: Places) -> Subject:
     return Subject(model, score, "points")
 
 
-# The marks were set on the first half alone.
+# The method and its thresholds were set on the first half alone.
 FIRST_HALF: dict[str, Callable[[Places], Subject]] = {
     "resnet20": partial(cifar, "resnet20", "resnet20-12fca82f.th"),
     "mobilenetv3": partial(imagenet, "mobilenetv3_small_100.lamb_in1k", 224, 1),
@@ -371,6 +373,9 @@ FIRST_HALF: dict[str, Callable[[Places], Subject]] = {
     "ocr-angle": text_angle,
     "cat-or-dog": partial(few_of_cifar, "resnet20", "resnet20-12fca82f.th", [3, 5]),
     "shirt-or-top": partial(few_of_fashion, [0, 6]),
+    "efficientnet": partial(imagenet, "efficientnet_b0.ra_in1k", 160, 1),
+    "resnet50": partial(imagenet, "resnet50.a1_in1k", 128, 1),
+    **{name: partial(small, recipe) for name, recipe in small_models.FIRST_HALF.items()},
 }
 SECOND_HALF: dict[str, Callable[[Places], Subject]] = {
     "fashion": partial(bundled, False),
@@ -383,4 +388,5 @@ SECOND_HALF: dict[str, Callable[[Places], Subject]] = {
     "resnet32": partial(cifar, "resnet32", "resnet32-d509ac18.th"),
     "deer-or-bird": partial(few_of_cifar, "resnet32", "resnet32-d509ac18.th", [2, 4]),
     "three-tops": partial(few_of_fashion, [2, 4, 6]),
+    **{name: partial(small, recipe) for name, recipe in small_models.SECOND_HALF.items()},
 }
