@@ -78,6 +78,16 @@ def turned(source: Source) -> Source:
     return read
 
 
+def dimmed(source: Source) -> Source:
+    """Dark images of low contrast."""
+
+    def read(data: Path, split: str) -> Examples:
+        images, labels = source(data, split)
+        return Examples((255 * (0.03 + 0.2 * images)).round() / 255, labels)
+
+    return read
+
+
 def boxes(data: Path, split: str) -> Examples:
     """A piece of clothing on a dim CIFAR image, with the corners of its box in pixels."""
     pieces, grounds = fashion(data, split).images[:5000], cifar(data, split).images
@@ -224,6 +234,7 @@ FIRST_HALF = {
     "three-shoes": Recipe(only([5, 7, 9], fashion), width=4, steps=150),
     "coats-and-shirts": Recipe(only([4, 6], fashion), width=8, steps=600, smoothing=0.1),
     "cifar-without-norm": Recipe(cifar, width=16, steps=1000, stage=unnormalised, cells=(2, 2)),
+    "cifar-dimmed": Recipe(dimmed(cifar), width=12, steps=600),
     "boxes": Recipe(boxes, width=12, steps=2000, cells=(4, 4)),
 }
 SECOND_HALF = {

@@ -1,6 +1,7 @@
-"""Compressed copies of a model for ``compare_verdicts.py``: spoiled cheaply, or made by a job."""
+"""Compressed copies of a model for ``compare_verdicts.py``: spoiled, or made by a job or a peer."""
 
 import copy
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import onnx
 import torch
+from compare_quantizers import by_nncf, by_onnx_runtime, lacks_vnni
 from torch import Tensor, nn
 
 import deepinv
@@ -17,12 +19,18 @@ from deepinv.execution.precision import Precision
 from deepinv.execution.progress import Silent
 from deepinv.execution.rng import RngKey
 from deepinv.images.drawing import drawn_images
+from deepinv.images.tone import Tone
 from deepinv.models.image_model import ImageModel, ModelBase
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.runtime import OnnxModule
 from deepinv.synthesis.guidance import Guidance
-from deepinv.synthesis.image_sets import drawn_settings, synthesise
+from deepinv.synthesis.image_sets import drawn_settings, held_out_settings, synthesise
+
+PEERS: dict[str, Callable[..., bytes]] = {
+    "onnxruntime": partial(by_onnx_runtime, reduce_range=lacks_vnni()),
+    "nncf": by_nncf,
+}
 
 
 def rounded(bits: float, weight: Tensor) -> Tensor:
@@ -83,9 +91,12 @@ class Saved(ModelBase):
 @torch.enable_grad()
 def refined_drawings(model: ImageModel, count: int, stream: str, *, seed: int) -> Tensor:
     """As bytes. They are the images that a job with that ``seed`` makes in that ``stream``."""
-    cpu = torch.device("cpu")
+    cpu, guidance = torch.device("cpu"), Guidance(model)
     context = Context(World.of(None, False, cpu), Precision("fp32", cpu), RngKey(seed))
-    return synthesise(stream, drawn_settings(count, 16), Guidance(model), context, Silent())
+    settings = drawn_settings(count, 16)
+    if stream == "held-out":
+        settings = held_out_settings(settings, guidance, Tone.of(model, context))
+    return synthesise(stream, settings, guidance, context, Silent())
 
 
 def job_result(name: str, amount: float, model: ImageModel, folder: Path) -> ModelBase:
@@ -94,6 +105,8 @@ def job_result(name: str, amount: float, model: ImageModel, folder: Path) -> Mod
         settings: dict[str, Any] = {"eval_holdout": 0, "progress": False}
         if name == "default":
             result = deepinv.quantize(model, **settings)
+        elif name == "auto":
+            result = deepinv.prune(model, ratio="auto", **settings)
         elif name == "student":
             twin = copy.deepcopy(model)
             for layer in twin.modules():
@@ -106,17 +119,33 @@ def job_result(name: str, amount: float, model: ImageModel, folder: Path) -> Mod
             own["prune"] = {"ratio": amount / 100, "steps": 30, "lr": 1e-4, "jvp_kind": "none"}
             result = getattr(deepinv, name)(model, images=images, **own[name], **settings)
         result.save(folder)
-    file = next(folder.glob("*.onnx")).read_bytes()
+    return in_runtime(next(folder.glob("*.onnx")).read_bytes(), model)
+
+
+def peer_result(name: str, model: ImageModel, real_images: Tensor, path: Path) -> ModelBase:
+    """The file of ONNX Runtime's or NNCF's quantizer, which calibrates on 32 real images."""
+    if not path.exists():
+        os.environ["NNCF_CI"] = "1"  # no telemetry
+        images = real_images[:: len(real_images) // 32].contiguous()
+        source, quantize = ModelGraph(model, images[:2]), PEERS[name]
+        path.write_bytes(quantize(source.graph, source.feed(images).contiguous()))
+    return in_runtime(path.read_bytes(), model)
+
+
+def in_runtime(file: bytes, model: ImageModel) -> ModelBase:
     if isinstance(model.network, OnnxNetwork):
         return RuntimeModel(file, ModelGraph(model, torch.rand(2, *model.input_size)))
     return Saved(file, model)
 
 
-def variant(name: str, model: ImageModel, cache: Path) -> ModelBase:
-    """By a name such as ``round-6``, ``thin-20``, ``clip-50``, ``quantize-8`` or ``prune-30``."""
+def variant(name: str, model: ImageModel, real_images: Tensor | None, cache: Path) -> ModelBase:
+    """By a name such as ``round-6``, ``thin-20``, ``clip-50``, ``nncf-8`` or ``prune-30``."""
     how, amount = name.split("-")
     if change := {"round": rounded, "thin": thinned}.get(how):
         return with_weights(partial(change, float(amount)), model)
     if how == "clip":
         return clipped(float(amount), model)
+    if how in PEERS:
+        assert real_images is not None
+        return peer_result(how, model, real_images, cache / f"{name}.onnx")
     return job_result(how, float(amount), model, cache / name)

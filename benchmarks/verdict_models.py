@@ -43,7 +43,7 @@ Run = Callable[[Tensor], Any]
 class Subject(NamedTuple):
     """A model, and how well a function in its place does on real images, in ``unit``.
 
-    A classifier also gives those ``images`` and their ``labels``.
+    A classifier or regressor also gives those ``images``, and a classifier their ``labels``.
     """
 
     model: ImageModel
@@ -96,7 +96,7 @@ def small(recipe: small_models.Recipe, at: Places) -> Subject:
         error = (in_batches(run, images).view_as(targets) - targets).abs().mean()
         return 100 * float(1 - error / (targets - targets.mean(0)).abs().mean())
 
-    return Subject(model, score, "points")
+    return Subject(model, score, "points", images)
 
 
 def narrowed(whole: Subject, kept: list[int], data: tuple[Tensor, Tensor], at: Places) -> Subject:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from dataclasses import replace
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -12,43 +11,25 @@ from torch import Tensor
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 from deepinv.errors import oom_hint, setting
+from deepinv.evaluation.intervals import RESAMPLES, Interval, accuracy_loss, bootstrap_means
+from deepinv.evaluation.margins import CLEARANCE_DOUBT, Margins
 from deepinv.execution.context import Context
-from deepinv.execution.rng import RngKey
 from deepinv.images.datasets import Images, has_labels
 from deepinv.models.image_model import ImageModel, ModelBase
-from deepinv.models.outputs.channels import Channels
-from deepinv.models.outputs.kind import Shown
+from deepinv.models.outputs.channels import Channels, fidelity_of_error
+from deepinv.models.outputs.kind import OutputKind, Shown
 from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import Output
 
 _CPU_PIXELS = 2**19  # in a batch. On a CPU, more only take memory
 _SCALE_IMAGES = 32  # at most so many give the channels their scales
-_SCALE_VALUES = 2**26  # and their outputs, which are kept, hold at most so many values
+_KEPT_VALUES = 2**25  # in the outputs that are kept whole, for those scales or to estimate flips
 _BUCKETS = 64  # of images, which the bootstrap draws, so that memory does not grow with the images
-_RESAMPLES = 200  # of the bootstrap
-_TAIL = 0.05  # on each side of a 90% interval
 _EXAMPLES = 4  # that the report shows
 _STAND_IN = 1.12  # the measured factor between the errors on real and on synthetic images
 _CLASSES_SHOWN = 32  # about so many of a detector's classes show in the synthetic images
 _FORGOTTEN = 2.0  # allows for the others, which a retrained detector may have lost
-
-
-class Interval(NamedTuple):
-    """A measured ``value``, and the range in which the true one lies nine times in ten."""
-
-    value: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, values: Tensor) -> "Interval":
-        """From the measured value, followed by those of a bootstrap."""
-        value, ordered = float(values[0]), values[1:].sort().values
-        tail = int(_TAIL * _RESAMPLES)
-        return cls(value, min(value, float(ordered[tail])), max(value, float(ordered[-1 - tail])))
-
-    def text(self, digits: int = 1) -> str:
-        return f"{self.value:.{digits}f} ({self.low:.{digits}f} to {self.high:.{digits}f})"
+_FINEST_ESTIMATE = 0.5  # points of fidelity, to which the ends of an estimate of flips are rounded
 
 
 class Example(NamedTuple):
@@ -63,7 +44,8 @@ class Agreement(NamedTuple):
     """Two models on one set of ``images``.
 
     ``error`` is the channel error of the worst output, and ``side_error`` that of the worst beside
-    the main one. The original ``responds`` if enough images bring out something to compare.
+    the main one. The original ``responds`` if enough images bring out something to compare. If the
+    kind of output is unclear, ``also_fidelity`` is the fidelity as the second kind.
     """
 
     fidelity: Interval
@@ -73,6 +55,8 @@ class Agreement(NamedTuple):
     responds: bool = True
     accuracy: float | None = None
     reference_accuracy: float | None = None
+    accuracy_loss: Interval | None = None
+    also_fidelity: Interval | None = None
     worst: tuple[Example, ...] = ()
 
 
@@ -87,11 +71,13 @@ class _Tally(NamedTuple):
     """Counts that are summed into a few buckets of images, and the images that differ most.
 
     The keys of ``sums`` are ``images``, ``("channels", name)`` for each tensor, and where they
-    apply ``kind``, ``responses``, ``trials`` and ``hits``. Each example has a key to sort by.
+    apply ``kind``, ``also``, ``responses``, ``trials`` and ``hits``. Each example has a key to sort
+    by. ``logits`` has both models' for the first images, where flips are estimated from them.
     """
 
     sums: dict[Any, Tensor]
     worst: list[tuple[tuple[float, float, int], Example]]
+    logits: list[Tensor]
 
 
 def _answer(model: ModelBase, images: Tensor) -> _Answer:
@@ -105,28 +91,11 @@ def _tensors_of_all_ranks(answers: list[_Answer], ranks: Group) -> list[dict[str
     return [tensors for batches in all_gather_objects(local, ranks) for tensors in batches]
 
 
-def _less_sure(logits: Channels) -> Channels:
-    """With few classes, refined images drive the logits further apart than real ones do.
-
-    That would flatter the error, so their variance is limited, though to no less than a sixteenth.
-    """
-    limit = (logits.variance / 16).clamp(min=4 * len(logits.variance))
-    return replace(logits, variance=logits.variance.minimum(limit))
-
-
-def _bootstrap_means(sums: dict[Any, Tensor]) -> dict[Any, Tensor]:
-    """For each count its mean over the images, followed by its means in the resamples."""
-    buckets = len(sums["images"])
-    draws = RngKey(0).generator().multinomial(buckets, [1 / buckets] * buckets, _RESAMPLES)
-    weights = torch.cat((torch.ones(1, buckets), torch.from_numpy(draws))).double()
-    weights /= (weights @ sums["images"])[:, None]
-    return {key: torch.tensordot(weights, counts, 1) for key, counts in sums.items()}
-
-
 class Comparison:
     """Compares models with ``reference`` on ``data``. Every rank must make the same calls.
 
     On images that are ``held_out`` synthetic ones, the fidelity is an estimate of the real one.
+    With the reference's ``margins``, it is the share of flips that the error would cause on those.
     Beyond chance, the real error may be a factor of ``uncertainty`` away. That is more where an
     image gives very few values, as for two classes, since there is then little to average over.
     It is also more for a ``retrained`` detector, which may have lost classes that no image shows.
@@ -142,18 +111,21 @@ class Comparison:
         *,
         held_out: bool = False,
         retrained: bool = False,
+        margins: Margins | None = None,
     ) -> None:
         self._reference = reference
         self._data = data
         self._context = context
         self._is_held_out = held_out
+        self._margins = margins
         self._count = len(data.labels)
         if context.world.device.type == "cpu":
             batch_size = min(batch_size, _CPU_PIXELS // math.prod(reference.input_size[1:]))
         self._batch_size = max(1, batch_size)
 
         image_values = sum(math.prod(head.shape[1:]) for head in reference.outputs.heads.values())
-        scale_images = min(_SCALE_IMAGES, max(4, _SCALE_VALUES // image_values))
+        self._kept_images = max(4, _KEPT_VALUES // image_values)
+        scale_images = min(_SCALE_IMAGES, self._kept_images)
         chosen = range(0, self._count, math.ceil(self._count / scale_images))
         with context.world.sync_errors(), frozen(reference), oom_hint(setting("eval_batch_size")):
             self._known = {
@@ -166,8 +138,6 @@ class Comparison:
         for name in batches[0]:
             y = torch.cat([tensors[name] for tensors in batches])
             self._channels[name] = Channels.of(y)
-            if held_out and reference.kind.is_classifier and name == reference.outputs.main:
-                self._channels[name] = _less_sure(self._channels[name])
             self._varies |= not torch.allclose(y, y[:1], rtol=1e-5, atol=0)
         self.uncertainty = self._uncertainty(batches[0], retrained=retrained) if held_out else 1.0
 
@@ -203,9 +173,12 @@ class Comparison:
             counts["responses"] = ~kind.fidelity(agreement.double()).isnan()
             if not agreement.is_floating_point():
                 counts["trials"] = agreement[..., 1].reshape(len(span), -1).sum(1)
+        if kind.also is not None:
+            counts["also"] = kind.also.agreement(found.main, expected.main)
         if has_labels(self._data) and kind.is_classifier:
-            classes = torch.stack((found.main.argmax(1), expected.main.argmax(1)), 1)
-            counts["hits"] = classes.cpu() == self._data.labels[list(span), None]
+            labels = self._data.labels[list(span)]
+            hit, original_hit = (y.main.argmax(1).cpu() == labels for y in (found, expected))
+            counts["hits"] = torch.stack((hit, original_hit, hit & original_hit), 1)
         return counts
 
     def _worst_first(
@@ -225,7 +198,7 @@ class Comparison:
     def _tally(self, model: ModelBase) -> _Tally:
         """That of this rank's batches."""
         kind = self._reference.kind
-        sums, worst = tally = _Tally({}, [])
+        sums, worst, logits = tally = _Tally({}, [], [])
         for span in self._local_batches(range(self._count)):
             pixels = self._data.read(span)
             images = self._context.precision.from_uint8(pixels)
@@ -236,6 +209,9 @@ class Comparison:
             for key, rows in counts.items():
                 empty = torch.zeros(min(_BUCKETS, self._count), *rows.shape[1:]).double()
                 sums[key] = sums.get(key, 0) + empty.index_add(0, buckets, rows.cpu().double())
+            if self._margins is not None and span.start < self._kept_images:
+                pair = torch.stack((found.main.cpu(), expected.main.cpu()), 1)
+                logits.append(pair[: self._kept_images - span.start])
             if not isinstance(found.main, Tensor):
                 continue
             for order in self._worst_first(counts, span)[:_EXAMPLES]:
@@ -261,30 +237,48 @@ class Comparison:
             key: sum(tally.sums.get(key, 0) for tally in tallies) for key in tallies[0].sums
         }
         worst = sorted((pair for tally in tallies for pair in tally.worst), key=itemgetter(0))
-        return _Tally(sums, worst[:_EXAMPLES])
+        logits = [batch for tally in tallies for batch in tally.logits]
+        return _Tally(sums, worst[:_EXAMPLES], logits)
 
-    def _error(self, means: dict[Any, Tensor], names: list[str], **options: float) -> Interval:
+    def _error(self, means: dict[Any, Tensor], names: list[str]) -> Interval:
         """The channel error of the worst among the tensors of those ``names``."""
-        errors = [self._channels[name].error(means["channels", name], **options) for name in names]
-        errors.append(torch.zeros(1 + _RESAMPLES).double())
+        errors = [self._channels[name].error(means["channels", name]) for name in names]
+        errors.append(torch.zeros(1 + RESAMPLES).double())
         value, low, high = Interval.of(torch.stack(errors).amax(0))
         return Interval(value, low / self.uncertainty, high * self.uncertainty)
 
-    def _fidelity(
-        self, sums: dict[Any, Tensor], means: dict[Any, Tensor], main: list[str]
-    ) -> Interval:
-        kind = self._reference.kind
-        if "kind" not in means or (self._is_held_out and kind.flip_rate):
-            # Decisions flip with the error of all logits, and hardly with the worst of a thousand.
-            error = (
-                self._error(means, main, alone=0) if kind.flip_rate else self._error(means, main)
-            )
-            return Interval(*map(kind.expected_fidelity, (error.value, error.high, error.low)))
-        value, low, high = Interval.of(kind.fidelity(means["kind"]).nan_to_num(100))
-        if "trials" in sums:  # a bootstrap cannot foresee a difference that it has not seen
-            low = min(low, 100 * 0.1 ** (1 / max(1.0, float(sums["trials"].sum()))))
+    def _from_margins(self, margins: Margins, logits: Tensor) -> Interval:
+        """The fidelity that the errors in the pairs of ``logits`` would leave on real images."""
+        doubt = self.uncertainty * CLEARANCE_DOUBT
+        shares = margins.flips(logits[:, 0], logits[:, 1], [1, doubt, 1 / doubt])
+        value, low, high = (round(self._reference.kind.fidelity_of_flips(x), 4) for x in shares)
+        low = _FINEST_ESTIMATE * math.floor(low / _FINEST_ESTIMATE)
+        high = _FINEST_ESTIMATE * math.ceil(high / _FINEST_ESTIMATE)
+        return Interval(value, low, high)
+
+    def _counted(self, kind: OutputKind, counts: Tensor, trials: Tensor | None = None) -> Interval:
+        """The fidelity from the bootstrap's means of ``kind.agreement``."""
+        value, low, high = Interval.of(kind.fidelity(counts).nan_to_num(100))
+        if trials is not None:  # a bootstrap cannot foresee a difference that it has not seen
+            low = min(low, 100 * 0.1 ** (1 / max(1.0, float(trials.sum()))))
         best_factor = 1 / (self.uncertainty * kind.harshness) if self._is_held_out else 1.0
         return Interval(value, kind.scaled(low, self.uncertainty), kind.scaled(high, best_factor))
+
+    def _fidelity(self, tally: _Tally, means: dict[Any, Tensor], main: list[str]) -> Interval:
+        if self._margins is not None:
+            return self._from_margins(self._margins, torch.cat(tally.logits))
+        if "kind" in means:
+            return self._counted(self._reference.kind, means["kind"], tally.sums.get("trials"))
+        error = self._error(means, main)
+        return Interval(*map(fidelity_of_error, (error.value, error.high, error.low)))
+
+    def expected_fidelity(self, error: float) -> float:
+        """About what fidelity a model would have, if that channel ``error`` were plain noise."""
+        if self._margins is None:
+            return fidelity_of_error(error)
+        spread = self._channels[self._reference.outputs.main].variance.mean().sqrt()
+        share = self._margins.flips_of_noise(error * float(spread))
+        return self._reference.kind.fidelity_of_flips(share)
 
     def _responds(self, sums: dict[Any, Tensor], means: dict[Any, Tensor], main: list[str]) -> bool:
         if self._is_held_out and not self._varies:
@@ -297,20 +291,26 @@ class Comparison:
 
     @torch.no_grad()
     def __call__(self, model: ModelBase) -> Agreement:
-        sums, worst = self._tally_of_all_ranks(model)
-        means = _bootstrap_means(sums)
+        tally = self._tally_of_all_ranks(model)
+        means = bootstrap_means(tally.sums)
         others = [name for name in self._channels if name in self._reference.outputs.others]
         main = [name for name in self._channels if name not in others]
-        accuracy = reference_accuracy = None
-        if "hits" in sums:
-            accuracy, reference_accuracy = (100 * sums["hits"].sum(0) / self._count).tolist()
-        return Agreement(
-            fidelity=self._fidelity(sums, means, main),
+        also = self._reference.kind.also
+        agreement = Agreement(
+            fidelity=self._fidelity(tally, means, main),
             error=self._error(means, list(self._channels)),
             side_error=self._error(means, others),
             images=self._count,
-            responds=self._responds(sums, means, main),
-            accuracy=accuracy,
-            reference_accuracy=reference_accuracy,
-            worst=tuple(example for _, example in worst),
+            responds=self._responds(tally.sums, means, main),
+            also_fidelity=None if also is None else self._counted(also, means["also"]),
+            worst=tuple(example for _, example in tally.worst),
+        )
+        if "hits" not in tally.sums:
+            return agreement
+        hits, original_hits, shared_hits = map(round, tally.sums["hits"].sum(0).tolist())
+        lost, gained = original_hits - shared_hits, hits - shared_hits
+        return agreement._replace(
+            accuracy=100 * hits / self._count,
+            reference_accuracy=100 * original_hits / self._count,
+            accuracy_loss=accuracy_loss(lost, gained, self._count),
         )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from deepinv.errors import setting
-from deepinv.evaluation.fidelity import Agreement, Interval
+from deepinv.evaluation.fidelity import Agreement
+from deepinv.evaluation.intervals import Interval
 from deepinv.models.outputs.kind import OutputKind
 
 PASSING_ERROR = 0.5  # the largest channel error that passes, whatever an output is taken to mean
@@ -55,50 +56,80 @@ def _both(first: Verdict, second: Verdict) -> Verdict:
     return min(first, second, key=lambda verdict: _WORST_FIRST.index(verdict.answer))
 
 
-def _by_fidelity(agreement: Agreement, threshold: float, fewest: int, source: str) -> Verdict:
+def _by_threshold(fidelity: Interval, threshold: float, kind: OutputKind, where: str) -> Verdict:
+    text = f"fidelity is {fidelity.text()} on {where}, and the threshold is {threshold:g}"
+    meaning = f"Fidelity is {kind.measure}"
+    if fidelity.low >= threshold:
+        return Verdict("pass", f"{text}. {meaning}")
+    if fidelity.high < threshold:
+        return Verdict("fail", f"{text}. {meaning}")
+    return Verdict("unverified", f"{text}, which is inside that interval. {meaning}")
+
+
+def _as_second_kind(fidelity: Interval, also: OutputKind, where: str) -> Verdict:
+    """It may be the wrong reading, so it can keep a result from passing, but cannot fail it."""
+    answer, text = _by_threshold(fidelity, also.passing_fidelity, also, where)
+    if answer == "pass":
+        return Verdict("pass", text)
+    reading = f"the output may be a {also.name}, unless {setting('output')} says what it is"
+    return Verdict("unverified", f"{reading}. Then {text}")
+
+
+def _by_fidelity(
+    agreement: Agreement, kind: OutputKind, threshold: float, *, fewest: int, source: str
+) -> Verdict:
     where = f"{agreement.images:,} {source} {'images' if agreement.images > 1 else 'image'}"
-    text = f"fidelity is {agreement.fidelity.text()} on {where}, and the threshold is {threshold:g}"
     if not agreement.responds:
         verdict = Verdict("unverified", f"the original finds next to nothing in {where}")
     elif agreement.images < fewest:
         return Verdict("unverified", f"{where} cannot tell, since it takes at least {fewest}")
-    elif agreement.fidelity.low >= threshold:
-        verdict = Verdict("pass", text)
-    elif agreement.fidelity.high < threshold:
-        verdict = Verdict("fail", text)
     else:
-        verdict = Verdict("unverified", f"{text}, which is inside that interval")
+        verdict = _by_threshold(agreement.fidelity, threshold, kind, where)
+    if kind.also is not None and agreement.also_fidelity is not None:
+        verdict = _both(verdict, _as_second_kind(agreement.also_fidelity, kind.also, where))
     return _both(verdict, _by_error(agreement.error, where))
 
 
-def _without_data(evidence: Evidence, threshold: float) -> Verdict:
+def _without_data(evidence: Evidence, kind: OutputKind, threshold: float) -> Verdict:
     agreement = evidence.held_out
     if agreement is None:
         return Verdict("unverified", f"{setting('eval_holdout')}=0 leaves no images to check on")
     if not evidence.is_new_student:
-        return _by_fidelity(agreement, threshold, FEWEST_HELD_OUT, "held-out synthetic")
+        return _by_fidelity(
+            agreement, kind, threshold, fewest=FEWEST_HELD_OUT, source="held-out synthetic"
+        )
     if agreement.images >= FEWEST_HELD_OUT and agreement.error.low > RUINOUS_ERROR:
         return _by_error(agreement.error, "held-out synthetic images")
     return Verdict("unverified", NEW_STUDENT)
 
 
-def _by_score(evidence: Evidence, kind: OutputKind, tolerance: float) -> Verdict | None:
-    """By the user's own metric, or else by accuracy, if either is known."""
-    if evidence.metric is not None:
-        score, before = evidence.metric
-        passes = before - score <= abs(before) * 2 * tolerance / 100
-        text = f"{setting('eval_metric')} went from {before:.4g} to {score:.4g}"
-        return Verdict("pass" if passes else "fail", f"{text}, and may lose {2 * tolerance:g}%")
-    real = evidence.real
-    if real is None or not evidence.trusts_labels or real.images < kind.fewest_images:
-        return None
-    assert real.accuracy is not None and real.reference_accuracy is not None
-    verdict = Verdict(
-        "pass" if real.reference_accuracy - real.accuracy <= tolerance else "fail",
-        f"accuracy on real images went from {real.reference_accuracy:.2f} to {real.accuracy:.2f}%, "
-        f"and may lose {tolerance:g} points",
+def _by_metric(score: float, before: float, tolerance: float) -> Verdict:
+    passes = before - score <= abs(before) * 2 * tolerance / 100
+    text = f"{setting('eval_metric')} went from {before:.4g} to {score:.4g}"
+    return Verdict("pass" if passes else "fail", f"{text}, and may lose {2 * tolerance:g}%")
+
+
+def _by_accuracy(real: Agreement, loss: Interval, tolerance: float) -> Verdict:
+    text = (
+        f"accuracy on {real.images:,} real images went from {real.reference_accuracy:.2f} to "
+        f"{real.accuracy:.2f}%. It lost {loss.text()} points, and may lose {tolerance:g}"
     )
+    by_error = _by_error(real.error, "real images")
+    if loss.low > tolerance:
+        verdict = Verdict("fail", text)
+    elif loss.high > tolerance:
+        verdict = Verdict("unverified", f"{text}, which is inside that interval")
+    elif by_error.answer == "pass":
+        verdict = Verdict("pass", text)
+    else:  # it is as accurate as the original, so it does not fail, but it is another model
+        verdict = Verdict("unverified", f"{text}, but {by_error.reason}")
     return _both(verdict, _by_error(real.side_error, "real images"))
+
+
+def _or_weaker(stronger: Verdict, weaker: Verdict, *, looks_good: bool) -> Verdict:
+    """Evidence that cannot tell leaves it to the ``weaker``, if that is on the same side."""
+    agrees = weaker.answer == ("pass" if looks_good else "fail")
+    return weaker if stronger.answer == "unverified" and agrees else stronger
 
 
 def decide(
@@ -112,14 +143,22 @@ def decide(
     if evidence.layer_bits is not None and set(evidence.layer_bits.values()) <= {_FLOAT_BITS}:
         return Verdict("fail", "nothing was quantized, since every layer is too sensitive")
     threshold = kind.passing_fidelity if min_fidelity is None else min_fidelity
-    verdict = _without_data(evidence, threshold)
-    if (real := evidence.real) is not None:
-        measured = _by_fidelity(real, threshold, kind.fewest_images, "real")
-        looks_good = real.fidelity.value >= threshold and real.error.value <= PASSING_ERROR
-        # Real images that cannot tell leave it to the estimate, unless their fidelity is on
-        # the other side of the threshold.
-        if measured.answer != "unverified" or verdict.answer != ("pass" if looks_good else "fail"):
-            verdict = measured
-    if (scored := _by_score(evidence, kind, tolerance)) is None:
+    verdict = _without_data(evidence, kind, threshold)
+    real = evidence.real
+    if real is None:
+        return verdict
+
+    measured = _by_fidelity(real, kind, threshold, fewest=kind.fewest_images, source="real")
+    is_close = real.error.value <= PASSING_ERROR
+    looks_good = is_close and real.fidelity.value >= threshold
+    verdict = _or_weaker(measured, verdict, looks_good=looks_good)
+
+    loss = real.accuracy_loss
+    if evidence.metric is not None:
+        scored = _by_metric(*evidence.metric, tolerance)
+    elif loss is not None and evidence.trusts_labels and real.images >= kind.fewest_images:
+        scored = _by_accuracy(real, loss, tolerance)
+        scored = _or_weaker(scored, verdict, looks_good=loss.value <= tolerance)
+    else:
         return verdict
     return scored if min_fidelity is None else _both(scored, verdict)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +11,11 @@ import torch
 from deepinv.derivatives.jvp import penalty_obstacle
 from deepinv.distributed.collectives import all_gather_objects
 from deepinv.evaluation.cost import activation_bytes
+from deepinv.evaluation.margins import Margins
 from deepinv.evaluation.mirroring import allows_mirroring
 from deepinv.execution.context import Context
 from deepinv.images.noise import example_images
+from deepinv.images.tone import Tone
 from deepinv.jobs.networks import Networks
 from deepinv.models.image_model import ImageModel
 from deepinv.modules.copies import faithful_copy
@@ -95,6 +97,18 @@ class Probes:
         return self.context.world.on_first_rank(
             lambda: allows_mirroring(self.model, self.context.precision)
         )
+
+    @cached_property
+    def tone(self) -> Tone | None:
+        return self.context.world.on_first_rank(lambda: Tone.of(self.model, self.context))
+
+    @cached_property
+    def margins(self) -> Margins | None:
+        """How near the model's answers are to a tie, if it chooses among options."""
+        if not self.model.kind.has_choices:
+            return None
+        measure = partial(Margins.of, self.model, self.tone, self.context)
+        return self.context.world.on_first_rank(measure)
 
     def _activation_bytes(self, basis: Basis | None) -> int:
         """The bytes of one image's activations, in the networks that a step of synthesis runs."""

@@ -108,6 +108,7 @@ class RatioSearch:
             setup.original, training, setup.plan.jvp, self._alone, state.pruner
         )
         self._margin = _MARGIN_TO_QUANTIZE if "quantize" in task.stages else _MARGIN
+        self._must_pass = task.min_fidelity is not None  # or else the job exits with 3
         self._ratios = [ratio for ratio in RATIOS if ratio <= state.pruner.max_ratio]
         self._tries = DictState[TriedCut]()  # by str(ratio), since a checkpoint's keys are text
         job.track("ratio search", self._tries)
@@ -132,7 +133,10 @@ class RatioSearch:
         self._distiller.fit(model, self._images, progress)
         recovered = compare(model)
         best = min(refitted, recovered, key=lambda agreement: agreement.error.value)
-        is_enough = self._trial.is_enough(best, self._margin)
+        if self._must_pass:
+            is_enough = self._trial.is_surely_enough(best, self._margin)
+        else:
+            is_enough = self._trial.is_enough(best, self._margin)
         return {"plan": plan, "fidelity": best.fidelity.value, "is_enough": is_enough}
 
     def _expected_limit(self, survey: Survey) -> float:
@@ -141,7 +145,7 @@ class RatioSearch:
         if not fidelities:
             middle = self._ratios[(len(self._ratios) - 1) // 2]
             error = _ERROR_AFTER_RECOVERY * survey.error(middle)
-            fidelities = {middle: self._setup.original.kind.expected_fidelity(error)}
+            fidelities = {middle: self._trial.expected_fidelity(error)}
         limits = {
             ratio: ratio * self._trial.headroom(fidelity, self._margin)
             for ratio, fidelity in fidelities.items()

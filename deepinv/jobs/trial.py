@@ -6,16 +6,19 @@ from typing import TypedDict
 
 from deepinv.compression.image_providers import unlabelled
 from deepinv.evaluation.fidelity import Agreement, Comparison
+from deepinv.evaluation.intervals import Interval
 from deepinv.evaluation.verdict import PASSING_ERROR
 from deepinv.jobs import timing
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
+from deepinv.jobs.judged_task import JudgedTask
 from deepinv.jobs.probes import Probes
 from deepinv.jobs.recipe_plan import drawn_group_size
 from deepinv.jobs.settings import Settings
 from deepinv.models.image_model import ModelBase
+from deepinv.models.outputs.kind import OutputKind
 from deepinv.models.weights.channel_plan import Plan
-from deepinv.synthesis.image_sets import drawn_settings, synthesise
+from deepinv.synthesis.image_sets import drawn_settings, held_out_settings, synthesise
 from deepinv.synthesis.settings import SynthesisSettings
 
 _TOTAL_PIXELS = 2**19  # in all images of a trial, as far as these limits allow
@@ -41,7 +44,9 @@ def drawn_comparison(
     Nothing but the model itself shapes them. They take little time, so a resumed job makes them
     again.
     """
+    assert isinstance(plan.task, JudgedTask)
     guidance = probes.guidance.of_model_alone()
+    settings = held_out_settings(settings, guidance, probes.tone)
     pixels = synthesise(name, settings, guidance, probes.context, job.without_checkpoints())
     return Comparison(
         probes.model,
@@ -49,7 +54,8 @@ def drawn_comparison(
         probes.context,
         plan.eval.batch_size,
         held_out=True,
-        retrained="prune" in plan.task.stages,
+        retrained=plan.task.is_pruned(),
+        margins=probes.margins,
     )
 
 
@@ -103,22 +109,36 @@ class Trial:
         return lowest > highest_of_other
 
     def is_enough(self, agreement: Agreement, margin: float | None) -> bool:
-        """Whether a model would pass, even with ``margin`` times the error.
+        """Whether a model's estimate meets the threshold, even with ``margin`` times the error.
 
-        With no margin, it is enough that the estimate itself meets the threshold.
+        With no margin, the doubt about the error is left out too.
         """
         assert self._comparison is not None
         factor = 1.0 if margin is None else margin * self._comparison.uncertainty
-        return self._passes(agreement, agreement.fidelity.value, agreement.error.value, factor)
+        return self._passes(agreement, factor, at_bad_end=False)
 
     def is_surely_enough(self, agreement: Agreement, margin: float) -> bool:
-        """As ``is_enough``, at the bad end of the intervals. So few images may be a lucky draw."""
-        return self._passes(agreement, agreement.fidelity.low, agreement.error.high, margin)
+        """Whether a model would pass, which takes the bad end of the intervals."""
+        return self._passes(agreement, margin, at_bad_end=True)
 
-    def _passes(self, agreement: Agreement, fidelity: float, error: float, factor: float) -> bool:
-        """Whether these figures of ``agreement`` would pass, with ``factor`` times the error."""
-        has_fidelity = self._kind.scaled(fidelity, factor) >= self._threshold
-        return (has_fidelity or not agreement.responds) and factor * error <= PASSING_ERROR
+    def _passes(self, agreement: Agreement, factor: float, *, at_bad_end: bool) -> bool:
+        """Whether ``agreement`` would meet the thresholds with ``factor`` times the error."""
+
+        def meets(kind: OutputKind, fidelity: Interval, threshold: float) -> bool:
+            return kind.scaled(fidelity.low if at_bad_end else fidelity.value, factor) >= threshold
+
+        error = agreement.error.high if at_bad_end else agreement.error.value
+        if factor * error > PASSING_ERROR:
+            return False
+        also, also_fidelity = self._kind.also, agreement.also_fidelity
+        if also and also_fidelity and not meets(also, also_fidelity, also.passing_fidelity):
+            return False
+        return meets(self._kind, agreement.fidelity, self._threshold) or not agreement.responds
+
+    def expected_fidelity(self, error: float) -> float:
+        """A guess at the fidelity of a model with that channel ``error``."""
+        assert self._comparison is not None
+        return self._comparison.expected_fidelity(error)
 
     def headroom(self, fidelity: float, margin: float) -> float:
         """About how many times larger the error at that ``fidelity`` could be, and still pass."""

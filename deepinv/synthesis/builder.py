@@ -114,9 +114,8 @@ def _source_and_view(
         generator = GeneratorSource(size, settings.group_size, context, recipe)
         return generator, Jitter(settings.shift, settings.flip)
     if recipe.source == "drawn":
-        return DrawnSource(size, precision, recipe.lr), PooledJitter(
-            settings.shift, teacher.accepted
-        )
+        drawings = DrawnSource(size, precision, recipe.lr, settings.tone)
+        return drawings, PooledJitter(settings.shift, teacher.accepted)
     if recipe.source == "plain_pixels":
         pixels = PixelSource(size, precision, recipe.lr, mean=model.mean, std=model.std)
         return pixels, Roll(settings.shift, settings.flip)

@@ -16,12 +16,16 @@ from deepinv.images.drawing import drawn_images
 from deepinv.images.folders import to_uint8
 from deepinv.images.gallery import Gallery
 from deepinv.images.noise import noise_images
+from deepinv.images.tone import Tone
 from deepinv.models.image_model import ImageModel
 from deepinv.options import Recipe, recipes, validated
 from deepinv.synthesis.builder import build_synthesis
 from deepinv.synthesis.engine import Synthesis, Wave
 from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.settings import DRAWN_SHIFT, SynthesisSettings
+from deepinv.trees import merged
+
+_FEW_CLASSES = 10
 
 
 class KeptImages:
@@ -140,6 +144,20 @@ def drawn_settings(images: int, group_size: int, steps: int | None = None) -> Sy
         shift=DRAWN_SHIFT,
         flip=False,
     )
+
+
+def held_out_settings(
+    settings: SynthesisSettings, guidance: Guidance, tone: Tone | None
+) -> SynthesisSettings:
+    """``drawn_settings`` for images on which a result is compared with its original.
+
+    A few classes all show in the drawings by themselves. Aiming at them would drive features
+    further than real images do, into the clipping of a quantizer that has seen only those.
+    """
+    recipe, model = settings.recipe, guidance.model
+    if model.kind.is_classifier and len(model.classes) <= _FEW_CLASSES and guidance.has_statistics:
+        recipe = validated(Recipe, merged(recipes()["drawn"], {"terms": {"class": {"weight": 0}}}))
+    return replace(settings, recipe=recipe, tone=tone)
 
 
 def synthesise(

@@ -12,6 +12,7 @@ from deepinv.execution.rng import RngKey
 from deepinv.execution.state import State
 from deepinv.images.drawing import drawn_images
 from deepinv.images.noise import GREY, shaped_noise
+from deepinv.images.tone import Tone
 from deepinv.images.views import jitter
 from deepinv.options import PyramidOptions
 from deepinv.synthesis.image_source import ImageSource
@@ -133,8 +134,8 @@ class PyramidSource(ImageSource):
 class DrawnSource(ImageSource):
     """An image starts as drawn shapes and strokes, and grids of four cell sizes are added to it."""
 
-    def __init__(self, size: ImageSize, precision: Precision, lr: float) -> None:
-        self._size, self._precision, self._lr = size, precision, lr
+    def __init__(self, size: ImageSize, precision: Precision, lr: float, tone: Tone | None) -> None:
+        self._size, self._precision, self._lr, self._tone = size, precision, lr, tone
 
     def start(self, rng: RngKey, stack: Stack) -> None:
         self._rng, self._numbers = rng, stack.images
@@ -150,7 +151,8 @@ class DrawnSource(ImageSource):
     def _images(self) -> Tensor:
         fine, *coarse = self._grids
         smooth = sum(F.interpolate(grid, self._size[1:], mode="bilinear") for grid in coarse)
-        return (self._drawn + (fine + smooth)).clamp(0, 1)
+        images = (self._drawn + (fine + smooth)).clamp(0, 1)
+        return images if self._tone is None else self._tone(images)
 
     def render(self, stack: Stack, info: StepInfo) -> Tensor:
         return self._images()

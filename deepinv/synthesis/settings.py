@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from deepinv.options import Recipe, StatisticsOptions
+
+if TYPE_CHECKING:
+    from deepinv.images.tone import Tone
 
 DRAWN_SHIFT = 0.06  # of the views through which drawn images are refined
 
@@ -19,6 +23,7 @@ class SynthesisSettings:
         classes: The target classes, as indices or names, which repeat. By default all.
         micro_batch: The most images in one pass through the model: part of a group, or several.
         groups_at_once: How many groups make a round. ``None`` means all of them.
+        tone: That of drawn images, if they are to be darker or flatter than photographs.
     """
 
     recipe: Recipe
@@ -32,6 +37,7 @@ class SynthesisSettings:
     micro_batch: int | None = None
     groups_at_once: int | None = None
     compile: bool | str = False
+    tone: "Tone | None" = None
 
 
 def are_groups_independent(recipe: Recipe, statistics: StatisticsOptions) -> bool:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 import deepinv
 from deepinv.errors import UserError
-from deepinv.evaluation.fidelity import Interval
+from deepinv.evaluation.intervals import Interval
 from deepinv.images.idx import read_idx
 from deepinv.jobs.trial import Trial
 from deepinv.models import fashion

@@ -2,16 +2,20 @@
 
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from deepinv.distributed.group import Group
 from deepinv.evaluation.cost import latencies
-from deepinv.evaluation.fidelity import Agreement, Comparison, Interval
+from deepinv.evaluation.fidelity import Agreement, Comparison
+from deepinv.evaluation.intervals import Interval, accuracy_loss
+from deepinv.evaluation.margins import Margins
 from deepinv.evaluation.verdict import Evidence, decide
 from deepinv.images.idx import LabelledImages
 from deepinv.models.outputs.classification import Classification
+from deepinv.models.outputs.regression import Regression
 from deepinv.reporting.changes import changes
 from tests import kinds
 from tests.commands import cpu_context, drawn_set
@@ -24,8 +28,12 @@ def seen(fidelity, spread=1, error=0.1, images=100, accuracy=(None, None), side=
     return Agreement(own, *errors, images, responds, *accuracy)
 
 
-def labelled(fidelity, *accuracy, **more):
-    return Evidence(seen(99), seen(fidelity, accuracy=accuracy, **more), trusts_labels=True)
+def labelled(fidelity, lost, gained, images=1000, **more):
+    """The original is right on 80% of the images."""
+    accuracy = 80 - 100 * (lost - gained) / images, 80
+    real = seen(fidelity, accuracy=accuracy, images=images, **more)
+    real = real._replace(accuracy_loss=accuracy_loss(lost, gained, images))
+    return Evidence(seen(fidelity, error=real.error.value), real, trusts_labels=True)
 
 
 @pytest.mark.parametrize(
@@ -47,10 +55,16 @@ def labelled(fidelity, *accuracy, **more):
         (Evidence(seen(99), seen(90, 5)), None, "unverified", "real images"),
         (Evidence(real=seen(100, images=3)), None, "unverified", "at least 30"),
         (Evidence(real=seen(70, accuracy=(10, 10))), None, "fail", "fidelity"),
-        (labelled(80, 79.5, 80), None, "pass", "accuracy"),
-        (labelled(95, 74, 80), None, "fail", "accuracy"),
-        (labelled(99, 80, 80, side=1), None, "fail", "output channels"),
-        (labelled(92, 80, 80), 95, "fail", "the threshold is 95"),
+        (labelled(80, 50, 45), None, "pass", "lost 0.5 (-1.1 to 2.1) points"),
+        (labelled(95, 60, 0), None, "fail", "accuracy"),
+        (labelled(80, 70, 45), None, "unverified", "inside that interval"),
+        (labelled(80, 80, 45), None, "fail", "fidelity"),
+        (labelled(95, 30, 5), None, "pass", "fidelity"),
+        (labelled(99, 0, 0, side=1), None, "fail", "output channels"),
+        (labelled(92, 0, 0), 95, "fail", "the threshold is 95"),
+        (labelled(60, 4, 4, images=30, error=0.9), None, "unverified", "30 real images"),
+        (labelled(60, 0, 0, images=9000, error=0.9), None, "unverified", "output channels"),
+        (labelled(96.7, 1, 0, images=30), None, "unverified", "inside that interval"),
         (Evidence(seen(50), seen(50), (33, 34)), None, "pass", "eval_metric"),
         (Evidence(seen(99), seen(99), (-2, -1)), None, "fail", "eval_metric"),
     ],
@@ -59,6 +73,33 @@ def test_the_best_evidence_that_can_tell_decides(evidence, least, answer, reason
     verdict = decide(evidence, Classification(), tolerance=3, min_fidelity=least)
     assert verdict.answer == answer
     assert reason in verdict.reason
+
+
+@pytest.mark.parametrize(("as_regression", "answer"), [(95, "pass"), (50, "unverified")])
+def test_an_unclear_output_must_pass_as_both_kinds(as_regression, answer):
+    kind = Classification()
+    kind.also = Regression()
+    held_out = seen(99)._replace(also_fidelity=seen(as_regression).fidelity)
+    verdict = decide(Evidence(held_out), kind, tolerance=3)
+    assert verdict.answer == answer
+    assert ("may be a regression" in verdict.reason) == (answer != "pass")
+
+
+@pytest.mark.parametrize(
+    ("images", "lost", "gained"),
+    [(30, 0.03, 0), (30, 0.2, 0.2), (100, 0.08, 0.02), (1000, 0.05, 0.01)],
+)
+def test_the_interval_of_a_loss_of_accuracy_covers_the_truth_nine_times_in_ten(
+    images, lost, gained
+):
+    draws = np.random.default_rng(0).multinomial(images, [lost, gained, 1 - lost - gained], 2000)
+    intervals = [accuracy_loss(int(a), int(b), images) for a, b, _ in draws]
+    truth = 100 * (lost - gained)
+    assert np.mean([high < truth for _, _, high in intervals]) < 0.075
+    assert np.mean([low > truth for _, low, _ in intervals]) < 0.075
+    # It is not much wider than the normal approximation, once there are enough images.
+    deviation = 100 * (draws[:, 0] - draws[:, 1]).std() / images
+    assert images < 100 or np.mean([high - low for _, low, high in intervals]) < 3.7 * deviation
 
 
 def check_comparison(count, batch_size):
@@ -75,6 +116,7 @@ def check_comparison(count, batch_size):
     close(
         [found.fidelity.value, found.accuracy, found.reference_accuracy], [expected, expected, 100]
     )
+    assert found.accuracy_loss == accuracy_loss(int((x != y).sum()), 0, count)
     assert 0 < found.fidelity.low < expected < found.fidelity.high <= 100
     assert all(one.before != one.after for one in found.worst[:2])
     alone = Comparison(original, LabelledImages(held, y), cpu_context("fp64"), 100)(other)
@@ -133,7 +175,8 @@ def judged(function, result, **settings):
     )
     other.network.function = result
     data = drawn_set(original, 32, cpu_context(), "held-out")
-    found = Comparison(original, data, cpu_context(), 16, held_out=True)(other)
+    margins = Margins.of(original, None, cpu_context()) if original.kind.has_choices else None
+    found = Comparison(original, data, cpu_context(), 16, held_out=True, margins=margins)(other)
     return original.kind.name, found, decide(Evidence(found), original.kind, tolerance=3).answer
 
 
@@ -162,6 +205,13 @@ def test_a_near_copy_passes_and_a_ruined_one_fails(function, output, kind):
     assert kind in ("raw", "classification") or rows[0][1] != rows[0][2]
 
 
+@pytest.mark.parametrize("output", ["embedding", "regression", "image"])
+def test_outputs_that_are_not_numbers_have_no_fidelity(output):
+    function = blurred if output == "image" else lambda x: x.mean((2, 3))
+    _, found, answer = judged(function, lambda x: function(x) * torch.nan, output=output)
+    assert (found.fidelity.value, answer) == (0, "fail")
+
+
 @pytest.mark.parametrize("output", ["detection", "raw"])
 def test_a_model_that_never_responds_is_unverified(output):
     def silent(x):
@@ -176,18 +226,18 @@ def test_a_classifier_that_is_very_sure_of_the_images_does_not_flatter_the_resul
         return torch.stack((margin, -margin), 1)
 
     assert judged(sure, lambda x: sure(x, 0.1))[2] == "pass"
-    assert judged(sure, lambda x: sure(x, 3))[2] == "fail"
+    assert judged(sure, lambda x: sure(x, 3))[2] != "pass"
 
 
-@pytest.mark.parametrize(
-    ("classes", "answer"), [(1, "unverified"), (2, "unverified"), (12, "pass")]
-)
-def test_an_estimate_from_very_few_classes_is_less_sure(classes, answer):
-    def logits(x, gain=1.0):
-        y = gain * (x[:, 0, 0, :classes] - x[:, 0, 9, :classes])
-        return y - y.mean(1, keepdim=True) if classes > 1 else y
+def test_an_estimate_from_very_few_classes_is_less_sure():
+    def doubt(classes):
+        def logits(x, noise=0.0):
+            return 9 * x[:, 0, 0, :classes] + noise * x[:, 1, 9, :classes]
 
-    assert judged(logits, lambda x: logits(x, 0.82))[2] == answer
+        _, found, _ = judged(logits, lambda x: logits(x, 0.6), output="classification")
+        return found.error.high / found.error.value
+
+    assert doubt(2) > 1.3 * doubt(12)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from deepinv.execution.state import PerRank, State, rank_metrics
 from deepinv.images.noise import example_images
 from deepinv.images.views import jitter, on_backdrops, tinted
 from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.channels import fidelity_of_error
 from deepinv.models.outputs.head import REGRESSION_WEIGHT
 from deepinv.models.outputs.regression import Regression
 from deepinv.models.weights.channel_plan import Plan, plans_of
@@ -169,7 +170,7 @@ class Distiller:
             losses = kind.distillation_loss(outputs, targets, 1.0).cpu()
             squared_errors = losses / REGRESSION_WEIGHT
             error = torch.cat(all_gather_objects(squared_errors, group)).mean().sqrt()
-            return kind.expected_fidelity(float(error))
+            return fidelity_of_error(float(error))
         by_rank = all_gather_objects(counts.double().sum(0).cpu(), group)
         return float(kind.fidelity(torch.stack(by_rank).sum(0)).nan_to_num(100))
 

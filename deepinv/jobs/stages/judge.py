@@ -8,7 +8,8 @@ from torch import nn
 from deepinv.distributed.collectives import broadcast_object
 from deepinv.errors import UserError, error_context, setting, warn
 from deepinv.evaluation.accuracy import beats_chance
-from deepinv.evaluation.fidelity import Agreement, Comparison, Interval
+from deepinv.evaluation.fidelity import Agreement, Comparison
+from deepinv.evaluation.intervals import Interval
 from deepinv.evaluation.verdict import FEWEST_HELD_OUT, NEW_STUDENT, Evidence, Verdict, decide
 from deepinv.images.datasets import has_labels
 from deepinv.images.loading import are_labels_guessed
@@ -20,6 +21,7 @@ from deepinv.jobs.judged_task import JudgedTask
 from deepinv.jobs.recipe_plan import drawn_group_size
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.jobs.trial import drawn_comparison
+from deepinv.models.outputs.raw import Raw
 from deepinv.modules.copies import frozen
 from deepinv.reporting.changes import changes
 from deepinv.reporting.report import TableRow, VerdictSection
@@ -162,12 +164,14 @@ class Judge(Stage):
         original = self.task.original_name
         summary = {
             "verdict": verdict.answer,
-            "verdict_reason": verdict.reason,
+            "verdict_reason": self._reason(verdict, has_metric=metrics is not None),
+            "input_range": self.setup.original.input_range_text,
             **_interval_entries("fidelity", estimate),
             **_interval_entries("real_fidelity", real.fidelity if real else None),
             "channel_error": error,
             "accuracy": real.accuracy if real else None,
             f"{original}_accuracy": real.reference_accuracy if real else None,
+            **_interval_entries("accuracy_loss", real.accuracy_loss if real else None),
             "metric": after,
             f"{original}_metric": before,
             "eval_images": real.images if real else 0,
@@ -187,6 +191,18 @@ class Judge(Stage):
             },
             verdict=self._section(rows, verdict, real, held_out),
         )
+
+    def _reason(self, verdict: Verdict, *, has_metric: bool) -> str:
+        """The verdict's own reason, and what it cannot know. Without the last full stop."""
+        original = self.setup.original
+        assumption = f"The verdict assumes that the model takes {original.input_range_text}"
+        sentences = [verdict.reason, assumption]
+        if isinstance(original.kind, Raw) and not has_metric:
+            sentences.append(
+                "For the loss in your own terms, such as a detector's AP, give a function as "
+                + setting("eval_metric")
+            )
+        return ". ".join(sentences)
 
     def _rows(self, agreement: Agreement) -> list[TableRow]:
         """The rows on ``eval.data`` of the before-and-after table."""

@@ -115,6 +115,14 @@ def advice_on(
     return None if remembered is None else _advice(remembered, is_bgr=is_bgr)
 
 
+def training_images(model: ImageModel, context: Context) -> TrainingImages | None:
+    """What ``model``'s first BatchNorm remembers of them, if anything."""
+    remembered, convention = None, Convention.of(model)
+    with _looking_inside(model.network, context):
+        remembered = _remembered(_inside(model.network, context), model.input_size, convention)
+    return None if remembered is None else TrainingImages(remembered, convention)
+
+
 def _rules_out(images: TrainingImages, remembered: Remembered) -> bool:
     """Whether no images, or only the most unlikely, can have been fed in this way."""
     # From -1 to 1, standardised inputs would be images of half black and half white pixels.

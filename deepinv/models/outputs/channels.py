@@ -89,10 +89,10 @@ class Channels:
         ]
         return errors, torch.stack(groups, -1)
 
-    def error(self, counts: Tensor, alone: float = _ALONE) -> Tensor:
+    def error(self, counts: Tensor) -> Tensor:
         """That of the worst group or channel, from the mean of ``counts`` over the images."""
         each, groups = self._squared_errors(counts)
-        worst = torch.maximum(alone**2 * each.amax(-1), groups.amax(-1))
+        worst = torch.maximum(_ALONE**2 * each.amax(-1), groups.amax(-1))
         return worst.sqrt().nan_to_num(torch.inf, torch.inf)
 
     def responds(self, counts: Tensor) -> bool:
@@ -114,6 +114,11 @@ class Channels:
         if reference.ndim == 1:
             return squares.sqrt().flatten()
         return squares.sqrt().reshape(reference.movedim(self.axis, 1).shape).movedim(1, self.axis)
+
+
+def fidelity_of_error(error: float) -> float:
+    """The fidelity at a channel ``error``, for an output that has no measure of its own."""
+    return 100 * max(0.0, 1 - error)
 
 
 def channel_error(outputs: Sequence[Tensor], reference: Sequence[Tensor]) -> float:

@@ -25,7 +25,7 @@ class Classification(OutputKind):
     measure = "the percentage of images that get the same class"
     onnx_name = "logits"
     fewest_images = 30
-    flip_rate: float | None = 0.17
+    has_choices = True
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -43,7 +43,6 @@ class Classification(OutputKind):
         decades = max(1.0, math.log10(classes))
         self.passing_fidelity = round(max(93.5 - 1.5 * decades, 98 - 1.5 * classes), 1)
         self.fewest_images = 50 if self.passing_fidelity > 92 else 30
-        self.flip_rate = 0.075 + 0.095 * decades
 
     def shaped(self, output: Tensor) -> Tensor:
         output = output.flatten(1) if output.shape[2:] == (1, 1) else output
@@ -66,5 +65,9 @@ class Classification(OutputKind):
         same = rows(two_sided(output).argmax(1) == two_sided(reference).argmax(1))
         return torch.stack((same.sum(1), torch.ones_like(same).sum(1)), 1).long()
 
+    def choices(self, output: Tensor) -> Tensor:
+        return output[:, None]
+
     def shown(self, output: Tensor) -> Shown:
-        return Shown(labels=[int(output.argmax())])
+        confidence = float(output.float().softmax(0).max())
+        return Shown(labels=[int(output.argmax())], confidence=confidence)

@@ -35,5 +35,5 @@ class Embedding(OutputKind):
         return REGRESSION_WEIGHT * error / upcast(teacher).square().sum(1).clamp(min=1e-12)
 
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
-        cosines = F.cosine_similarity(upcast(output), upcast(reference)).clamp(min=0)
+        cosines = F.cosine_similarity(upcast(output), upcast(reference)).nan_to_num(0).clamp(min=0)
         return torch.stack((cosines, torch.ones_like(cosines)), 1)

@@ -77,17 +77,17 @@ def _sign_of_values(outputs: _Behaviour) -> str | None:
     level, spread = outputs.level, outputs.spread
     if abs(level) > max(_FAR_LEVEL, 3 * spread):
         return f"its outputs lie around {level:.0f}, which is too far from 0 for logits"
-    if not outputs.is_positive or outputs.sum_spread < _FREE_SUM:
+    if outputs.sum_spread < _FREE_SUM:
         return None
     # The two or three outputs of a classifier's new head may well be small and positive.
     may_be_chance = outputs.count in (2, 3)
-    is_in_unit_range = _LEAST_LEVEL < level < 1 and spread < _SMALL_SPREAD
+    is_in_unit_range = outputs.is_positive and _LEAST_LEVEL < level < 1 and spread < _SMALL_SPREAD
     if is_in_unit_range and level < _STILL * spread and not may_be_chance:
         return "its outputs are positive, and vary too little for logits"
     # Logits are positive too after a last ReLU, as in SqueezeNet, but many and in no fixed order.
     may_be_rectified = outputs.count >= 10 and outputs.offsets < 2 * spread
     if outputs.count > 1 and level > max(_CLEAR_LEVEL, 2 * spread) and not may_be_rectified:
-        return "all its outputs stay well above 0"
+        return "its outputs lie well above 0"
     return None
 
 

@@ -59,7 +59,7 @@ class Picture(OutputKind):
 
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         errors = (rows(output) - rows(reference)).square().mean(1) / (self.white - self.black) ** 2
-        return torch.stack((errors, torch.ones_like(errors)), 1)
+        return torch.stack((errors.nan_to_num(1), torch.ones_like(errors)), 1)
 
     def fidelity(self, counts: Tensor) -> Tensor:
         return (-10 * (counts[..., 0] / counts[..., 1]).log10()).clamp(0, 100)

@@ -28,6 +28,7 @@ class Shown(NamedTuple):
     mask: Tensor | None = None  # each pixel's class
     pixels: Tensor | None = None  # in [0, 1]
     values: list[float] | None = None  # that were measured
+    confidence: float | None = None  # the probability of a classifier's one class
 
 
 class OutputKind:
@@ -40,12 +41,13 @@ class OutputKind:
 
     name: str  # the value of model.output
     passing_fidelity: float  # the least with which a compressed model passes
-    measure = "100 less the channel error in percent"  # what its fidelity is
+    # What its fidelity is.
+    measure = "100 less the error of the raw outputs, in percent of how they vary between images"
     fewest_images = 8  # real ones, that can tell whether a result passes
     harshness = 1.0  # how many times more may differ on synthetic images than on real ones
-    # The share of decisions that flip for each unit of channel error. Where it is given, it makes
-    # the estimate, since a count on synthetic images would be too harsh and too noisy.
-    flip_rate: float | None = None
+    # It answers with the highest of several logits. Its estimate then comes from their margins,
+    # since a count on synthetic images would be too harsh and too noisy.
+    has_choices = False
     precedence = 10  # among kinds that recognise one output, the highest is taken
     has_classes = False  # it holds logits, so that synthesis can aim at a class
     takes_logits = False  # a last softmax or sigmoid is undone
@@ -111,10 +113,17 @@ class OutputKind:
         """From 0 to 100, or NaN with nothing to compare. By default, agreements over chances."""
         return 100 * counts[..., 0] / counts[..., 1]
 
-    def expected_fidelity(self, error: float) -> float:
-        """The fidelity at a channel error. Close calls flip first, and the rest as it nears 1."""
-        lost = error if self.flip_rate is None else self.flip_rate * error + 0.7 * error**4
-        return 100 * max(0.0, 1 - lost)
+    def choices(self, output: Tensor) -> Tensor:
+        """The logits as (answers, steps, options). An answer is the best option of each step."""
+        raise NotImplementedError
+
+    def without_bias(self, output: Tensor) -> Tensor:
+        """The logits of drawn images, without the liking for some classes that those all share."""
+        return output - output.mean(0)
+
+    def fidelity_of_flips(self, share: float) -> float:
+        """The fidelity if that ``share`` of the answers flips."""
+        return 100 * (1 - share)
 
     def scaled(self, fidelity: float, factor: float) -> float:
         """The fidelity of a model whose error is ``factor`` times as large."""

@@ -27,7 +27,8 @@ class Multilabel(OutputKind):
     measure = "the overlap of the labels that are given, in percent"
     onnx_name = "logits"
     fewest_images = 30
-    flip_rate: float | None = 0.47
+    has_choices = True
+    is_single = False
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -41,10 +42,11 @@ class Multilabel(OutputKind):
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
         """A single logit is judged as two classes are."""
-        if output.numel() == len(images):
+        self.is_single = output.numel() == len(images)
+        if self.is_single:
             like = Classification()
             like.adapt(output, images)
-            self.passing_fidelity, self.flip_rate = like.passing_fidelity, like.flip_rate
+            self.passing_fidelity = like.passing_fidelity
             self.fewest_images = like.fewest_images
 
     def shaped(self, output: Tensor) -> Tensor:
@@ -65,6 +67,14 @@ class Multilabel(OutputKind):
             return Classification().agreement(output, reference)
         given, expected = output > 0, reference > 0
         return torch.stack(((given & expected).sum(1), (given | expected).sum(1)), 1)
+
+    def choices(self, output: Tensor) -> Tensor:
+        """Each label is an answer of its own, between no and yes."""
+        return two_sided(output.reshape(-1, 1))[:, None]
+
+    def fidelity_of_flips(self, share: float) -> float:
+        """The overlap, if labels are as often added as they are dropped."""
+        return 100 * (1 - share) / (1 if self.is_single else 1 + share)
 
     def shown(self, output: Tensor) -> Shown:
         given = (output > 0).long()

@@ -45,7 +45,7 @@ class Segmentation(Classification):
     is_channels_last = False
     fewest_images = 8
     harshness = 2.0
-    flip_rate = None
+    has_choices = False  # one image has so many pixels that their flips can be counted
     is_classifier = False
     is_spatial = True
     tensor_names = ("logits", "out")

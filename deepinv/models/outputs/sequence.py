@@ -20,7 +20,7 @@ class Text(OutputKind):
     measure = "the percentage of strings that are the same"
     onnx_name = "logits"
     fewest_images = 30
-    flip_rate = 0.47
+    has_choices = True
     blank = 0
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
@@ -41,6 +41,13 @@ class Text(OutputKind):
     def agreement(self, output: Tensor, reference: Tensor) -> Tensor:
         pairs = zip(map(self.decoded, output), map(self.decoded, reference), strict=True)
         return torch.tensor([(bool(x) and x == y, bool(x or y)) for x, y in pairs]).view(-1, 2)
+
+    def choices(self, output: Tensor) -> Tensor:
+        return output
+
+    def without_bias(self, output: Tensor) -> Tensor:
+        """Unchanged, since the blank is the likeliest symbol of real lines too."""
+        return output
 
     def output_names(self, listed: Sequence[str]) -> Sequence[str]:
         """PaddleOCR lists neither the blank nor the space."""

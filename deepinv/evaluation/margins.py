@@ -1,0 +1,169 @@
+"""How many of a model's answers an error in its logits would flip on real images.
+
+An answer flips when the error is larger than the *margin* by which it won. The error is about the
+same on synthetic images as on real ones, so what sets models apart is how often their margins are
+small. Those are measured on drawn images that no optimisation has touched. Real images lie further
+from a tie, by a factor that can only be estimated: the *clearance*.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from deepinv.execution.context import Context
+from deepinv.images.drawing import drawn_images
+from deepinv.images.tone import Tone
+from deepinv.models.checks import has_usable_statistics
+from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.kind import OutputKind
+from deepinv.modules.copies import frozen
+from deepinv.statistics.layers import has_running_statistics, running_buffers
+
+_FEWEST_DRAWINGS = 32
+_MOST_DRAWINGS = 256
+_TOTAL_PIXELS = 3 * 2**20  # in all drawings, as far as those limits allow
+_TOTAL_LOGITS = 2**24  # and in their outputs
+_BATCH_PIXELS = 2**19
+_LEADERS = 128  # the options of a choice that are followed: those with the highest logits
+_PAIRED_VALUES = 2**24  # in all pairs of an error and a margin
+_COUNTED_SHARE = 0.15  # fewer flips than this are too few to count, and are extrapolated
+
+# The clearance. Its terms were set on the first half of benchmarks/compare_verdicts.py.
+_CLEARANCE_OF_OPTIONS = 0.2  # for each nat in the logarithm of their number
+_CLEARANCE_OF_EVIDENCE = 5.0  # for each nat of evidence that only real images bring out
+_LARGEST_CLEARANCE = 5.0
+_USUAL_UNSEEN_SHARE = 0.2  # for a model without BatchNorm
+CLEARANCE_DOUBT = 1.8  # the true clearance is mostly within this factor
+
+
+def _leaders(choices: Tensor) -> torch.return_types.topk:
+    return choices.topk(min(_LEADERS, choices.shape[-1]))
+
+
+def _at_most(count: int, rows: Tensor) -> Tensor:
+    return rows[:: math.ceil(len(rows) / max(1, count))]
+
+
+def _centred(choices: Tensor) -> Tensor:
+    return choices - choices.mean(-1, keepdim=True)
+
+
+def _errors(found: Tensor, expected: Tensor, kind: OutputKind) -> Tensor | None:
+    """The errors of the ``expected`` leaders, or none if nothing of the original is left.
+
+    Shrinking all logits alike flips nothing, so ``found`` is first brought to the original's scale.
+    """
+    found, expected = (x.double().nan_to_num(0, 0, 0) for x in (found, expected))
+    x, y = (_centred(kind.choices(kind.without_bias(output))) for output in (found, expected))
+    gain = (x * y).sum() / y.square().sum()
+    if not gain > 0:
+        return None
+    leaders = _leaders(kind.choices(expected))
+    return kind.choices(found).gather(-1, leaders.indices) / gain - leaders.values
+
+
+@contextmanager
+def _last_variances(network: nn.Module) -> Iterator[list[Tensor]]:
+    """After each pass, the variances at its last BatchNorm of a map, over the running ones."""
+    latest: list[Tensor] = []
+    passes: list[Tensor] = []
+
+    def measure(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        running = running_buffers(layer)[1].flatten()
+        if args and args[0].ndim == 4 and args[0].shape[1] == len(running):
+            latest[:] = [args[0].float().var((0, 2, 3)) / running]
+
+    layers = filter(has_running_statistics, network.modules())
+    hooks = [layer.register_forward_pre_hook(measure) for layer in layers]
+    hooks.append(network.register_forward_hook(lambda *_: passes.extend(latest)))
+    try:
+        yield passes
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _clearance(choices: Tensor, unseen_share: float) -> float:
+    """How many times further from a tie real images are than the drawings with these logits.
+
+    A weak or overfitted model responds to drawings as it does to real images. A strong one has
+    features that only real images excite, which shows as an ``unseen_share`` of the variance in its
+    last BatchNorm. The more evidence its logits carry, the more those features add to a margin.
+    Many options raise it too, since a drawing is then near a tie between some two of them.
+    """
+    log_options = math.log(choices.shape[-1])
+    entropy = float(torch.special.entr(choices.softmax(-1)).sum(-1).mean())
+    evidence = (log_options - entropy) * unseen_share
+    clearance = 1 + _CLEARANCE_OF_OPTIONS * log_options + _CLEARANCE_OF_EVIDENCE * evidence
+    return min(clearance, _LARGEST_CLEARANCE)
+
+
+@dataclass(frozen=True, eq=False)
+class Margins:
+    """An original's margins on drawn images, and its ``clearance``.
+
+    ``leaders`` has its highest logits in falling order, as (answers, steps, leaders).
+    """
+
+    kind: OutputKind
+    leaders: Tensor
+    clearance: float
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, model: ImageModel, tone: Tone | None, context: Context) -> "Margins":
+        """Measured on this rank alone, for a model whose kind ``has_choices``."""
+        pixels = math.prod(model.input_size[1:])
+        logits = sum(math.prod(head.shape[1:]) for head in model.outputs.heads.values())
+        count = min(_TOTAL_PIXELS // pixels, _TOTAL_LOGITS // logits, _MOST_DRAWINGS)
+        count = max(count, _FEWEST_DRAWINGS)
+        drawings = drawn_images(model.input_size, context.rng.at("margins"), slice(0, count))
+        if tone is not None:
+            drawings = tone(drawings)
+        batches = drawings.tensor_split(min(count, math.ceil(count * pixels / _BATCH_PIXELS)))
+        with frozen(model), _last_variances(model.network) as variances:
+            outputs = [model.outputs.read(model.run(context.precision.place(x))) for x in batches]
+
+        unseen_share = _USUAL_UNSEEN_SHARE
+        if variances and has_usable_statistics(model.network):
+            unseen_share = max(0.0, 1 - float(torch.stack(variances).mean(0).nanmedian()))
+        output = torch.cat(outputs).float().cpu().nan_to_num()
+        choices = model.kind.choices(model.kind.without_bias(output))
+        return cls(model.kind, _leaders(choices).values, _clearance(choices, unseen_share))
+
+    def flips(self, found: Tensor, expected: Tensor, factors: list[float]) -> list[float]:
+        """The share of real answers that flip, if the error is each of ``factors`` times as large.
+
+        The error is that between two outputs for the same images, of which the original's is
+        ``expected``.
+        """
+        errors = _errors(found, expected, self.kind)
+        return [1.0] * len(factors) if errors is None else self._flips_by(errors, factors)
+
+    def flips_of_noise(self, deviation: float) -> float:
+        """The share of real answers that flip if noise of that ``deviation`` joins each logit."""
+        noise = torch.randn(self.leaders.shape, generator=torch.Generator().manual_seed(0))
+        return self._flips_by(deviation * noise, [1])[0]
+
+    def _flips_by(self, errors: Tensor, factors: list[float]) -> list[float]:
+        """Each row of ``errors`` is tried on each row of the leaders."""
+        pushes = errors[..., 1:] - errors[..., :1]  # of each rival, towards the winner
+        if pushes.shape[-1] == 1:  # between two options, the same error may meet either winner
+            pushes = torch.cat((pushes, -pushes))
+        rows = math.isqrt(_PAIRED_VALUES // self.leaders[0].numel())
+        leaders = _at_most(rows, self.leaders).double()
+        margins = self.clearance * (leaders[..., :1] - leaders[..., 1:]).clamp(min=1e-12)
+        # An answer flips if any rival, at any step, is pushed by more than its margin.
+        reaches = torch.cat([(push / margins).amax((1, 2)) for push in _at_most(rows, pushes)])
+        rare_reach = float(reaches.quantile(1 - _COUNTED_SHARE, interpolation="lower"))
+        shares = []
+        for factor in factors:
+            if factor * rare_reach < 1:  # near a tie, flips are proportional to the error
+                shares.append(_COUNTED_SHARE * factor * max(0.0, rare_reach))
+            else:
+                shares.append(float((factor * reaches >= 1).double().mean()))
+        return shares
