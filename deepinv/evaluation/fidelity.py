@@ -29,7 +29,7 @@ _EXAMPLES = 4  # that the report shows
 _STAND_IN = 1.12  # the measured factor between the errors on real and on synthetic images
 _CLASSES_SHOWN = 32  # about so many of a detector's classes show in the synthetic images
 _FORGOTTEN = 2.0  # allows for the others, which a retrained detector may have lost
-_FINEST_ESTIMATE = 0.5  # points of fidelity, to which the ends of an estimate of flips are rounded
+_LEAST_DOUBT = 0.75  # in points: rare flips differ by about so much between sets of real images
 
 
 class Example(NamedTuple):
@@ -252,9 +252,10 @@ class Comparison:
         doubt = self.uncertainty * CLEARANCE_DOUBT
         shares = margins.flips(logits[:, 0], logits[:, 1], [1, doubt, 1 / doubt])
         value, low, high = (round(self._reference.kind.fidelity_of_flips(x), 4) for x in shares)
-        low = _FINEST_ESTIMATE * math.floor(low / _FINEST_ESTIMATE)
-        high = _FINEST_ESTIMATE * math.ceil(high / _FINEST_ESTIMATE)
-        return Interval(value, low, high)
+        if value == 100:
+            return Interval(value, low, high)
+        low, high = min(low, value - _LEAST_DOUBT), max(high, value + _LEAST_DOUBT)
+        return Interval(value, max(0.0, low), min(100.0, high))
 
     def _counted(self, kind: OutputKind, counts: Tensor, trials: Tensor | None = None) -> Interval:
         """The fidelity from the bootstrap's means of ``kind.agreement``."""

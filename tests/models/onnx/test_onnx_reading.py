@@ -7,6 +7,8 @@ from onnx import helper
 
 import deepinv
 from deepinv.errors import UserError
+from deepinv.evaluation.fidelity import Agreement
+from deepinv.evaluation.intervals import Interval
 from deepinv.evaluation.verdict import Evidence, decide
 from deepinv.models.onnx import runtime
 from deepinv.models.onnx.files import read_model
@@ -137,7 +139,9 @@ def test_convolutions_that_all_lie_in_branches_are_refused(tmp_path):
 
 @pytest.mark.parametrize(("bits", "answer"), [((8, 32), "pass"), ((32, 32), "fail")])
 def test_a_file_in_which_nothing_was_quantized_does_not_pass(bits, answer):
-    evidence = Evidence(metric=(1.0, 1.0), layer_bits=dict(zip("ab", bits, strict=True)))
+    perfect, zero = Interval(100, 100, 100), Interval(0, 0, 0)
+    held_out = Agreement(perfect, error=zero, side_error=zero, images=32)
+    evidence = Evidence(held_out, layer_bits=dict(zip("ab", bits, strict=True)))
     assert decide(evidence, Raw(), tolerance=3).answer == answer
 
 
@@ -153,5 +157,6 @@ def test_the_users_own_file_is_timed_on_one_thread_whatever_the_job_has(tmp_path
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     path = vendor_file(tmp_path, 9)  # whose weights are inputs, so that no runtime folds them
     result = deepinv.quantize(path, **SHORT | {"images": torch.rand(8, 3, 8, 12)})
-    assert timed[-2:] == [(result.model.file, 1), (path.read_bytes(), 1)]
+    on_one_thread = [file for file, threads in timed if threads == 1]
+    assert on_one_thread[-2:] == [result.model.file, path.read_bytes()]
     assert result.summary["float_bytes"] == path.stat().st_size
