@@ -43,6 +43,11 @@ class Evidence:
     layer_bits: Mapping[str, int] | None = None
 
 
+def threshold_of(kind: OutputKind, min_fidelity: float | None) -> float:
+    """The least fidelity that passes."""
+    return kind.passing_fidelity if min_fidelity is None else min_fidelity
+
+
 def _by_error(error: Interval, where: str) -> Verdict:
     text = f"the worst group of output channels is off by {error.text(2)} of its spread on {where}"
     if error.high <= PASSING_ERROR:
@@ -56,7 +61,10 @@ def _both(first: Verdict, second: Verdict) -> Verdict:
     return min(first, second, key=lambda verdict: _WORST_FIRST.index(verdict.answer))
 
 
-def _by_threshold(fidelity: Interval, threshold: float, kind: OutputKind, where: str) -> Verdict:
+def _by_threshold(
+    fidelity: Interval, kind: OutputKind, min_fidelity: float | None, where: str
+) -> Verdict:
+    threshold = threshold_of(kind, min_fidelity)
     text = f"fidelity is {fidelity.text()} on {where}, and the threshold is {threshold:g}"
     meaning = f"Fidelity is {kind.measure}"
     if fidelity.low >= threshold:
@@ -66,17 +74,17 @@ def _by_threshold(fidelity: Interval, threshold: float, kind: OutputKind, where:
     return Verdict("unverified", f"{text}, which is inside that interval. {meaning}")
 
 
-def _as_second_kind(fidelity: Interval, also: OutputKind, where: str) -> Verdict:
+def _as_second_kind(verdict: Verdict, also: OutputKind) -> Verdict:
     """It may be the wrong reading, so it can keep a result from passing, but cannot fail it."""
-    answer, text = _by_threshold(fidelity, also.passing_fidelity, also, where)
+    answer, text = verdict
     if answer == "pass":
-        return Verdict("pass", text)
+        return verdict
     reading = f"the output may be a {also.name}, unless {setting('output')} says what it is"
     return Verdict("unverified", f"{reading}. Then {text}")
 
 
 def _by_fidelity(
-    agreement: Agreement, kind: OutputKind, threshold: float, *, fewest: int, source: str
+    agreement: Agreement, kind: OutputKind, min_fidelity: float | None, *, fewest: int, source: str
 ) -> Verdict:
     where = f"{agreement.images:,} {source} {'images' if agreement.images > 1 else 'image'}"
     if not agreement.responds:
@@ -84,19 +92,20 @@ def _by_fidelity(
     elif agreement.images < fewest:
         return Verdict("unverified", f"{where} cannot tell, since it takes at least {fewest}")
     else:
-        verdict = _by_threshold(agreement.fidelity, threshold, kind, where)
+        verdict = _by_threshold(agreement.fidelity, kind, min_fidelity, where)
     if kind.also is not None and agreement.also_fidelity is not None:
-        verdict = _both(verdict, _as_second_kind(agreement.also_fidelity, kind.also, where))
+        second = _by_threshold(agreement.also_fidelity, kind.also, min_fidelity, where)
+        verdict = _both(verdict, _as_second_kind(second, kind.also))
     return _both(verdict, _by_error(agreement.error, where))
 
 
-def _without_data(evidence: Evidence, kind: OutputKind, threshold: float) -> Verdict:
+def _without_data(evidence: Evidence, kind: OutputKind, min_fidelity: float | None) -> Verdict:
     agreement = evidence.held_out
     if agreement is None:
         return Verdict("unverified", f"{setting('eval_holdout')}=0 leaves no images to check on")
     if not evidence.is_new_student:
         return _by_fidelity(
-            agreement, kind, threshold, fewest=FEWEST_HELD_OUT, source="held-out synthetic"
+            agreement, kind, min_fidelity, fewest=FEWEST_HELD_OUT, source="held-out synthetic"
         )
     if agreement.images >= FEWEST_HELD_OUT and agreement.error.low > RUINOUS_ERROR:
         return _by_error(agreement.error, "held-out synthetic images")
@@ -142,15 +151,14 @@ def decide(
     """
     if evidence.layer_bits is not None and set(evidence.layer_bits.values()) <= {_FLOAT_BITS}:
         return Verdict("fail", "nothing was quantized, since every layer is too sensitive")
-    threshold = kind.passing_fidelity if min_fidelity is None else min_fidelity
-    verdict = _without_data(evidence, kind, threshold)
+    verdict = _without_data(evidence, kind, min_fidelity)
     real = evidence.real
     if real is None:
         return verdict
 
-    measured = _by_fidelity(real, kind, threshold, fewest=kind.fewest_images, source="real")
+    measured = _by_fidelity(real, kind, min_fidelity, fewest=kind.fewest_images, source="real")
     is_close = real.error.value <= PASSING_ERROR
-    looks_good = is_close and real.fidelity.value >= threshold
+    looks_good = is_close and real.fidelity.value >= threshold_of(kind, min_fidelity)
     verdict = _or_weaker(measured, verdict, looks_good=looks_good)
 
     loss = real.accuracy_loss

@@ -16,6 +16,7 @@ from deepinv.jobs.settings import Settings
 from deepinv.models.checks import check_repeatable, has_blank_statistics, has_learned
 from deepinv.models.image_model import ImageModel
 from deepinv.models.input_range.advice import objection_to
+from deepinv.models.outputs.regression import Regression
 from deepinv.models.sources.builders import SOURCES, Request
 from deepinv.models.sources.metadata import NetworkInfo, is_detector, network_info
 from deepinv.models.weights.loading import load_weights
@@ -83,12 +84,15 @@ def _built(
     pretrained = options.pretrained and options.weights is None
     takes_classes = like is not None and like.kind.has_classes and role != "prior"
     classes = options.classes or (like.classes if like and takes_classes else ())
+    outputs = len(classes) or None
+    if like is not None and role == "student" and isinstance(like.kind, Regression):
+        outputs = len(like.kind.spread)
     size = options.input_size or (like.input_size if like else None)
     request = Request(
         name=name,
         pretrained=pretrained,
         options=options.options,
-        classes=len(classes) if classes and not pretrained else None,
+        classes=None if pretrained else outputs,
         channels=size[0] if size and not pretrained else None,
         inputs=options.inputs,
         has_checkpoint=is_checkpoint,

@@ -7,7 +7,7 @@ from typing import TypedDict
 from deepinv.compression.image_providers import unlabelled
 from deepinv.evaluation.fidelity import Agreement, Comparison
 from deepinv.evaluation.intervals import Interval
-from deepinv.evaluation.verdict import PASSING_ERROR
+from deepinv.evaluation.verdict import PASSING_ERROR, threshold_of
 from deepinv.jobs import timing
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
@@ -69,8 +69,7 @@ class Trial:
         self._plan = plan
         self._probes = probes
         self._kind = probes.model.kind
-        given = task.min_fidelity
-        self._threshold = self._kind.passing_fidelity if given is None else given
+        self._min_fidelity = task.min_fidelity
         self._comparison: Comparison | None = None
 
     @cached_property
@@ -124,16 +123,17 @@ class Trial:
     def _passes(self, agreement: Agreement, factor: float, *, at_bad_end: bool) -> bool:
         """Whether ``agreement`` would meet the thresholds with ``factor`` times the error."""
 
-        def meets(kind: OutputKind, fidelity: Interval, threshold: float) -> bool:
-            return kind.scaled(fidelity.low if at_bad_end else fidelity.value, factor) >= threshold
+        def meets(kind: OutputKind, fidelity: Interval) -> bool:
+            figure = fidelity.low if at_bad_end else fidelity.value
+            return kind.scaled(figure, factor) >= threshold_of(kind, self._min_fidelity)
 
         error = agreement.error.high if at_bad_end else agreement.error.value
         if factor * error > PASSING_ERROR:
             return False
         also, also_fidelity = self._kind.also, agreement.also_fidelity
-        if also and also_fidelity and not meets(also, also_fidelity, also.passing_fidelity):
+        if also and also_fidelity and not meets(also, also_fidelity):
             return False
-        return meets(self._kind, agreement.fidelity, self._threshold) or not agreement.responds
+        return meets(self._kind, agreement.fidelity) or not agreement.responds
 
     def expected_fidelity(self, error: float) -> float:
         """A guess at the fidelity of a model with that channel ``error``."""
@@ -144,4 +144,4 @@ class Trial:
         """About how many times larger the error at that ``fidelity`` could be, and still pass."""
         assert self._comparison is not None
         lost = margin * self._comparison.uncertainty * max(100 - fidelity, _MIN_FIDELITY_LOSS)
-        return (100 - self._threshold) / lost
+        return (100 - threshold_of(self._kind, self._min_fidelity)) / lost

@@ -19,7 +19,7 @@ from tests import tiny
 from tests.commands import no_exports
 
 FED = {"input_size": (1, 28, 28), "mean": 0.3, "std": 0.3, "progress": False}
-SEARCH = {"ratio": "auto", "control": "pink", "eval_holdout": 0, "min_fidelity": 80}
+SEARCH = {"ratio": "auto", "control": "pink", "eval_holdout": 0, "min_fidelity": 60}
 
 
 @pytest.mark.parametrize("limit", [0, *RATIOS])
