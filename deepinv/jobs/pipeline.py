@@ -235,7 +235,7 @@ def _log_last_row(job: Job, state: State, outcome: StageResult) -> None:
         if record.gallery is None and state.images is not None:
             job.show(state.images.provider.gallery())
         steps = record.advance(record.steps - record.done, 0)
-        job.announce(steps, lambda: outcome.metrics, log=True)
+        job.announce(steps._replace(is_closing=True), lambda: outcome.metrics, log=True)
 
 
 def _paths_in(plan: Settings) -> list[Path]:

@@ -28,6 +28,7 @@ class ProgressBar(Observer):
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
+        self._draws_bars = "ipykernel" in sys.modules or stream.isatty()
         self._bar: Any = None
         self._phase: Any = None
         self._latest: Row = {}
@@ -36,14 +37,14 @@ class ProgressBar(Observer):
     def on_start(self, record: JobRecord) -> None:
         self._steps = record.steps
         if record.context.world.is_main:
-            disable = False if "ipykernel" in sys.modules else None  # None: unless on a terminal
+            has_steps_to_count = record.steps != 1
             self._bar = tqdm(
                 desc=record.plan.task.name,
                 total=record.steps,
                 initial=record.done,
                 unit="step",
                 file=self._stream,
-                disable=disable,
+                disable=not (self._draws_bars and has_steps_to_count),
             )
 
     def on_step(self, steps: Steps, row: Row | None, gallery: Gallery | None) -> None:
@@ -51,7 +52,7 @@ class ProgressBar(Observer):
             return
         self._bar.update(steps.number)
         self._first_step = self._first_step or (time.monotonic(), steps.done)
-        if row is None or self._steps == 1:  # a job of one step has nothing to count
+        if row is None or self._steps == 1 or steps.is_closing:
             return
         # A bar keeps the last accuracy in view, while a line shows only what is new.
         self._latest = row if self._bar.disable else self._latest | row
@@ -79,7 +80,11 @@ class ProgressBar(Observer):
             return
         if done == 0:
             self._phase = tqdm(
-                desc=label, total=total, leave=False, file=self._stream, disable=self._bar.disable
+                desc=label,
+                total=total,
+                leave=False,
+                file=self._stream,
+                disable=not self._draws_bars,
             )
             self._next_line, self._phase_started = 0.0, time.monotonic()
         else:

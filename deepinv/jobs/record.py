@@ -31,6 +31,7 @@ class Steps(NamedTuple):
 
     done: int  # all steps so far
     number: int  # how many of them have just ended, which is none for work beside the job's steps
+    is_closing: bool = False  # they stand for the stages that have no steps, such as a quantization
 
     def completes(self, period: int) -> bool:
         """Whether they end a period, which is ``period`` times as many steps as they are."""

@@ -30,10 +30,8 @@ def test_a_good_model_passes_and_a_ruined_one_fails_with_no_real_image():
     assert ruined.summary["fidelity"] < 92 < low < good.summary["fidelity"] < high
     assert repr(ruined).startswith("Verdict: FAIL: fidelity is")
     assert "a lower ratio" in repr(ruined)
-    assert (
-        ruined.report.html().partition('id="changes"')[2].partition("</table>")[0].count("<img")
-        == 12
-    )
+    table = ruined.report.html().partition('id="changes"')[2].partition("</table>")[0]
+    assert (table.count("<img"), table.count("% sure")) == (4, 8)
 
 
 def test_a_folded_classifier_is_judged_on_its_merits(tmp_path):

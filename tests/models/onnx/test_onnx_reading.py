@@ -84,8 +84,9 @@ def test_a_classifier_that_lists_its_names_as_characters_is_read_as_a_classifier
     helper.set_model_props(model, {"character": "0\n90\n180\n270\nnone"})
     result = deepinv.quantize(saved(tmp_path, model), **SHORT | {"eval_holdout": 8})
     assert result.model.kind.name == "classification"
-    captions = {caption for row in result.report.verdict.changes for _, caption in row[1:]}
-    assert captions and captions <= {"0", "90", "180", "270", "none"}
+    answers = [answer for row in result.report.verdict.changes for answer in row[1:]]
+    names = {answer.caption.partition(",")[0] for answer in answers}
+    assert names and names <= {"0", "90", "180", "270", "none"}
 
 
 def optimised(folder):
