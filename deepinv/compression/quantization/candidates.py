@@ -10,6 +10,7 @@ from deepinv.compression.quantization.ranges import (
     Grid,
     Observed,
     equalized_grid,
+    narrowed_grid,
     noise_share,
     plain_grid,
 )
@@ -24,6 +25,8 @@ _CLIPPING_RISK = 0.4
 # A dense reader also gains less, since the channels with small ranges hardly affect its output.
 _DENSE_CLIPPING_RISK = 1.6
 _MIN_GAIN = 0.25  # the share of the plain grid's noise that equalisation must remove
+# The shares of their ranges that gated maps may keep. EfficientNet-B0 does best near the last.
+_NARROWED_SHARES = (0.6, 0.4)
 
 
 class Candidates(NamedTuple):
@@ -97,3 +100,23 @@ def find_candidates(
             usefulness[name] = gain * observed.positions**0.5
     most_useful_first = sorted(paid, key=lambda name: -usefulness[name])
     return Candidates(free, [(name, paid[name]) for name in most_useful_first])
+
+
+def find_narrowings(
+    sites: Mapping[str, Site], observations: Mapping[str, Observed], free: Mapping[str, Grid]
+) -> list[dict[str, Grid]]:
+    """Sets of narrower grids, to be tried in turn, for the gated maps that are not equalised.
+
+    A few outliers set the ranges of such maps, and leave most of their channels only a few steps.
+    """
+    names = []
+    for name, observed in observations.items():
+        is_equalized = observed.divisors is not None or free[name].factors is not None
+        if sites[name].is_gated and observed.positions > 1 and not is_equalized:
+            names.append(name)
+    if not names:
+        return []
+    return [
+        {name: narrowed_grid(observations[name], sites[name], free[name], share) for name in names}
+        for share in _NARROWED_SHARES
+    ]

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from deepinv.compression.quantization.calibration import Calibration
-from deepinv.compression.quantization.candidates import find_candidates
+from deepinv.compression.quantization.candidates import find_candidates, find_narrowings
 from deepinv.compression.quantization.damage import Damage, DamageMeter, Measure
 from deepinv.compression.quantization.graph import Graph
-from deepinv.compression.quantization.placement import Placer, Site
+from deepinv.compression.quantization.placement import Placer
 from deepinv.compression.quantization.qdq import equalize_for, insert_quantizers
 from deepinv.compression.quantization.ranges import Grid, Observed, observe
 from deepinv.compression.quantization.streams import equalize_streams, stream_factors
@@ -30,10 +30,12 @@ _PAID_DIVISORS = (8, 4, 2, 1)
 # The share of the loss that a step towards a slower file must remove.
 _REQUIRED_GAIN = 0.7
 _REQUIRED_GAIN_IF_GRAVE = 0.08
-# The shares of their ranges that gated maps may keep. EfficientNet-B0 is best near the last.
-_NARROWED_SHARES = (0.6, 0.4)
-_NARROWING_GAIN = 0.1  # the share of the loss that each of those steps must remove
+_NARROWING_GAIN = 0.1  # the share of the loss that each narrowing of the gated maps must remove
 _TRIALS_PER_SAVE = 8
+
+
+def _grids_from(saved: State) -> dict[str, Grid]:
+    return {name: Grid(*fields) for name, fields in saved.items()}
 
 
 class ActivationPlan(NamedTuple):
@@ -45,8 +47,7 @@ class ActivationPlan(NamedTuple):
 
     @classmethod
     def from_state(cls, state: State) -> "ActivationPlan":
-        grids = {name: Grid(*fields) for name, fields in state["grids"].items()}
-        return cls(state["stream_factors"], grids, state["in_float"])
+        return cls(state["stream_factors"], _grids_from(state["grids"]), state["in_float"])
 
 
 def worst_tensors(
@@ -96,16 +97,6 @@ def _observe_sites(
     return observations
 
 
-def _unequalized_gated_maps(
-    sites: Mapping[str, Site], observed: Mapping[str, Observed]
-) -> list[str]:
-    return [
-        name
-        for name, values in observed.items()
-        if sites[name].is_gated and values.positions > 1 and values.divisors is None
-    ]
-
-
 class Planner:
     """Plans the activations of ``graph``. Every rank must make the same calls.
 
@@ -139,13 +130,13 @@ class Planner:
             free, paid = find_candidates(graph, sites, observations, target, weight_bits)
             if not self._effort.may_undo_gates:
                 paid = [(name, grid) for name, grid in paid if not sites[name].is_gated]
-            narrowable = _unequalized_gated_maps(sites, observations)
-            saved.update(narrowable=narrowable, streams=streams, free=free, paid=paid, trials={})
+            narrowings = find_narrowings(sites, observations, free)
+            saved.update(narrowings=narrowings, streams=streams, free=free, paid=paid, trials={})
             progress.safe_point(force=True)
         self._streams = saved["streams"]
         self._trials = saved["trials"]
-        self._narrowable = saved.get("narrowable", [])
-        self._free = {name: Grid(*fields) for name, fields in saved["free"].items()}
+        self._narrowings = [_grids_from(grids) for grids in saved.get("narrowings", [])]
+        self._free = _grids_from(saved["free"])
         self._paid = [(name, Grid(*fields)) for name, fields in saved["paid"]]
         self._graph = equalize_streams(graph, self._streams, placer.integer_gates)
         self._meter = DamageMeter(graph, calibration, measure)
@@ -177,17 +168,12 @@ class Planner:
         return trial.loss < (1 - self._required_gain(damage)) * damage.loss
 
     def _narrow_gated_maps(self) -> None:
-        """Clip those maps further, step by step, while that removes much of the loss.
-
-        A few outliers set their ranges, and leave most channels only a few steps.
-        """
-        widest, damage = self._free, self._damage(self._free, [])
-        for share in _NARROWED_SHARES:
-            grids = widest | {name: widest[name].narrowed(share) for name in self._narrowable}
-            trial = self._damage(grids, [])
-            if trial.loss > (1 - _NARROWING_GAIN) * damage.loss:
-                return
-            self._free, damage = grids, trial
+        """Take each narrowing that removes enough of the loss."""
+        for narrowing in self._narrowings:
+            damage = self._damage(self._free, [])
+            trial = self._damage(self._free | narrowing, [])
+            if trial.loss < (1 - _NARROWING_GAIN) * damage.loss:
+                self._free |= narrowing
 
     def _choose_grids(self, in_float: Sequence[str]) -> tuple[dict[str, Grid], Damage]:
         """The grids with the fewest Mul nodes that do about as well as any, and their damage."""
@@ -231,8 +217,7 @@ class Planner:
 
     def plan(self) -> ActivationPlan:
         """Choose the grids, and then leave the most harmful sites in float, round by round."""
-        if self._narrowable:
-            self._narrow_gated_maps()
+        self._narrow_gated_maps()
         if self._target.is_integer_only:  # which leaves nothing else to choose
             return ActivationPlan(self._streams, self._free, in_float=[])
         in_float: list[str] = []

@@ -51,12 +51,6 @@ class Grid(NamedTuple):
     zero: int
     factors: Tensor | None = None  # for each channel of an equalised grid, in ``Observed.shape``
 
-    def narrowed(self, share: float) -> "Grid":
-        """A grid that reaches only that ``share`` as far above zero, unless this is equalised."""
-        if self.factors is not None or self.zero == _TOP_CODE:
-            return self
-        return _grid_between(-self.zero * self.scale, share * (_TOP_CODE - self.zero) * self.scale)
-
 
 _GRID_FOR_ZEROS = Grid(scale=1 / _TOP_CODE, zero=_MIDDLE_CODE)
 
@@ -154,6 +148,13 @@ def plain_grid(observed: Observed, site: Site, is_symmetric: bool) -> Grid:
         limit = max(limit_below, limit_above)
         return Grid(scale=limit / (_TOP_CODE - _MIDDLE_CODE), zero=_MIDDLE_CODE)
     return _grid_between(-limit_below, limit_above)
+
+
+def narrowed_grid(observed: Observed, site: Site, grid: Grid, share: float) -> Grid:
+    """A plain grid that reaches only that ``share`` as far above zero as ``grid`` does."""
+    below, _ = _extents(observed, site, headroom=1)
+    above = (_TOP_CODE - grid.zero) * grid.scale
+    return _grid_between(-float(below.max()), share * above) if above else grid
 
 
 def equalized_grid(observed: Observed, site: Site, is_symmetric: bool, strength: float) -> Grid:

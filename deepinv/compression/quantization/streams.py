@@ -34,6 +34,9 @@ _TOP_CODE = 255
 # How far the factors of a gated stream follow its channels' ranges. Measured on EfficientNet-B0.
 _DEPTHWISE_STRENGTH = 0.75
 _DENSE_STRENGTH = 0.5  # a reader that mixes channels takes the rest into its weights
+# Over the root of a map's positions, this is the share by which a photograph may pass the range of
+# a channel there. Late in EfficientNet-B0, less clips some images badly.
+_HEADROOM = 4
 _MIN_GAIN = 0.001  # a smaller share of noise is not worth a Mul
 
 
@@ -48,6 +51,10 @@ class Stream(NamedTuple):
     @property
     def name(self) -> str:
         return min(self.tensors)
+
+    @property
+    def has_dense_reader(self) -> bool:
+        return any(not layer.is_depthwise for layer in self.readers)
 
 
 def restored_name(gate: ir.Node) -> str:
@@ -117,11 +124,11 @@ def _residual_factors(observed: Sequence[Observed]) -> Tensor:
 def _gated_factors(stream: Stream, observed: Sequence[Observed], sites: Sequence[Site]) -> Tensor:
     """Each channel takes the geometric mean of its shares, since a gate's product has others."""
     pairs = zip(observed, sites, strict=True)
-    magnitudes = torch.stack([seen.max_magnitude(site.bounds) for seen, site in pairs])
+    magnitudes = torch.stack([values.max_magnitude(site.bounds) for values, site in pairs])
     shares_by_site = magnitudes / magnitudes.amax(1, keepdim=True).clamp(min=1e-30)
     shares = shares_by_site.clamp(min=1 / MAX_SPREAD).log().mean(0).exp()
-    is_dense = any(not layer.is_depthwise for layer in stream.readers)
-    factors = (shares / shares.max()) ** (_DENSE_STRENGTH if is_dense else _DEPTHWISE_STRENGTH)
+    strength = _DENSE_STRENGTH if stream.has_dense_reader else _DEPTHWISE_STRENGTH
+    factors = (shares / shares.max()) ** strength
     return ((factors * _TOP_CODE).ceil() / _TOP_CODE).float()  # the Mul holds them in 8 bits
 
 
@@ -129,7 +136,7 @@ def _noise(observed: Sequence[Observed], sites: Sequence[Site]) -> float:
     """The sum of the shares of noise that plain grids add to these sites."""
     pairs = zip(observed, sites, strict=True)
     return sum(
-        noise_share(seen, plain_grid(seen, site, is_symmetric=False)) for seen, site in pairs
+        noise_share(values, plain_grid(values, site, is_symmetric=False)) for values, site in pairs
     )
 
 
@@ -153,6 +160,26 @@ def _unaffordable(offers: Sequence[_Offer], restored_share: float) -> list[str]:
     return names
 
 
+def _folded(
+    stream: Stream, observed: Mapping[str, Observed], factors: Tensor
+) -> dict[str, Observed]:
+    """What is ``observed`` of the stream once it is divided by ``factors``.
+
+    Before a dense layer, the inputs and products of gates also get headroom. Not so that layer's
+    own map, whose rounding costs as much as its clipping.
+    """
+    names = stream.tensors.intersection(observed)
+    folded = {name: observed[name].divided_by(factors) for name in names}
+    if not (stream.gates and stream.has_dense_reader):
+        return folded
+    headroom = 1 + _HEADROOM / max(values.positions for values in folded.values()) ** 0.5
+    read = {layer.input for layer in stream.readers}
+    for name, values in folded.items():
+        if name not in read or values.positions == 1:
+            folded[name] = values._replace(low=values.low * headroom, high=values.high * headroom)
+    return folded
+
+
 def stream_factors(
     graph: Graph,
     observed: Mapping[str, Observed],
@@ -164,27 +191,30 @@ def stream_factors(
 
     Restoring a gate's input takes time, so at most ``restored_share`` of their values need it.
     """
-    factors, members, offers = {}, {}, []
-    for stream in find_streams(graph, gates):
-        names = members[stream.name] = sorted(stream.tensors.intersection(observed))
+    streams = find_streams(graph, gates)
+    factors, offers = {}, []
+    for stream in streams:
+        names = sorted(stream.tensors.intersection(observed))
         if not names:
             continue
         before, stream_sites = [observed[name] for name in names], [sites[name] for name in names]
         if not stream.gates:
             factors[stream.name] = _residual_factors(before)
             continue
+        positions = max(values.positions for values in before)
+        if positions == 1:  # so few values say too little about each channel's range
+            continue
         factors[stream.name] = by_channel = _gated_factors(stream, before, stream_sites)
-        after = [seen.divided_by(by_channel) for seen in before]
+        after = [values.divided_by(by_channel) for values in before]
         gain = _noise(before, stream_sites) - _noise(after, stream_sites)
-        values = len(by_channel) * max(seen.positions for seen in before)
-        offers.append(_Offer(stream.name, gain, cost=values * len(stream.gates)))
+        cost = len(stream.gates) * len(by_channel) * positions
+        offers.append(_Offer(stream.name, gain, cost))
     for name in _unaffordable(offers, restored_share):
         del factors[name]
     folded = dict(observed)
-    for stream_name, by_channel in factors.items():
-        folded.update(
-            {name: observed[name].divided_by(by_channel) for name in members[stream_name]}
-        )
+    for stream in streams:
+        if stream.name in factors:
+            folded.update(_folded(stream, observed, factors[stream.name]))
     return factors, folded
 
 
