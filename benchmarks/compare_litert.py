@@ -23,9 +23,11 @@ from torch import Tensor
 
 from deepinv.evaluation.cost import latencies
 from deepinv.images.loading import read_eval_images
+from deepinv.models.litert.conversion import OPSET
 from deepinv.models.litert.model import LiteRtFormat
 from deepinv.models.litert.runtime import LiteRtModule
 from deepinv.models.onnx.graphs import ModelGraph
+from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.runtime import OnnxModule
 
 CALIBRATION_IMAGES = 32
@@ -80,7 +82,8 @@ def prepare(folder: Path, overrides: list[str], images_folder: Path, count: int 
         data = read_eval_images(images_folder, model, context)
         assert data is not None
         images = data.read(range(count or len(data.labels))) / 255
-        source = ModelGraph(model, images[:2], fixed_size=True)
+        is_file = isinstance(model.network, OnnxNetwork)
+        source = ModelGraph(model, images[:2], None if is_file else OPSET, fixed_size=True)
         float_file = LiteRtFormat(source, images[:2], integer_only=False).float_file()
     torch.save((source.feed(images), data.labels[: len(images)]), folder / "real.pt")
     (folder / "float.tflite").write_bytes(float_file)

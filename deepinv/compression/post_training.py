@@ -79,7 +79,7 @@ class PostTrainingQuantization:
         )
         if self._target.writes_tflite:
             package.schema()  # so that a missing package is named before the export
-            opset = None  # such a file has none
+            opset = None if isinstance(model.network, OnnxNetwork) else self._target.oldest_opset
         self._source = ModelGraph(
             model, self._example, opset, fixed_size=self._target.needs_fixed_size, with_tail=True
         )

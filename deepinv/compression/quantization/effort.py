@@ -16,8 +16,7 @@ class Effort(NamedTuple):
     max_block_width: int  # a convolution with more weights for each output is fitted in blocks
     float_share: float  # the largest share of the layers that may stay in float
     restored_share: float  # of the values that integer gates read, the share that may be equalised
-    searches_among_gates: bool  # whether a graph with integer gates, and so many sites, is searched
-    may_undo_gates: bool  # whether a Mul that equalises may put an integer gate back in float
+    may_undo_gates: bool  # whether a graph with integer gates is searched, which may slow it
     slight_error: float  # the outputs' channel error at which the search ends
     grave_error: float  # above this error, even a small gain is worth a slower file
 
@@ -31,7 +30,6 @@ _LIGHT = Effort(
     max_block_width=640,
     float_share=0.15,
     restored_share=0.55,
-    searches_among_gates=False,
     may_undo_gates=False,
     slight_error=0.12,
     grave_error=0.15,
@@ -45,7 +43,6 @@ _FULL = Effort(
     max_block_width=WIDEST,
     float_share=0.15,
     restored_share=0.55,
-    searches_among_gates=True,
     may_undo_gates=False,
     slight_error=0.03,
     grave_error=0.08,

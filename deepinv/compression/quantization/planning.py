@@ -223,7 +223,7 @@ class Planner:
         in_float: list[str] = []
         grids, damage = self._choose_grids(in_float)
         has_gates = any(site.is_gated for site in self._placer.place().sites.values())
-        if has_gates and not self._effort.searches_among_gates:
+        if has_gates and not self._effort.may_undo_gates:
             return ActivationPlan(self._streams, grids, in_float)
         previous_loss = math.inf
         for _ in self._progress.iterate("searching for sensitive activations", range(_ROUNDS)):

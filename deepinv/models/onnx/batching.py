@@ -1,16 +1,24 @@
 """Find how an ONNX file takes a batch, and where the batch lies in each of its outputs."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from deepinv.errors import is_out_of_memory
-from deepinv.models.onnx.runtime import BatchAxes, OnnxModule, bare_or_tuple, in_batches
+from deepinv.models.onnx.runtime import BatchAxes, Feed, OnnxModule, bare_or_tuple, in_batches
 from deepinv.modules.outputs import tensors_of
 
 _TOLERANCE = 1e-4  # of an output's largest value: what an image's place in a batch may change
+
+
+class Runtime(Protocol):
+    """A file in a runtime, which takes batches as its ``feed`` says."""
+
+    feed: Feed
+
+    def run_once(self, batch: Tensor) -> list[Tensor]: ...
 
 
 def _batch_axis(y: Tensor, y_of_rolled: Tensor, count: int) -> int | None:
@@ -25,7 +33,7 @@ def _batch_axis(y: Tensor, y_of_rolled: Tensor, count: int) -> int | None:
     return None
 
 
-def batch_axes(runtime: OnnxModule, images: Tensor) -> list[int | None]:
+def batch_axes(runtime: Runtime, images: Tensor) -> list[int | None]:
     """For each output of the file, its batch's axis, if it has one. ``images`` must differ."""
     count = runtime.feed.batch or len(images)
     batch = images[torch.arange(count) % len(images)]
@@ -74,7 +82,7 @@ class Layout(NamedTuple):
             return cls(runtime.feed.batch, None)
         return cls(runtime.feed.batch, batch_axes(runtime, images))
 
-    def run(self, runtime: OnnxModule, images: Tensor) -> Any:
+    def run(self, runtime: Runtime, images: Tensor) -> Any:
         """What the file returns for ``images``, or a list of that for each of its batches."""
         if self.batch in (0, len(images)):
             return bare_or_tuple(runtime.run_once(images))

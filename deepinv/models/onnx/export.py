@@ -24,6 +24,7 @@ from deepinv.modules.copies import portable
 from deepinv.modules.outputs import tensors_of
 
 _EXPORTED_OPSET = 18  # the oldest that PyTorch's exporter writes
+_OPSET_WITH_GELU = 20  # where it is asked for, the exporter does not spell that operator out
 _TOLERANCE = 1e-3  # as a share of the largest output. Float32's rounding stays well below it
 
 
@@ -121,7 +122,11 @@ def _first_cause(error: BaseException) -> BaseException:
 
 
 def _export(
-    model: nn.Module, images: Tensor, output_names: Sequence[str], free_axes: Mapping[int, str]
+    model: nn.Module,
+    images: Tensor,
+    output_names: Sequence[str],
+    free_axes: Mapping[int, str],
+    opset: int,
 ) -> onnx.ModelProto:
     with quiet_exporter():
         try:
@@ -131,7 +136,7 @@ def _export(
                 input_names=["images"],
                 output_names=[f"{name}/output" for name in output_names],
                 dynamic_shapes=(dict(free_axes),) if free_axes else None,
-                opset_version=_EXPORTED_OPSET,
+                opset_version=opset,
                 dynamo=True,
                 verbose=False,
             )
@@ -186,7 +191,9 @@ def _checked_export(
     batches: Sequence[Tensor],
 ) -> onnx.ModelProto:
     """The graph that ``model`` gives for the first of the ``batches``, checked on all of them."""
-    exported = _export(model, batches[0], output_names, free_axes)
+    has_gelu = opset is not None and opset >= _OPSET_WITH_GELU
+    exported_opset = _OPSET_WITH_GELU if has_gelu else _EXPORTED_OPSET
+    exported = _export(model, batches[0], output_names, free_axes, exported_opset)
 
     def at_opset(version: int) -> onnx.ModelProto:
         graph = simplify(exported, version)

@@ -15,7 +15,11 @@ from deepinv.models.litert.values import Value, aligned, elementwise
 PROBABILITY_GRID = Grid(scale=1 / 256, zero=-128)
 TANH_GRID = Grid(scale=1 / 128, zero=0)
 
-_RECTIFIERS = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+_RECTIFIERS: dict[tuple[float, float], str] = {
+    (0, math.inf): "RELU",
+    (0, 6): "RELU6",
+    (-1, 1): "RELU_N1_TO_1",
+}
 _TAKE_A_RECTIFIER = {"ADD", "SUB", "MUL", "CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
 # tanh(x * (a + b * x^2 + c * x^4)) is within 4e-5 of erf(x), by a minimax fit up to this limit.
 _ERF_COEFFICIENTS = (1.1281434, 0.1040812, -0.0017865)
@@ -50,10 +54,11 @@ def comparison(name: str, call: Call) -> Value:
 
 def mul(call: Call) -> Value:
     x, other = sorted(aligned(call.values()), key=lambda value: value.is_constant)
-    factors, channels = other.tensor.data, x.tensor.shape[-1:]
-    is_by_channel = factors is not None and (factors.size,) == factors.shape[-1:] == channels
-    if call.grid and is_by_channel and channels[0] >= _FEWEST_CHANNELS:
-        return scaled_and_shifted(x, x.order[-1], np.ravel(factors), 0.0, call.grid)
+    factors = other.tensor.data
+    if call.grid is not None and factors is not None and factors.size >= _FEWEST_CHANNELS:
+        is_by_channel = factors.size == factors.shape[-1] == x.tensor.shape[-1]
+        if is_by_channel:
+            return scaled_and_shifted(x, x.order[-1], factors.ravel(), 0.0, call.grid)
     return elementwise("MUL", x, other, grid=call.grid)
 
 

@@ -30,7 +30,7 @@ def taken(x: Value, axis: int, indices: Array) -> Value:
     return x.holding(moved("GATHER", inputs, x.stored(shape), axis=x.position(axis)))
 
 
-def padded(x: Value, pads: Sequence[tuple[int, int]], fill: float = 0.0) -> Value:
+def padded(x: Value, pads: Sequence[Sequence[int]], fill: float = 0.0) -> Value:
     """``x`` with values before and after each axis."""
     if not np.any(pads):
         return x

@@ -51,7 +51,7 @@ def lp_normalization(call: Call) -> Value:
         norm = _length(x, axes)
     else:
         norm = _reduced("SUM", elementwise("ABS", x), axes)
-    return elementwise("DIV", x, elementwise("MAXIMUM", norm, np.finfo(np.float32).tiny))
+    return elementwise("DIV", x, elementwise("MAXIMUM", norm, float(np.finfo(np.float32).tiny)))
 
 
 def softmax(call: Call) -> Value:

@@ -1,6 +1,7 @@
 """Pools, and the resizing of maps."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,7 +18,7 @@ _RESIZE_OPTIONS = {
     "half_pixel": {"halfPixelCenters": True},
     "align_corners": {"alignCorners": True},
 }
-_NEAREST = {
+_NEAREST: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda places: np.ceil(places - 0.5),
