@@ -81,8 +81,13 @@ class _Tally(NamedTuple):
 
 
 def _answer(model: ModelBase, images: Tensor) -> _Answer:
-    output = model.run(images)
-    return _Answer(model.outputs.read(output), model.outputs.compared(output))
+    outputs, output = model.outputs, model.run(images)
+    tensors = outputs.compared(output)
+    is_surely_classifier = model.kind.is_classifier and model.kind.also is None
+    if is_surely_classifier and outputs.heads[outputs.main].ends_in is None:
+        logits = tensors[outputs.main]  # a shift of them all changes no probability
+        tensors[outputs.main] = logits - logits.mean(1, keepdim=True)
+    return _Answer(outputs.read(output), tensors)
 
 
 def _tensors_of_all_ranks(answers: list[_Answer], ranks: Group) -> list[dict[str, Tensor]]:

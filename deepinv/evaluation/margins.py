@@ -34,8 +34,8 @@ _COUNTED_SHARE = 0.15  # fewer flips than this are too few to count, and are ext
 
 # The clearance. Its terms were set on the first half of benchmarks/compare_verdicts.py.
 _CLEARANCE_OF_OPTIONS = 0.2  # for each nat in the logarithm of their number
-_CLEARANCE_OF_EVIDENCE = 5.0  # for each nat of evidence that only real images bring out
-_LARGEST_CLEARANCE = 5.0
+_CLEARANCE_OF_EVIDENCE = 4.2  # for each squared nat of evidence, times the unseen share
+_LARGEST_CLEARANCE = 6.0
 _USUAL_UNSEEN_SHARE = 0.2  # for a model without BatchNorm
 CLEARANCE_DOUBT = 1.8  # the true clearance is mostly within this factor
 
@@ -97,8 +97,9 @@ def _clearance(choices: Tensor, unseen_share: float) -> float:
     """
     log_options = math.log(choices.shape[-1])
     entropy = float(torch.special.entr(choices.softmax(-1)).sum(-1).mean())
-    evidence = (log_options - entropy) * unseen_share
-    clearance = 1 + _CLEARANCE_OF_OPTIONS * log_options + _CLEARANCE_OF_EVIDENCE * evidence
+    evidence = log_options - entropy
+    clearance = 1 + _CLEARANCE_OF_OPTIONS * log_options
+    clearance += _CLEARANCE_OF_EVIDENCE * evidence**2 * unseen_share
     return min(clearance, _LARGEST_CLEARANCE)
 
 

@@ -36,6 +36,7 @@ MAX_TRIES = 4  # that a bisection of the RATIOS takes
 _SHARE_OF_STEPS = 0.25  # of the job's own recovery, that a try trains for
 # A try must pass with this many times its error, and with more if quantization will add its own.
 _MARGIN = 1.1
+_MARGIN_OF_FLIPS = 0.9  # a try flips about a tenth more answers than after the whole recovery
 _MARGIN_TO_QUANTIZE = 1.35
 _ERROR_AFTER_RECOVERY = 0.85  # about this share of a refit's error is left in a try of a ResNet
 _ODDS_EXPONENT = 4  # the odds that a ratio is good are (expected limit / ratio) to this power
@@ -107,7 +108,9 @@ class RatioSearch:
         self._distiller = Distiller(
             setup.original, training, setup.plan.jvp, self._alone, state.pruner
         )
-        self._margin = _MARGIN_TO_QUANTIZE if "quantize" in task.stages else _MARGIN
+        self._margin = _MARGIN_OF_FLIPS if setup.original.kind.has_choices else _MARGIN
+        if "quantize" in task.stages:
+            self._margin = _MARGIN_TO_QUANTIZE
         self._must_pass = task.min_fidelity is not None  # or else the job exits with 3
         self._ratios = [ratio for ratio in RATIOS if ratio <= state.pruner.max_ratio]
         self._tries = DictState[TriedCut]()  # by str(ratio), since a checkpoint's keys are text

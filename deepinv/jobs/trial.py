@@ -24,6 +24,7 @@ from deepinv.synthesis.settings import SynthesisSettings
 _TOTAL_PIXELS = 2**19  # in all images of a trial, as far as these limits allow
 _MIN_IMAGES = 12
 _MAX_IMAGES = 32
+_MAX_IMAGES_OF_SEARCH = 128  # a ratio turns on a few percent of the estimate
 _REFINING_STEPS = 6
 _MIN_FIDELITY_LOSS = 0.01  # in points, so that a fidelity of 100 causes no division by zero
 
@@ -69,6 +70,7 @@ class Trial:
         self._plan = plan
         self._probes = probes
         self._kind = probes.model.kind
+        self._is_for_search = task.ratio == "auto"
         self._min_fidelity = task.min_fidelity
         self._comparison: Comparison | None = None
 
@@ -78,8 +80,11 @@ class Trial:
         count = _TOTAL_PIXELS // math.prod(self._probes.model.input_size[1:])
         group_size = drawn_group_size(self._probes)
         on_gpus = min(self._plan.eval.holdout, group_size * self._plan.hardware.gpus)
-        count = max(min(count, _MAX_IMAGES), _MIN_IMAGES, on_gpus)
-        return drawn_settings(count, group_size, _REFINING_STEPS)
+        if self._is_for_search:  # its images are refined as long as the verdict's
+            most, steps = _MAX_IMAGES_OF_SEARCH, None
+        else:
+            most, steps = _MAX_IMAGES, _REFINING_STEPS
+        return drawn_settings(max(min(count, most), _MIN_IMAGES, on_gpus), group_size, steps)
 
     def seconds(self) -> float:
         """About how long it takes to draw the images."""

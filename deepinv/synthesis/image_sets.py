@@ -25,7 +25,7 @@ from deepinv.synthesis.guidance import Guidance
 from deepinv.synthesis.settings import DRAWN_SHIFT, SynthesisSettings
 from deepinv.trees import merged
 
-_FEW_CLASSES = 10
+_FEW_CLASSES = 9  # with ten, the class term made no estimate worse, and with two it did
 
 
 class KeptImages:
