@@ -180,6 +180,8 @@ def _other_sizes(model: nn.Module, image: Tensor) -> list[Tensor]:
         with suppress(UserError), error_context("the model refuses this size"):
             model(resized)
             accepted.append(resized)
+        if not accepted:  # a size that is nearly its own may flatten to as many values by chance
+            break
     return accepted
 
 
