@@ -12,7 +12,8 @@ from deepinv.distributed.collectives import all_gather_objects
 from deepinv.distributed.group import Group
 from deepinv.errors import oom_hint, setting
 from deepinv.evaluation.intervals import RESAMPLES, Interval, accuracy_loss, bootstrap_means
-from deepinv.evaluation.margins import CLEARANCE_DOUBT, Margins
+from deepinv.evaluation.margins import Margins
+from deepinv.evaluation.uncertainty import error_uncertainty
 from deepinv.execution.context import Context
 from deepinv.images.datasets import Images, has_labels
 from deepinv.models.image_model import ImageModel, ModelBase
@@ -26,10 +27,6 @@ _SCALE_IMAGES = 32  # at most so many give the channels their scales
 _KEPT_VALUES = 2**25  # in the outputs that are kept whole, for those scales or to estimate flips
 _BUCKETS = 64  # of images, which the bootstrap draws, so that memory does not grow with the images
 _EXAMPLES = 4  # that the report shows
-_STAND_IN = 1.12  # the measured factor between the errors on real and on synthetic images
-_CLASSES_SHOWN = 32  # about so many of a detector's classes show in the synthetic images
-_FORGOTTEN = 2.0  # allows for the others, which a retrained detector may have lost
-_LEAST_DOUBT = 0.75  # in points: rare flips differ by about so much between sets of real images
 
 
 class Example(NamedTuple):
@@ -101,9 +98,8 @@ class Comparison:
 
     On images that are ``held_out`` synthetic ones, the fidelity is an estimate of the real one.
     With the reference's ``margins``, it is the share of flips that the error would cause on those.
-    Beyond chance, the real error may be a factor of ``uncertainty`` away. That is more where an
-    image gives very few values, as for two classes, since there is then little to average over.
-    It is also more for a ``retrained`` detector, which may have lost classes that no image shows.
+    Beyond chance, the real error may be a factor of ``uncertainty`` away. That is more for a
+    ``retrained`` detector, which may have lost classes that no image shows.
     """
 
     @torch.no_grad()
@@ -144,22 +140,19 @@ class Comparison:
             y = torch.cat([tensors[name] for tensors in batches])
             self._channels[name] = Channels.of(y)
             self._varies |= not torch.allclose(y, y[:1], rtol=1e-5, atol=0)
-        self.uncertainty = self._uncertainty(batches[0], retrained=retrained) if held_out else 1.0
+        self.uncertainty = 1.0
+        if held_out:
+            self.uncertainty = error_uncertainty(
+                sum(x[0].numel() for x in batches[0].values()),
+                self._channels.values(),
+                may_lose_classes=retrained and not reference.kind.is_classifier,
+            )
 
     def on(self, context: Context) -> "Comparison":
         """The same comparison for the ranks of ``context``, such as this one alone."""
         moved = copy.copy(self)
         moved._context = context
         return moved
-
-    def _uncertainty(self, tensors: dict[str, Tensor], *, retrained: bool) -> float:
-        image_values = sum(x[0].numel() for x in tensors.values())
-        factor = max(_STAND_IN, 2 / math.sqrt(max(1, image_values - 1)))
-        scores = [int(channels.is_score.sum()) for channels in self._channels.values()]
-        may_forget = retrained and not self._reference.kind.is_classifier
-        if may_forget and max(scores, default=0) > _CLASSES_SHOWN:
-            return factor * _FORGOTTEN
-        return factor
 
     def _local_batches(self, indices: range) -> list[range]:
         """This rank's even share of ``indices``."""
@@ -252,16 +245,6 @@ class Comparison:
         value, low, high = Interval.of(torch.stack(errors).amax(0))
         return Interval(value, low / self.uncertainty, high * self.uncertainty)
 
-    def _from_margins(self, margins: Margins, logits: Tensor) -> Interval:
-        """The fidelity that the errors in the pairs of ``logits`` would leave on real images."""
-        doubt = self.uncertainty * CLEARANCE_DOUBT
-        shares = margins.flips(logits[:, 0], logits[:, 1], [1, doubt, 1 / doubt])
-        value, low, high = (round(self._reference.kind.fidelity_of_flips(x), 4) for x in shares)
-        if value == 100:
-            return Interval(value, low, high)
-        low, high = min(low, value - _LEAST_DOUBT), max(high, value + _LEAST_DOUBT)
-        return Interval(value, max(0.0, low), min(100.0, high))
-
     def _counted(self, kind: OutputKind, counts: Tensor, trials: Tensor | None = None) -> Interval:
         """The fidelity from the bootstrap's means of ``kind.agreement``."""
         value, low, high = Interval.of(kind.fidelity(counts).nan_to_num(100))
@@ -272,7 +255,8 @@ class Comparison:
 
     def _fidelity(self, tally: _Tally, means: dict[Any, Tensor], main: list[str]) -> Interval:
         if self._margins is not None:
-            return self._from_margins(self._margins, torch.cat(tally.logits))
+            found, expected = torch.cat(tally.logits).unbind(1)
+            return self._margins.fidelity(found, expected, self.uncertainty)
         if "kind" in means:
             return self._counted(self._reference.kind, means["kind"], tally.sums.get("trials"))
         error = self._error(means, main)
@@ -283,8 +267,7 @@ class Comparison:
         if self._margins is None:
             return fidelity_of_error(error)
         spread = self._channels[self._reference.outputs.main].variance.mean().sqrt()
-        share = self._margins.flips_of_noise(error * float(spread))
-        return self._reference.kind.fidelity_of_flips(share)
+        return 100 * (1 - self._margins.flips_of_noise(error * float(spread)))
 
     def _responds(self, sums: dict[Any, Tensor], means: dict[Any, Tensor], main: list[str]) -> bool:
         if self._is_held_out and not self._varies:

@@ -7,13 +7,13 @@ from a tie, by a factor that can only be estimated: the *clearance*.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from deepinv.evaluation.intervals import Interval
 from deepinv.execution.context import Context
 from deepinv.images.drawing import drawn_images
 from deepinv.images.tone import Tone
@@ -21,6 +21,7 @@ from deepinv.models.checks import has_usable_statistics
 from deepinv.models.image_model import ImageModel
 from deepinv.models.outputs.kind import OutputKind
 from deepinv.modules.copies import frozen
+from deepinv.modules.watching import watching
 from deepinv.statistics.layers import has_running_statistics, running_buffers
 
 _FEWEST_DRAWINGS = 32
@@ -37,7 +38,8 @@ _CLEARANCE_OF_OPTIONS = 0.2  # for each nat in the logarithm of their number
 _CLEARANCE_OF_EVIDENCE = 4.2  # for each squared nat of evidence, times the unseen share
 _LARGEST_CLEARANCE = 6.0
 _USUAL_UNSEEN_SHARE = 0.2  # for a model without BatchNorm
-CLEARANCE_DOUBT = 1.8  # the true clearance is mostly within this factor
+_CLEARANCE_DOUBT = 1.8  # the true clearance is mostly within this factor
+_LEAST_DOUBT = 0.75  # in points: rare flips differ by about so much between sets of real images
 
 
 def _leaders(choices: Tensor) -> torch.return_types.topk:
@@ -59,32 +61,41 @@ def _errors(found: Tensor, expected: Tensor, kind: OutputKind) -> Tensor | None:
     """
     found, expected = (x.double().nan_to_num(0, 0, 0) for x in (found, expected))
     x, y = (_centred(kind.choices(kind.without_bias(output))) for output in (found, expected))
-    gain = (x * y).sum() / y.square().sum()
+    gain = (x * y).sum() / y.square().sum() if y.any() else 1.0
     if not gain > 0:
         return None
     leaders = _leaders(kind.choices(expected))
     return kind.choices(found).gather(-1, leaders.indices) / gain - leaders.values
 
 
-@contextmanager
-def _last_variances(network: nn.Module) -> Iterator[list[Tensor]]:
-    """After each pass, the variances at its last BatchNorm of a map, over the running ones."""
-    latest: list[Tensor] = []
-    passes: list[Tensor] = []
+def _unmasked(logits: Tensor) -> Tensor:
+    """Which options can win, unlike a class whose logit the model fixes below all others."""
+    rows = logits.flatten(0, -2)
+    varies = (rows != rows[0]).any(0)
+    if varies.sum() < 2:
+        return torch.ones_like(varies)
+    return varies | (rows[0] >= rows[:, varies].min())
 
-    def measure(layer: nn.Module, args: tuple[Tensor, ...]) -> None:
-        running = running_buffers(layer)[1].flatten()
-        if args and args[0].ndim == 4 and args[0].shape[1] == len(running):
-            latest[:] = [args[0].float().var((0, 2, 3)) / running]
 
-    layers = filter(has_running_statistics, network.modules())
-    hooks = [layer.register_forward_pre_hook(measure) for layer in layers]
-    hooks.append(network.register_forward_hook(lambda *_: passes.extend(latest)))
-    try:
-        yield passes
-    finally:
-        for hook in hooks:
-            hook.remove()
+def _logits_and_unseen_share(model: ImageModel, batches: Iterable[Tensor]) -> tuple[Tensor, float]:
+    """The latter is the share of the variance in the last BatchNorm of a map that they lack."""
+    norms = {k: v for k, v in model.network.named_modules() if has_running_statistics(v)}
+    latest: list[Tensor] = []  # a batch's variances at the last such layer, over the running ones
+
+    def measure(name: str, x: Tensor, _: Tensor) -> None:
+        running = running_buffers(norms[name])[1].flatten()
+        if x.ndim == 4 and x.shape[1] == len(running):
+            latest[:] = [x.float().var((0, 2, 3)) / running]
+
+    outputs, variances = [], []
+    with frozen(model), watching(norms, measure):
+        for images in batches:
+            outputs.append(model.outputs.read(model.run(images)).float().cpu())
+            variances += latest
+    unseen_share = _USUAL_UNSEEN_SHARE
+    if variances and has_usable_statistics(model.network):
+        unseen_share = max(0.0, 1 - float(torch.stack(variances).mean(0).nanmedian()))
+    return torch.cat(outputs), unseen_share
 
 
 def _clearance(choices: Tensor, unseen_share: float) -> float:
@@ -107,12 +118,14 @@ def _clearance(choices: Tensor, unseen_share: float) -> float:
 class Margins:
     """An original's margins on drawn images, and its ``clearance``.
 
-    ``leaders`` has its highest logits in falling order, as (answers, steps, leaders).
+    ``leaders`` has its highest logits in falling order, as (drawings, steps, leaders). They are
+    among its ``options``, which mark the classes that it does not mask.
     """
 
     kind: OutputKind
     leaders: Tensor
     clearance: float
+    options: Tensor
 
     @classmethod
     @torch.no_grad()
@@ -126,15 +139,23 @@ class Margins:
         if tone is not None:
             drawings = tone(drawings)
         batches = drawings.tensor_split(min(count, math.ceil(count * pixels / _BATCH_PIXELS)))
-        with frozen(model), _last_variances(model.network) as variances:
-            outputs = [model.outputs.read(model.run(context.precision.place(x))) for x in batches]
+        output, unseen_share = _logits_and_unseen_share(
+            model, map(context.precision.place, batches)
+        )
+        options = _unmasked(output)
+        choices = model.kind.choices(model.kind.without_bias(output[..., options].nan_to_num()))
+        clearance = _clearance(choices, unseen_share)
+        return cls(model.kind, _leaders(choices).values, clearance, options)
 
-        unseen_share = _USUAL_UNSEEN_SHARE
-        if variances and has_usable_statistics(model.network):
-            unseen_share = max(0.0, 1 - float(torch.stack(variances).mean(0).nanmedian()))
-        output = torch.cat(outputs).float().cpu().nan_to_num()
-        choices = model.kind.choices(model.kind.without_bias(output))
-        return cls(model.kind, _leaders(choices).values, _clearance(choices, unseen_share))
+    def fidelity(self, found: Tensor, expected: Tensor, uncertainty: float) -> Interval:
+        """The percentage of real answers that stay. The error may be off by ``uncertainty``."""
+        doubt = uncertainty * _CLEARANCE_DOUBT
+        shares = self.flips(found, expected, [1, doubt, 1 / doubt])
+        value, low, high = (round(100 * (1 - share), 4) for share in shares)
+        if value == 100:
+            return Interval(value, low, high)
+        low, high = min(low, value - _LEAST_DOUBT), max(high, value + _LEAST_DOUBT)
+        return Interval(value, max(0.0, low), min(100.0, high))
 
     def flips(self, found: Tensor, expected: Tensor, factors: list[float]) -> list[float]:
         """The share of real answers that flip, if the error is each of ``factors`` times as large.
@@ -142,7 +163,7 @@ class Margins:
         The error is that between two outputs for the same images, of which the original's is
         ``expected``.
         """
-        errors = _errors(found, expected, self.kind)
+        errors = _errors(found[..., self.options], expected[..., self.options], self.kind)
         return [1.0] * len(factors) if errors is None else self._flips_by(errors, factors)
 
     def flips_of_noise(self, deviation: float) -> float:

@@ -48,6 +48,29 @@ def threshold_of(kind: OutputKind, min_fidelity: float | None) -> float:
     return kind.passing_fidelity if min_fidelity is None else min_fidelity
 
 
+def meets_thresholds(
+    agreement: Agreement,
+    kind: OutputKind,
+    min_fidelity: float | None,
+    *,
+    factor: float = 1.0,
+    at_bad_end: bool = False,
+) -> bool:
+    """Whether the figures, or the bad ends of their intervals, do with ``factor`` times the error.
+
+    A fidelity does not count if the original has found nothing to compare.
+    """
+    fidelities = [(kind, agreement.fidelity)] if agreement.responds else []
+    if kind.also is not None and agreement.also_fidelity is not None:
+        fidelities.append((kind.also, agreement.also_fidelity))
+    for reading, fidelity in fidelities:
+        figure = fidelity.low if at_bad_end else fidelity.value
+        if reading.scaled(figure, factor) < threshold_of(reading, min_fidelity):
+            return False
+    error = agreement.error.high if at_bad_end else agreement.error.value
+    return factor * error <= PASSING_ERROR
+
+
 def _by_error(error: Interval, where: str) -> Verdict:
     text = f"the worst group of output channels is off by {error.text(2)} of its spread on {where}"
     if error.high <= PASSING_ERROR:
@@ -157,9 +180,7 @@ def decide(
         return verdict
 
     measured = _by_fidelity(real, kind, min_fidelity, fewest=kind.fewest_images, source="real")
-    is_close = real.error.value <= PASSING_ERROR
-    looks_good = is_close and real.fidelity.value >= threshold_of(kind, min_fidelity)
-    verdict = _or_weaker(measured, verdict, looks_good=looks_good)
+    verdict = _or_weaker(measured, verdict, looks_good=meets_thresholds(real, kind, min_fidelity))
 
     loss = real.accuracy_loss
     if evidence.metric is not None:

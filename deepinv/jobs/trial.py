@@ -6,8 +6,7 @@ from typing import TypedDict
 
 from deepinv.compression.image_providers import unlabelled
 from deepinv.evaluation.fidelity import Agreement, Comparison
-from deepinv.evaluation.intervals import Interval
-from deepinv.evaluation.verdict import PASSING_ERROR, threshold_of
+from deepinv.evaluation.verdict import meets_thresholds, threshold_of
 from deepinv.jobs import timing
 from deepinv.jobs.compression_task import CompressionTask
 from deepinv.jobs.job import Job
@@ -16,7 +15,6 @@ from deepinv.jobs.probes import Probes
 from deepinv.jobs.recipe_plan import drawn_group_size
 from deepinv.jobs.settings import Settings
 from deepinv.models.image_model import ModelBase
-from deepinv.models.outputs.kind import OutputKind
 from deepinv.models.weights.channel_plan import Plan
 from deepinv.synthesis.image_sets import drawn_settings, held_out_settings, synthesise
 from deepinv.synthesis.settings import SynthesisSettings
@@ -119,26 +117,13 @@ class Trial:
         """
         assert self._comparison is not None
         factor = 1.0 if margin is None else margin * self._comparison.uncertainty
-        return self._passes(agreement, factor, at_bad_end=False)
+        return meets_thresholds(agreement, self._kind, self._min_fidelity, factor=factor)
 
     def is_surely_enough(self, agreement: Agreement, margin: float) -> bool:
         """Whether a model would pass, which takes the bad end of the intervals."""
-        return self._passes(agreement, margin, at_bad_end=True)
-
-    def _passes(self, agreement: Agreement, factor: float, *, at_bad_end: bool) -> bool:
-        """Whether ``agreement`` would meet the thresholds with ``factor`` times the error."""
-
-        def meets(kind: OutputKind, fidelity: Interval) -> bool:
-            figure = fidelity.low if at_bad_end else fidelity.value
-            return kind.scaled(figure, factor) >= threshold_of(kind, self._min_fidelity)
-
-        error = agreement.error.high if at_bad_end else agreement.error.value
-        if factor * error > PASSING_ERROR:
-            return False
-        also, also_fidelity = self._kind.also, agreement.also_fidelity
-        if also and also_fidelity and not meets(also, also_fidelity):
-            return False
-        return meets(self._kind, agreement.fidelity) or not agreement.responds
+        return meets_thresholds(
+            agreement, self._kind, self._min_fidelity, factor=margin, at_bad_end=True
+        )
 
     def expected_fidelity(self, error: float) -> float:
         """A guess at the fidelity of a model with that channel ``error``."""

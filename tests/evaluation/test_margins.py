@@ -1,6 +1,7 @@
 """The estimate of flips, against a plain count and against real images."""
 
 import copy
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 
@@ -29,7 +30,7 @@ def random_logits(*shape, seed):
 
 def margins_of(logits, clearance=1.0):
     """Of a recogniser, whose logits are (answers, steps, options) as they come."""
-    return Margins(Text(), logits.sort(descending=True).values, clearance)
+    return Margins(Text(), logits.sort(descending=True).values, clearance, logits[0, 0].isfinite())
 
 
 def counted_flips(logits, found, expected, clearance):
@@ -78,9 +79,15 @@ def test_only_what_changes_an_answer_counts(change, share):
     close(margins_of(logits, 5).flips(change(logits), logits, [1]), [share], 1e-5)
 
 
+def test_one_image_that_agrees_shows_no_flip():
+    logits = random_logits(64, 5, seed=0)
+    margins = replace(margins_of(logits[:, None]), kind=Classification())
+    assert margins.flips(logits[:1], logits[:1], [1]) == [0]
+
+
 def test_a_bias_is_not_taken_for_a_scale_where_all_images_get_one_class():
     logits = random_logits(256, 2, seed=0)
-    margins = Margins(Classification(), logits.sort(descending=True).values[:, None], 1)
+    margins = replace(margins_of(logits[:, None]), kind=Classification())
     one_sided, bias = logits + torch.tensor([9.0, 0]), torch.tensor([1.0, 0])
     truth = float(((logits + bias).argmax(1) != logits.argmax(1)).double().mean())
     assert margins.flips(one_sided + bias, one_sided, [1])[0] == pytest.approx(truth, rel=0.2)
@@ -141,6 +148,17 @@ def test_the_interval_covers_the_real_fidelity(build):
         assert found.fidelity.low <= truth <= found.fidelity.high
         passes = decide(Evidence(found), model.kind, tolerance=3).answer == "pass"
         assert passes if bits == 8 else truth >= 92 or not passes
+
+
+def test_a_class_that_the_model_masks_takes_no_part():
+    class Masked(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).index_fill(1, torch.tensor([0]), -1e4)
+
+    model = wrapped(Masked(copy.deepcopy(weak_classifier())))
+    logits = model(real_images()[0][:32]).detach()
+    sharper = torch.where(logits > -1e4, 1.01 * logits, logits)
+    assert Margins.of(model, None, cpu_context()).fidelity(sharper, logits, 1).low == 100
 
 
 def check_estimate_on_ranks():

@@ -83,6 +83,19 @@ def test_an_unclear_output_must_pass_as_both_kinds(as_regression, answer):
     verdict = decide(Evidence(held_out), kind, tolerance=3)
     assert verdict.answer == answer
     assert ("may be a regression" in verdict.reason) == (answer != "pass")
+    looks_fine = seen(99)._replace(also_fidelity=seen(99).fidelity)
+    assert decide(Evidence(looks_fine, real=held_out), kind, tolerance=3).answer == answer
+
+
+def test_sparse_labels_are_judged_by_their_own_overlap():
+    weights = torch.randn(2, 80, 48, generator=torch.Generator().manual_seed(0))
+
+    def labels(x, noise=0.0):
+        colours = nn.functional.avg_pool2d(x - 0.5, 8).flatten(1)
+        return colours @ (weights[0] + noise * weights[1]).T - 3
+
+    assert judged(labels, lambda x: labels(x, 0.002), output="multilabel")[2] == "pass"
+    assert judged(labels, lambda x: labels(x, 0.3), output="multilabel")[2] != "pass"
 
 
 @pytest.mark.parametrize(

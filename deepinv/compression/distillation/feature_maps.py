@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.compression.pruning.layers import Weighted
-from deepinv.compression.pruning.watching import watching
 from deepinv.models.image_model import ImageModel
 from deepinv.models.weights.channel_plan import Plan, kept
 from deepinv.modules.copies import frozen, recording_outputs
+from deepinv.modules.watching import watching
 
 _MAX_PAIRS = 2  # the coarsest maps, which tell most about the answer
 _MAX_CHANNELS = 4096  # an adapter's cost grows with their cube

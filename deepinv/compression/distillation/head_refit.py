@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv.compression.least_squares import WIDEST, Regression
-from deepinv.compression.pruning.watching import watching
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.distributed.group import Group
 from deepinv.modules.copies import frozen
+from deepinv.modules.watching import watching
 from deepinv.options import StudentTraining
 
 _ROWS_PER_WEIGHT = 40  # each image gives one row, and this many leave little noise in the fit

@@ -18,10 +18,10 @@ from deepinv.compression.pruning.layers import LayerFit, TracedLayer, modules_of
 from deepinv.compression.pruning.refit import DAMPING, SCARCE_DAMPING
 from deepinv.compression.pruning.saliency import Ranking, Saliency, rank_channels
 from deepinv.compression.pruning.sensitivity import output_importance, output_shifts, pull_back
-from deepinv.compression.pruning.watching import watching_products
 from deepinv.distributed.collectives import all_gather_objects, all_reduce_sum
 from deepinv.distributed.group import Group
 from deepinv.execution.progress import Progress
+from deepinv.modules.watching import watching_products
 
 _MEASURED_SHARES = (0.125, 0.25, 0.5, 0.75)  # of a group's channels. Other cuts are interpolated
 IMPORTANCE_VIEWS = 32  # few will do, as the importance only weighs a reader's outputs

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from deepinv.compression.least_squares import WIDEST
 from deepinv.compression.pruning.channel_groups import ChannelGroup
 from deepinv.compression.pruning.layers import TracedLayer, modules_of
-from deepinv.compression.pruning.watching import has_custom_forward, watching_products
 from deepinv.models.weights.channel_plan import channelwise_width
 from deepinv.modules.copies import shallow_copy
 from deepinv.modules.outputs import tensors_of
+from deepinv.modules.watching import has_custom_forward, watching_products
 from deepinv.torch_internals import replace_tables
 
 _MAX_VISITS = 64  # of one edge, while one group is traced. A trace that makes more is in a loop

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from deepinv.compression.least_squares import WIDEST, Regression, rows_needed, sample_rows
-from deepinv.compression.pruning.watching import watching, watching_products
 from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.execution.precision import exact_fp32, to_device
 from deepinv.modules.conv_patches import ConvGeometry
 from deepinv.modules.copies import faithful_copy
 from deepinv.modules.outputs import all_values, reader_counts
+from deepinv.modules.watching import watching, watching_products
 from deepinv.statistics.layers import has_running_statistics
 from deepinv.torch_internals import ConvBase, conv_padding, parameter_table
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from deepinv.compression.pruning.layers import TracedLayer
-from deepinv.compression.pruning.watching import watching_products
 from deepinv.execution.precision import exact_fp32
 from deepinv.modules.outputs import tensors_of
+from deepinv.modules.watching import watching_products
 
 _LOW_SCORE = 0.1  # a probability under this is low, as in the channel error's test for scores
 _ROUNDING = 1e-6  # the relative change of a float32 value that may be mere rounding

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from deepinv.compression.least_squares import Views, gram_hint
 from deepinv.compression.pruning.layers import LayerFit, TracedLayer, kept_outputs
-from deepinv.compression.pruning.watching import Watcher, watching_products
 from deepinv.models.weights.channel_plan import Plan, kept
+from deepinv.modules.watching import Watcher, watching_products
 
 DAMPING = 0.01  # the ridge penalty, as a share of the inputs' mean energy, as in GPTQ
 SCARCE_DAMPING = 0.1  # is added when a fit has as many weights as rows. See Regression.finish

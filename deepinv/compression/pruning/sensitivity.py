@@ -15,12 +15,12 @@ from torch.nn import functional as F
 
 from deepinv.compression.least_squares import Views
 from deepinv.compression.pruning.layers import TracedLayer, geometry, modules_of
-from deepinv.compression.pruning.watching import watching_products
 from deepinv.distributed.collectives import all_reduce_sum
 from deepinv.execution.precision import to_device
 from deepinv.execution.rng import RngKey
 from deepinv.models.outputs.channels import Channels
 from deepinv.modules.outputs import tensors_of
+from deepinv.modules.watching import watching_products
 
 
 class Pullback(NamedTuple):

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from deepinv.compression.pruning.channel_groups import ChannelGroup, plan_for
 from deepinv.compression.pruning.layers import kept_outputs
-from deepinv.compression.pruning.watching import watching_products
 from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.execution.precision import exact_fp32
 from deepinv.models.weights.channel_plan import Plan, apply_plan, is_response_norm, kept
 from deepinv.modules.copies import faithful_copy
 from deepinv.modules.outputs import all_values
+from deepinv.modules.watching import watching_products
 
 _TOLERANCE = 1e-4  # relative. It allows for float32 sums in another order
 

@@ -114,16 +114,12 @@ class OutputKind:
         return 100 * counts[..., 0] / counts[..., 1]
 
     def choices(self, output: Tensor) -> Tensor:
-        """The logits as (answers, steps, options). An answer is the best option of each step."""
+        """The logits as (images, steps, options). An answer is the best option of each step."""
         raise NotImplementedError
 
     def without_bias(self, output: Tensor) -> Tensor:
         """The logits of drawn images, without the liking for some classes that those all share."""
         return output - output.mean(0)
-
-    def fidelity_of_flips(self, share: float) -> float:
-        """The fidelity if that ``share`` of the answers flips."""
-        return 100 * (1 - share)
 
     def scaled(self, fidelity: float, factor: float) -> float:
         """The fidelity of a model whose error is ``factor`` times as large."""

@@ -27,8 +27,7 @@ class Multilabel(OutputKind):
     measure = "the overlap of the labels that are given, in percent"
     onnx_name = "logits"
     fewest_images = 30
-    has_choices = True
-    is_single = False
+    harshness = 2.0
 
     @classmethod
     def recognises(cls, output: Any, images: Tensor) -> bool:
@@ -42,8 +41,8 @@ class Multilabel(OutputKind):
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
         """A single logit is judged as two classes are."""
-        self.is_single = output.numel() == len(images)
-        if self.is_single:
+        if output.numel() == len(images):
+            self.has_choices = True
             like = Classification()
             like.adapt(output, images)
             self.passing_fidelity = like.passing_fidelity
@@ -69,12 +68,7 @@ class Multilabel(OutputKind):
         return torch.stack(((given & expected).sum(1), (given | expected).sum(1)), 1)
 
     def choices(self, output: Tensor) -> Tensor:
-        """Each label is an answer of its own, between no and yes."""
-        return two_sided(output.reshape(-1, 1))[:, None]
-
-    def fidelity_of_flips(self, share: float) -> float:
-        """The overlap, if labels are as often added as they are dropped."""
-        return 100 * (1 - share) / (1 if self.is_single else 1 + share)
+        return two_sided(output)[:, None]
 
     def shown(self, output: Tensor) -> Shown:
         given = (output > 0).long()
