@@ -28,6 +28,7 @@ _FIXED_RANGES = {
     "HardSigmoid": (0, 1),
 }
 _SIGMOID_REACH = 6.25  # beyond it, a sigmoid is within half a step of that grid's ends
+_SMALL_MAP = 14 * 14  # positions. Larger maps in float would not fit in a processor's cache
 _MEANS = {"GlobalAveragePool", "ReduceMean"}
 
 
@@ -70,6 +71,17 @@ class GatePlacer(Placer):
         )
         return {restored_name(gate): site}
 
+    def _is_small_and_averaged(self, tensor: ir.Value) -> bool:
+        """Whether it is a small map that is squeezed and excited.
+
+        In float that is as fast as in equalised integers, and no photograph passes its range.
+        """
+        if self._sizes is None:
+            return False
+        means = [node.outputs[0] for node in tensor.consumers() if node.op_type in _MEANS]
+        is_small = [self._sizes[tensor.name] <= _SMALL_MAP * self._sizes[x.name] for x in means]
+        return len(tensor.consumers()) > 1 and any(is_small)
+
     def _needs_site(self, node: ir.Node, output: ir.Value, sites: dict[str, Site]) -> bool:
         """Whether it is a gate or a product whose result other integer kernels may read."""
         if output.name not in self._before_layers or output.name in self._before_normalizations:
@@ -78,6 +90,8 @@ class GatePlacer(Placer):
             return False
         if node.op_type == "Sigmoid":
             products = output.consumers()
+            if any(self._is_small_and_averaged(product.outputs[0]) for product in products):
+                return False
             factors = [name for product in products for name in names_of(product.inputs)]
             are_quantized = all(name == output.name or _is_shared(name, sites) for name in factors)
             return are_quantized and all(product.op_type == "Mul" for product in products)

@@ -6,7 +6,7 @@ stream and whatever follows the last layers, such as box arithmetic, stay in flo
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -145,8 +145,16 @@ class Placer:
     integer_gates: frozenset[str] = frozenset()  # the types of gate that it keeps in integers
     _layers_with_integer_outputs: tuple[str, ...] = ("Conv",)
 
-    def __init__(self, graph: Graph, layers: list[Layer], *, fuses_outputs: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        layers: list[Layer],
+        *,
+        fuses_outputs: bool,
+        sizes: Mapping[str, float] | None = None,
+    ) -> None:
         self.layers = layers
+        self._sizes = sizes  # of each tensor, if they are known
         self._graph = graph
         self._fuses_outputs = fuses_outputs
         self._before_layers = _tensors_before_layers(graph)

@@ -146,13 +146,19 @@ class _Offer(NamedTuple):
     name: str
     gain: float
     cost: int
+    positions: int
+
+    @property
+    def worth(self) -> float:
+        """Large maps come early, and all later layers inherit their noise."""
+        return self.gain * self.positions**0.5 / self.cost
 
 
 def _unaffordable(offers: Sequence[_Offer], restored_share: float) -> list[str]:
     """The streams that are left once those with the most gain for their cost have that share."""
     budget = restored_share * sum(offer.cost for offer in offers)
     names = []
-    for offer in sorted(offers, key=lambda offer: -offer.gain / offer.cost):
+    for offer in sorted(offers, key=lambda offer: -offer.worth):
         if offer.gain > _MIN_GAIN and offer.cost <= budget:
             budget -= offer.cost
         else:
@@ -208,7 +214,7 @@ def stream_factors(
         after = [values.divided_by(by_channel) for values in before]
         gain = _noise(before, stream_sites) - _noise(after, stream_sites)
         cost = len(stream.gates) * len(by_channel) * positions
-        offers.append(_Offer(stream.name, gain, cost))
+        offers.append(_Offer(stream.name, gain, cost, positions))
     for name in _unaffordable(offers, restored_share):
         del factors[name]
     folded = dict(observed)

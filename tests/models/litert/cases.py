@@ -110,7 +110,10 @@ def cases_of(rng):
             ("i = ArgMax<axis=1>(x) y = GatherElements<axis=1>(x, i)", {}),
             ("y = GatherElements<axis=2>(x, i)", {"i": rng.integers(-h, h, (1, c, 2, w))}),
         ],
-        "GatherND": [("y = GatherND(x, i)", {"i": [[[0, 1, 2], [0, -1, 0]]]})],
+        "GatherND": [
+            ("y = GatherND(x, i)", {"i": [[[0, 1, 2], [0, -1, 0]]]}),
+            ("t = Transpose(x) y = GatherND(t, i)", {"i": [[[3, 1], [3, 0]], [[-1, 1], [-1, 0]]]}),
+        ],
         "Gelu": [("y = Gelu(x)", {}), ('y = Gelu<approximate="tanh">(x)', {})],
         "Gemm": [
             (f"{row} y = Gemm<transB=1>(r, k, b)", {"k": (5, w), "b": (5,)}),

@@ -35,7 +35,9 @@ def _light_stem(layers: list[Layer]) -> list[Layer]:
 
 def _integer_layers(graph: Graph, placer: Placer, sizes: Mapping[str, float]) -> list[Layer]:
     after_stem = placer.layers[len(_light_stem(placer.layers)) :]
-    return faster_layers(_COSTS, graph, GatePlacer(graph, after_stem, fuses_outputs=True), sizes)
+    return faster_layers(
+        _COSTS, graph, GatePlacer(graph, after_stem, fuses_outputs=True, sizes=sizes), sizes
+    )
 
 
 RULES = Target(

@@ -61,8 +61,10 @@ class Target(NamedTuple):
 
     def placer(self, graph: Graph, sizes: Mapping[str, float]) -> Placer:
         """The placer for the layers that compute in integers in this runtime."""
-        for_all = self.placer_type(graph, find_layers(graph), fuses_outputs=self.fuses_outputs)
+        for_all = self.placer_type(
+            graph, find_layers(graph), fuses_outputs=self.fuses_outputs, sizes=sizes
+        )
         if self.integer_layers is None:
             return for_all
         layers = self.integer_layers(graph, for_all, sizes)
-        return self.placer_type(graph, layers, fuses_outputs=self.fuses_outputs)
+        return self.placer_type(graph, layers, fuses_outputs=self.fuses_outputs, sizes=sizes)

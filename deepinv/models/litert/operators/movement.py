@@ -80,12 +80,28 @@ def gather(call: Call) -> Value:
     return Value.plain(moved("GATHER", inputs, call.shape, axis=axis))
 
 
+def _crossed(pairs: Array) -> tuple[Array, Array] | None:
+    """The rows and the columns, if ``pairs`` has each row with each column.
+
+    PyTorch exports an adaptive pool that way, in a table that can outgrow the weights.
+    """
+    for axis in range(1, pairs.ndim - 1):
+        table = pairs.reshape(math.prod(pairs.shape[:axis]), -1, 2)
+        rows, columns = table[:, :1, 0], table[:1, :, 1]
+        if (table[..., 0] == rows).all() and (table[..., 1] == columns).all():
+            return rows.ravel(), columns.ravel()
+    return None
+
+
 def gather_nd(call: Call) -> Value:
     if call.get("batch_dims", 0):
         raise Untranslatable("with batch_dims")
     x, indices = call.x, call.array(1)
+    indices = indices % x.shape[: indices.shape[-1]]
+    if indices.shape[-1] == 2 and (crossed := _crossed(indices)):
+        return taken(taken(x, 0, crossed[0]), 1, crossed[1]).reshaped(call.shape)
     indexed, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
-    rows = np.ravel_multi_index(tuple(indices.reshape(-1, len(indexed)).T), indexed, mode="wrap")
+    rows = np.ravel_multi_index(tuple(indices.reshape(-1, len(indexed)).T), indexed)
     return taken(x.reshaped((math.prod(indexed), *rest)), 0, rows).reshaped(call.shape)
 
 
