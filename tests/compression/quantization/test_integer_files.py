@@ -30,10 +30,10 @@ pytest.importorskip("ai_edge_litert")
 
 
 def swish_block(spread=30):
-    """EfficientNet's block, with channels whose ranges differ by ``spread``."""
+    """EfficientNet's block, 15 by 15, with channels whose ranges differ by ``spread``."""
     sizes = np.geomspace(1, spread, 64).reshape(64, 1, 1, 1)
     return build(
-        """s = Conv<pads=[2,2,2,2]>(x, ws)  a = Conv(s, wa)  ag = Sigmoid(a)  ay = Mul(a, ag)
+        """s = Conv<pads=[6,6,5,5]>(x, ws)  a = Conv(s, wa)  ag = Sigmoid(a)  ay = Mul(a, ag)
         b = Conv<group=64, pads=[1,1,1,1]>(ay, wb)  bg = Sigmoid(b)  by = Mul(b, bg)
         m = GlobalAveragePool(by)  g = Conv(m, wg)  gs = Sigmoid(g)  e = Mul(by, gs)
         c = Conv(e, wc)  r = Add(c, s)  d = Conv(r, wd)  y = Flatten(d)""",
