@@ -19,6 +19,7 @@ from deepinv.models.input_range.advice import objection_to
 from deepinv.models.outputs.regression import Regression
 from deepinv.models.sources.builders import SOURCES, Request
 from deepinv.models.sources.metadata import NetworkInfo, is_detector, network_info
+from deepinv.models.trial_images import white_noise
 from deepinv.models.weights.loading import load_weights
 from deepinv.models.wrapping import (
     exportable,
@@ -198,7 +199,7 @@ class Networks:
         with refusing_stray_writes(module, twin):
             model = self._wrapped_model(network_info(twin))
         if model.network is twin:  # checked on a shadow, which has the caller's precision
-            images = torch.rand(2, *model.input_size, generator=torch.Generator().manual_seed(0))
+            images = white_noise(2, model.input_size)
             example = model.normalise(images.to(model.mean)).to(next(module.parameters(), images))
             check_copy(module, shadow(module, {}), example)
         return model

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from deepinv.errors import UserError, setting
 from deepinv.models.image_model import ImageModel
+from deepinv.models.trial_images import white_noise
 from deepinv.modules.copies import faithful_copy, named_layers
 from deepinv.modules.randomness import random_layer
 from deepinv.statistics.layers import (
@@ -78,7 +79,7 @@ def check_weights(role: str, network: nn.Module, *, has_finite_output: bool) -> 
 
 def check_repeatable(role: str, model: ImageModel) -> None:
     """Refuse a network that answers at random: no export or cut of it could be checked."""
-    images = torch.rand(2, *model.input_size, generator=torch.Generator().manual_seed(0))
+    images = white_noise(2, model.input_size)
     name = random_layer(model.network, model.normalise(images.to(model.mean)))
     if name is not None:
         kind = type(dict(named_layers(model.network))[name]).__name__

@@ -13,6 +13,7 @@ import torch
 from deepinv.models.image_model import ImageModel
 from deepinv.models.outputs.reading import Outputs
 from deepinv.models.program_check import checked_program
+from deepinv.models.trial_images import white_noise
 from deepinv.modules.copies import portable
 
 
@@ -42,7 +43,7 @@ def load_program(file: bytes, *, is_trusted: bool) -> Any:
 def export_program(model: ImageModel) -> bytes:
     """A float32 CPU program for any batch size, reloaded and checked against ``model``."""
     model = portable(model.returning(Outputs.as_plain))
-    images = torch.rand(3, *model.input_size, generator=torch.Generator().manual_seed(0))
+    images = white_noise(3, model.input_size)
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     buffer = BytesIO()  # PyTorch's own writer aborts the process on a full disk
     with quiet_exporter():

@@ -11,7 +11,7 @@ from deepinv.models.class_names import plain, split_wordnet_ids
 from deepinv.models.image_model import ImageModel
 from deepinv.models.input_range.advice import advice_on
 from deepinv.models.input_range.conventions import Convention
-from deepinv.models.output_guess import guess_outputs, probe_outputs, read_as
+from deepinv.models.output_guess import answers_of, guess_outputs, read_as
 from deepinv.models.outputs.kind import kinds_for
 from deepinv.models.sources.detector_heads import DetectorHeads
 from deepinv.models.sources.metadata import NetworkInfo
@@ -111,15 +111,15 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
         check_statistics(role, model.network)
         with error_context(f"{role} cannot take images of size {list(model.input_size)}"):
             check_size(model, context.world.device)
-            probe = probe_outputs(model, context)
+            answers = answers_of(model, context)
         with error_context(f"{role} cannot be read"), torch.no_grad():
             if given_kind is None:
-                model.outputs = guess_outputs(model, probe, info, options, context)
+                model.outputs = guess_outputs(model, answers, info, options, context)
             else:
-                model.outputs = read_as(given_kind, probe)
-            kind, main = model.kind, model.outputs.read(probe.output)
+                model.outputs = read_as(given_kind, answers)
+            kind, main = model.kind, model.outputs.read(answers.output)
             count = kind.scores(main).shape[1] if kind.has_classes else 0
-        is_finite = all(x.isfinite().all() for x in tensors_of(kind.select(probe.output)))
+        is_finite = all(x.isfinite().all() for x in tensors_of(kind.select(answers.output)))
         check_weights(role, model.network, has_finite_output=is_finite)
     names, model.wordnet_ids = split_wordnet_ids(options.classes or info.classes or ())
     if options.classes and count and len(names) != count:

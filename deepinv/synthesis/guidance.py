@@ -15,6 +15,7 @@ from deepinv.evaluation.image_evaluator import try_layers
 from deepinv.models.checks import has_usable_statistics
 from deepinv.models.feeding import check_origin
 from deepinv.models.image_model import ImageModel
+from deepinv.models.trial_images import white_noise
 from deepinv.modules.outputs import all_values
 from deepinv.statistics.recorder import FeatureStatistics
 from deepinv.statistics.targets import Statistics, Targets
@@ -51,7 +52,7 @@ def check_targets(model: ImageModel, targets: Targets) -> None:
 
 def _missing_derivative(model: ImageModel, loss_of: Callable[[Tensor], Tensor]) -> str | None:
     """Why ``loss_of(images)`` gives the images no gradient, if so. Any other error is raised."""
-    images = torch.rand(2, *model.input_size, generator=torch.Generator().manual_seed(0))
+    images = white_noise(2, model.input_size)
     images = images.to(model.mean).requires_grad_()
     with error_context("the model's backward pass fails"), torch.enable_grad():
         try:

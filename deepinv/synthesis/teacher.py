@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.execution.precision import Precision
 from deepinv.models.image_model import ImageModel
+from deepinv.models.trial_images import white_noise
 from deepinv.modules.copies import Model, own_buffers, shadow
 from deepinv.modules.copy_checks import check_copy
 from deepinv.modules.outputs import Output, tensors_of
@@ -36,7 +37,7 @@ def frozen_copy(model: nn.Module, precision: Precision, channels_last: bool = Fa
 
 def fastest_copy(model: Model, size: Sequence[int], precision: Precision) -> Model:
     """Channels-last, unless the model cannot take it, as one that calls ``view`` cannot."""
-    example = torch.rand(2, *size, generator=torch.Generator().manual_seed(0))
+    example = white_noise(2, size)
     plain = frozen_copy(model, precision)
     check_copy(model, plain, precision.place(example))
     copy = frozen_copy(model, precision, channels_last=True)

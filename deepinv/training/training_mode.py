@@ -8,6 +8,7 @@ from torch import nn
 
 from deepinv.models.image_model import ImageModel
 from deepinv.models.outputs.structure import named_tensors
+from deepinv.models.trial_images import white_noise
 from deepinv.modules.copies import portable
 
 
@@ -20,7 +21,7 @@ def _must_train(layer: nn.Module) -> bool:
 @torch.no_grad()
 def _answers_alike(model: ImageModel) -> bool:
     """Whether the mode of the other modules leaves the output as it is, apart from randomness."""
-    images = torch.rand(2, *model.input_size, generator=torch.Generator().manual_seed(0))
+    images = white_noise(2, model.input_size)
     with suppress(Exception), torch.random.fork_rng([]):  # in train mode it may ask for labels
         trial, before = portable(model), torch.get_rng_state()
         for layer in trial.modules():

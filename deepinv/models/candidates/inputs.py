@@ -10,9 +10,7 @@ from deepinv.errors import UserError
 from deepinv.models.candidates.runtime import Input, Runtime
 from deepinv.models.image_model import ImageModel
 from deepinv.models.litert.runtime import Feeding
-from deepinv.models.onnx.network import OnnxNetwork
-
-_FEWEST_LEVELS = 16  # integers that span less were meant as images in [0, 1], or normalised ones
+from deepinv.models.onnx.network import OnnxNetwork, fits_integers
 
 
 def is_original_nhwc(original: ImageModel) -> bool:
@@ -82,8 +80,7 @@ class Inputs:
         black_and_white = torch.arange(2.0).view(2, 1, 1, 1)
         values = self._values(black_and_white.expand(2, self._original.input_size[0], 1, 1))
         low, high = map(float, values.aminmax())
-        limits = np.iinfo(self.images.dtype)
-        if low < limits.min - 1 or high > limits.max + 1 or high - low < _FEWEST_LEVELS:
+        if not fits_integers(low, high, self.images.dtype):
             raise UserError(
                 f"it takes {self.images.dtype} with no scale, and the original takes floats from "
                 f"{low:.3g} to {high:.3g}. Give a function that converts them and runs the file"

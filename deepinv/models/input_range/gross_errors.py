@@ -14,7 +14,7 @@ from torch import Tensor
 from deepinv.models.image_model import ImageModel
 from deepinv.models.input_range.conventions import ZERO_TO_255, ZERO_TO_ONE, Convention
 from deepinv.models.input_range.inside import Inside
-from deepinv.models.output_guess import block_images
+from deepinv.models.trial_images import block_images
 
 _IMAGES = 4
 _PIXEL_WIDTH = 200  # a range this wide is one of bytes

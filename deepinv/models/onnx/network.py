@@ -24,9 +24,16 @@ from deepinv.models.onnx.runtime import (
     is_channels_last,
     true_inputs,
 )
+from deepinv.models.trial_images import white_noise
 from deepinv.modules.outputs import tensors_of
 
 _FEWEST_LEVELS = 16  # integers that span less were meant as images in [0, 1], or normalised ones
+
+
+def fits_integers(low: float, high: float, dtype: np.dtype[Any]) -> bool:
+    """Whether values from ``low`` to ``high`` survive being rounded to that integer type."""
+    limits = np.iinfo(dtype)
+    return limits.min - 1 <= low and high <= limits.max + 1 and high - low >= _FEWEST_LEVELS
 
 
 class NoGradient(UserError, RuntimeError):
@@ -117,13 +124,12 @@ class OnnxNetwork(Body):
     def _noise(self, like: Tensor) -> Tensor:
         """Three inputs in the range of ``like``, which must suit the type that the file takes."""
         low, high = map(float, like.detach().aminmax())
-        x = torch.rand(3, *like.shape[1:], generator=torch.Generator().manual_seed(0))
+        x = white_noise(3, like.shape[1:])
         x = (low + x * (high - low)).to(like)
         dtype = self.runtime.feed.dtype
         if dtype.kind not in "iu":
             return x
-        limits = np.iinfo(dtype)
-        if low < limits.min - 1 or high > limits.max + 1 or high - low < _FEWEST_LEVELS:
+        if not fits_integers(low, high, dtype):
             keys = ", ".join(map(setting, ("scale", "mean", "std")))
             raise UserError(
                 f"it takes {dtype}, but {keys} give values from {low:.1f} to {high:.1f}"

@@ -15,6 +15,20 @@ from deepinv.modules.channels import upcast
 _HIGH = 0.03  # scores are compared where either is above this
 _FAINT = 0.1**2  # a channel of scores counts fully if its squares add up to more, for each image
 _ALONE = 0.5  # a single channel's error is noisier than a group's, and counts this much
+_LEAST_SCALE = 0.01  # a channel that hardly varies is measured against this share of its size
+
+
+def with_floor(variance: Tensor, squares: Tensor, least: float = _LEAST_SCALE) -> Tensor:
+    """``variance``, with no scale below the share ``least`` of a size, or of 1 if that is smaller.
+
+    ``squares`` are the squared sizes.
+    """
+    return variance.maximum(least**2 * squares.clamp(max=1) + 1e-8 * squares + 1e-20)
+
+
+def worst_error(of_group: Tensor, of_each: Tensor) -> Tensor:
+    """The error of a group or of its worst channel, from their squares. Channels come last."""
+    return torch.maximum(_ALONE**2 * of_each.amax(-1), of_group).sqrt()
 
 
 def _along(x: Tensor, axis: int) -> Tensor:
@@ -36,11 +50,11 @@ class Channels:
     is_score: Tensor
 
     @classmethod
-    def of(cls, reference: Tensor, least: float = 0.01) -> "Channels":
+    def of(cls, reference: Tensor, least: float = _LEAST_SCALE) -> "Channels":
         """From the original's output for some images.
 
-        The axis is the one along which sizes differ most, so a wrong choice hides nothing. No
-        scale is below the share ``least`` of a channel's size, or of 1 if that is smaller.
+        The axis is the one along which sizes differ most, so a wrong choice hides nothing.
+        ``least`` is the floor of the scales, as in ``with_floor``.
         """
         y = upcast(reference.detach()).nan_to_num(0, 0, 0)
 
@@ -61,8 +75,7 @@ class Channels:
         freedom = max(1, (len(y) - 1) * y.shape[2])
         reach = max(10, (1000 * y.shape[1]) ** (2 / freedom))
         variance = torch.where(reach * variance > usual, variance.maximum(usual), variance)
-        floor = least**2 * squares.clamp(max=1) + 1e-8 * squares + 1e-20
-        return cls(axis, variance.maximum(floor).cpu(), is_score.cpu())
+        return cls(axis, with_floor(variance, squares, least).cpu(), is_score.cpu())
 
     def counts(self, output: Tensor, reference: Tensor) -> Tensor:
         """For each image and channel, the squared error and the squared size that it is against."""
@@ -92,8 +105,7 @@ class Channels:
     def error(self, counts: Tensor) -> Tensor:
         """That of the worst group or channel, from the mean of ``counts`` over the images."""
         each, groups = self._squared_errors(counts)
-        worst = torch.maximum(_ALONE**2 * each.amax(-1), groups.amax(-1))
-        return worst.sqrt().nan_to_num(torch.inf, torch.inf)
+        return worst_error(groups.amax(-1), each).nan_to_num(torch.inf, torch.inf)
 
     def responds(self, counts: Tensor) -> bool:
         """Whether some score was high, if there are scores. Otherwise lost ones would not show."""

@@ -21,7 +21,7 @@ _MOSTLY = 0.9  # a landmark model has a few angles beside its coordinates
 _DECIDED = 2.0  # a label with a logit beyond this has a probability below 12% or above 88%
 
 
-class Evidence(NamedTuple):
+class Finding(NamedTuple):
     """What the numbers are, and the ``reason`` in a few words for the plan."""
 
     reading: Literal["logits", "values", "unclear"]
@@ -91,20 +91,20 @@ def _sign_of_values(outputs: _Behaviour) -> str | None:
     return None
 
 
-def of_bare_outputs(values: Tensor, *, is_trained: bool) -> Evidence:
+def of_bare_outputs(values: Tensor, *, is_trained: bool) -> Finding:
     """From the ``values`` of varied images, as (images, outputs). Random weights prove nothing."""
     varying = values[:, values.std(0) > 0]  # which leaves out a class that is masked
     if is_trained and varying.shape[1] > 0:
         outputs = _Behaviour.of(varying.double())
         if reason := _sign_of_logits(outputs):
-            return Evidence("logits", reason)
+            return Finding("logits", reason)
         if reason := _sign_of_values(outputs):
-            return Evidence("values", reason)
-    return Evidence("unclear", "its outputs may be logits or measured values")
+            return Finding("values", reason)
+    return Finding("unclear", "its outputs may be logits or measured values")
 
 
-def of_sigmoid_inputs(logits: Tensor) -> Evidence:
+def of_sigmoid_inputs(logits: Tensor) -> Finding:
     """A last sigmoid may give probabilities, or keep coordinates between 0 and 1."""
     if logits.abs().median() > _DECIDED:
-        return Evidence("logits", "its last sigmoid is mostly near 0 or 1")
-    return Evidence("unclear", "its last sigmoid may give probabilities or measured values")
+        return Finding("logits", "its last sigmoid is mostly near 0 or 1")
+    return Finding("unclear", "its last sigmoid may give probabilities or measured values")

@@ -5,17 +5,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from deepinv.execution.precision import to_device
+from deepinv.models.outputs.channels import with_floor, worst_error
 from deepinv.models.outputs.head import REGRESSION_WEIGHT
 from deepinv.models.outputs.kind import OutputKind, Shown
 from deepinv.models.outputs.structure import rows
-
-_ALONE = 0.5  # as in the channel error, the worst output's own error counts this much
-
-
-def _with_floor(variance: Tensor, mean: Tensor) -> Tensor:
-    """An output that hardly varies is measured against 1% of its size, or of 1 if that is less."""
-    size = mean.square()
-    return variance.maximum(1e-4 * size.clamp(max=1) + 1e-8 * size + 1e-20)
 
 
 class Regression(OutputKind):
@@ -32,7 +25,7 @@ class Regression(OutputKind):
 
     def adapt(self, output: Tensor, images: Tensor) -> None:
         variance, mean = torch.var_mean(rows(output.detach()), 0)
-        self.spread = _with_floor(variance, mean).sqrt().cpu()
+        self.spread = with_floor(variance, mean.square()).sqrt().cpu()
 
     def shaped(self, output: Tensor) -> Tensor:
         return output[:, None] if output.ndim < 2 else output.flatten(1)
@@ -53,9 +46,9 @@ class Regression(OutputKind):
 
     def fidelity(self, counts: Tensor) -> Tensor:
         squared_error, mean, mean_square = (counts[..., :3] / counts[..., 3:]).unbind(-1)
-        relative = squared_error / _with_floor(mean_square - mean.square(), mean)
-        worst = torch.maximum(relative.mean(-1), _ALONE**2 * relative.amax(-1))
-        return 100 * (1 - worst.sqrt().nan_to_num(1)).clamp(min=0)
+        relative = squared_error / with_floor(mean_square - mean.square(), mean.square())
+        worst = worst_error(relative.mean(-1), relative)
+        return 100 * (1 - worst.nan_to_num(1)).clamp(min=0)
 
     def shown(self, output: Tensor) -> Shown:
         return Shown(values=output.flatten().tolist())
