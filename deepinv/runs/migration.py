@@ -17,7 +17,7 @@ from deepinv.images.folders import to_uint8
 from deepinv.jobs.probes import Probes
 from deepinv.jobs.recipe_plan import model_factors, scaled
 from deepinv.jobs.settings import Settings
-from deepinv.options import AUTO, Recipe, RoundOptions, recipes, validated
+from deepinv.options import AUTO, ROLES, Recipe, RoundOptions, recipes, validated
 from deepinv.runs.config import Config
 from deepinv.synthesis.pixels import colour_fields
 from deepinv.trees import Key, Tree, leaves, merged, nested
@@ -89,18 +89,20 @@ def _with_effective_values(saved: Tree, probes: Probes) -> Tree:
     }
 
 
-def with_saved_student(config: Config, saved: Tree) -> Config:
-    """``config``, with the bundled student of the ``saved`` job if it leaves that choice open.
-
-    Up to version 0.4 the default was another network, and networks are built before the plan.
-    """
+def networks_of_0_4(config: Config, saved: Tree) -> Tree:
+    """The defaults of version 0.4 for networks, as far as the ``saved`` job began with them."""
+    networks: Tree = {}
+    for role in ROLES:
+        network = saved.get(role) or {}
+        if network.get("source") == "huggingface" and network.get("output") == "raw":
+            networks[role] = {"output": "raw"}  # as a regressor was read
     student = config.student
     is_implied = config.task.name == "distill" and student.source == AUTO and not student.factory
     takes_bundled = student.source == "fashion" or is_implied
     earlier_default = {"source": "fashion", "name": "student"}
     if takes_bundled and earlier_default.items() <= saved.get("student", {}).items():
-        return validated(Config, merged({"student": earlier_default}, config.given()))
-    return config
+        networks["student"] = earlier_default
+    return networks
 
 
 def migrated_settings(saved: Tree, plan: Settings, given: set[Key], probes: Probes) -> Tree:

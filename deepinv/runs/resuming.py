@@ -10,9 +10,9 @@ from deepinv.jobs.settings import Settings
 from deepinv.options import ROLES, validated
 from deepinv.privacy import is_hidden, without_secrets
 from deepinv.runs.config import Config
-from deepinv.runs.migration import migrated_settings, with_released_scaling
+from deepinv.runs.migration import migrated_settings, networks_of_0_4, with_released_scaling
 from deepinv.runs.run_folder import SavedJob
-from deepinv.trees import Key, Tree, leaves, merged, nested, section_of
+from deepinv.trees import Key, leaves, merged, nested, section_of
 
 # These only run or watch a job in another way.
 _MAY_CHANGE = (
@@ -47,18 +47,18 @@ _IDENTITY = (
 _REPORTED_FIRST = (("task", "name"), ("synthesis", "recipe"))
 
 
-def with_saved_kinds(request: Tree, job: SavedJob) -> Tree:
-    """``request`` with the reading of each row of numbers that the saved ``job`` began with.
+def with_saved_networks(config: Config, job: SavedJob) -> Config:
+    """``config`` with the ``job``'s own choices for its networks, which are built before the plan.
 
-    Another version or machine may guess otherwise, and a checkpoint's labels need their classes.
+    Another version or machine may read a row of numbers otherwise, and a checkpoint's labels need
+    their classes. A key that is given stays.
     """
+    choices = networks_of_0_4(config, job.settings)
     for role in ROLES:
-        network = job.settings.get(role) or {}
-        kind = network.get("output")
-        was_regressor = kind == "raw" and network.get("source") == "huggingface"  # in version 0.4
-        if kind in ("classification", "multilabel", "regression") or was_regressor:
-            request = merged({role: {"output": kind}}, request)
-    return request
+        kind = (job.settings.get(role) or {}).get("output")
+        if kind in ("classification", "multilabel", "regression"):
+            choices = merged(choices, {role: {"output": kind}})
+    return validated(Config, merged(choices, config.given()))
 
 
 def _comparable(plan: Settings) -> dict[Key, Any]:

@@ -29,8 +29,7 @@ from deepinv.runs.checkpoint_manager import CheckpointManager
 from deepinv.runs.config import Config
 from deepinv.runs.image_writer import ImageWriter
 from deepinv.runs.input_check import InputCheck
-from deepinv.runs.migration import with_saved_student
-from deepinv.runs.resuming import resumed_plan, with_saved_kinds
+from deepinv.runs.resuming import resumed_plan, with_saved_networks
 from deepinv.runs.run_folder import RunFolder
 from deepinv.runs.wandb_logger import WandbLogger
 from deepinv.trees import leaves
@@ -54,7 +53,7 @@ class _FolderKeeper(Observer):
         self._world, self._typed, self._command, self._stack = world, typed, command, stack
         self.folder = RunFolder(config.output_dir or Path())
         self._saved = self.from_main(self.folder.saved_job)
-        self.config = with_saved_student(config, self._saved.settings) if self._saved else config
+        self.config = with_saved_networks(config, self._saved) if self._saved else config
         self.inputs, self._written = InputCheck(self.folder.path), DictState(rows=0)
         self.checkpoints = CheckpointManager(
             self.folder.path / "checkpoint", config.checkpoint_every
@@ -173,9 +172,6 @@ def run_command(
         observers = [keeper, keeper.checkpoints, images, wandb, ProgressBar(sys.stdout)]
         try:
             job, _ = keeper.config.split()
-            saved = world.on_first_rank(keeper.folder.saved_job)
-            if saved is not None:
-                job = with_saved_kinds(job, saved)
             result = pipeline.run(**job, observers=observers, progress=False, keep_images=False)
         except _AlreadyFinished:
             print(f"Already finished: {keeper.folder.path}")
