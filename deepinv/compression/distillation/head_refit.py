@@ -69,7 +69,7 @@ def shift_head(
         errors = targets.double() - student(images).double()
     sums = F.pad(errors, (0, 1), value=1.0).sum(0)  # the last counts the images
     all_reduce_sum(sums, group)
-    head.bias += sums[:-1] / sums[-1]
+    head.bias.add_(sums[:-1] / sums[-1])
 
 
 @torch.no_grad()

@@ -29,14 +29,14 @@ class Finding(NamedTuple):
 
 
 class _Behaviour(NamedTuple):
-    """How ``count`` outputs vary over some images.
+    """How a row of ``width`` outputs vary over some images.
 
     ``level`` is the mean of them all. ``spread`` is how much they vary against each other, and
     ``offsets`` how far their means lie apart. ``sum_spread`` is how much their sum varies, as a
     share of what it would if they were independent.
     """
 
-    count: int
+    width: int
     level: float
     spread: float
     offsets: float
@@ -46,26 +46,26 @@ class _Behaviour(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor) -> "_Behaviour":
-        count, levels = values.shape[1], values.mean(1)
-        centred = values - levels[:, None] if count > 1 else values
-        spread = (centred.var(0).sum() / max(count - 1, 1)).sqrt()
+        width, levels = values.shape[1], values.mean(1)
+        centred = values - levels[:, None] if width > 1 else values
+        spread = (centred.var(0).sum() / max(width - 1, 1)).sqrt()
         return cls(
-            count=count,
+            width=width,
             level=float(levels.mean()),
             spread=float(spread),
             offsets=float(centred.mean(0).square().mean().sqrt()),
-            sum_spread=float(math.sqrt(count) * levels.std() / spread),
+            sum_spread=float(math.sqrt(width) * levels.std() / spread),
             is_positive=bool((values > 0).double().mean() >= _MOSTLY),
             has_several_winners=len(values.argmax(1).unique()) > 1,
         )
 
 
 def _sign_of_logits(outputs: _Behaviour) -> str | None:
-    if outputs.count == 1 or outputs.spread < _LOGIT_SPREAD:
+    if outputs.width == 1 or outputs.spread < _LOGIT_SPREAD:
         return None
     # A softmax gives the sum of its logits no gradient, so only their differences grow. A few
     # measured values may oppose each other by chance, so their sum must be stiller.
-    is_sum_still = outputs.sum_spread < min(_FREE_SUM, math.sqrt(outputs.count) / 4)
+    is_sum_still = outputs.sum_spread < min(_FREE_SUM, math.sqrt(outputs.width) / 4)
     if is_sum_still and abs(outputs.level) < max(outputs.spread, _CLEAR_LEVEL):
         return "its outputs compete as a softmax's logits do"
     if -_FAR_LEVEL < outputs.level < _LOW_LEVEL and outputs.has_several_winners:
@@ -80,13 +80,13 @@ def _sign_of_values(outputs: _Behaviour) -> str | None:
     if outputs.sum_spread < _FREE_SUM:
         return None
     # The two or three outputs of a classifier's new head may well be small and positive.
-    may_be_chance = outputs.count in (2, 3)
+    may_be_chance = outputs.width in (2, 3)
     is_in_unit_range = outputs.is_positive and _LEAST_LEVEL < level < 1 and spread < _SMALL_SPREAD
     if is_in_unit_range and level < _STILL * spread and not may_be_chance:
         return "its outputs are positive, and vary too little for logits"
     # Logits are positive too after a last ReLU, as in SqueezeNet, but many and in no fixed order.
-    may_be_rectified = outputs.count >= 10 and outputs.offsets < 2 * spread
-    if outputs.count > 1 and level > max(_CLEAR_LEVEL, 2 * spread) and not may_be_rectified:
+    may_be_rectified = outputs.width >= 10 and outputs.offsets < 2 * spread
+    if outputs.width > 1 and level > max(_CLEAR_LEVEL, 2 * spread) and not may_be_rectified:
         return "its outputs lie well above 0"
     return None
 
