@@ -36,6 +36,7 @@ from deepinv.execution.rng import RngKey
 from deepinv.images.idx import LabelledImages
 from deepinv.images.tone import Tone
 from deepinv.models.image_model import ModelBase
+from deepinv.models.input_range.memory import Memory
 
 HALVES = {"first": FIRST_HALF, "second": SECOND_HALF}
 TRUTHS = ("good", "between", "bad")
@@ -94,7 +95,7 @@ def comparison(subject: Subject, at: Places, seed: int, is_pruned: bool) -> Comp
     data = LabelledImages(load_file(path)["images"], torch.full([32], -1))
     margins = None
     if model.kind.has_choices:
-        margins = Margins.of(model, Tone.of(model, context), context)
+        margins = Margins.of(model, Tone.of(model, Memory.of(model, context)), context)
     return Comparison(model, data, context, 32, held_out=True, retrained=is_pruned, margins=margins)
 
 

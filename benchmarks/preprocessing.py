@@ -31,8 +31,10 @@ from deepinv.images.idx import read_idx
 from deepinv.imports import resolve
 from deepinv.models import fashion
 from deepinv.models.image_model import ImageModel
-from deepinv.models.input_range.advice import advice_on, objection_to
-from deepinv.models.input_range.conventions import Convention, usual_conventions
+from deepinv.models.input_range.advice import advice_on
+from deepinv.models.input_range.conventions import ZERO_TO_ONE, Convention, usual_conventions
+from deepinv.models.input_range.memory import Memory
+from deepinv.models.input_range.objections import objection_to
 from deepinv.models.onnx.export import export_graph, fold_constants
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.outputs.channels import channel_error
@@ -201,7 +203,8 @@ class Trial:
         return wrap("model", NetworkInfo(self.network), options, self.context)
 
     def outcome(self, convention: Convention) -> str:
-        objection = objection_to(self.model(convention), self.context)
+        model = self.model(convention)
+        objection = objection_to(model, Memory.of(model, self.context), self.context)
         if objection is None:
             return "accepted"
         return "stopped" if objection.is_decisive else "noted"
@@ -211,7 +214,8 @@ class Trial:
         return {name: self.outcome(convention) for name, convention in conventions.items()}
 
     def filled_in(self) -> str:
-        advice = advice_on(self.network, self.subject.size, self.context, is_bgr=self.is_bgr)
+        memory = Memory.of_network(self.network, self.subject.size, ZERO_TO_ONE, self.context)
+        advice = None if memory.inputs is None else advice_on(memory.inputs, is_bgr=self.is_bgr)
         if advice is None or advice.convention is None:
             return "asks"
         return "right" if advice.convention == self.right else "WRONG"

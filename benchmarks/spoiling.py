@@ -21,6 +21,7 @@ from deepinv.execution.rng import RngKey
 from deepinv.images.drawing import drawn_images
 from deepinv.images.tone import Tone
 from deepinv.models.image_model import ImageModel, ModelBase
+from deepinv.models.input_range.memory import Memory
 from deepinv.models.onnx.graphs import ModelGraph, RuntimeModel
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.runtime import OnnxModule
@@ -95,7 +96,7 @@ def refined_drawings(model: ImageModel, count: int, stream: str, *, seed: int) -
     context = Context(World.of(None, False, cpu), Precision("fp32", cpu), RngKey(seed))
     settings = drawn_settings(count, 16)
     if stream == "held-out":
-        settings = held_out_settings(settings, guidance, Tone.of(model, context))
+        settings = held_out_settings(settings, guidance, Tone.of(model, Memory.of(model, context)))
     return synthesise(stream, settings, guidance, context, Silent())
 
 

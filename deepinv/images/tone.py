@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from deepinv.execution.context import Context
 from deepinv.execution.precision import to_device
 from deepinv.models.image_model import ImageModel
-from deepinv.models.input_range.advice import training_images
+from deepinv.models.input_range.conventions import Convention, TrainingImages
+from deepinv.models.input_range.memory import Memory
 
 _DRAWING_SPREAD = 0.28  # the standard deviation of the values in drawn images
 _PHOTOGRAPH_SPREAD = 0.19  # from which on drawings stand in for a model's images as they are
@@ -20,13 +20,14 @@ class Tone(NamedTuple):
     black: Tensor
 
     @classmethod
-    def of(cls, model: ImageModel, context: Context) -> "Tone | None":
+    def of(cls, model: ImageModel, memory: Memory) -> "Tone | None":
         """By the first BatchNorm, or else by ``mean`` and ``std``. Photographs need none.
 
         A quantizer that has seen flat images clips everything in drawings of full contrast.
         """
         mean, spread = model.mean.flatten(), float(model.spread.mean())
-        if images := training_images(model, context):
+        if memory.inputs is not None:
+            images = TrainingImages(memory.inputs, Convention.of(model))
             mean, spread = images.mean.flip(0) if model.is_bgr else images.mean, images.spread
         if spread >= _PHOTOGRAPH_SPREAD:
             return None

@@ -1,8 +1,9 @@
 """The plan's rules for ``task=compare``: how the candidate is fed, and how it was likely made."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from torch import Tensor
@@ -13,7 +14,6 @@ from deepinv.jobs.probes import Probes
 from deepinv.jobs.tasks.compare import Compare, name_of_candidate
 from deepinv.models.candidates.candidate import Candidate, body_of
 from deepinv.models.candidates.opening import open_candidate, open_original
-from deepinv.models.candidates.runtime import Runtime
 from deepinv.models.candidates.tails import WithTail, check_tail
 from deepinv.models.image_model import ImageModel
 from deepinv.models.litert.runtime import Feeding
@@ -31,49 +31,56 @@ _MOST_WEIGHTS_KEPT = 2.0
 
 
 def examples(probes: Probes) -> Tensor:
-    """A few drawn images, the same on every rank."""
-    context = probes.context
+    """A few drawn images in the tone of the model's own. Every rank must call this."""
+    context, tone = probes.context, probes.tone
     images = drawn_images(probes.model.input_size, context.rng.at("candidate"), slice(0, _EXAMPLES))
-    return context.precision.place(images)
+    return context.precision.place(images if tone is None else tone(images))
 
 
-def _fed_rightly(
-    runtime: Runtime, given: Feeding, original: ImageModel, images: Tensor
-) -> Candidate:
-    """Fed as ``given``, or as its file says, or else as the original is.
+def _likely_feeding(fed: Callable[[Feeding], Candidate]) -> Feeding:
+    """For a candidate that does not say how it is fed. That is mostly as the original is.
 
     Most of deepinv's own files say so only by their input's name. Other tools use that name too, so
     such a file gets the feeding with which it comes closer to the original.
     """
-    fed = partial(Candidate, runtime, body_of(runtime, original), original, examples=images)
-    stated = runtime.feeding if given == AUTO else given
-    if stated is not None:
-        return fed(feeding=stated)
-    usual = fed(feeding="as_original")
+    usual = fed("as_original")
     may_be_own = usual.inputs.images.name == _OWN_INPUT
     if usual.error < _SUSPECT_ERROR and not may_be_own:
-        return usual
+        return "as_original"
     try:
-        like_own = fed(feeding="rgb_0_to_1")
+        like_own = fed("rgb_0_to_1")
     except UserError:  # as it is for a file that takes bytes
-        return usual
+        return "as_original"
     if may_be_own and like_own.error < usual.error:
-        return like_own
+        return "rgb_0_to_1"
     if like_own.error < _FAR_CLOSER * usual.error:
         warn(
             "the candidate is fed as the original is, but comes far closer to it on RGB images "
             f"from 0 to 1. If it normalises them itself, set {setting('feed')}=rgb_0_to_1"
         )
-    return usual
+    return "as_original"
 
 
 def _opened(task: Compare, probes: Probes) -> Candidate:
     assert task.candidate is not None
-    original, images = probes.model, examples(probes)
+    original, images, world = probes.model, examples(probes), probes.context.world
     subject = f"{setting('candidate')}={name_of_candidate(task.candidate)}"
-    with probes.context.world.sync_errors(), error_context(subject):
+    with world.sync_errors(), error_context(subject):
         runtime = open_candidate(task.candidate, is_trusted=task.trust_candidate)
-        candidate = _fed_rightly(runtime, task.feed, original, images)
+        body = body_of(runtime, original)
+
+    @cache
+    def fed(feeding: Feeding) -> Candidate:
+        return Candidate(runtime, body, original, feeding, images)
+
+    def guess() -> Feeding:
+        with error_context(subject):
+            return _likely_feeding(fed)
+
+    stated = runtime.feeding if task.feed == AUTO else task.feed
+    feeding = stated or world.on_first_rank(guess)
+    with world.sync_errors(), error_context(subject):
+        candidate = fed(feeding)
         whole = candidate.for_user()
         if isinstance(whole, WithTail):
             check_tail(whole, candidate, original, images)

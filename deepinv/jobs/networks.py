@@ -2,20 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from deepinv.distributed.collectives import all_gather_objects
 from deepinv.errors import UserError, error_context, first_line, setting, settings_named
 from deepinv.execution.context import Context
 from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.images.noise import example_images
 from deepinv.jobs.settings import Settings
 from deepinv.models.checks import check_repeatable, has_blank_statistics, has_learned
+from deepinv.models.feeding import preprocessing_of
 from deepinv.models.image_model import ImageModel
-from deepinv.models.input_range.advice import objection_to
+from deepinv.models.input_range.memory import Memory
+from deepinv.models.input_range.objections import objection_to
 from deepinv.models.outputs.regression import Regression
 from deepinv.models.sources.builders import SOURCES, Request
 from deepinv.models.sources.metadata import NetworkInfo, is_detector, network_info
@@ -23,10 +27,10 @@ from deepinv.models.trial_images import white_noise
 from deepinv.models.weights.loading import load_weights
 from deepinv.models.wrapping import (
     exportable,
+    filled_in,
     has_initial_statistics,
     is_fed_as_its_source_says,
     trainee,
-    with_remembered_input,
     wrap,
     wrap_prior,
     wrap_student,
@@ -124,6 +128,13 @@ def _check_trained(role: str, options: NetworkOptions, model: ImageModel) -> Non
         )
 
 
+def _guesses(model: ImageModel) -> dict[str, str]:
+    """The settings that each rank may have guessed for itself, by key."""
+    kind, fed = model.kind, preprocessing_of(model)
+    output = kind.name if kind.also is None else f"{kind.name} or {kind.also.name}"
+    return {"output": output, "mean": str(fed["mean"]), "std": str(fed["std"])}
+
+
 class Networks:
     """A job's networks by role, which its task loads. Loading does not communicate.
 
@@ -160,6 +171,11 @@ class Networks:
     def model(self) -> ImageModel:
         return self.by_role["model"]
 
+    @cached_property
+    def memory(self) -> Memory:
+        """What the model remembers of its training inputs."""
+        return Memory.of(self.model, self._context)
+
     def load_model(
         self, *, may_be_random: bool = False, shares_weights: bool = False, will_train: bool = False
     ) -> None:
@@ -180,9 +196,10 @@ class Networks:
 
     def _wrapped_model(self, info: NetworkInfo) -> ImageModel:
         options, context = self._outline.model, self._context
-        info, note = with_remembered_input(info, options, context)
-        if note is not None:
-            self.notes.append(note)
+        filled = filled_in(info, options, context)
+        if filled is not None:
+            info, self.memory = filled.info, filled.memory
+            self.notes.append(filled.note)
         model = wrap("model", info, options, context)
         self._is_preprocessing_in_doubt = not is_fed_as_its_source_says(model, info)
         return model
@@ -204,11 +221,29 @@ class Networks:
             check_copy(module, shadow(module, {}), example)
         return model
 
+    def check_ranks_agree(self) -> None:
+        """Refuse guesses that differ between the ranks, as rounding on unlike machines may cause.
+
+        Those ranks would plan other jobs. Every rank must call this.
+        """
+        guesses = {role: _guesses(network) for role, network in self.by_role.items()}
+        first, *others = all_gather_objects(guesses, self._context.world.host_group)
+        for rank, other in enumerate(others, start=1):
+            for role, values in first.items():
+                keys = [key for key in values if values[key] != other[role][key]]
+                if not keys:
+                    continue
+                names = [setting(key) if role == "model" else f"{role}.{key}" for key in keys]
+                raise UserError(
+                    f"the ranks guess differently about the {role}: {keys[0]} is {values[keys[0]]} "
+                    f"on rank 0, and {other[role][keys[0]]} on rank {rank}. Give {', '.join(names)}"
+                )
+
     def check_preprocessing(self, plan: Settings) -> None:
         """Refuse a ``mean``, ``std`` and ``scale`` that the model's weights rule out."""
         if not (plan.model.check_preprocessing and self._is_preprocessing_in_doubt):
             return
-        objection = objection_to(self.model, self._context)
+        objection = objection_to(self.model, self.memory, self._context)
         if objection is None:
             return
         if objection.is_decisive:

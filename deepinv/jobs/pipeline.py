@@ -110,6 +110,7 @@ def run(
             outlined.task.load_networks(outlined, networks)
             guidance = _guidance(outlined, networks, targets, terms)
             obstacle = networks.autocast_obstacle() if request.precision == AUTO else None
+        networks.check_ranks_agree()
         if obstacle is not None:
             context = replace(context, precision=context.precision.without_autocast())
         probes = Probes(networks, guidance, context, "images" in tensors)

@@ -100,7 +100,7 @@ class Probes:
 
     @cached_property
     def tone(self) -> Tone | None:
-        return self.context.world.on_first_rank(lambda: Tone.of(self.model, self.context))
+        return self.context.world.on_first_rank(lambda: Tone.of(self.model, self.networks.memory))
 
     @cached_property
     def margins(self) -> Margins | None:

@@ -75,6 +75,7 @@ class ImageModel(ModelBase):
 
     mean: Tensor
     std: Tensor
+    masked_classes: Sequence[int] = ()  # those that no image can get
 
     def __init__(
         self,
@@ -100,6 +101,10 @@ class ImageModel(ModelBase):
         self.wordnet_ids: Sequence[str] = ()  # of the classes, if the user gave them
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    @property
+    def unmasked_classes(self) -> list[int]:
+        return sorted(set(range(len(self.classes))) - set(self.masked_classes))
 
     @property
     def spread(self) -> Tensor:

@@ -25,6 +25,9 @@ from deepinv.models.sources.metadata import NetworkInfo
 from deepinv.models.trial_images import block_images, shape_images
 from deepinv.options import ModelOptions
 
+_MASK = 9e3  # masks are -inf, or at least -1e4, to which the logit may be added
+_MASK_MARGIN = 100  # times the best logit. Random weights may give logits of any size
+
 
 class Answers(NamedTuple):
     """A network's ``output`` for two ``images``, with its graph if that matters, and for a few.
@@ -64,6 +67,13 @@ def read_as(kind: type[OutputKind], answers: Answers) -> Outputs:
     outputs = Outputs.of(kind, answers.output, output, images)
     outputs.read(answers.output)
     return outputs
+
+
+def masked_classes(model: ImageModel, answers: Answers) -> list[int]:
+    """The classes that ``model`` rules out whatever the image, with a logit such as -inf."""
+    scores = model.kind.scores(model.outputs.read(answers.all_output))
+    limit = max(_MASK, _MASK_MARGIN * float(scores.amax(1).abs().max()))
+    return (scores.amax(0) < -limit).nonzero().flatten().tolist()
 
 
 def _by_form(hint: str, answers: Answers) -> Outputs:

@@ -1,17 +1,18 @@
 """Make an ``ImageModel`` of a network, and check that it runs as described."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from deepinv.errors import UserError, error_context, oom_hint, setting, warn
 from deepinv.execution.context import Context
-from deepinv.models.checks import check_size, check_statistics, check_weights
+from deepinv.models.checks import check_size, check_statistics, check_weights, is_cheap_to_try
 from deepinv.models.class_names import plain, split_wordnet_ids
 from deepinv.models.image_model import ImageModel
 from deepinv.models.input_range.advice import advice_on
-from deepinv.models.input_range.conventions import Convention
-from deepinv.models.output_guess import answers_of, guess_outputs, read_as
+from deepinv.models.input_range.conventions import ZERO_TO_ONE, Convention
+from deepinv.models.input_range.memory import Memory
+from deepinv.models.output_guess import answers_of, guess_outputs, masked_classes, read_as
 from deepinv.models.outputs.kind import kinds_for
 from deepinv.models.sources.detector_heads import DetectorHeads
 from deepinv.models.sources.metadata import NetworkInfo
@@ -72,16 +73,24 @@ def _input_format(info: NetworkInfo, options: ModelOptions) -> dict[str, Any]:
     }
 
 
-def with_remembered_input(
-    info: NetworkInfo, options: ModelOptions, context: Context
-) -> tuple[NetworkInfo, str | None]:
-    """``info`` with a ``mean`` and ``std`` from its BatchNorm if nothing gives them, and a note."""
+class FilledIn(NamedTuple):
+    """``info`` with the ``mean`` and ``std`` that fit the network's ``memory``, and a ``note``."""
+
+    info: NetworkInfo
+    memory: Memory
+    note: str
+
+
+def filled_in(info: NetworkInfo, options: ModelOptions, context: Context) -> FilledIn | None:
+    """``None`` if anything gives a ``mean`` or ``std``, or if the network remembers nothing."""
     size = options.input_size or info.input_size
-    if size is None or not _says_nothing(info) or options.mean or options.std:
-        return info, None
-    advice = advice_on(info.network, size, context, is_bgr=options.channel_order == "bgr")
-    if advice is None:
-        return info, None
+    is_left_out = _says_nothing(info) and not (options.mean or options.std)
+    if not is_left_out or size is None or not is_cheap_to_try(size):
+        return None
+    memory = Memory.of_network(info.network, size, ZERO_TO_ONE, context)
+    if memory.inputs is None:
+        return None
+    advice = advice_on(memory.inputs, is_bgr=options.channel_order == "bgr")
     keys = f"{setting('mean')}, {setting('std')}"
     if advice.convention is None:
         raise UserError(f"{_UNKNOWN_INPUT}. Give {keys}. Its {advice.text}")
@@ -90,7 +99,8 @@ def with_remembered_input(
     info = info._replace(
         mean=[factor * value for value in mean], std=[factor * value for value in std], scale=scale
     )
-    return info, f"Its mean and std were left out, and are filled in: its {advice.text}"
+    note = f"Its mean and std were left out, and are filled in: its {advice.text}"
+    return FilledIn(info, memory, note)
 
 
 def is_fed_as_its_source_says(model: ImageModel, info: NetworkInfo) -> bool:
@@ -119,6 +129,8 @@ def wrap(role: str, info: NetworkInfo, options: ModelOptions, context: Context) 
                 model.outputs = read_as(given_kind, answers)
             kind, main = model.kind, model.outputs.read(answers.output)
             count = kind.scores(main).shape[1] if kind.has_classes else 0
+            if kind.has_classes:
+                model.masked_classes = masked_classes(model, answers)
         is_finite = all(x.isfinite().all() for x in tensors_of(kind.select(answers.output)))
         check_weights(role, model.network, has_finite_output=is_finite)
     names, model.wordnet_ids = split_wordnet_ids(options.classes or info.classes or ())

@@ -55,10 +55,18 @@ def schedule_of(recipe: Recipe, size: Size) -> Schedule:
 
 def _class_order(settings: SynthesisSettings, model: ImageModel, context: Context) -> list[int]:
     if settings.classes is None:
-        return context.rng.at("classes").permutation(len(model.classes)).tolist()
+        classes = model.unmasked_classes
+        return [classes[i] for i in context.rng.at("classes").permutation(len(classes)).tolist()]
     if not model.kind.has_classes:
         raise UserError(f"{setting('classes')} is set, but the model's output has no classes")
-    return [class_index(choice, model.classes) for choice in settings.classes]
+    classes = [class_index(choice, model.classes) for choice in settings.classes]
+    for index in classes:
+        if index in model.masked_classes:
+            raise UserError(
+                f"{setting('classes')} has {model.classes[index]}, which the model masks, so that "
+                "no image can get it"
+            )
+    return classes
 
 
 def _matches_statistics(recipe: Recipe, guidance: Guidance) -> bool:

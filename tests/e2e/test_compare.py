@@ -2,15 +2,19 @@
 
 import json
 import shutil
+from unittest import mock
 
 import onnx
 import pytest
 import torch
+import torch.distributed as dist
 from onnx import numpy_helper
 
 import deepinv
+from deepinv.errors import UserError
 from deepinv.models import fashion
 from deepinv.models.onnx.runtime import OnnxModule
+from deepinv.models.outputs.evidence import Finding
 from tests import tiny
 from tests.candidates import FASHION, exported, fashion_images, quantized
 from tests.commands import no_exports, summary, train
@@ -149,6 +153,32 @@ def test_a_device_that_has_changed_behind_its_function(tmp_path, capsys, monkeyp
     assert "what task.candidate holds has changed" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("form", ["QOperator", "QDQ"])
+def test_a_file_of_4_bit_weights_is_judged_as_a_quantization(form, tmp_path):
+    from onnxruntime.quantization import QuantFormat
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    network = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, 10, bias=False))
+    original = exported(network, fashion_images(), tmp_path / "float.onnx")
+    quantizer = MatMulNBitsQuantizer(
+        onnx.load(original), block_size=32, quant_format=QuantFormat[form]
+    )
+    quantizer.process()
+    onnx.save(quantizer.model.model, tmp_path / "int4.onnx")
+    figures = deepinv.compare(original, tmp_path / "int4.onnx", eval_holdout=0, **FASHION).summary
+    assert figures["bytes"] < figures["float_bytes"] / 4
+    assert figures["made_by"] == "quantization"
+
+
+def test_figures_that_the_runtime_fails_to_give_do_not_cost_the_verdict(original, capsys):
+    failing = mock.Mock(side_effect=Exception("[ONNXRuntimeError] : 1 : FAIL"))
+    stage = "deepinv.jobs.stages.load_candidate"
+    with mock.patch.multiple(stage, layer_errors=failing, module_latencies=failing):
+        figures = deepinv.compare(original, original, **FEW).summary
+    assert (figures["verdict"], figures["latency_ms"]) == ("pass", None)
+    assert capsys.readouterr().err.count("[ONNXRuntimeError]") == 2
+
+
 def test_a_job_needs_a_candidate(refused):
     refused("needs the file or function to judge as task.candidate", "task=compare")
 
@@ -164,3 +194,21 @@ def _equals_one_process(path):
 def test_several_ranks(ranks, original, tmp_path):
     path = quantized(original, tmp_path / "int8.onnx", fashion_images())
     ranks.run(_equals_one_process, path)
+
+
+def _guess_differently():
+    model, is_first = fashion.teacher(), dist.get_rank() == 0
+    settings = {"eval_holdout": 0, **FASHION}
+    feeding = "rgb_0_to_1" if is_first else "as_original"
+    with mock.patch("deepinv.jobs.candidate_plan._likely_feeding", return_value=feeding):
+        assert deepinv.compare(model, model, **settings).plan["task"]["feed"] == "rgb_0_to_1"
+    finding = Finding("logits" if is_first else "unclear", "by rounding")
+    with (
+        mock.patch("deepinv.models.output_guess._evidence", return_value=finding),
+        pytest.raises(UserError, match=r"classification or regression on rank 1\. Give output$"),
+    ):
+        deepinv.compare(model, model, **settings)
+
+
+def test_ranks_share_the_first_ones_feeding_and_refuse_other_differences(ranks):
+    ranks.run(_guess_differently)

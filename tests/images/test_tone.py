@@ -7,6 +7,7 @@ from torch import nn
 import deepinv
 from deepinv.images.drawing import drawn_images
 from deepinv.images.tone import Tone
+from deepinv.models.input_range.memory import Memory
 from deepinv.models.sources.metadata import NetworkInfo
 from tests import kinds, measuring
 from tests.commands import cpu_context
@@ -35,7 +36,8 @@ def drawings():
 
 
 def tone_of(network, mean=0.0, std=1.0):
-    return Tone.of(kinds.wrapped(network, NetworkInfo(network, SIZE, [mean], [std])), cpu_context())
+    model = kinds.wrapped(network, NetworkInfo(network, SIZE, [mean], [std]))
+    return Tone.of(model, Memory.of(model, cpu_context()))
 
 
 def test_drawings_take_the_tone_that_the_first_batchnorm_remembers(drawings):
@@ -58,3 +60,15 @@ def test_a_candidate_that_clips_only_what_its_images_never_hold_passes(drawings)
     assert result.summary["verdict"] == "pass"
     assert result.summary["input_range"] == "RGB from 0 to 1"
     assert "takes RGB from 0 to 1" in result.summary["verdict_reason"]
+
+
+def test_a_candidate_is_tried_in_that_tone_before_its_feeding_is_guessed(drawings):
+    network, brightest = with_statistics_of(dark(drawings)), []
+
+    def candidate(x):
+        brightest.append(float(x.max()))
+        return network(x)
+
+    fed = {"input_size": SIZE, "mean": 0, "std": 1, "output": "classification", "progress": False}
+    deepinv.compare(network, candidate, eval_holdout=0, **fed)
+    assert max(brightest) == pytest.approx(float(dark(drawings).max()), abs=0.05)

@@ -62,7 +62,7 @@ class Compare(JudgedTask):
         return self.with_holdout(outline.with_defaults(task=choices), probes)
 
     def stage_names(self) -> list[str]:
-        return ["candidate", "judge"]
+        return ["load_candidate", "judge"]
 
     def is_new_student(self) -> bool:
         return self.made_by == "distillation"

@@ -17,6 +17,9 @@ from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.onnx.opsets import all_graphs
 from deepinv.models.onnx.runtime import open_session, true_inputs
 
+# ONNX Runtime's products with a K x N matrix, of which each stored byte holds several weights.
+_PACKED_PRODUCTS = ("MatMulNBits", "MatMulBnb4")
+
 
 def _input(value: onnx.ValueInfoProto) -> Input:
     tensor = value.type.tensor_type
@@ -24,12 +27,21 @@ def _input(value: onnx.ValueInfoProto) -> Input:
     return Input(value.name, shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
 
 
-def _constants(model: onnx.ModelProto) -> list[onnx.TensorProto]:
-    constants: list[onnx.TensorProto] = []
+def _weight_shapes(model: onnx.ModelProto) -> list[Sequence[int]]:
+    """Those of its constants. A packed matrix has its true shape, and its scales are left out."""
+    shapes: list[Sequence[int]] = []
     for graph in all_graphs(model.graph):
-        constants += graph.initializer
-        constants += [node.attribute[0].t for node in graph.node if node.op_type == "Constant"]
-    return constants
+        by_name: dict[str, Sequence[int]] = {x.name: x.dims for x in graph.initializer}
+        for node in graph.node:
+            if node.op_type == "Constant":
+                by_name[node.output[0]] = node.attribute[0].t.dims
+            elif node.op_type in _PACKED_PRODUCTS:
+                sizes = {attribute.name: attribute.i for attribute in node.attribute}
+                for name in node.input[2:]:
+                    by_name.pop(name, None)
+                by_name[node.input[1]] = (sizes["K"], sizes["N"])
+        shapes += by_name.values()
+    return shapes
 
 
 def _as_tensor(output: Any) -> Any:
@@ -58,7 +70,7 @@ class OnnxFile(Runtime):
         self.inputs = [_input(value) for value in true_inputs(model.graph)]
         self.output_names = list(output_names or (value.name for value in model.graph.output))
         self.files = [model.SerializeToString()]
-        self.weights = count_weights(tensor.dims for tensor in _constants(model))
+        self.weights = count_weights(_weight_shapes(model))
         self._is_timed = is_timed
 
     @cached_property

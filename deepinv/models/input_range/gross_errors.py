@@ -13,7 +13,7 @@ from torch import Tensor
 
 from deepinv.models.image_model import ImageModel
 from deepinv.models.input_range.conventions import ZERO_TO_255, ZERO_TO_ONE, Convention
-from deepinv.models.input_range.inside import Inside
+from deepinv.models.input_range.inside import Inside, TrialFailed, as_trial
 from deepinv.models.trial_images import block_images
 
 _IMAGES = 4
@@ -49,27 +49,45 @@ def _mends_the_answers(as_given: Tensor, as_other: Tensor) -> bool:
 
 def _saturates(as_given: Tensor, as_other: Tensor) -> bool:
     """Whether a deep network passes the factor on, although its last deviation hides that."""
-    gain = (as_given / as_other)[1:4].median()
+    if min(len(as_given), len(as_other)) < _DEEP:
+        return False
+    gain = (as_given[1:4] / as_other[1:4]).median()
     answers_in_other = _is_between(as_other[-1], _LAST_DEVIATIONS)
-    return len(as_given) >= _DEEP and bool(gain > _LEAST_GAIN) and answers_in_other
+    return bool(gain > _LEAST_GAIN) and answers_in_other
 
 
-def gross_error(model: ImageModel, inside: Inside) -> GrossError | None:
+def _layer_deviations(inside: Inside, inputs: Tensor) -> list[float]:
+    by_image = [inside.layer_outputs(image) for image in inputs.split(1)]
+    shapes = {tuple(output.shape for output in outputs) for outputs in by_image}
+    if len(shapes) > 1:
+        raise TrialFailed("its layers or their sizes depend on the image")
+    return [_deviation(torch.stack(outputs)) for outputs in zip(*by_image, strict=True)]
+
+
+def gross_error(model: ImageModel, inside: Inside, *, has_affine_stem: bool) -> GrossError | None:
+    """If it ``has_affine_stem``, the first deviation is taken as if its BatchNorm were folded.
+
+    Even a short training on bytes leaves running variances that allow for them.
+    """
     if model.kind.name == "image":  # its answers are rightly as large as its inputs
         return None
     given, images = Convention.of(model), block_images(model.input_size)[:_IMAGES]
+    stem = inside.stem(given.normalise(images[:1])) if has_affine_stem else None
 
     def deviations(convention: Convention) -> Tensor:
         """Of each layer. The last of a classifier is that of its logits, which may be pooled."""
         inputs = convention.normalise(images)
-        by_image = [inside.layer_outputs(image) for image in inputs.split(1)]
-        values = [_deviation(torch.stack(outputs)) for outputs in zip(*by_image, strict=True)]
-        if model.kind.is_classifier:
-            values[-1] = _deviation(model.outputs.read(model.network(inputs.to(model.mean))))
+        values = _layer_deviations(inside, inputs)
+        if values and stem is not None:
+            values[0] = float(_deviation(stem.run(inputs)) / stem.var.mean().sqrt())
+        if values and model.kind.is_classifier:
+            with as_trial():
+                logits = model.outputs.read(model.network(inputs.to(model.mean)))
+            values[-1] = _deviation(logits[:, model.unmasked_classes])
         return torch.tensor(values)
 
     as_given = deviations(given)
-    if _is_between(as_given[0], _FIRST_DEVIATIONS):
+    if len(as_given) == 0 or _is_between(as_given[0], _FIRST_DEVIATIONS):
         return None
     other = ZERO_TO_ONE if given.width.min() > _PIXEL_WIDTH else ZERO_TO_255
     as_other = deviations(other)

@@ -1,14 +1,31 @@
 """Look inside a network: at its first BatchNorm, and at the outputs of its learned layers."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from deepinv.errors import first_line
+from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.statistics.layers import Layer, has_running_statistics, running_statistics
 from deepinv.torch_internals import ConvBase
+
+
+class TrialFailed(Exception):
+    """The network, or a part of it, fails on a trial input. So it gives no evidence."""
+
+
+@contextmanager
+def as_trial() -> Iterator[None]:
+    """For code that runs the user's network, or takes it apart, and so may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        if is_hardware_error(error) or isinstance(error, TrialFailed):
+            raise
+        raise TrialFailed(f"{type(error).__name__}: {first_line(error)}") from error
 
 
 class Stem(NamedTuple):
@@ -27,7 +44,10 @@ class Stem(NamedTuple):
 
 
 class Inside(Protocol):
-    """Both methods take NCHW inputs on the CPU, with the values that the network is fed."""
+    """Both methods take NCHW inputs on the CPU, with the values that the network is fed.
+
+    They raise ``TrialFailed`` if the network does not take them, and so does the stem's ``run``.
+    """
 
     def stem(self, example: Tensor) -> Stem | None:
         """``None`` if the network has no BatchNorm with running statistics."""
@@ -68,14 +88,21 @@ class ModuleInside:
             return (1 - momentum) ** batches
         return min(float(running_statistics(layer)[1].min()) for layer in self._norms)
 
+    @as_trial()
+    def _run_stem(self, x: Tensor) -> Tensor:
+        _, norm_input = self._first_norm_call(x)[0]
+        return norm_input
+
+    @as_trial()
     def stem(self, example: Tensor) -> Stem | None:
         calls = self._first_norm_call(example) if self._norms else []
         if not calls:
             return None
         norm, _ = calls[0]
         mean, var = running_statistics(norm).cpu()
-        return Stem(lambda x: self._first_norm_call(x)[0][1], mean, var, self._initial_share(norm))
+        return Stem(self._run_stem, mean, var, self._initial_share(norm))
 
+    @as_trial()
     def layer_outputs(self, image: Tensor) -> list[Tensor]:
         outputs: list[Tensor] = []
 

@@ -83,7 +83,10 @@ class _Responses:
         """The change of the maps, for each unit of ``pattern`` that is added to a grey image."""
         distance = steps * self._step
         x = self._centre.view(-1, 1, 1) + distance * pattern.expand(-1, *self._size)
-        return _by_channel(self._stem.run(x) - self._at_centre) / distance
+        maps = self._stem.run(x)
+        if len(self._at_centre) not in (1, len(maps)):  # the network makes several of each image
+            raise NoClosedForm
+        return _by_channel(maps - self._at_centre) / distance
 
     def is_affine(self) -> bool:
         noise = next(_textures(self._size))

@@ -10,7 +10,7 @@ import torch
 from onnx_ir.passes import common as passes
 from torch import Tensor
 
-from deepinv.models.input_range.inside import Stem
+from deepinv.models.input_range.inside import Stem, as_trial
 from deepinv.models.onnx import tail
 from deepinv.models.onnx.fused import unfused
 from deepinv.models.onnx.runtime import Level, OnnxModule
@@ -24,6 +24,7 @@ def _constant(value: ir.Value | None) -> Tensor | None:
 class FileInside:
     """The file of ``runtime``. ``as_input`` gives NCHW images its layout."""
 
+    @as_trial()
     def __init__(self, runtime: OnnxModule, as_input: Callable[[Tensor], Tensor]) -> None:
         self._feed, self._as_input = runtime.feed, as_input
         self._model = ir.from_proto(unfused(onnx.load_from_string(runtime.file)))
@@ -34,6 +35,7 @@ class FileInside:
         part = tail.part(self._model, list(self._model.graph.inputs), list(values))
         return OnnxModule(part.SerializeToString(), Level.ORT_DISABLE_ALL, self._feed)
 
+    @as_trial()
     def stem(self, example: Tensor) -> Stem | None:
         norms = [node for node in self._model.graph if node.op_type == "BatchNormalization"]
         if not norms:
@@ -45,12 +47,21 @@ class FileInside:
         variances = [_constant(node.inputs[4]) for node in norms]
         smallest = min(float(values.min()) for values in variances if values is not None)
         runtime = self._up_to([x])
-        return Stem(lambda x: runtime(self._as_input(x)).float(), mean, var, smallest)
+
+        @as_trial()
+        def run(images: Tensor) -> Tensor:
+            return runtime(self._as_input(images)).float()
+
+        return Stem(run, mean, var, smallest)
 
     @cached_property
-    def _layers(self) -> OnnxModule:
-        return self._up_to([node.outputs[0] for node in tail.learned_layers(self._model.graph)])
+    def _layers(self) -> OnnxModule | None:
+        outputs = [node.outputs[0] for node in tail.learned_layers(self._model.graph)]
+        return self._up_to(outputs) if outputs else None
 
+    @as_trial()
     def layer_outputs(self, image: Tensor) -> list[Tensor]:
+        if self._layers is None:
+            return []
         batch = image.expand(self._feed.batch or 1, -1, -1, -1)
         return [y.float() for y in self._layers.run_once(self._as_input(batch))]

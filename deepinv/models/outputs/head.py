@@ -48,6 +48,11 @@ def two_sided(logits: Tensor) -> Tensor:
     return torch.cat((torch.zeros_like(logits), logits), 1) if logits.shape[1] == 1 else logits
 
 
+def centred(logits: Tensor, axis: int) -> Tensor:
+    """``logits`` less their mean along ``axis``, in which a class masked with -inf has no part."""
+    return logits - logits.masked_fill(logits.isneginf(), torch.nan).nanmean(axis, keepdim=True)
+
+
 def divergence(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
     """The KL divergence of soft labels (Hinton et al. 2015), averaged over any positions."""
     logs = [(upcast(two_sided(x)) / temperature).log_softmax(1) for x in (student, teacher)]

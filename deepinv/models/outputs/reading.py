@@ -11,7 +11,7 @@ from torch import Tensor
 from deepinv.errors import UserError
 from deepinv.models.outputs.channels import Channels
 from deepinv.models.outputs.classification import Classification
-from deepinv.models.outputs.head import Head, class_axis, last_activation
+from deepinv.models.outputs.head import Head, centred, class_axis, last_activation
 from deepinv.models.outputs.kind import OutputKind
 from deepinv.models.outputs.structure import named_tensors, plain_tree, with_tensors
 from deepinv.modules.outputs import Output
@@ -122,8 +122,7 @@ class Outputs:
             if head.channels is not None or name == self.main:
                 found[name] = x = head.reshaped(tensors[name])
                 if head.ends_in in ("softmax", "log_softmax"):
-                    logits = head.to_logits(x)
-                    found[name] = logits - logits.mean(head.axis, keepdim=True)
+                    found[name] = centred(head.to_logits(x), head.axis)
         return found
 
     def loss(self, student: AllOutputs, teacher: AllOutputs, temperature: float) -> Tensor:

@@ -3,8 +3,10 @@ import torch
 from torch import nn
 
 from deepinv.models import fashion
-from deepinv.models.input_range.advice import advice_on, objection_to
-from deepinv.models.input_range.conventions import MINUS_ONE_TO_ONE, Convention
+from deepinv.models.input_range.advice import advice_on
+from deepinv.models.input_range.conventions import MINUS_ONE_TO_ONE, ZERO_TO_ONE, Convention
+from deepinv.models.input_range.memory import Memory
+from deepinv.models.input_range.objections import objection_to
 from deepinv.models.onnx.network import OnnxNetwork
 from deepinv.models.sources.metadata import NetworkInfo
 from tests.commands import cpu_context
@@ -40,7 +42,8 @@ UNUSUAL_IMAGES = {
 
 def objection(network, convention, size=SIZE):
     info = NetworkInfo(network, size, convention.mean, convention.std, scale=convention.scale)
-    return objection_to(wrapped(network, info, output="classification"), cpu_context())
+    model = wrapped(network, info, output="classification")
+    return objection_to(model, Memory.of(model, cpu_context()), cpu_context())
 
 
 def stopped(network):
@@ -49,8 +52,9 @@ def stopped(network):
     return {name for name, found in objections.items() if found and found.is_decisive}
 
 
-def advice(network):
-    return advice_on(network, SIZE, cpu_context(), is_bgr=False)
+def advice(network, size=SIZE):
+    memory = Memory.of_network(network, size, ZERO_TO_ONE, cpu_context())
+    return advice_on(memory.inputs, is_bgr=False)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def test_a_model_that_was_standardised_by_its_own_data():
     network, size = fashion.teacher(), (1, 28, 28)
     assert objection(network, Convention(fashion.MEAN, fashion.STD), size) is None
     assert "standardised" in objection(network, MINUS_ONE_TO_ONE, size).text
-    assert advice_on(network, size, cpu_context(), is_bgr=False).convention is None
+    assert advice(network, size).convention is None
 
 
 def test_a_wide_range_is_only_noted_since_the_images_may_have_been_flat():
@@ -134,3 +138,40 @@ def test_a_model_that_learned_on_bytes_without_statistics_goes_on(activation):
     )
     images, labels = clothes()
     assert objection(fitted(network, 255 * images, labels, 80), CONVENTIONS["0 to 255"]) is None
+
+
+def test_statistics_that_explain_nothing_leave_the_check_of_the_weights():
+    network, size = fashion.teacher(), (1, 28, 28)
+    layers = list(network.modules())
+    conv = next(layer for layer in layers if isinstance(layer, nn.Conv2d))
+    norm = next(layer for layer in layers if isinstance(layer, nn.BatchNorm2d))
+    deviation = (norm.running_var + norm.eps).sqrt()  # fold the statistics, and keep the layer
+    conv.weight = nn.Parameter(conv.weight / deviation.view(-1, 1, 1, 1))
+    conv.bias = nn.Parameter(-norm.running_mean / deviation)
+    norm.reset_running_stats()
+    assert objection(network, Convention(fashion.MEAN, fashion.STD), size) is None
+    assert objection(network, CONVENTIONS["0 to 255"], size).is_decisive
+
+
+def failing_on_one_image(error):
+    def check(_, inputs):
+        if len(inputs[0]) == 1:
+            raise error
+
+    network = remembering(small(), photographs())
+    network.register_forward_pre_hook(check)
+    return network
+
+
+def test_a_network_that_fails_on_a_trial_input_is_noted_as_unchecked():
+    noted = objection(failing_on_one_image(ValueError("needs a pair")), ZERO_TO_ONE)
+    assert "could not be checked" in noted.text and "needs a pair" in noted.text
+    assert not noted.is_decisive
+
+
+def test_a_fault_of_the_machine_or_of_the_fit_is_not_hidden(monkeypatch):
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        objection(failing_on_one_image(RuntimeError("CUDA error: launch failure")), ZERO_TO_ONE)
+    monkeypatch.setattr("deepinv.models.input_range.remembered._mixture", None)
+    with pytest.raises(TypeError):
+        objection(remembering(small(), photographs()), ZERO_TO_ONE)

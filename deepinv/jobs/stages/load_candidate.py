@@ -1,6 +1,8 @@
 """Hand another tool's model to the judge, and tell its cost and where its error grows."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepinv.errors import UserError, error_context, warn
+from deepinv.errors import first_line, warn
 from deepinv.evaluation.cost import module_latencies
+from deepinv.execution.hardware_errors import is_hardware_error
 from deepinv.images.loading import read_eval_images
 from deepinv.jobs import candidate_plan
 from deepinv.jobs.job import Job
@@ -30,6 +33,17 @@ def _digest(content: bytes) -> Tensor:
     return torch.tensor(list(hashlib.blake2b(content).digest()))
 
 
+@contextmanager
+def _warning_on_failure(consequence: str) -> Iterator[None]:
+    """For a figure that the verdict does not need. A runtime may raise anything."""
+    try:
+        yield
+    except Exception as error:
+        if is_hardware_error(error):
+            raise
+        warn(f"{consequence}: {type(error).__name__}: {first_line(error)}")
+
+
 class _TimedRun(nn.Module):
     """Runs on inputs that were made beforehand, so that their conversion is not timed."""
 
@@ -41,7 +55,7 @@ class _TimedRun(nn.Module):
         return self._run()
 
 
-class Candidate(Stage):
+class LoadCandidate(Stage):
     """Puts ``task.candidate`` into ``state.models``. Its one step is the job's only one."""
 
     task_type = Compare
@@ -81,23 +95,24 @@ class Candidate(Stage):
         if timed is None:
             return None, None
         runs = [_TimedRun(timed, self._model.inputs, image)]
-        try:
-            with error_context(f"the original is not timed, since it fails in {runtime.name}"):
-                timed_original = runtime.original_for_timing(original.network)
-                if timed_original is not None:
-                    inputs = Inputs(timed_original, original, "as_original")
-                    run = _TimedRun(timed_original, inputs, image)
-                    run(image)
-                    runs.append(run)
-        except UserError as error:
-            warn(str(error))
+        with _warning_on_failure(f"the original is not timed, since it fails in {runtime.name}"):
+            timed_original = runtime.original_for_timing(original.network)
+            if timed_original is not None:
+                inputs = Inputs(timed_original, original, "as_original")
+                run = _TimedRun(timed_original, inputs, image)
+                run(image)
+                runs.append(run)
         after, *before = module_latencies(runs, image)
         return (before[0] if before else None), after
 
     def _costs(self) -> StageResult:
         runtime = self._model.runtime
-        size_before, size_after = open_original(self.setup.original.network).size(), runtime.size()
-        latency_before, latency_after = self._latencies()
+        size_before = size_after = latency_before = latency_after = None
+        with _warning_on_failure("the sizes are not compared"):
+            size_after = runtime.size()
+            size_before = open_original(self.setup.original.network).size()
+        with _warning_on_failure("the candidate is not timed"):
+            latency_before, latency_after = self._latencies()
         table = []
         if size_before and size_after:
             table.append(size_row(size_before, size_after))
@@ -115,7 +130,8 @@ class Candidate(Stage):
         """Tensors of one name hold the same thing only where the network is the same."""
         errors: list[LayerError] = []
         if self.task.made_by == "quantization":
-            errors = layer_errors(self._model, self.setup.original, self._examples)
+            with _warning_on_failure("the layers' errors are not measured"):
+                errors = layer_errors(self._model, self.setup.original, self._examples)
         growing = [error for error in errors if error.growth >= _LEAST_GROWTH]
         worst = sorted(growing, key=lambda error: error.growth, reverse=True)[:_NAMED_LAYERS]
         summary = {
