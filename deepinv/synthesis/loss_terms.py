@@ -73,12 +73,14 @@ def high_scores(scored: Mapping[int, Channels]) -> Term:
         tensors, losses = tensors_of(batch.output), []
         for index, channels in scored.items():
             output = tensors[index].movedim(channels.axis, 1)
+            if output.shape[1] != len(channels.is_score):  # that axis shrinks with the images
+                continue
             scores = output.index_select(1, to_device(score_channels[index], output.device))
             logs = scores.reshape(*scores.shape[:2], -1).amax(2).clamp(min=1e-12).log()
             picks = to_device(RngKey(0).integers(batch.indices, logs.shape[1]), logs.device)
             picked = logs.gather(1, picks[:, None])[:, 0]
             losses.append(-(picked + logs[:, 0] / 2 + logs.amax(1) / 2))
-        return torch.stack(losses).mean(0)
+        return torch.stack(losses).mean(0) if losses else batch.images.new_zeros(len(batch.images))
 
     return term
 

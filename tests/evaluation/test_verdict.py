@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+import deepinv
 from deepinv.distributed.group import Group
 from deepinv.evaluation.cost import latencies
 from deepinv.evaluation.fidelity import Agreement, Comparison
@@ -273,6 +274,32 @@ def test_a_pruned_detector_of_many_classes_gets_less_benefit_of_the_doubt(
     for retrained, expected in (False, "pass"), (True, answer):
         compare = Comparison(original, data, cpu_context(), 16, held_out=True, retrained=retrained)
         assert decide(Evidence(compare(result)), original.kind, tolerance=5).answer == expected
+
+
+class Anchors(nn.Module):
+    """A row for each cell, as YuNet has: its scores in one tensor, and its box in another."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Conv2d(3, 5, 8, 8)
+        self.head.weight.data = (
+            torch.randn(5, 3, 8, 8, generator=torch.Generator().manual_seed(0)) / 4
+        )
+        self.head.bias.data.fill_(-5)
+
+    def forward(self, x):
+        rows = self.head(x).flatten(2).mT
+        return rows[..., :1].sigmoid(), rows[..., 1:]
+
+
+def test_a_detector_with_raw_lists_of_anchors_passes_and_says_what_was_measured():
+    model, fed = Anchors(), {"input_size": (3, 192, 192), "mean": 0.5, "std": 0.5}
+    result = deepinv.compare(
+        model, lambda x: model((127 * x).round() / 127), **fed, eval_holdout=8, progress=False
+    )
+    assert result.summary["verdict"] == "pass"
+    assert "error of the raw outputs" in result.summary["verdict_reason"]
+    assert "give a function as eval_metric" in result.summary["verdict_reason"]
 
 
 def test_few_images_that_all_agree_leave_room_for_doubt():

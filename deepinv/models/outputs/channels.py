@@ -31,10 +31,19 @@ def worst_error(of_group: Tensor, of_each: Tensor) -> Tensor:
     return torch.maximum(_ALONE**2 * of_each.amax(-1), of_group).sqrt()
 
 
+_FEWEST_ANCHORS = 100  # that a stride of 32 leaves of 320 pixels
+_ANCHORS_PER_VALUE = 8
+
+
 def _along(x: Tensor, axis: int) -> Tensor:
     """As (images, channels, positions)."""
     x = upcast(x)[:, None] if x.ndim == 1 else upcast(x).movedim(axis, 1)
     return x.reshape(*x.shape[:2], x.shape[2:].numel())
+
+
+def _is_list_of_anchors(x: Tensor) -> bool:
+    """Whether it is (images, places, a few values). Places differ in size too, but by chance."""
+    return x.ndim == 3 and x.shape[1] >= max(_FEWEST_ANCHORS, _ANCHORS_PER_VALUE * x.shape[2])
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +71,7 @@ class Channels:
             sizes = _along(y, axis).square().mean((0, 2)).clamp(min=1e-12)
             return float(sizes.max() / sizes.min())
 
-        axis = max(range(1, y.ndim), key=unevenness, default=1)
+        axis = 2 if _is_list_of_anchors(y) else max(range(1, y.ndim), key=unevenness, default=1)
         y = _along(y, axis)
         is_bounded = (y.amin((0, 2)) >= 0) & (y.amax((0, 2)) <= 1)
         if y[:, 0].numel() < 8:  # so few values may lie there by chance
