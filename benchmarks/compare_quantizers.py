@@ -45,8 +45,9 @@ def by_onnx_runtime(graph: onnx.ModelProto, images: Tensor, reduce_range: bool) 
 
     with tempfile.TemporaryDirectory() as folder:
         source, result = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(graph, source)
         # Its symbolic inference of shapes is meant for transformers.
-        quantization.quant_pre_process(graph, source, skip_symbolic_shape=True)
+        quantization.quant_pre_process(source, source, skip_symbolic_shape=True)
         unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(
             source,

@@ -18,6 +18,7 @@ from deepinv.execution.context import Context
 from deepinv.images.datasets import Images, has_labels
 from deepinv.models.image_model import ImageModel, ModelBase
 from deepinv.models.outputs.channels import Channels, fidelity_of_error
+from deepinv.models.outputs.head import centred
 from deepinv.models.outputs.kind import OutputKind, Shown
 from deepinv.modules.copies import frozen
 from deepinv.modules.outputs import Output
@@ -82,8 +83,7 @@ def _answer(model: ModelBase, images: Tensor) -> _Answer:
     tensors = outputs.compared(output)
     is_surely_classifier = model.kind.is_classifier and model.kind.also is None
     if is_surely_classifier and outputs.heads[outputs.main].ends_in is None:
-        logits = tensors[outputs.main]  # a shift of them all changes no probability
-        tensors[outputs.main] = logits - logits.mean(1, keepdim=True)
+        tensors[outputs.main] = centred(tensors[outputs.main], 1)  # a shift changes no probability
     return _Answer(outputs.read(output), tensors)
 
 

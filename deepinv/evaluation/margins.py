@@ -37,6 +37,7 @@ _COUNTED_SHARE = 0.15  # fewer flips than this are too few to count, and are ext
 _CLEARANCE_OF_OPTIONS = 0.2  # for each nat in the logarithm of their number
 _CLEARANCE_OF_EVIDENCE = 4.2  # for each squared nat of evidence, times the unseen share
 _LARGEST_CLEARANCE = 6.0
+_LARGEST_CLEARANCE_WITH_BIAS = 4.0  # the drawings' liking for some classes widens their margins too
 _USUAL_UNSEEN_SHARE = 0.2  # for a model without BatchNorm
 _CLEARANCE_DOUBT = 1.8  # the true clearance is mostly within this factor
 _LEAST_DOUBT = 0.75  # in points: rare flips differ by about so much between sets of real images
@@ -110,8 +111,7 @@ def _clearance(choices: Tensor, unseen_share: float) -> float:
     entropy = float(torch.special.entr(choices.softmax(-1)).sum(-1).mean())
     evidence = log_options - entropy
     clearance = 1 + _CLEARANCE_OF_OPTIONS * log_options
-    clearance += _CLEARANCE_OF_EVIDENCE * evidence**2 * unseen_share
-    return min(clearance, _LARGEST_CLEARANCE)
+    return clearance + _CLEARANCE_OF_EVIDENCE * evidence**2 * unseen_share
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,8 +143,17 @@ class Margins:
             model, map(context.precision.place, batches)
         )
         options = _unmasked(output)
-        choices = model.kind.choices(model.kind.without_bias(output[..., options].nan_to_num()))
-        clearance = _clearance(choices, unseen_share)
+        output = output[..., options].nan_to_num()
+        # Drawings may all go to one of a few classes, far from any tie. Among more classes than
+        # there are drawings, those that they favour are simply what they show.
+        if output.shape[-1] > _MOST_DRAWINGS:
+            choices, largest = model.kind.choices(output), _LARGEST_CLEARANCE_WITH_BIAS
+        else:
+            choices, largest = (
+                model.kind.choices(model.kind.without_bias(output)),
+                _LARGEST_CLEARANCE,
+            )
+        clearance = min(_clearance(choices, unseen_share), largest)
         return cls(model.kind, _leaders(choices).values, clearance, options)
 
     def fidelity(self, found: Tensor, expected: Tensor, uncertainty: float) -> Interval:

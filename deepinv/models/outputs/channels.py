@@ -15,6 +15,8 @@ from deepinv.modules.channels import upcast
 _HIGH = 0.03  # scores are compared where either is above this
 _FAINT = 0.1**2  # a channel of scores counts fully if its squares add up to more, for each image
 _ALONE = 0.5  # a single channel's error is noisier than a group's, and counts this much
+_FEWEST_ANCHORS = 100  # that a stride of 32 leaves of 320 pixels
+_ANCHORS_PER_VALUE = 8  # a list of anchors is at least so many times as long as it is wide
 _LEAST_SCALE = 0.01  # a channel that hardly varies is measured against this share of its size
 
 
@@ -29,10 +31,6 @@ def with_floor(variance: Tensor, squares: Tensor, least: float = _LEAST_SCALE) -
 def worst_error(of_group: Tensor, of_each: Tensor) -> Tensor:
     """The error of a group or of its worst channel, from their squares. Channels come last."""
     return torch.maximum(_ALONE**2 * of_each.amax(-1), of_group).sqrt()
-
-
-_FEWEST_ANCHORS = 100  # that a stride of 32 leaves of 320 pixels
-_ANCHORS_PER_VALUE = 8
 
 
 def _along(x: Tensor, axis: int) -> Tensor:
