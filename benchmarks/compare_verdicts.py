@@ -115,7 +115,9 @@ def on_real_images(subject: Subject, model: ModelBase) -> dict[str, Any]:
 
 
 def restored(saved: dict[str, Any]) -> Agreement:
-    intervals = {key: Interval(*x) for key, x in saved.items() if isinstance(x, list) and x}
+    intervals: dict[str, Any] = {
+        key: Interval(*x) for key, x in saved.items() if isinstance(x, list) and x
+    }
     return Agreement(**(saved | intervals))
 
 

@@ -171,8 +171,9 @@ class Comparison:
             counts["responses"] = ~kind.fidelity(agreement.double()).isnan()
             if not agreement.is_floating_point():
                 counts["trials"] = agreement[..., 1].reshape(len(span), -1).sum(1)
-        if kind.also is not None:
-            counts["also"] = kind.also.agreement(found.main, expected.main)
+        as_second_kind = kind.also and kind.also.agreement(found.main, expected.main)
+        if as_second_kind is not None:
+            counts["also"] = as_second_kind
         if has_labels(self._data) and kind.is_classifier:
             labels = self._data.labels[list(span)]
             hit, original_hit = (y.main.argmax(1).cpu() == labels for y in (found, expected))
