@@ -33,14 +33,15 @@ _LEADERS = 128  # the options of a choice that are followed: those with the high
 _PAIRED_VALUES = 2**24  # in all pairs of an error and a margin
 _COUNTED_SHARE = 0.15  # fewer flips than this are too few to count, and are extrapolated
 
-# The clearance. Its terms were set on the first half of benchmarks/compare_verdicts.py.
-_CLEARANCE_OF_OPTIONS = 0.2  # for each nat in the logarithm of their number
+# The clearance. Its terms were set on the models of benchmarks/compare_verdicts.py.
+_CLEARANCE_OF_OPTIONS = 0.1  # for each nat in the logarithm of their number
 _CLEARANCE_OF_EVIDENCE = 4.2  # for each squared nat of evidence, times the unseen share
 _LARGEST_CLEARANCE = 6.0
 _LARGEST_CLEARANCE_WITH_BIAS = 4.0  # the drawings' liking for some classes widens their margins too
 _USUAL_UNSEEN_SHARE = 0.2  # for a model without BatchNorm
-_CLEARANCE_DOUBT = 1.8  # the true clearance is mostly within this factor
-_LEAST_DOUBT = 0.75  # in points: rare flips differ by about so much between sets of real images
+_CLEARANCE_BELOW = 1.8  # the true clearance is seldom so many times smaller
+_CLEARANCE_ABOVE = 3.0  # or so many times larger, as for a task that is easy
+_LEAST_DOUBT = 1.25  # in points: rare flips differ by about so much between sets of real images
 
 
 def _leaders(choices: Tensor) -> torch.return_types.topk:
@@ -158,8 +159,8 @@ class Margins:
 
     def fidelity(self, found: Tensor, expected: Tensor, uncertainty: float) -> Interval:
         """The percentage of real answers that stay. The error may be off by ``uncertainty``."""
-        doubt = uncertainty * _CLEARANCE_DOUBT
-        shares = self.flips(found, expected, [1, doubt, 1 / doubt])
+        worst, best = uncertainty * _CLEARANCE_BELOW, 1 / (uncertainty * _CLEARANCE_ABOVE)
+        shares = self.flips(found, expected, [1, worst, best])
         value, low, high = (round(100 * (1 - share), 4) for share in shares)
         if value == 100:
             return Interval(value, low, high)
