@@ -13,7 +13,7 @@ from deepinv.compression.exclusion import excluded_names
 from deepinv.compression.quantization.damage import Measure
 from deepinv.compression.quantization.quantizer import Quantizer, checked_target
 from deepinv.distributed.collectives import broadcast_object
-from deepinv.evaluation.cost import FedFile, run_latencies
+from deepinv.evaluation.cost import FedFile, file_latencies
 from deepinv.execution.allocator import release_freed_memory
 from deepinv.execution.context import Context
 from deepinv.execution.progress import Progress
@@ -235,7 +235,7 @@ class PostTrainingQuantization:
                 error = (values - expected).norm() / expected.norm().clamp(min=1e-30)
                 float_file = self._format.float_file()
                 files = quantized.file, float_file
-                latency, float_latency = run_latencies(files, self._format.example_run)
+                latency, float_latency = file_latencies(files, self._format.example_run)
                 figures = {
                     "logit_error": float(error),
                     "bytes": len(quantized.file),

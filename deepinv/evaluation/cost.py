@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from deepinv.modules.outputs import Output, tensors_of
 
 if TYPE_CHECKING:  # it loads ONNX Runtime
     from deepinv.models.onnx.graphs import ModelGraph
+
+File = TypeVar("File")
 
 _THREADS = 1  # for a reported latency, which then does not depend on how the job was launched
 _BUDGETS_MS = {5: 10_000, 31: 2_000}  # after so many turns, timing stops if it has taken so long
@@ -80,24 +82,20 @@ class FedFile(NamedTuple):
         """``source`` says how the file takes the first of the ``images``."""
         return cls(content, source.example_inputs(images))
 
+    def example_run(self, threads: int) -> Callable[[], Any]:
+        """A function that runs the file on its ``inputs``."""
+        from deepinv.models.onnx.runtime import open_session  # it loads ONNX Runtime
 
-def file_latencies(files: Sequence[FedFile]) -> list[float]:
-    """The ``latencies`` to report for ONNX files."""
-    from deepinv.models.onnx.runtime import open_session  # it loads ONNX Runtime
-
-    def run_of(file: FedFile) -> Callable[[Tensor], Any]:
-        session = open_session(file.content, threads=_THREADS)
-        return lambda _: session.run(None, file.inputs)
-
-    return latencies([run_of(file) for file in files], torch.empty(0))
+        session = open_session(self.content, threads=threads)
+        return lambda: session.run(None, self.inputs)
 
 
-def run_latencies(
-    files: Sequence[bytes], example_run: Callable[[bytes, int], Callable[[], Any]]
+def file_latencies(
+    files: Sequence[File], example_run: Callable[[File, int], Callable[[], Any]]
 ) -> list[float]:
     """The ``latencies`` to report for files, which ``example_run`` opens with so many threads."""
 
-    def run_of(file: bytes) -> Callable[[Tensor], Any]:
+    def run_of(file: File) -> Callable[[Tensor], Any]:
         run = example_run(file, _THREADS)
         return lambda _: run()
 

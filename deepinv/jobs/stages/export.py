@@ -156,7 +156,7 @@ class Export(Stage):
     def _onnx_latencies(self, outcomes: Mapping[Name, Outcome]) -> dict[Name, float]:
         """The latency of each ONNX file. They are timed together, to be comparable."""
         files = {name: file for name, file in outcomes.items() if isinstance(file, FedFile)}
-        measure = partial(file_latencies, list(files.values()))
+        measure = partial(file_latencies, list(files.values()), FedFile.example_run)
         return dict(zip(files, self.context.world.on_first_rank(measure), strict=True))
 
     def _search_rows(self, latencies: Mapping[Name, float]) -> StageResult:
