@@ -21,6 +21,7 @@ from deepinv.jobs.judged_task import JudgedTask
 from deepinv.jobs.recipe_plan import drawn_group_size
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.jobs.trial import drawn_comparison
+from deepinv.models.outputs.channels import LARGEST_ERROR
 from deepinv.models.outputs.raw import Raw
 from deepinv.modules.copies import frozen
 from deepinv.reporting.changes import changes
@@ -31,7 +32,6 @@ from deepinv.synthesis.settings import SynthesisSettings
 # The points of accuracy that a result may lose. A smaller network may give up more.
 _TOLERANCE = 3.0
 _TOLERANCE_OF_TRAINED = 5.0
-_LARGEST_ERROR = 1e9  # in the summary, since JSON has no infinity
 
 
 def _interval_entries(key: str, interval: Interval | None) -> dict[str, Any]:
@@ -160,7 +160,7 @@ class Judge(Stage):
         )
         estimate = held_out.fidelity if held_out and not self._is_new_student else None
         best_evidence = real or held_out
-        error = min(best_evidence.error.value, _LARGEST_ERROR) if best_evidence else None
+        error = min(best_evidence.error.value, LARGEST_ERROR) if best_evidence else None
         original = self.task.original_name
         summary = {
             "verdict": verdict.answer,

@@ -12,6 +12,7 @@ from deepinv.jobs.job import Job
 from deepinv.jobs.stage import Setup, Stage, StageResult, State
 from deepinv.jobs.tasks import quantize
 from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.channels import LARGEST_ERROR
 from deepinv.options import recipes
 from deepinv.reporting.costs import latency_row, size_row, slowdown_warning
 from deepinv.synthesis.image_sets import synthesise, unrefined_drawings
@@ -22,7 +23,6 @@ _MARGIN = 1.35
 # By target, how many times float's latency a file may take without a warning. A file that
 # computes in float is about as fast, and one for OpenVINO or TensorRT is timed in another runtime.
 _TOLERATED_LATENCY = {"litert": 1.1, "onnxruntime": 1.1, "openvino": math.inf, "tensorrt": math.inf}
-_LARGEST_ERROR = 1e9  # in the summary, since JSON has no infinity
 
 
 class Quantize(Stage):
@@ -131,7 +131,7 @@ class Quantize(Stage):
             agreement = self.state.trial.compare(model, job)
             costs[name] = {
                 "fidelity": agreement.fidelity.value,
-                "channel_error": min(agreement.error.value, _LARGEST_ERROR),
+                "channel_error": min(agreement.error.value, LARGEST_ERROR),
                 "latency_ms": figures["latency_ms"],
             }
         with_it, without_it = costs.values()

@@ -13,12 +13,12 @@ from deepinv.models.candidates.onnx_file import OnnxFile
 from deepinv.models.candidates.onnx_tensors import FloatTensors
 from deepinv.models.image_model import ImageModel
 from deepinv.models.onnx.network import OnnxNetwork
+from deepinv.models.outputs.channels import LARGEST_ERROR
 
 _WITH_WEIGHTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _CLIPS = ("Relu", "Clip")
 _SHAPE_READERS = ("Shape", "Size")
 _FAR_LESS = 1 / 3  # an error that falls to this share has gone, and was not merely damped
-_LARGEST_ERROR = 1e9  # stands for one that is not finite, which JSON cannot hold
 
 
 class LayerError(NamedTuple):
@@ -71,7 +71,7 @@ def _errors(sums: Tensor) -> tuple[float, float]:
     unexplained = centred[:, 2, 2] - centred[:, 1, 2] ** 2 / centred[:, 1, 1].clamp(min=1e-30)
     size = sums[:, 2, 2].sum().clamp(min=1e-30)
     errors = (torch.stack((squares.sum(), unexplained.sum())).clamp(min=0) / size).sqrt()
-    error, after_rescaling = errors.nan_to_num(_LARGEST_ERROR).clamp(max=_LARGEST_ERROR).tolist()
+    error, after_rescaling = errors.nan_to_num(LARGEST_ERROR).clamp(max=LARGEST_ERROR).tolist()
     return error, after_rescaling
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from deepinv.modules.channels import upcast
 
+LARGEST_ERROR = 1e9  # stands for an error that is not finite, which JSON cannot hold
 _HIGH = 0.03  # scores are compared where either is above this
 _FAINT = 0.1**2  # a channel of scores counts fully if its squares add up to more, for each image
 _ALONE = 0.5  # a single channel's error is noisier than a group's, and counts this much
