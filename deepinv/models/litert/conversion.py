@@ -110,8 +110,10 @@ class _Translator:
             results = [self.values[node.inputs[0]]]
         else:
             translation = TRANSLATIONS[node.op_type]
+            call = self._call(node, translation.integers)
             try:
-                written = translation.write(self._call(node, translation.integers))
+                call.check_fixed_size(translation.size_input)
+                written = translation.write(call)
             except Untranslatable as use:
                 raise UserError(
                     f"there is no translation to LiteRT of a {node.op_type} node {use}, "

@@ -94,10 +94,20 @@ def test_an_integer_form_leaves_no_float_operator(operator):
         ("a = NonZero(x) b = Cast<to=1>(a) y = Atan(b)", r"of NonZero \(1 node\(s\)\), Atan"),
         ('y = Resize<mode="cubic">(x, , scales)', "a Resize node that is cubic"),
         ("k = Relu(x) y = Conv(x, k)", "a Conv node whose input 2 is not a constant"),
+        *(
+            (f"m = Greater(x, x) a = Cast<to=7>(m) i = ReduceMax<keepdims=0>(a) {text}", "size dep")
+            for text in (
+                'n = Add(i, sizes) y = Resize<mode="linear">(x, , , n)',
+                "n = Add(i, sizes) y = Reshape(x, n)",
+                "n = Add(i, sizes) y = Expand(x, n)",
+                "n = Add(i, count) y, j = TopK(x, n)",
+            )
+        ),
     ],
 )
 def test_what_has_no_translation_is_named(text, message):
     rng, shape = np.random.default_rng(0), (1, 3, 8, 8)
-    model = graph_from(text, {"scales": [1.0, 1, 2, 2]}, shape, rng)
+    constants = {"scales": [1.0, 1, 2, 2], "sizes": list(shape), "count": [2]}
+    model = graph_from(text, constants, shape, rng)
     with pytest.raises(UserError, match=message):
         written(model, rng.standard_normal(shape, np.float32))

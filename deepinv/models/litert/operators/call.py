@@ -64,5 +64,10 @@ class Call:
         """The values of a constant input, or the ``default`` if the node leaves it out."""
         return self.constant(index).values if self.has(index) else default
 
+    def check_fixed_size(self, index: int | None) -> None:
+        """Refuse sizes that input ``index`` computes. The file would keep those of one example."""
+        if index is not None and self.has(index) and not self.is_constant(index):
+            raise Untranslatable("whose size depends on the values of the model's inputs")
+
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)

@@ -20,8 +20,11 @@ class Integers(Enum):
 
 
 class Translation(NamedTuple):
+    """``size_input`` is the index of an input whose values set the shape of the node's output."""
+
     write: Callable[[Call], Value | list[Value]]
     integers: Integers = Integers.NEVER
+    size_input: int | None = None
 
 
 _FAST, _SLOWLY, _ALWAYS = Integers.FAST, Integers.SLOWLY, Integers.ALWAYS
@@ -50,7 +53,7 @@ TRANSLATIONS = {
     "Equal": Translation(partial(arithmetic.comparison, "EQUAL")),
     "Erf": Translation(arithmetic.erf),
     "Exp": Translation(partial(arithmetic.unary, "EXP"), _SLOWLY),
-    "Expand": Translation(movement.tile, _ALWAYS),
+    "Expand": Translation(movement.tile, _ALWAYS, size_input=1),
     "Flatten": Translation(movement.reshape, _ALWAYS),
     "Floor": Translation(partial(arithmetic.unary, "FLOOR")),
     "Gather": Translation(movement.gather, _ALWAYS),
@@ -96,8 +99,8 @@ TRANSLATIONS = {
     "ReduceProd": Translation(partial(reductions.reduce, "REDUCE_PROD")),
     "ReduceSum": Translation(partial(reductions.reduce, "SUM"), _FAST),
     "Relu": Translation(arithmetic.relu, _FAST),
-    "Reshape": Translation(movement.reshape, _ALWAYS),
-    "Resize": Translation(resampling.resize, _FAST),
+    "Reshape": Translation(movement.reshape, _ALWAYS, size_input=1),
+    "Resize": Translation(resampling.resize, _FAST, size_input=3),
     "Round": Translation(partial(arithmetic.unary, "ROUND")),
     "Sigmoid": Translation(_sigmoid, _FAST),
     "Sign": Translation(partial(arithmetic.unary, "SIGN")),
@@ -106,15 +109,15 @@ TRANSLATIONS = {
     "Softmax": Translation(reductions.softmax, _SLOWLY),
     "Softplus": Translation(arithmetic.softplus),
     "SpaceToDepth": Translation(movement.space_to_depth, _ALWAYS),
-    "Split": Translation(movement.split, _ALWAYS),
+    "Split": Translation(movement.split, _ALWAYS, size_input=1),
     "Sqrt": Translation(partial(arithmetic.unary, "SQRT")),
-    "Squeeze": Translation(movement.reshape, _ALWAYS),
+    "Squeeze": Translation(movement.reshape, _ALWAYS, size_input=1),
     "Sub": Translation(partial(arithmetic.folded, "SUB"), _FAST),
     "Sum": Translation(partial(arithmetic.folded, "ADD")),
     "Tanh": Translation(_tanh, _FAST),
-    "Tile": Translation(movement.tile, _ALWAYS),
-    "TopK": Translation(movement.top_k),
+    "Tile": Translation(movement.tile, _ALWAYS, size_input=1),
+    "TopK": Translation(movement.top_k, size_input=1),
     "Transpose": Translation(movement.transpose, _ALWAYS),
-    "Unsqueeze": Translation(movement.reshape, _ALWAYS),
+    "Unsqueeze": Translation(movement.reshape, _ALWAYS, size_input=1),
     "Where": Translation(movement.where),
 }
