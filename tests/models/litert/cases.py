@@ -86,6 +86,15 @@ def cases_of(rng):
                 {"k": (c, 3, k, k), "b": (6,)},
             ),
             (f"y = ConvTranspose<group={c}, dilations=[2,2]>(x, k)", {"k": (c, 1, k, k)}),
+            *(
+                (f"y = ConvTranspose<strides=[2,2], {padding}>(x, k)", {"k": (c, 3, 3, k + 2)})
+                for padding in (
+                    'auto_pad="SAME_UPPER"',
+                    'auto_pad="SAME_LOWER"',
+                    f"output_shape=[{2 * h},{2 * w}]",
+                    f"output_shape=[{2 * h},{2 * w}], output_padding=[1,0]",
+                )
+            ),
         ],
         "DepthToSpace": [
             (

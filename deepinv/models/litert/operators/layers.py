@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deepinv.models.litert import tensors
-from deepinv.models.litert.operators.call import Call, Constant, Untranslatable
+from deepinv.models.litert.operators.call import Call, Constant
 from deepinv.models.litert.operators.movement import padded, sliced
 from deepinv.models.litert.operators.windows import Window, as_map
 from deepinv.models.litert.tensors import FLOAT, Array, ChannelScales, Grid, Tensor, computed
@@ -167,9 +167,20 @@ def _spread(x: Value, strides: Sequence[int]) -> Value:
     return x
 
 
+def _crop(call: Call, window: Window, excess: Array) -> Array:
+    """The rows and columns that a transposed convolution drops before its output begins.
+
+    Its full result is larger than its output by ``excess``.
+    """
+    auto_pad = call.get("auto_pad", "NOTSET")
+    if not auto_pad.startswith("SAME") and not call.get("output_shape"):
+        return np.array(window.pads)[:, 0]
+    output_padding = (0, 0, *call.get("output_padding", ()))[-2:]
+    total = np.maximum(excess + output_padding, 0)
+    return np.asarray(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2)
+
+
 def conv_transpose(call: Call) -> Value:
-    if call.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or call.get("output_shape"):
-        raise Untranslatable("with auto_pad or output_shape")
     x, groups = as_map(call.x), call.get("group", 1)
     window = Window.of(call, kernel=call.array(1).shape[2:])
 
@@ -181,8 +192,8 @@ def conv_transpose(call: Call) -> Value:
     batch, outputs = call.shape[:2]
     size = np.array((1, *call.shape[2:])[-2:])
     strides, reach = np.array(window.strides), np.array(window.extents) - 1
-    crop = np.array(window.pads)[:, 0]
     full_size = (np.array(x.shape[2:]) - 1) * strides + reach + 1
+    crop = _crop(call, window, excess=full_size - size)
     is_native = groups == 1 and window.dilations == (1, 1) and (crop + size <= full_size).all()
     if is_native and (reach + 1 >= strides).all():
         source, (weight, bias), grid = _operands(x, weights, call.grid, is_dense=False)
