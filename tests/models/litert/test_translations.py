@@ -46,6 +46,17 @@ def test_an_operator_computes_what_onnx_runtime_does(operator):
             np.testing.assert_allclose(output, expected, 1e-4, 1e-4, err_msg=text, strict=True)
 
 
+@pytest.mark.parametrize(
+    "text", ["e = Slice(x, three, end, axis) a = Relu(x)", "a, e = Split<axis=1>(x, sizes)"]
+)
+def test_an_empty_part_adds_nothing_to_a_concatenation(text):
+    rng, shape = np.random.default_rng(0), (1, 3, 8, 8)
+    constants = {"three": [3], "end": [99], "axis": [1], "sizes": [3, 0]}
+    model = graph_from(f"{text} y = Concat<axis=1>(a, e)", constants, shape, rng)
+    x = rng.standard_normal(shape, np.float32)
+    np.testing.assert_array_equal(in_litert(written(model, x), x), in_onnx_runtime(model, x))
+
+
 def in_integers(model, x):
     """``model`` with every tensor on a grid that covers it, and its weights rounded."""
     graph, target = Graph.of(model), TARGETS["litert"].in_integers_only()

@@ -21,9 +21,10 @@ def sliced(x: Value, starts: Sequence[int], shape: Sequence[int]) -> Value:
 
 
 def taken(x: Value, axis: int, indices: Array) -> Value:
-    """The entries of ``x`` along ``axis``, for a vector of ``indices``."""
+    """The entries of ``x`` along ``axis``, for a vector of ``indices``, which may be empty."""
     shape, starts = list(x.shape), [0] * x.rank
-    shape[axis], starts[axis] = len(indices), int(indices[0])
+    shape[axis] = len(indices)
+    starts[axis] = int(indices[0]) if len(indices) else 0
     if (np.diff(indices) == 1).all():
         return sliced(x, starts, shape)
     inputs = [x.tensor, integers(indices)]
