@@ -43,7 +43,7 @@ hydra:
       Tasks
         task=distill     train a smaller network on synthetic images (the default)
         task=prune       remove channels: task.ratio=0.3 cuts 30% of the model's arithmetic
-          task.ratio=auto                      as much as still passes
+          task.ratio=auto                      as much as its estimate allows
         task=invert      write labelled images that the model takes for its training data
         task=quantize    write an ONNX model with task.weight_bits=8 or 4
           task.ratio=0.3                       prune it first, on the same images
@@ -67,7 +67,9 @@ hydra:
         model=custom model.factory=my_net.py:build model.weights=net.pth
             'model.input_size=[3,32,32]' 'model.mean=[0.5,0.5,0.5]' 'model.std=[0.25,0.25,0.25]'
         model=onnx model.weights=net.onnx 'model.mean=[0.5]' 'model.std=[0.5]'
-            model.channel_order=bgr  mean and std are those of its training: these give -1 to 1
+            mean and std must be those of its training; 0.5 and 0.5 give inputs from -1 to 1
+        model.channel_order=bgr      if it was trained on BGR images
+        model.output=regression      its kind of output, if the plan's guess is wrong
         model.weights_key=ema        one of several sets of weights in the checkpoint
         model.classes=labels.txt     the names of its classes, one on each line
         --config-dir my_conf model=my_net      read these keys from my_conf/model/my_net.yaml
