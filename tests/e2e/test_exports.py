@@ -143,7 +143,9 @@ def check_second_head():
     teacher = Ending(lambda a, b: (a, b.softmax(1)))
     student = Ending(lambda a, b: {"other": b, "logits": a}, seed=1)
     with no_exports():
-        result = deepinv.distill(teacher, student, **SHORT, steps=40, batch_size=12, lr=0.05)
+        result = deepinv.distill(
+            teacher, student, output="classification", **SHORT, steps=40, batch_size=12, lr=0.05
+        )
     before, after = student(X)["other"].softmax(1), result.model(IMAGES)[1]
     assert relative_error(after, teacher(X)[1]) < relative_error(before, teacher(X)[1]) / 4
 
