@@ -171,7 +171,7 @@ class Comparison:
             counts["responses"] = ~kind.fidelity(agreement.double()).isnan()
             if not agreement.is_floating_point():
                 counts["trials"] = agreement[..., 1].reshape(len(span), -1).sum(1)
-        as_second_kind = kind.also and kind.also.agreement(found.main, expected.main)
+        as_second_kind = kind.also.agreement(found.main, expected.main) if kind.also else None
         if as_second_kind is not None:
             counts["also"] = as_second_kind
         if has_labels(self._data) and kind.is_classifier:
