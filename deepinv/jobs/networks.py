@@ -246,7 +246,7 @@ class Networks:
         objection = objection_to(self.model, self.memory, self._context)
         if objection is None:
             return
-        if objection.is_decisive:
+        if objection.is_decisive and plan.task.needs_right_preprocessing:
             raise UserError(
                 f"{self.model.name} {objection.text}. If it really takes what you gave, set "
                 f"{setting('check_preprocessing')}=false"

@@ -56,6 +56,8 @@ class Task(Options):
     python_inputs: ClassVar[tuple[str, ...]] = ()
     # Whether the model's weights are loaded, unless the user says otherwise.
     needs_pretrained_model: ClassVar[bool] = True
+    # Whether it stops if the weights rule out mean and std. Otherwise its plan only says so.
+    needs_right_preprocessing: ClassVar[bool] = True
 
     def updated_from(self, settings: "Settings") -> Self:
         """``settings.task``, typed as this task. It has the values filled in since ``self``."""

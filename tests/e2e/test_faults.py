@@ -229,7 +229,10 @@ def test_every_setting_in_the_help_exists(tmp_path, capsys):
         assert composed(f"experiment={name}").task
     assert len(keys) > 15
     for key in keys:
-        assert any(has_key(defaults_of(task), key) for task in ("distill", "quantize", "inspect"))
+        assert any(
+            has_key(defaults_of(task), key)
+            for task in ("distill", "quantize", "inspect", "compare")
+        )
 
 
 def has_key(settings, key):

@@ -76,6 +76,7 @@ class Inspect(FolderTask):
     metrics_port: Port | None = None  # serve /metrics for Prometheus here. 0 takes any free port
     metrics_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"  # 0.0.0.0 is every interface
 
+    needs_right_preprocessing = False  # measuring what a wrong one does is among its uses
     shared_keys = (
         "statistics.targets",
         "statistics.any_model",
