@@ -107,7 +107,8 @@ def check_unequal_students():
     """The last rank stays out, so a collective over all ranks would hang."""
     if dist.get_rank() == 2:
         return
-    keywords, model = {**FED, **ROUNDS, "precision": "fp64", "eval_holdout": 2}, tiny.teacher()
+    keywords = {**FED, **ROUNDS, "precision": "fp64", "eval_holdout": 2, "output": "classification"}
+    model = tiny.teacher()
     torch.manual_seed(dist.get_rank())
     student = faults.student()
     with no_exports():
