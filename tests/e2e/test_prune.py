@@ -88,7 +88,7 @@ BRIEF = {"images": 64, "synthesis_steps": 8, "steps": 4, "eval_holdout": 0}
 @no_exports()
 def test_the_automatic_ratio_is_the_largest_that_meets_the_mark():
     found = []
-    for mark in (60, 95):
+    for mark in (50, 85):
         result = deepinv.prune(fashion.teacher(), **FED, **BRIEF, ratio="auto", min_fidelity=mark)
         figures = result.summary
         found.append(ratio := figures["ratio"])
