@@ -10,7 +10,7 @@ from deepinv.errors import UserError
 from deepinv.evaluation.fidelity import Agreement
 from deepinv.evaluation.intervals import Interval
 from deepinv.evaluation.verdict import Evidence, decide
-from deepinv.models.onnx import runtime
+from deepinv.models.onnx import graphs
 from deepinv.models.onnx.files import read_model
 from deepinv.models.onnx.fused import unfused
 from deepinv.models.onnx.runtime import Level, OnnxModule, open_session
@@ -154,10 +154,9 @@ def test_the_users_own_file_is_timed_on_one_thread_whatever_the_job_has(tmp_path
         timed.append((file, session.get_session_options().intra_op_num_threads))
         return session
 
-    monkeypatch.setattr(runtime, "open_session", recording)
+    monkeypatch.setattr(graphs, "open_session", recording)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     path = vendor_file(tmp_path, 9)  # whose weights are inputs, so that no runtime folds them
     result = deepinv.quantize(path, **SHORT | {"images": torch.rand(8, 3, 8, 12)})
-    on_one_thread = [file for file, threads in timed if threads == 1]
-    assert on_one_thread[-2:] == [result.model.file, path.read_bytes()]
+    assert timed[-2:] == [(result.model.file, 1), (path.read_bytes(), 1)]
     assert result.summary["float_bytes"] == path.stat().st_size
