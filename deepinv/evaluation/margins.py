@@ -19,6 +19,7 @@ from deepinv.images.drawing import drawn_images
 from deepinv.images.tone import Tone
 from deepinv.models.checks import has_usable_statistics
 from deepinv.models.image_model import ImageModel
+from deepinv.models.outputs.head import centred
 from deepinv.models.outputs.kind import OutputKind
 from deepinv.modules.copies import frozen
 from deepinv.modules.watching import watching
@@ -52,17 +53,13 @@ def _at_most(count: int, rows: Tensor) -> Tensor:
     return rows[:: math.ceil(len(rows) / max(1, count))]
 
 
-def _centred(choices: Tensor) -> Tensor:
-    return choices - choices.mean(-1, keepdim=True)
-
-
 def _errors(found: Tensor, expected: Tensor, kind: OutputKind) -> Tensor | None:
     """The errors of the ``expected`` leaders, or none if nothing of the original is left.
 
     Shrinking all logits alike flips nothing, so ``found`` is first brought to the original's scale.
     """
     found, expected = (x.double().nan_to_num(0, 0, 0) for x in (found, expected))
-    x, y = (_centred(kind.choices(kind.without_bias(output))) for output in (found, expected))
+    x, y = (centred(kind.choices(kind.without_bias(output)), -1) for output in (found, expected))
     gain = (x * y).sum() / y.square().sum() if y.any() else 1.0
     if not gain > 0:
         return None

@@ -36,7 +36,7 @@ MAX_TRIES = 4  # that a bisection of the RATIOS takes
 _SHARE_OF_STEPS = 0.25  # of the job's own recovery, that a try trains for
 # A try must pass with this many times its error, and with more if quantization will add its own.
 _MARGIN = 1.1
-_MARGIN_OF_FLIPS = 0.9  # a try flips about a tenth more answers than after the whole recovery
+_MARGIN_OF_FLIPS = 0.9  # set on ResNet-20, for which the estimate of flips is too harsh
 _MARGIN_TO_QUANTIZE = 1.35
 _ERROR_AFTER_RECOVERY = 0.85  # about this share of a refit's error is left in a try of a ResNet
 _ODDS_EXPONENT = 4  # the odds that a ratio is good are (expected limit / ratio) to this power

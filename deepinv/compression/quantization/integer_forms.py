@@ -18,6 +18,7 @@ from deepinv.compression.quantization.graph import (
 )
 from deepinv.compression.quantization.layers import LAYER_TYPES, find_layers
 from deepinv.compression.quantization.placement import GRID_KEEPERS, clip_interval
+from deepinv.compression.quantization.ranges import TOP_CODE
 from deepinv.errors import UserError, setting
 
 # All inputs of these are operands. Of other operators only the first is, and the rest are settings.
@@ -36,7 +37,6 @@ INTEGER_FORMS = frozenset(
     }
 )
 _SIXTH = float(np.float32(1 / 6))  # hard-swish's slope, rounded as a file stores it
-_TOP_CODE = 255
 
 
 def keeps_axes(node: ir.Node) -> bool:
@@ -164,9 +164,9 @@ def quantize_operands(graph: Graph) -> None:
             if array is None:
                 continue
             low, high = array.min(initial=0), array.max(initial=0)
-            scale = np.float32((high - low) / _TOP_CODE or 1)
+            scale = np.float32((high - low) / TOP_CODE or 1)
             zero = np.rint(-low / scale)
-            codes = (np.rint(array / scale) + zero).clip(0, _TOP_CODE)
+            codes = (np.rint(array / scale) + zero).clip(0, TOP_CODE)
             name = f"{operand.name}@{node.name}"
             inputs = [
                 graph.set_constant(f"{name}/codes", np.asarray(codes, np.uint8)),
@@ -185,7 +185,7 @@ def _is_clipped_by_quantizer(rectifier: ir.Node, graph: Graph) -> bool:
         return False
     scale, zero = (constant.item() for constant in graph.constant_inputs(quantizer))
     low, high = (0, np.inf) if rectifier.op_type == "Relu" else clip_interval(graph, rectifier)
-    return low / scale + zero < 0.5 and high / scale + zero > _TOP_CODE - 0.5
+    return low / scale + zero < 0.5 and high / scale + zero > TOP_CODE - 0.5
 
 
 def drop_idle_nodes(graph: Graph) -> None:

@@ -16,7 +16,7 @@ from deepinv.distributed.group import Group
 MAX_SPREAD = 64  # the largest ratio between two channels' steps
 _HEADROOM = 1.75  # a factor on a channel's range: photographs reach further than calibration images
 _VALUES_PER_EXTREME = 64  # how many values an image's extreme in a channel is taken to stand for
-_TOP_CODE = 255
+TOP_CODE = 255
 _MIDDLE_CODE = 128
 _NO_RANGE = 1e-20  # a tensor with a narrower range is taken as all zeros
 
@@ -52,7 +52,7 @@ class Grid(NamedTuple):
     factors: Tensor | None = None  # for each channel of an equalised grid, in ``Observed.shape``
 
 
-_GRID_FOR_ZEROS = Grid(scale=1 / _TOP_CODE, zero=_MIDDLE_CODE)
+_GRID_FOR_ZEROS = Grid(scale=1 / TOP_CODE, zero=_MIDDLE_CODE)
 
 
 class _Summary(NamedTuple):
@@ -121,13 +121,13 @@ def _best_limit(extents: Tensor, width: float, positions: int) -> float:
     shrink_factors = torch.linspace(1, 0.2, steps=33, dtype=extents.dtype)
     limits = extents.max() * shrink_factors
     clipping = torch.stack([(extents - limit).clamp(min=0).square().mean() for limit in limits])
-    steps = (width - extents.max() + limits) / _TOP_CODE
+    steps = (width - extents.max() + limits) / TOP_CODE
     errors = _rounding_variance(steps) + clipping * _VALUES_PER_EXTREME / positions
     return float(limits[errors.argmin()])
 
 
 def _grid_between(low: float, high: float) -> Grid:
-    return Grid(scale=(high - low) / _TOP_CODE, zero=round(_TOP_CODE * -low / (high - low)))
+    return Grid(scale=(high - low) / TOP_CODE, zero=round(TOP_CODE * -low / (high - low)))
 
 
 def fixed_grids(sites: Mapping[str, Site]) -> dict[str, Grid]:
@@ -146,14 +146,14 @@ def plain_grid(observed: Observed, site: Site, is_symmetric: bool) -> Grid:
     limit_above = _best_limit(above, width, observed.positions)
     if is_symmetric:
         limit = max(limit_below, limit_above)
-        return Grid(scale=limit / (_TOP_CODE - _MIDDLE_CODE), zero=_MIDDLE_CODE)
+        return Grid(scale=limit / (TOP_CODE - _MIDDLE_CODE), zero=_MIDDLE_CODE)
     return _grid_between(-limit_below, limit_above)
 
 
 def narrowed_grid(observed: Observed, site: Site, grid: Grid, share: float) -> Grid:
     """A plain grid that reaches only that ``share`` as far above zero as ``grid`` does."""
     below, _ = _extents(observed, site, headroom=1)
-    above = (_TOP_CODE - grid.zero) * grid.scale
+    above = (TOP_CODE - grid.zero) * grid.scale
     return _grid_between(-float(below.max()), share * above) if above else grid
 
 
@@ -167,12 +167,12 @@ def equalized_grid(observed: Observed, site: Site, is_symmetric: bool, strength:
     widest = (below + above).max()
     if widest < _NO_RANGE:
         return _GRID_FOR_ZEROS
-    zeros = [_MIDDLE_CODE] if is_symmetric else range(_TOP_CODE + 1)
+    zeros = [_MIDDLE_CODE] if is_symmetric else range(TOP_CODE + 1)
     codes_below = torch.tensor(zeros, dtype=torch.float64)[:, None]
-    codes_above = _TOP_CODE - codes_below
+    codes_above = TOP_CODE - codes_below
     # The steps have a row for each zero point, and a column for each channel.
     steps = torch.maximum(below / codes_below.clamp(min=1e-9), above / codes_above.clamp(min=1e-9))
-    steps = steps.clamp(min=widest / _TOP_CODE / MAX_SPREAD)
+    steps = steps.clamp(min=widest / TOP_CODE / MAX_SPREAD)
     largest = steps.amax(1, keepdim=True)
     steps = largest * (steps / largest) ** strength
     best = int(steps.log().mean(1).argmin())

@@ -25,12 +25,17 @@ from deepinv.compression.quantization.graph import (
 )
 from deepinv.compression.quantization.layers import Layer, find_layers
 from deepinv.compression.quantization.placement import Site
-from deepinv.compression.quantization.ranges import MAX_SPREAD, Observed, noise_share, plain_grid
+from deepinv.compression.quantization.ranges import (
+    MAX_SPREAD,
+    TOP_CODE,
+    Observed,
+    noise_share,
+    plain_grid,
+)
 
 # A factor on a channel of all their inputs is the same factor on that channel of their output.
 _LINKS = {"Add", "Relu", "MaxPool", "AveragePool"}
 _LEAKY = {"LeakyRelu", "PRelu"}  # the same for their first input
-_TOP_CODE = 255
 # How far the factors of a gated stream follow its channels' ranges. Measured on EfficientNet-B0.
 _DEPTHWISE_STRENGTH = 0.75
 _DENSE_STRENGTH = 0.5  # a reader that mixes channels takes the rest into its weights
@@ -129,7 +134,7 @@ def _gated_factors(stream: Stream, observed: Sequence[Observed], sites: Sequence
     shares = shares_by_site.clamp(min=1 / MAX_SPREAD).log().mean(0).exp()
     strength = _DENSE_STRENGTH if stream.has_dense_reader else _DEPTHWISE_STRENGTH
     factors = (shares / shares.max()) ** strength
-    return ((factors * _TOP_CODE).ceil() / _TOP_CODE).float()  # the Mul holds them in 8 bits
+    return ((factors * TOP_CODE).ceil() / TOP_CODE).float()  # the Mul holds them in 8 bits
 
 
 def _noise(observed: Sequence[Observed], sites: Sequence[Site]) -> float:
